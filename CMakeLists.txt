@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(gpumemd VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "A daemon that owns a host's GPU memory and serves it over gRPC")
+
+option(GPUMEMD_CUDA "Build the CUDA backend if the toolkit's headers are found" ON)
+option(GPUMEMD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(GPUMEMD_WERROR "Treat warnings as errors" OFF)
+set(GPUMEMD_SANITIZE "" CACHE STRING "The value of -fsanitize, if any")
+
+include(GNUInstallDirs)
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(examples/round_trip)
+include(cmake/Install.cmake)
+
+if(GPUMEMD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,63 @@
+// The baseline for single calls: an empty unary call to a bare gRPC server, with default settings.
+//
+//   empty_call serve            prints its address, and serves until standard input ends
+//   empty_call ADDRESS COUNT    prints the median and 99th percentile in microseconds, as JSON
+
+#include <grpcpp/grpcpp.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <iostream>
+#include <vector>
+
+#include "gpumemd/v1/service.grpc.pb.h"
+
+namespace {
+
+namespace v1 = gpumemd::v1;
+
+class EmptyService final : public v1::DaemonService::Service {
+  grpc::Status CloseLease(grpc::ServerContext*, const v1::CloseLeaseRequest*,
+                          v1::CloseLeaseResponse*) override {
+    return grpc::Status::OK;
+  }
+};
+
+int Serve() {
+  EmptyService service;
+  int port = 0;
+  const auto server = grpc::ServerBuilder()
+                          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+                          .RegisterService(&service)
+                          .BuildAndStart();
+  std::cout << "127.0.0.1:" << port << '\n' << std::flush;
+  std::cin.get();
+  return EXIT_SUCCESS;
+}
+
+int Call(const std::string& address, std::size_t count) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  const auto stub = v1::DaemonService::NewStub(
+      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+  std::vector<double> micros(count);
+  for (double& sample : micros) {
+    const auto start = std::chrono::steady_clock::now();
+    grpc::ClientContext context;
+    v1::CloseLeaseResponse response;
+    if (!stub->CloseLease(&context, {}, &response).ok()) return EXIT_FAILURE;
+    sample =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(micros);
+  std::cout << R"({"median": )" << micros[count / 2] << R"(, "p99": )" << micros[count * 99 / 100]
+            << "}\n";
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return argc == 3 ? Call(argv[1], std::max(1UL, std::strtoul(argv[2], nullptr, 10))) : Serve();
+}

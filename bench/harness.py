@@ -1,0 +1,88 @@
+"""What the benchmarks share: the built programs, a daemon to measure, timing and reporting."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+MIB = 1 << 20
+GIB = 1 << 30
+BIN = Path(os.environ.get("GPUMEMD_BIN", Path(__file__).parents[1] / "build/release/bin"))
+
+Bytes = npt.NDArray[np.uint8]
+
+
+def random_bytes(size: int) -> Bytes:
+    """`size` must be a multiple of 8."""
+    return np.random.default_rng().integers(0, 1 << 64, size // 8, dtype=np.uint64).view(np.uint8)
+
+
+def median_seconds(work: Callable[[], object], runs: int = 5) -> float:
+    """Times `work`, after one run to warm up."""
+    work()
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def gb_per_s(size: int, work: Callable[[], object]) -> float:
+    return size / median_seconds(work) / 1e9
+
+
+def verify(equal: object, what: str) -> None:
+    if not equal:
+        raise RuntimeError(f"{what} gave wrong bytes")
+
+
+def run_json(*command: str | Path) -> Any:
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+@dataclass
+class Daemon:
+    pid: int
+    tcp: str
+    unix: str
+    start_seconds: float
+
+    def memory_bytes(self, field: str) -> int:
+        """A figure of /proc/PID/status, such as VmRSS."""
+        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+@contextlib.contextmanager
+def gpu_daemon() -> Iterator[Daemon]:
+    """A daemon with default settings, on loopback TCP and on a Unix socket."""
+    with tempfile.TemporaryDirectory() as directory:
+        listen = ["--listen=127.0.0.1:0", f"--listen=unix:{directory}/gpumemd.sock"]
+        start = time.perf_counter()
+        command = [str(BIN / "gpumemd"), "--backend=cuda", *listen]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stdout is not None
+                _, tcp, unix = process.stdout.readline().split()
+                yield Daemon(process.pid, tcp, unix, time.perf_counter() - start)
+            finally:
+                process.terminate()
+
+
+def report(work: str, ours: float, unit: str, peer: str = "", theirs: float = 0) -> None:
+    """Prints one row of a Markdown table: our figure, a peer's from the same run, their ratio."""
+    comparison = f"{peer}: {theirs:,.2f} {unit} | {ours / theirs:.2f}x" if peer else " | "
+    print(f"| {work} | {ours:,.2f} {unit} | {comparison} |", flush=True)

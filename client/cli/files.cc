@@ -1,0 +1,120 @@
+#include "client/cli/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "common/size.h"
+#include "common/status.h"
+
+namespace gpumemd::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status WriteAll(int file, Bytes bytes, const std::string& name) {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(::write(file, bytes.data(), bytes.size()));
+    if (written < 0) return SystemError("cannot write " + name);
+    bytes = bytes.subspan(written);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UniqueFd> Spool(int input, const std::string& name) {
+  const char* directory = std::getenv("TMPDIR");
+  std::string path = fmt::format("{}/gpumemctl-XXXXXX", directory != nullptr ? directory : "/tmp");
+  UniqueFd spool(::mkostemp(path.data(), O_CLOEXEC));
+  if (!spool) return SystemError("cannot create " + path);
+  ::unlink(path.c_str());
+  std::vector<std::byte> buffer(kMiB);
+  while (true) {
+    const ssize_t size = TEMP_FAILURE_RETRY(::read(input, buffer.data(), buffer.size()));
+    if (size < 0) return SystemError("cannot read " + name);
+    if (size == 0) return spool;
+    RETURN_IF_ERROR(WriteAll(spool.get(), std::span(buffer).first(size), path));
+  }
+}
+
+// Null if the file is empty, or not one that can be mapped from its start.
+std::shared_ptr<void> MapWhole(int file, std::size_t& size) {
+  struct stat info {};
+  size = ::fstat(file, &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : 0;
+  void* data = size == 0 ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
+  if (data == MAP_FAILED) return nullptr;
+  return {data, [size](void* mapped) { ::munmap(mapped, size); }};
+}
+
+}  // namespace
+
+absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
+  UniqueFd file(path == "-" ? ::dup(STDIN_FILENO) : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return SystemError("cannot open " + path);
+  InputFile input;
+  std::size_t size = 0;
+  if (::lseek(file.get(), 0, SEEK_CUR) == 0) input.mapping_ = MapWhole(file.get(), size);
+  if (!input.mapping_) {
+    ASSIGN_OR_RETURN(file, Spool(file.get(), path));
+    input.mapping_ = MapWhole(file.get(), size);
+    if (!input.mapping_ && size > 0) return SystemError("cannot map a copy of " + path);
+  }
+  input.bytes_ = {static_cast<const std::byte*>(input.mapping_.get()), size};
+  return input;
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path) {
+  std::unique_ptr<OutputFile> output(new OutputFile(path == "/dev/stdout" ? "-" : path));
+  RETURN_IF_ERROR(output->Open());
+  return output;
+}
+
+absl::Status OutputFile::Open() {
+  struct stat existing {};
+  const bool exists = ::stat(path_.c_str(), &existing) == 0;
+  if (is_standard_output() || (exists && !S_ISREG(existing.st_mode))) {
+    file_ = UniqueFd(is_standard_output() ? ::dup(STDOUT_FILENO) : ::open(path_.c_str(), O_WRONLY));
+    return file_ ? absl::OkStatus() : SystemError("cannot write " + path_);
+  }
+  if (exists && ::access(path_.c_str(), W_OK) != 0) return SystemError("cannot write " + path_);
+
+  // A symbolic link stays one: its target is replaced.
+  std::error_code error;
+  const fs::path target = exists ? fs::canonical(path_, error) : fs::absolute(path_, error);
+  if (error) return SystemError("cannot write " + path_, error.value());
+  path_ = target;
+  temporary_ = target.parent_path() / fmt::format(".gpumemctl-{}", ::getpid());
+  // A nameless file leaves nothing behind even if the process is killed.
+  file_ = UniqueFd(::open(target.parent_path().c_str(), O_TMPFILE | O_WRONLY, 0666));
+  if (!file_) {
+    file_ = UniqueFd(::open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY, 0666));
+    temporary_exists_ = static_cast<bool>(file_);
+  }
+  if (!file_) return SystemError("cannot create " + path_);
+  if (exists) ::fchmod(file_.get(), existing.st_mode & ACCESSPERMS);
+  return absl::OkStatus();
+}
+
+OutputFile::~OutputFile() {
+  if (temporary_exists_) ::unlink(temporary_.c_str());
+}
+
+absl::Status OutputFile::Append(Bytes bytes) { return WriteAll(file_.get(), bytes, path_); }
+
+absl::Status OutputFile::Commit() {
+  if (temporary_.empty()) return absl::OkStatus();
+  if (::fdatasync(file_.get()) != 0) return SystemError("cannot write " + path_);
+  const std::string nameless = fmt::format("/proc/self/fd/{}", file_.get());
+  temporary_exists_ = temporary_exists_ || ::linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD,
+                                                    temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  if (!temporary_exists_ || ::rename(temporary_.c_str(), path_.c_str()) != 0) {
+    return SystemError("cannot create " + path_);
+  }
+  temporary_exists_ = false;
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::cli

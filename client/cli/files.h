@@ -1,0 +1,53 @@
+// The files that put reads and get writes.
+
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/chunk.h"
+#include "common/unique_fd.h"
+
+namespace gpumemd::cli {
+
+// A file's whole contents, mapped. "-" is standard input. A pipe, whose length is not known in
+// advance, is first copied to a nameless file in $TMPDIR.
+class InputFile {
+ public:
+  static absl::StatusOr<InputFile> Open(const std::string& path);
+
+  Bytes bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> mapping_;
+  Bytes bytes_;
+};
+
+// A file that appears whole at Commit or not at all; until then an existing one is untouched.
+// "-" is standard output, which like any pipe or device is written as it goes.
+class OutputFile {
+ public:
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  bool is_standard_output() const { return path_ == "-"; }
+
+  absl::Status Append(Bytes bytes);
+  absl::Status Commit();
+
+ private:
+  explicit OutputFile(std::string path) : path_(std::move(path)) {}
+
+  absl::Status Open();
+
+  std::string path_;
+  UniqueFd file_;
+  // Where the file gets a name before it is renamed to path_. Empty if it is written in place.
+  std::string temporary_;
+  bool temporary_exists_ = false;
+};
+
+}  // namespace gpumemd::cli

@@ -1,0 +1,194 @@
+#include "gpumemd/batch.h"
+
+#include <algorithm>
+#include <variant>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "client/cpp/batch_runner.h"
+#include "client/cpp/reference.h"
+#include "client/cpp/requests.h"
+#include "common/chunk.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd {
+
+using internal::Access;
+
+struct Batch::Plan {
+  v1::Operation& Add() { return *request.add_operations(); }
+  std::size_t last() const { return request.operations_size() - 1; }
+
+  v1::BatchRequest request;
+  std::vector<std::variant<Buffer, Stream, Event>> kept;
+  // By the index of the operation.
+  absl::flat_hash_map<std::size_t, MutableBytes> downloads;
+  // By the index of the release: what it releases.
+  absl::flat_hash_map<std::size_t, std::variant<Buffer, std::size_t>> releases;
+};
+
+struct BatchResult::Contents {
+  ~Contents() {
+    connection->DropTogether([this] { made.clear(); });
+  }
+
+  template <typename T>
+  absl::StatusOr<T> Get(std::size_t index) const {
+    const auto found = made.find(index);
+    if (found != made.end() && std::holds_alternative<T>(found->second)) {
+      return std::get<T>(found->second);
+    }
+    if (index >= completed) RETURN_IF_ERROR(status);
+    return Error(Reason::kUnknownHandle, "what operation {} made was released in the batch", index);
+  }
+
+  std::shared_ptr<internal::Connection> connection;
+  absl::Status status;
+  std::size_t completed = 0;
+  absl::flat_hash_map<std::size_t, std::variant<Buffer, Event>> made;
+};
+
+Batch::Batch() : plan_(std::make_unique<Plan>()) {}
+Batch::Batch(Batch&& other) noexcept : plan_(std::exchange(other.plan_, std::make_unique<Plan>())) {}
+Batch& Batch::operator=(Batch&& other) noexcept {
+  std::swap(plan_, other.plan_);
+  return *this;
+}
+Batch::~Batch() = default;
+
+std::size_t Batch::size() const { return plan_->request.operations_size(); }
+
+template <typename T>
+std::string Batch::Name(Operand<T> operand) {
+  if (operand.object_ == nullptr) return fmt::format("${}", operand.index_);
+  plan_->kept.emplace_back(*operand.object_);
+  return Access::ReferenceOf(*operand.object_).id();
+}
+
+void Batch::Keep(const Stream* stream) {
+  if (stream != nullptr) plan_->kept.emplace_back(*stream);
+}
+
+Planned<Buffer> Batch::Allocate(std::uint64_t size, const AllocateOptions& options) {
+  *plan_->Add().mutable_allocate() = internal::AllocateRequest(size, options);
+  return {plan_->last()};
+}
+
+Planned<Buffer> Batch::View(Operand<Buffer> buffer, const ViewOptions& options) {
+  *plan_->Add().mutable_retain() = internal::RetainRequest(Name(buffer), options);
+  return {plan_->last()};
+}
+
+void Batch::Release(Operand<Buffer> buffer) {
+  *plan_->Add().mutable_release() = internal::ReleaseRequest(Name(buffer));
+  if (buffer.object_ == nullptr) {
+    plan_->releases.emplace(plan_->last(), buffer.index_);
+  } else {
+    plan_->releases.emplace(plan_->last(), *buffer.object_);
+  }
+}
+
+void Batch::Upload(Operand<Buffer> buffer, Bytes data, const TransferOptions& options) {
+  Keep(options.stream);
+  v1::UploadRequest& request = *plan_->Add().mutable_upload();
+  request = internal::UploadRequest(Name(buffer), options.offset, data.size(), options.stream);
+  request.mutable_data()->assign(reinterpret_cast<const char*>(data.data()), data.size());
+}
+
+void Batch::Download(Operand<Buffer> buffer, MutableBytes out, const TransferOptions& options) {
+  Keep(options.stream);
+  *plan_->Add().mutable_download() =
+      internal::DownloadRequest(Name(buffer), options.offset, out.size(), options.stream);
+  plan_->downloads.emplace(plan_->last(), out);
+}
+
+void Batch::Memset(Operand<Buffer> buffer, std::uint32_t value, const MemsetOptions& options) {
+  Keep(options.stream);
+  *plan_->Add().mutable_memset() = internal::MemsetRequest(Name(buffer), value, options);
+}
+
+void Batch::Copy(Operand<Buffer> destination, Operand<Buffer> source, const CopyOptions& options) {
+  Keep(options.stream);
+  *plan_->Add().mutable_copy() = internal::CopyRequest(Name(destination), Name(source), options);
+}
+
+Planned<Event> Batch::RecordEvent(const Stream* stream) {
+  Keep(stream);
+  *plan_->Add().mutable_record_event() = internal::RecordEventRequest(stream);
+  return {plan_->last()};
+}
+
+void Batch::WaitEvent(Operand<Event> event, const Stream* stream) {
+  Keep(stream);
+  *plan_->Add().mutable_wait_event() = internal::WaitEventRequest(Name(event), stream);
+}
+
+void Batch::Synchronize(const Stream* stream) {
+  Keep(stream);
+  *plan_->Add().mutable_synchronize() = internal::SynchronizeRequest(stream);
+}
+
+const absl::Status& BatchResult::status() const { return contents_->status; }
+std::size_t BatchResult::completed() const { return contents_->completed; }
+
+absl::StatusOr<Buffer> BatchResult::Get(Planned<Buffer> buffer) const {
+  return contents_->Get<Buffer>(buffer.index);
+}
+
+absl::StatusOr<Event> BatchResult::Get(Planned<Event> event) const {
+  return contents_->Get<Event>(event.index);
+}
+
+namespace {
+
+BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, const Batch& batch,
+                     bool name_operation) {
+  const auto& plan = Access::PlanOf(batch);
+  const auto result = Access::NewContents<BatchResult>();
+  result->connection = connection;
+  v1::BatchResponse response;
+  result->status = connection->Call(plan.request, response);
+  result->completed = response.results_size();
+  if (response.has_failure()) {
+    result->status = wire::FromProto(response.failure());
+    if (name_operation) {
+      result->status = Annotate(result->status, fmt::format("operation {}", result->completed));
+    }
+  }
+
+  absl::flat_hash_set<std::size_t> released;
+  for (const auto& [index, what] : plan.releases) {
+    if (index >= result->completed) continue;
+    if (const Buffer* buffer = std::get_if<Buffer>(&what)) {
+      Access::ReferenceOf(*buffer).Disown();
+    } else {
+      released.insert(std::get<std::size_t>(what));
+    }
+  }
+  for (std::size_t index = 0; index < result->completed; ++index) {
+    const v1::Result& entry = response.results(static_cast<int>(index));
+    if ((entry.has_allocate() || entry.has_retain()) && !released.contains(index)) {
+      const v1::Buffer& made =
+          entry.has_allocate() ? entry.allocate().buffer() : entry.retain().buffer();
+      result->made.emplace(index, AdoptBuffer(connection, made));
+    } else if (entry.has_record_event()) {
+      result->made.emplace(index, AdoptEvent(connection, entry.record_event().event()));
+    } else if (const auto out = plan.downloads.find(index); out != plan.downloads.end()) {
+      entry.download().data().copy(reinterpret_cast<char*>(out->second.data()), out->second.size());
+    }
+  }
+  return Access::Make<BatchResult>(result);
+}
+
+}  // namespace
+
+BatchResult Client::Run(const Batch& batch) const {
+  return RunBatch(connection_, batch, /*name_operation=*/true);
+}
+
+BatchResult internal::RunAsOneCall(const std::shared_ptr<Connection>& connection,
+                                   const Batch& batch) {
+  return RunBatch(connection, batch, /*name_operation=*/false);
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "client/cpp/connection.h"
+#include "common/size.h"
+
+namespace gpumemd::internal {
+
+// Transfers up to this size travel inside one unary call.
+inline constexpr std::uint64_t kInlineBytes = 256 * kKiB;
+
+// Runs a batch that stands for one call of the library: its error does not count operations.
+BatchResult RunAsOneCall(const std::shared_ptr<Connection>& connection, const Batch& batch);
+
+}  // namespace gpumemd::internal

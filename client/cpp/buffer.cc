@@ -1,0 +1,104 @@
+#include "gpumemd/buffer.h"
+
+#include "client/cpp/batch_runner.h"
+#include "client/cpp/grpc_transfer.h"
+#include "client/cpp/reference.h"
+#include "client/cpp/requests.h"
+#include "common/device_name.h"
+#include "common/range.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd {
+
+using internal::Access;
+
+namespace {
+
+absl::Status Completed(const absl::Status& status, std::uint64_t size, const Progress& progress) {
+  if (status.ok() && progress) progress(size, size);
+  return status;
+}
+
+}  // namespace
+
+const std::string& Buffer::handle() const { return reference_->id(); }
+const std::string& Buffer::device() const { return reference_->info().device; }
+std::uint64_t Buffer::size() const { return reference_->info().size_bytes; }
+bool Buffer::pinned() const { return reference_->info().pinned; }
+
+absl::StatusOr<BufferInfo> Buffer::Describe() const {
+  v1::DescribeRequest request;
+  request.set_handle(handle());
+  ASSIGN_OR_RETURN(const auto response,
+                   reference_->connection()->Call<v1::DescribeResponse>(request));
+  return wire::FromProto(response.buffer());
+}
+
+absl::Status Buffer::Upload(Bytes data, const TransferOptions& options) const {
+  // Checked here as well as in the daemon, which sees only one stripe at a time.
+  RETURN_IF_ERROR(Range::Within(size(), options.offset, data.size(), "upload"));
+  const auto& connection = reference_->connection();
+  RETURN_IF_ERROR(connection->CheckUsable());
+  if (data.size() > internal::kInlineBytes) {
+    return Completed(UploadOverGrpc(*connection, handle(), data, options), data.size(),
+                     options.progress);
+  }
+  Batch batch;
+  batch.Upload(*this, data, options);
+  return Completed(RunAsOneCall(connection, batch).status(), data.size(), options.progress);
+}
+
+absl::Status Buffer::Download(MutableBytes out, const TransferOptions& options) const {
+  RETURN_IF_ERROR(Range::Within(size(), options.offset, out.size(), "download"));
+  const auto& connection = reference_->connection();
+  RETURN_IF_ERROR(connection->CheckUsable());
+  if (out.size() > internal::kInlineBytes) {
+    return Completed(DownloadOverGrpc(*connection, handle(), out, options), out.size(),
+                     options.progress);
+  }
+  Batch batch;
+  batch.Download(*this, out, options);
+  return Completed(RunAsOneCall(connection, batch).status(), out.size(), options.progress);
+}
+
+absl::StatusOr<std::vector<std::byte>> Buffer::Download(const TransferOptions& options) const {
+  ASSIGN_OR_RETURN(const Range range, Range::Within(size(), options.offset, {}, "download"));
+  std::vector<std::byte> out(range.size());
+  RETURN_IF_ERROR(Download(out, options));
+  return out;
+}
+
+absl::Status Buffer::Memset(std::uint32_t value, const MemsetOptions& options) const {
+  return reference_->connection()
+      ->Call<v1::MemsetResponse>(internal::MemsetRequest(handle(), value, options))
+      .status();
+}
+
+absl::Status Buffer::CopyFrom(const Buffer& source, const CopyOptions& options) const {
+  return reference_->connection()
+      ->Call<v1::CopyResponse>(internal::CopyRequest(handle(), source.handle(), options))
+      .status();
+}
+
+absl::StatusOr<Buffer> Buffer::View(const ViewOptions& options) const {
+  return Access::Make<Client>(reference_->connection()).Retain(handle(), options);
+}
+
+absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
+  const auto client = Access::Make<Client>(reference_->connection());
+  ASSIGN_OR_RETURN(const auto devices, client.ListDevices());
+  ASSIGN_OR_RETURN(const std::size_t index, FindDevice(devices, device));
+  if (devices[index].id == this->device()) return View();
+  ASSIGN_OR_RETURN(const Buffer copy, client.Allocate(size(), {.device = devices[index].id}));
+  RETURN_IF_ERROR(copy.CopyFrom(*this));
+  return copy;
+}
+
+absl::Status Buffer::Release() const {
+  RETURN_IF_ERROR(
+      reference_->connection()->Call<v1::ReleaseResponse>(internal::ReleaseRequest(handle())));
+  reference_->Disown();
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd

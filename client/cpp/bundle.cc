@@ -1,0 +1,148 @@
+#include "gpumemd/bundle.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/cpp/reference.h"
+#include "client/cpp/transport.h"
+#include "common/size.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd {
+
+using internal::Access;
+using internal::Attempt;
+
+struct Bundle::Contents {
+  ~Contents() {
+    connection->DropTogether([this] { tensors.clear(); });
+  }
+
+  std::shared_ptr<internal::Connection> connection;
+  BundleInfo info;
+  Metadata metadata;
+  Tensors tensors;
+};
+
+namespace {
+
+// A manifest's messages are sent once they have grown to this.
+constexpr std::size_t kMessageBytes = 256 * kKiB;
+
+std::vector<v1::PublishRequest> Manifest(std::string_view name, const Tensors& tensors,
+                                         const PublishOptions& options) {
+  std::vector<v1::PublishRequest> messages(1);
+  v1::PublishHeader& header = *messages.front().mutable_header();
+  header.set_name(std::string(name));
+  header.set_tensor_count(tensors.size());
+  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
+  if (options.expected_version) header.set_expected_version(*options.expected_version);
+  header.set_copy(options.copy);
+
+  std::size_t bytes = 0;
+  for (const auto& [tensor_name, tensor] : tensors) {
+    if (bytes >= kMessageBytes) {
+      messages.emplace_back();
+      bytes = 0;
+    }
+    v1::Tensor& entry = *messages.back().add_tensors();
+    entry.set_name(tensor_name);
+    entry.set_handle(tensor.buffer.handle());
+    *entry.mutable_layout() = wire::ToProto(tensor.layout);
+    bytes += entry.ByteSizeLong();
+  }
+  return messages;
+}
+
+}  // namespace
+
+Tensor Tensor::Bytes(const Buffer& buffer) {
+  // Cannot fail: no memory comes near the size at which a layout overflows.
+  return {buffer, *TensorLayout::Make(Dtype::kU8, {static_cast<std::int64_t>(buffer.size())})};
+}
+
+const BundleInfo& Bundle::info() const { return contents_->info; }
+const Metadata& Bundle::metadata() const { return contents_->metadata; }
+const Tensors& Bundle::tensors() const { return contents_->tensors; }
+
+absl::StatusOr<Tensor> Bundle::Find(std::string_view name) const {
+  if (const auto found = tensors().find(name); found != tensors().end()) return found->second;
+  return Error(Reason::kInvalidArgument, "the bundle {} has no tensor {}", Quote(info().name),
+               Quote(name));
+}
+
+absl::StatusOr<BundleInfo> Client::Publish(std::string_view name, const Tensors& tensors,
+                                           const PublishOptions& options) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  for (const auto& [tensor_name, tensor] : tensors) {
+    RETURN_IF_ERROR(ExpectUtf8("a tensor's name", tensor_name));
+  }
+  for (const auto& [key, value] : options.metadata) {
+    RETURN_IF_ERROR(ExpectUtf8("a metadata key", key));
+    RETURN_IF_ERROR(ExpectUtf8("a metadata value", value));
+  }
+  const std::vector<v1::PublishRequest> messages = Manifest(name, tensors, options);
+  v1::PublishResponse response;
+  RETURN_IF_ERROR(connection_->CallStreaming([&](Attempt& attempt) {
+    const auto writer =
+        attempt.Writer<v1::PublishRequest>("/gpumemd.v1.DaemonService/Publish", response);
+    for (const v1::PublishRequest& message : messages) {
+      if (!writer->Write(message)) break;
+    }
+    writer->WritesDone();
+    return writer->Finish();
+  }));
+  return wire::FromProto(response.bundle());
+}
+
+absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  v1::OpenRequest request;
+  request.set_name(std::string(name));
+  v1::OpenResponse whole;
+  RETURN_IF_ERROR(connection_->CallStreaming([&](Attempt& attempt) {
+    whole.Clear();
+    const auto reader = attempt.Reader<v1::OpenResponse>("/gpumemd.v1.DaemonService/Open", request);
+    for (v1::OpenResponse part; reader->Read(&part);) whole.MergeFrom(part);
+    return reader->Finish();
+  }));
+
+  const auto contents = Access::NewContents<Bundle>();
+  contents->connection = connection_;
+  contents->info = wire::FromProto(whole.bundle());
+  contents->metadata.insert(whole.metadata().begin(), whole.metadata().end());
+  absl::flat_hash_map<std::string, Buffer> buffers;
+  for (const v1::Buffer& buffer : whole.buffers()) {
+    buffers.emplace(buffer.handle(), AdoptBuffer(connection_, buffer));
+  }
+  for (const v1::Tensor& tensor : whole.tensors()) {
+    auto layout = wire::FromProto(tensor.layout());
+    if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
+    contents->tensors.emplace(tensor.name(), Tensor{buffers.at(tensor.handle()), *std::move(layout)});
+  }
+  return Access::Make<Bundle>(contents);
+}
+
+absl::StatusOr<std::vector<BundleInfo>> Client::List(std::string_view prefix) const {
+  RETURN_IF_ERROR(ExpectUtf8("the prefix", prefix));
+  std::vector<BundleInfo> bundles;
+  v1::ListRequest request;
+  request.set_prefix(std::string(prefix));
+  do {
+    ASSIGN_OR_RETURN(const auto page, connection_->Call<v1::ListResponse>(request));
+    for (const v1::BundleInfo& info : page.bundles()) bundles.push_back(wire::FromProto(info));
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return bundles;
+}
+
+absl::Status Client::Unpublish(std::string_view name,
+                               std::optional<std::uint64_t> expected_version) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  v1::UnpublishRequest request;
+  request.set_name(std::string(name));
+  if (expected_version) request.set_expected_version(*expected_version);
+  return connection_->Call<v1::UnpublishResponse>(request).status();
+}
+
+}  // namespace gpumemd

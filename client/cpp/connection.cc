@@ -1,0 +1,224 @@
+#include "client/cpp/connection.h"
+
+#include <google/protobuf/empty.pb.h>
+#include <google/protobuf/wrappers.pb.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <condition_variable>
+
+#include "client/cpp/transport.h"
+#include "common/wire/messages.h"
+#include "common/wire/transport.h"
+
+namespace gpumemd::internal {
+namespace {
+
+// The most that a destructor waits.
+constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(5);
+
+// Every request is named for its method.
+std::string PathFor(const google::protobuf::Message& request) {
+  std::string_view method = request.GetDescriptor()->name();
+  method.remove_suffix(std::string_view("Request").size());
+  return fmt::format("/gpumemd.v1.DaemonService/{}", method);
+}
+
+}  // namespace
+
+absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options) {
+  ASSIGN_OR_RETURN(const auto transport, Transport::Create(address, options));
+  // On the wire these two equal grpc.health.v1's messages, which gRPC for C++ does not ship.
+  const google::protobuf::Empty whole_server;
+  google::protobuf::Int32Value status;
+  RETURN_IF_ERROR(transport->Run({.timeout = options.timeout}, [&](Attempt& attempt) {
+    return attempt.Unary("/grpc.health.v1.Health/Check", whole_server, status);
+  }));
+  constexpr int kServing = 1;
+  return status.value() == kServing;
+}
+
+// An open KeepLease call. Nobody reads from it: the daemon only needs to see it end.
+struct Connection::Attachment {
+  Attempt attempt;
+  std::unique_ptr<grpc::ClientReader<v1::KeepLeaseResponse>> reader;
+};
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
+                                                             const ClientOptions& options) {
+  ASSIGN_OR_RETURN(auto transport, Transport::Create(address, options));
+  const auto destroy = [](Connection* connection) {
+    // A forked child has none of the threads, and shares the parent's sockets.
+    if (connection->process_ == ::getpid()) delete connection;
+  };
+  std::shared_ptr<Connection> connection(new Connection(std::move(transport), options), destroy);
+  RETURN_IF_ERROR(connection->OpenLease());
+  return connection;
+}
+
+Connection::Connection(std::unique_ptr<Transport> transport, ClientOptions options)
+    : process_(::getpid()), options_(std::move(options)), transport_(std::move(transport)) {}
+
+Connection::~Connection() {
+  Close().IgnoreError();
+  if (attachment_) {
+    attachment_->attempt.context.TryCancel();
+    std::ignore = attachment_->reader->Finish();
+  }
+}
+
+const Address& Connection::address() const { return transport_->address(); }
+
+absl::Status Connection::OpenLease() {
+  const auto call = [this](const google::protobuf::Message& request, auto& response) {
+    return transport_->Run({.timeout = options_.timeout}, [&](Attempt& attempt) {
+      return attempt.Unary(PathFor(request), request, response);
+    });
+  };
+  v1::GetInfoResponse info;
+  RETURN_IF_ERROR(call(v1::GetInfoRequest(), info));
+  info_ = wire::FromProto(info);
+
+  v1::OpenLeaseRequest request;
+  request.set_ttl_ms(options_.ttl.count());
+  request.set_end_on_disconnect(address().is_unix());
+  request.set_label(options_.label.empty()
+                        ? fmt::format("{:.200}[{}]", program_invocation_short_name, process_)
+                        : options_.label);
+  v1::OpenLeaseResponse lease;
+  RETURN_IF_ERROR(call(request, lease));
+  token_ = lease.token();
+  if (address().is_unix()) return Attach();
+
+  // Over TCP, calls prove life better than an open stream does: a vanished client's lease then ends
+  // within its TTL, not a ping timeout later.
+  const std::chrono::milliseconds interval(lease.ttl_ms() / 4);
+  renewer_ = std::jthread([this, interval](const std::stop_token& stop) { RenewUntil(stop, interval); });
+  return absl::OkStatus();
+}
+
+absl::Status Connection::Attach() {
+  std::unique_ptr<Attachment> attachment(new Attachment{{transport_->channel(0)}});
+  Identify(attachment->attempt, nullptr);
+  attachment->reader = attachment->attempt.Reader<v1::KeepLeaseResponse>(
+      "/gpumemd.v1.DaemonService/KeepLease", v1::KeepLeaseRequest());
+  if (v1::KeepLeaseResponse attached; !attachment->reader->Read(&attached)) {
+    return transport_->Interpret(attachment->reader->Finish(), attachment->attempt.context);
+  }
+  attachment_ = std::move(attachment);
+  return absl::OkStatus();
+}
+
+void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
+  constexpr std::chrono::milliseconds kReconnectStep(100);
+  std::mutex mutex;
+  std::condition_variable_any never;
+  std::unique_lock lock(mutex);
+  while (!never.wait_for(lock, stop, transport_->broken() ? kReconnectStep : interval,
+                         [&stop] { return stop.stop_requested(); })) {
+    // An idle channel makes no progress on connecting unless somebody waits for it.
+    transport_->channel(0).WaitForConnected(Transport::Clock::now() + kReconnectStep);
+    SendDrops();
+  }
+}
+
+absl::Status Connection::CheckUsable() const {
+  if (process_ != ::getpid()) {
+    return Error(Reason::kForked,
+                 "this client belongs to process {}, and gRPC does not survive a fork; start the "
+                 "child with exec, connect there, and Retain the handles that it needs",
+                 process_);
+  }
+  return closed_ ? Error(Reason::kLeaseEnded, "the client was closed") : absl::OkStatus();
+}
+
+void Connection::Identify(Attempt& attempt, const SequenceNumbers::Ticket* ticket) const {
+  attempt.context.AddMetadata(wire::kLeaseKey, token_);
+  if (ticket != nullptr) attempt.context.AddMetadata(wire::kSequenceKey, ticket->text());
+}
+
+absl::Status Connection::Call(const google::protobuf::Message& request,
+                              google::protobuf::Message& response) {
+  return CallStreaming(
+      [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); });
+}
+
+absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body) {
+  RETURN_IF_ERROR(CheckUsable());
+  const SequenceNumbers::Ticket ticket(sequence_);
+  return transport_->Run({.timeout = options_.timeout, .retry = true}, [&](Attempt& attempt) {
+    Identify(attempt, &ticket);
+    return body(attempt);
+  });
+}
+
+absl::Status Connection::Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body) {
+  RETURN_IF_ERROR(CheckUsable());
+  return transport_->Run({.channel = 1 + connection, .retry = true}, [&](Attempt& attempt) {
+    // A new number makes the daemon stop the previous attempt, which may hang on a dead connection.
+    const SequenceNumbers::Ticket ticket(sequence_);
+    Identify(attempt, &ticket);
+    return body(attempt);
+  });
+}
+
+absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
+                                     google::protobuf::Message& response) {
+  return transport_->Run({.timeout = std::min(options_.timeout, kBriefTimeout)},
+                         [&](Attempt& attempt) {
+                           Identify(attempt, nullptr);
+                           return attempt.Unary(PathFor(request), request, response);
+                         });
+}
+
+void Connection::Drop(v1::Operation release) {
+  if (!CheckUsable().ok()) return;
+  DropTogether([&] {
+    const std::lock_guard lock(mutex_);
+    drops_.push_back(std::move(release));
+  });
+}
+
+void Connection::DropTogether(absl::FunctionRef<void()> body) {
+  if (!CheckUsable().ok()) {
+    body();
+    return;
+  }
+  std::unique_lock lock(mutex_);
+  ++drop_groups_;
+  lock.unlock();
+  body();
+  lock.lock();
+  const bool send = --drop_groups_ == 0 && !drops_.empty() && !transport_->broken();
+  lock.unlock();
+  if (send) SendDrops();
+}
+
+void Connection::SendDrops() {
+  std::unique_lock lock(mutex_);
+  std::vector<v1::Operation> drops = std::exchange(drops_, {});
+  lock.unlock();
+  do {
+    const std::size_t count = std::min<std::size_t>(drops.size(), info_.limits.batch_operations);
+    const auto first = drops.end() - static_cast<std::ptrdiff_t>(count);
+    v1::BatchRequest request;
+    request.mutable_operations()->Add(first, drops.end());
+    v1::BatchResponse response;
+    const Reason reason = ReasonOf(CallBriefly(request, response));
+    if (reason == Reason::kUnreachable || reason == Reason::kTimeout) break;
+    drops.erase(first, drops.end());
+  } while (!drops.empty());
+  lock.lock();
+  drops_.insert(drops_.end(), drops.begin(), drops.end());
+}
+
+absl::Status Connection::Close() {
+  if (process_ != ::getpid() || closed_.exchange(true) || token_.empty()) return absl::OkStatus();
+  renewer_ = {};
+  v1::CloseLeaseResponse response;
+  return CallBriefly(v1::CloseLeaseRequest(), response);
+}
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "client/cpp/sequence_numbers.h"
+#include "common/address.h"
+#include "common/status.h"
+#include "gpumemd/client.h"
+#include "gpumemd/v1/batch.pb.h"
+
+namespace grpc {
+class Status;
+}
+
+namespace gpumemd::internal {
+
+struct Attempt;
+class Transport;
+
+absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options);
+
+// A lease, kept alive, and the calls made under it. Thread-safe.
+class Connection {
+ public:
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(std::string_view address,
+                                                          const ClientOptions& options);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
+
+  const Address& address() const;
+  const ClientOptions& options() const { return options_; }
+  const DaemonInfo& info() const { return info_; }
+  // An error if the connection is closed, or belongs to the parent of this process.
+  absl::Status CheckUsable() const;
+
+  // Makes the unary call that `request` is named for. It takes effect at most once.
+  template <typename Response>
+  absl::StatusOr<Response> Call(const google::protobuf::Message& request) {
+    Response response;
+    RETURN_IF_ERROR(Call(request, response));
+    return response;
+  }
+  absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response);
+  // The same for a streaming call, which `body` makes from start to end each time.
+  absl::Status CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body);
+  // A call for bulk data, without a deadline, on one of the options' connections. It may take
+  // effect again when it is retried, but never after a later call.
+  absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
+
+  // Sends a release for a destructor: never fails and never waits long. What cannot be sent now
+  // goes with the next.
+  void Drop(v1::Operation release);
+  // Runs `body`, and then sends the drops made meanwhile together.
+  void DropTogether(absl::FunctionRef<void()> body);
+
+  absl::Status Close();
+
+ private:
+  struct Attachment;
+
+  Connection(std::unique_ptr<Transport> transport, ClientOptions options);
+
+  absl::Status OpenLease();
+  absl::Status Attach();
+  void RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval);
+  // Sends the pending drops; even with none, that renews the lease.
+  void SendDrops();
+  // One try, with a short deadline and no sequence number.
+  absl::Status CallBriefly(const google::protobuf::Message& request,
+                           google::protobuf::Message& response);
+  void Identify(Attempt& attempt, const SequenceNumbers::Ticket* ticket) const;
+
+  const pid_t process_;
+  const ClientOptions options_;
+  const std::unique_ptr<Transport> transport_;
+  DaemonInfo info_;
+  std::string token_;
+  SequenceNumbers sequence_;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::vector<v1::Operation> drops_;
+  int drop_groups_ = 0;
+
+  // What keeps the lease alive: one for a Unix socket, the other for TCP.
+  std::unique_ptr<Attachment> attachment_;
+  std::jthread renewer_;
+};
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,119 @@
+#include "client/cpp/grpc_transfer.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <algorithm>
+#include <future>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/cpp/requests.h"
+#include "client/cpp/stripes.h"
+#include "client/cpp/transport.h"
+#include "common/size.h"
+#include "common/wire/transport.h"
+
+namespace gpumemd::internal {
+namespace {
+
+constexpr std::uint64_t kMessageBytes = 1 * kMiB;
+// A stripe is one call: the unit in which work is shared between connections, and retried.
+constexpr std::uint64_t kLongestStripe = 128 * kMiB;
+
+absl::Status MoveStripes(Connection& connection, std::uint64_t size, const Progress& progress,
+                         absl::FunctionRef<grpc::Status(Attempt&, const Stripe&)> move) {
+  const ClientOptions& options = connection.options();
+  const std::uint64_t round = options.connections * kLongestStripe;
+  const std::uint64_t stripes = RoundUp(size, round) / kLongestStripe;
+  const StripePlan plan{size, RoundUp((size / stripes) + 1, kMessageBytes), options.connections,
+                        options.timeout};
+  absl::Status status = RunStripes(plan, progress, [&](const Stripe& stripe) {
+    return connection.Transfer(stripe.worker, [&](Attempt& attempt) {
+      const std::stop_callback cancel(stripe.stop, [&attempt] { attempt.context.TryCancel(); });
+      return move(attempt, stripe);
+    });
+  });
+  if (ReasonOf(status) != Reason::kCancelled) return status;
+  // The daemon cannot say why it cancels a stream, but the next call tells.
+  RETURN_IF_ERROR(connection.Call<v1::BatchResponse>(v1::BatchRequest()));
+  return status;
+}
+
+grpc::Status SendStripe(Attempt& attempt, const Stripe& stripe, const v1::UploadRequest& header,
+                        Bytes data, const std::shared_ptr<const void>& loan) {
+  v1::UploadResponse response;
+  attempt.context.set_initial_metadata_corked(true);
+  const auto writer =
+      attempt.Writer<grpc::ByteBuffer>("/gpumemd.v1.DaemonService/Upload", response);
+  for (std::uint64_t sent = 0; sent < data.size();) {
+    const Bytes part = data.subspan(sent, std::min(kMessageBytes, data.size() - sent));
+    const grpc::ByteBuffer message = wire::FrameChunk(
+        sent == 0 ? header.SerializeAsString() : "", v1::UploadRequest::kDataFieldNumber, part, loan);
+    sent += part.size();
+    grpc::WriteOptions options;
+    if (sent == data.size()) options.set_last_message();
+    if (!writer->Write(message, options)) break;
+    stripe.moved(sent);
+  }
+  return writer->Finish();
+}
+
+grpc::Status ReceiveStripe(Attempt& attempt, const Stripe& stripe,
+                           const v1::DownloadRequest& request, MutableBytes out) {
+  const auto reader =
+      attempt.Reader<grpc::ByteBuffer>("/gpumemd.v1.DaemonService/Download", request);
+  std::uint64_t received = 0;
+  bool well_formed = true;
+  for (grpc::ByteBuffer message; reader->Read(&message);) {
+    const auto chunk = wire::ParseChunk(message, v1::DownloadResponse::kDataFieldNumber);
+    well_formed = chunk.ok() && chunk->payload_size <= out.size() - received;
+    if (!well_formed) {
+      attempt.context.TryCancel();
+      break;
+    }
+    for (const Bytes piece : chunk->payload) {
+      std::ranges::copy(piece, out.data() + received);
+      received += piece.size();
+    }
+    stripe.moved(received);
+  }
+  grpc::Status status = reader->Finish();
+  if (well_formed && (!status.ok() || received == out.size())) return status;
+  return {grpc::StatusCode::DATA_LOSS, "the daemon did not send the bytes that were asked for"};
+}
+
+}  // namespace
+
+absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, Bytes data,
+                            const TransferOptions& options) {
+  // gRPC reads the caller's memory in place, and may go on after a failed call has returned. A
+  // stuck TCP connection times out and lets go; a paused daemon's Unix socket never would, so
+  // there the bytes are copied.
+  const auto returned = std::make_shared<std::promise<void>>();
+  std::shared_ptr<const void> loan(data.data(), [returned](const void*) { returned->set_value(); });
+  if (connection.address().is_unix()) loan = nullptr;
+  const absl::Cleanup await_return = [&] {
+    loan = nullptr;
+    returned->get_future().wait();
+  };
+
+  return MoveStripes(connection, data.size(), options.progress,
+                     [&](Attempt& attempt, const Stripe& stripe) {
+                       const v1::UploadRequest header = UploadRequest(
+                           handle, options.offset + stripe.offset, stripe.size, options.stream);
+                       return SendStripe(attempt, stripe, header,
+                                         data.subspan(stripe.offset, stripe.size), loan);
+                     });
+}
+
+absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle, MutableBytes out,
+                              const TransferOptions& options) {
+  return MoveStripes(connection, out.size(), options.progress,
+                     [&](Attempt& attempt, const Stripe& stripe) {
+                       const v1::DownloadRequest request = DownloadRequest(
+                           handle, options.offset + stripe.offset, stripe.size, options.stream);
+                       return ReceiveStripe(attempt, stripe, request,
+                                            out.subspan(stripe.offset, stripe.size));
+                     });
+}
+
+}  // namespace gpumemd::internal

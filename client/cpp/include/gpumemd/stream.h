@@ -1,0 +1,67 @@
+// Queues of work, and points in them.
+
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace gpumemd {
+
+namespace internal {
+class Reference;
+struct Access;
+}  // namespace internal
+
+// A point in a stream. Thread-safe. Copies refer to one event, which is dropped with the last.
+class Event {
+ public:
+  // A move copies, so that no Event is ever empty.
+  Event(const Event&) = default;
+  Event& operator=(const Event&) = default;
+
+  // Another client can wait for the event with Client::BorrowEvent(id) while this one lives.
+  const std::string& id() const;
+
+  // Whether the work before the event has finished; an error if that work failed.
+  absl::StatusOr<bool> Query() const;
+  // Waits for that work.
+  absl::Status Synchronize() const;
+
+ private:
+  friend struct internal::Access;
+  explicit Event(std::shared_ptr<internal::Reference> reference)
+      : reference_(std::move(reference)) {}
+
+  std::shared_ptr<internal::Reference> reference_;
+};
+
+// An ordered queue of work on one device. Only events order it against other streams, the default
+// ones included. Thread-safe. Copies refer to one stream, which is destroyed with the last; its
+// queued work still finishes.
+class Stream {
+ public:
+  Stream(const Stream&) = default;
+  Stream& operator=(const Stream&) = default;
+
+  const std::string& id() const;
+  const std::string& device() const { return device_; }
+
+  // An event that completes when the work queued so far has.
+  absl::StatusOr<Event> RecordEvent() const;
+  // Makes later work wait for `event`. Does not block.
+  absl::Status WaitEvent(const Event& event) const;
+  // Waits for the work queued so far, and reports its first failure.
+  absl::Status Synchronize() const;
+
+ private:
+  friend struct internal::Access;
+  Stream(std::shared_ptr<internal::Reference> reference, std::string device)
+      : reference_(std::move(reference)), device_(std::move(device)) {}
+
+  std::shared_ptr<internal::Reference> reference_;
+  std::string device_;
+};
+
+}  // namespace gpumemd

@@ -1,0 +1,93 @@
+#include "client/cpp/requests.h"
+
+namespace gpumemd::internal {
+namespace {
+
+template <typename Message>
+Message RangeMessage(std::string handle, std::uint64_t offset, std::optional<std::uint64_t> size) {
+  Message message;
+  message.set_handle(std::move(handle));
+  message.set_offset_bytes(offset);
+  if (size) message.set_size_bytes(*size);
+  return message;
+}
+
+template <typename Message>
+Message OnStream(Message message, const Stream* stream) {
+  message.set_stream(IdOf(stream));
+  return message;
+}
+
+}  // namespace
+
+std::string IdOf(const Stream* stream) { return stream == nullptr ? "" : stream->id(); }
+
+v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& options) {
+  v1::AllocateRequest request;
+  request.set_size_bytes(size);
+  request.set_device(options.device);
+  request.set_pinned(options.pinned);
+  return request;
+}
+
+v1::RetainRequest RetainRequest(std::string handle, const ViewOptions& options) {
+  auto request = RangeMessage<v1::RetainRequest>(std::move(handle), options.offset, options.size);
+  request.set_read_only(options.read_only);
+  return request;
+}
+
+v1::ReleaseRequest ReleaseRequest(std::string handle) {
+  v1::ReleaseRequest request;
+  request.set_handle(std::move(handle));
+  return request;
+}
+
+v1::UploadRequest UploadRequest(std::string handle, std::uint64_t offset, std::uint64_t size,
+                                const Stream* stream) {
+  v1::UploadRequest request;
+  *request.mutable_header() =
+      OnStream(RangeMessage<v1::UploadHeader>(std::move(handle), offset, size), stream);
+  return request;
+}
+
+v1::DownloadRequest DownloadRequest(std::string handle, std::uint64_t offset, std::uint64_t size,
+                                    const Stream* stream) {
+  return OnStream(RangeMessage<v1::DownloadRequest>(std::move(handle), offset, size), stream);
+}
+
+v1::MemsetRequest MemsetRequest(std::string handle, std::uint32_t value,
+                                const MemsetOptions& options) {
+  auto request = RangeMessage<v1::MemsetRequest>(std::move(handle), options.offset, options.size);
+  request.set_value(value);
+  request.set_value_bytes(options.value_bytes);
+  request.set_wait(options.wait);
+  return OnStream(std::move(request), options.stream);
+}
+
+v1::CopyRequest CopyRequest(std::string destination, std::string source,
+                            const CopyOptions& options) {
+  v1::CopyRequest request;
+  request.set_destination(std::move(destination));
+  request.set_destination_offset_bytes(options.offset);
+  request.set_source(std::move(source));
+  request.set_source_offset_bytes(options.source_offset);
+  if (options.size) request.set_size_bytes(*options.size);
+  request.set_wait(options.wait);
+  return OnStream(std::move(request), options.stream);
+}
+
+v1::SynchronizeRequest SynchronizeRequest(const Stream* stream) {
+  return OnStream(v1::SynchronizeRequest(), stream);
+}
+
+v1::RecordEventRequest RecordEventRequest(const Stream* stream) {
+  return OnStream(v1::RecordEventRequest(), stream);
+}
+
+v1::WaitEventRequest WaitEventRequest(std::string event, const Stream* stream) {
+  v1::WaitEventRequest request;
+  request.set_event(std::move(event));
+  return OnStream(std::move(request), stream);
+}
+
+}  // namespace gpumemd::internal

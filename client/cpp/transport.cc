@@ -1,0 +1,109 @@
+#include "client/cpp/transport.h"
+
+#include <google/protobuf/message_lite.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/impl/client_unary_call.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+#include <grpcpp/security/credentials.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "common/status.h"
+#include "common/wire/transport.h"
+
+namespace gpumemd::internal {
+
+grpc::Status Attempt::Unary(const std::string& path, const google::protobuf::MessageLite& request,
+                            google::protobuf::MessageLite& response) {
+  const grpc::internal::RpcMethod method(path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC);
+  return grpc::internal::BlockingUnaryCall(&channel, method, &context, request, &response);
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view address,
+                                                             const ClientOptions& options) {
+  constexpr int kMaxConnections = 64;
+  if (options.connections < 1 || options.connections > kMaxConnections) {
+    return Error(Reason::kInvalidArgument, "connections must be from 1 to {}, not {}",
+                 kMaxConnections, options.connections);
+  }
+  if (options.timeout.count() <= 0 || options.ttl.count() < 0) {
+    return Error(Reason::kInvalidArgument, "the timeout must be positive, and the TTL not negative");
+  }
+  ASSIGN_OR_RETURN(Address parsed,
+                   Address::Parse(address.empty() ? DefaultConnectAddress() : address));
+  return std::unique_ptr<Transport>(new Transport(std::move(parsed), options));
+}
+
+Transport::Transport(Address address, const ClientOptions& options)
+    : address_(std::move(address)), reconnect_timeout_(options.reconnect_timeout) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : wire::TransportArguments(!address_.is_unix())) {
+    arguments.SetInt(name, value);
+  }
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // A connection for each channel.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);             // gRPC's own would buffer uploads.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  for (int i = 0; i <= options.connections; ++i) {
+    channels_.push_back(grpc::CreateCustomChannel(address_.ToGrpcTarget(),
+                                                  grpc::InsecureChannelCredentials(), arguments));
+  }
+}
+
+absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body) {
+  // Also keeps a timeout of "forever" from overflowing the clock.
+  static constexpr std::chrono::milliseconds kForever = std::chrono::days(3650);
+  const auto deadline = Clock::now() + std::min(route.timeout.value_or(kForever), kForever);
+  while (true) {
+    Attempt attempt{channel(route.channel)};
+    if (route.timeout) attempt.context.set_deadline(deadline);
+    absl::Status status = Interpret(body(attempt), attempt.context);
+    if (status.ok() || ReasonOf(status) != Reason::kUnreachable) {
+      broken_since_ = Clock::time_point();
+      return status;
+    }
+    Clock::time_point since;
+    if (const auto now = Clock::now(); broken_since_.compare_exchange_strong(since, now)) {
+      since = now;
+    }
+    const auto give_up = std::min(deadline, since + std::min(reconnect_timeout_, kForever));
+    // A Unix socket breaks only when the daemon has gone, and the lease with it.
+    if (!route.retry || address_.is_unix() || Clock::now() >= give_up) return status;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    attempt.channel.WaitForConnected(give_up);
+  }
+}
+
+absl::Status Transport::Interpret(const grpc::Status& status,
+                                  const grpc::ClientContext& context) const {
+  if (status.ok()) return absl::OkStatus();
+  const auto& trailers = context.GetServerTrailingMetadata();
+  if (const auto found = trailers.find(wire::kReasonKey); found != trailers.end()) {
+    const Reason reason = ParseReason({found->second.data(), found->second.size()});
+    if (reason != Reason::kUnknown) return MakeError(reason, status.error_message());
+    return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  }
+  const std::string daemon = "gpumemd at " + address_.ToString();
+  switch (status.error_code()) {
+    case grpc::StatusCode::UNAVAILABLE:
+      // gRPC does not say what is wrong with a socket; trying it does.
+      if (address_.is_unix()) RETURN_IF_ERROR(ConnectUnix(address_.path(), SOCK_STREAM));
+      return Error(Reason::kUnreachable, "cannot reach {}: {}", daemon, status.error_message());
+    case grpc::StatusCode::DEADLINE_EXCEEDED:
+      return Error(Reason::kTimeout, "{} did not answer within the client's timeout", daemon);
+    case grpc::StatusCode::CANCELLED:
+      return Error(Reason::kCancelled, "the call to {} was cancelled", daemon);
+    case grpc::StatusCode::RESOURCE_EXHAUSTED:
+      return MakeError(Reason::kLimitExceeded, status.error_message());
+    case grpc::StatusCode::UNIMPLEMENTED:
+      return Error(Reason::kUnsupported, "the server at {} does not know the call: it is an older "
+                   "gpumemd, or none", address_.ToString());
+    default:
+      return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  }
+}
+
+}  // namespace gpumemd::internal

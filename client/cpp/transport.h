@@ -1,0 +1,90 @@
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/impl/rpc_method.h>
+#include <grpcpp/support/sync_stream.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "common/address.h"
+#include "gpumemd/client.h"
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace gpumemd::internal {
+
+// One try at a call.
+struct Attempt {
+  // `path` is "/package.Service/Method".
+  grpc::Status Unary(const std::string& path, const google::protobuf::MessageLite& request,
+                     google::protobuf::MessageLite& response);
+
+  // These two do what generated stubs do, but for any message type, undecoded bytes included.
+  template <typename Request, typename Response>
+  std::unique_ptr<grpc::ClientWriter<Request>> Writer(const char* path, Response& response) {
+    using Factory = grpc::internal::ClientWriterFactory<Request>;
+    const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::CLIENT_STREAMING);
+    return std::unique_ptr<grpc::ClientWriter<Request>>(
+        Factory::Create(&channel, method, &context, &response));
+  }
+  template <typename Response, typename Request>
+  std::unique_ptr<grpc::ClientReader<Response>> Reader(const char* path, const Request& request) {
+    using Factory = grpc::internal::ClientReaderFactory<Response>;
+    const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::SERVER_STREAMING);
+    return std::unique_ptr<grpc::ClientReader<Response>>(
+        Factory::Create(&channel, method, &context, request));
+  }
+
+  grpc::Channel& channel;
+  grpc::ClientContext context;
+};
+
+// The gRPC channels to one daemon: deadlines, retries, and errors in the library's terms.
+// Thread-safe.
+class Transport {
+ public:
+  using Clock = std::chrono::system_clock;
+
+  // How a call is made.
+  struct Route {
+    // 0 is for calls; the others are for bulk data, and connect when first used.
+    int channel = 0;
+    // None means no deadline.
+    std::optional<std::chrono::milliseconds> timeout;
+    bool retry = false;
+  };
+
+  // Connects to nothing yet.
+  static absl::StatusOr<std::unique_ptr<Transport>> Create(std::string_view address,
+                                                           const ClientOptions& options);
+
+  const Address& address() const { return address_; }
+  grpc::Channel& channel(int index) const { return *channels_.at(index); }
+  // Whether the last call failed to reach the daemon.
+  bool broken() const { return broken_since_.load() != Clock::time_point(); }
+
+  // Calls `body`, and again while the daemon is out of reach and `route` allows.
+  absl::Status Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body);
+  // What a finished attempt's status means.
+  absl::Status Interpret(const grpc::Status& status, const grpc::ClientContext& context) const;
+
+ private:
+  Transport(Address address, const ClientOptions& options);
+
+  const Address address_;
+  const std::chrono::milliseconds reconnect_timeout_;
+  std::vector<std::shared_ptr<grpc::Channel>> channels_;
+  // Shared by all calls, so that they do not each wait out the reconnect timeout.
+  std::atomic<Clock::time_point> broken_since_;
+};
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,18 @@
+# The programs, and the client library as the CMake package `gpumemd`.
+
+include(CMakePackageConfigHelpers)
+
+set(libraries client common proto wire)
+foreach(library IN LISTS libraries)
+  set_target_properties(gpumemd_${library} PROPERTIES EXPORT_NAME ${library})
+  install(TARGETS gpumemd_${library} EXPORT gpumemd)
+endforeach()
+install(TARGETS gpumemd gpumemctl)
+install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/gpumemd)
+install(EXPORT gpumemd NAMESPACE gpumemd:: FILE gpumemdTargets.cmake DESTINATION ${package})
+# Releases only ever add to the API, so any later one will do.
+write_basic_package_version_file(gpumemdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/gpumemdConfig.cmake cmake/Rpc.cmake
+              ${PROJECT_BINARY_DIR}/gpumemdConfigVersion.cmake DESTINATION ${package})

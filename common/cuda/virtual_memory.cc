@@ -1,0 +1,79 @@
+#include "common/cuda/virtual_memory.h"
+
+#include <bit>
+
+#include "absl/memory/memory.h"
+#include "common/status.h"
+
+namespace gpumemd::cuda {
+namespace {
+
+CUmemLocation LocationOf(CUdevice device) {
+  CUmemLocation location{};
+  location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  location.id = device;
+  return location;
+}
+
+CUmemAllocationProp PropertiesFor(CUdevice device, bool exportable) {
+  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+          .requestedHandleTypes =
+              exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
+          .location = LocationOf(device)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CUdevice device) {
+  const CUmemAllocationProp properties = PropertiesFor(device, false);
+  std::size_t size = 0;
+  RETURN_IF_ERROR(driver.Check(
+      driver.MemGetAllocationGranularity(&size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+      "reading the allocation granularity"));
+  return size;
+}
+
+absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Create(const Driver& driver,
+                                                                       CUdevice device,
+                                                                       std::size_t size,
+                                                                       bool exportable) {
+  const CUmemAllocationProp properties = PropertiesFor(device, exportable);
+  CUmemGenericAllocationHandle handle = 0;
+  RETURN_IF_ERROR(
+      driver.Check(driver.MemCreate(&handle, size, &properties, 0), "allocating GPU memory"));
+  return absl::WrapUnique(new PhysicalMemory(driver, handle));
+}
+
+PhysicalMemory::~PhysicalMemory() { driver_.MemRelease(handle_); }
+
+absl::StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(const Driver& driver,
+                                                                    std::size_t size) {
+  CUdeviceptr address = 0;
+  RETURN_IF_ERROR(
+      driver.Check(driver.MemAddressReserve(&address, size, 0, 0, 0), "reserving GPU addresses"));
+  return absl::WrapUnique(new AddressRange(driver, address, size));
+}
+
+AddressRange::~AddressRange() {
+  if (mapped_) driver_.MemUnmap(address_, size_);
+  driver_.MemAddressFree(address_, size_);
+}
+
+absl::Status AddressRange::Map(const PhysicalMemory& memory) {
+  RETURN_IF_ERROR(
+      driver_.Check(driver_.MemMap(address_, size_, 0, memory.handle(), 0), "mapping GPU memory"));
+  mapped_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status AddressRange::Grant(CUdevice device, bool writable) {
+  const CUmemAccessDesc access{
+      .location = LocationOf(device),
+      .flags = writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ};
+  return driver_.Check(driver_.MemSetAccess(address_, size_, &access, 1),
+                       "granting access to GPU memory");
+}
+
+std::byte* AddressRange::data() const { return std::bit_cast<std::byte*>(address_); }
+
+}  // namespace gpumemd::cuda

@@ -1,0 +1,68 @@
+// The three parts of memory under CUDA's virtual memory management, each with one owner.
+// None of these calls needs a current context.
+
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "common/cuda/driver.h"
+#include "common/unique_fd.h"
+
+namespace gpumemd::cuda {
+
+// A reference to memory on a GPU. The memory lives on while it is mapped or exported.
+class PhysicalMemory {
+ public:
+  // What the size of every allocation on `device` must be a multiple of.
+  static absl::StatusOr<std::size_t> Granularity(const Driver& driver, CUdevice device);
+
+  static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Create(const Driver& driver,
+                                                                CUdevice device, std::size_t size,
+                                                                bool exportable);
+  PhysicalMemory(const PhysicalMemory&) = delete;
+  PhysicalMemory& operator=(const PhysicalMemory&) = delete;
+  ~PhysicalMemory();
+
+  CUmemGenericAllocationHandle handle() const { return handle_; }
+
+ private:
+  PhysicalMemory(const Driver& driver, CUmemGenericAllocationHandle handle)
+      : driver_(driver), handle_(handle) {}
+
+  const Driver& driver_;
+  CUmemGenericAllocationHandle handle_;
+};
+
+// A reserved range of addresses, and the memory that is mapped there, if any.
+class AddressRange {
+ public:
+  static absl::StatusOr<std::unique_ptr<AddressRange>> Reserve(const Driver& driver,
+                                                               std::size_t size);
+  AddressRange(const AddressRange&) = delete;
+  AddressRange& operator=(const AddressRange&) = delete;
+  ~AddressRange();
+
+  // Maps all of `memory`, which has the range's size. No device has access until it is granted.
+  absl::Status Map(const PhysicalMemory& memory);
+  absl::Status Grant(CUdevice device, bool writable);
+
+  // Not for the CPU to dereference.
+  std::byte* data() const;
+
+ private:
+  AddressRange(const Driver& driver, CUdeviceptr address, std::size_t size)
+      : driver_(driver), address_(address), size_(size) {}
+
+  const Driver& driver_;
+  CUdeviceptr address_;
+  std::size_t size_;
+  bool mapped_ = false;
+};
+
+inline CUdeviceptr ToDevicePointer(const void* address) {
+  return reinterpret_cast<CUdeviceptr>(address);
+}
+
+}  // namespace gpumemd::cuda

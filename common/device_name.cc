@@ -1,0 +1,29 @@
+#include "common/device_name.h"
+
+#include "absl/strings/match.h"
+#include "common/status.h"
+
+namespace gpumemd {
+namespace {
+
+bool Matches(const DeviceInfo& device, std::string_view name) {
+  if (name.empty() || name == device.id || name == (device.is_cpu() ? "cpu" : "cuda")) return true;
+  // A UUID is known with and without its "GPU-".
+  constexpr std::size_t kBareUuid = 36;
+  return (name.size() == kBareUuid || name.size() == device.uuid.size()) &&
+         absl::EndsWithIgnoreCase(device.uuid, {name.data(), name.size()});
+}
+
+}  // namespace
+
+absl::StatusOr<std::size_t> FindDevice(std::span<const DeviceInfo> devices, std::string_view name) {
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    if (Matches(devices[i], name)) return i;
+  }
+  std::string known;
+  for (const DeviceInfo& device : devices) known += (known.empty() ? "" : ", ") + device.id;
+  return Error(Reason::kUnknownDevice, "there is no device {}; the devices are {}", Quote(name),
+               known);
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,23 @@
+// The scalar fields of the structs in gpumemd/info.h. They have the same names in the protocol and
+// in gpumemctl's JSON, so each conversion applies a macro F to one of these lists.
+
+#pragma once
+
+// clang-format off
+#define GPUMEMD_LIMITS_FIELDS(F) \
+  F(message_bytes) F(batch_operations) F(batch_download_bytes) F(queued_operations) \
+  F(bundle_tensors)
+#define GPUMEMD_DAEMON_FIELDS(F) F(version) F(instance) F(backend) F(backend_reason)
+#define GPUMEMD_DEVICE_FIELDS(F) \
+  F(id) F(name) F(uuid) F(total_bytes) F(free_bytes) F(compute_capability_major) \
+  F(compute_capability_minor) F(multiprocessors) F(warp_size) F(threads_per_block) \
+  F(threads_per_multiprocessor) F(blocks_per_multiprocessor) F(registers_per_multiprocessor) \
+  F(shared_bytes_per_multiprocessor) F(fp64) F(unified_addressing) F(managed_memory) \
+  F(tensor_cores) F(bf16) F(vmm_export)
+#define GPUMEMD_MEMORY_FIELDS(F) \
+  F(used_bytes) F(reserved_bytes) F(exported_bytes) F(pinned_bytes) F(staging_bytes)
+#define GPUMEMD_DEVICE_USAGE_FIELDS(F) F(cached_bytes) F(limit_bytes) F(pinned_limit_bytes)
+#define GPUMEMD_USAGE_FIELDS(F) F(leases) F(handles) F(bundles)
+#define GPUMEMD_BUFFER_FIELDS(F) F(handle) F(device) F(size_bytes) F(read_only) F(pinned)
+#define GPUMEMD_BUNDLE_FIELDS(F) F(name) F(version) F(tensor_count)
+// clang-format on

@@ -1,0 +1,30 @@
+// Conversions between the protocol's messages and the plain types that both sides use.
+
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "gpumemd/info.h"
+#include "gpumemd/tensor_layout.h"
+#include "gpumemd/v1/batch.pb.h"
+#include "gpumemd/v1/bundle.pb.h"
+#include "gpumemd/v1/daemon.pb.h"
+
+namespace gpumemd::wire {
+
+v1::GetInfoResponse ToProto(const DaemonInfo& info);
+v1::Device ToProto(const DeviceInfo& info);
+v1::GetUsageResponse ToProto(const Usage& usage);
+v1::Buffer ToProto(const BufferInfo& info);
+v1::BundleInfo ToProto(const BundleInfo& info);
+v1::TensorLayout ToProto(const TensorLayout& layout);
+v1::Failure ToProto(const absl::Status& status);
+
+DaemonInfo FromProto(const v1::GetInfoResponse& message);
+DeviceInfo FromProto(const v1::Device& message);
+Usage FromProto(const v1::GetUsageResponse& message);
+BufferInfo FromProto(const v1::Buffer& message);
+BundleInfo FromProto(const v1::BundleInfo& message);
+absl::StatusOr<TensorLayout> FromProto(const v1::TensorLayout& message);
+absl::Status FromProto(const v1::Failure& message);
+
+}  // namespace gpumemd::wire

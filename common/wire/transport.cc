@@ -1,0 +1,58 @@
+#include "common/wire/transport.h"
+
+#include <grpc/grpc.h>
+
+#include <array>
+
+#include "common/status.h"
+
+namespace gpumemd::wire {
+
+std::vector<std::pair<std::string, int>> TransportArguments(bool tcp) {
+  std::vector<std::pair<std::string, int>> arguments = {
+      // Large frames and a fixed window: probing for the window sets both too low for bulk data,
+      // and a fixed one bounds what a stream can have buffered.
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
+      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
+      // No client is ever dropped for its pings.
+      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+  };
+  if (tcp) {
+    arguments.emplace_back(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+    arguments.emplace_back(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  }
+  return arguments;
+}
+
+grpc::ByteBuffer FrameChunk(const std::string& other_fields, int field, Bytes payload,
+                            std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  std::array<grpc::Slice, 2> slices;
+  slices[0] = grpc::Slice(other_fields + PayloadPrefix(field, payload.size()));
+  if (owner) {
+    slices[1] = grpc::Slice(
+        const_cast<std::byte*>(payload.data()), payload.size(),
+        [](void* held) { delete static_cast<Owner*>(held); }, new Owner(std::move(owner)));
+  } else {
+    slices[1] = grpc::Slice(payload.data(), payload.size());
+  }
+  return {slices.data(), slices.size()};
+}
+
+absl::StatusOr<ReceivedChunk> ParseChunk(const grpc::ByteBuffer& message, int field) {
+  ReceivedChunk received;
+  if (!message.Dump(&received.slices).ok()) {
+    return Error(Reason::kInvalidArgument, "a message cannot be read");
+  }
+  std::vector<Bytes> pieces;
+  pieces.reserve(received.slices.size());
+  for (const grpc::Slice& slice : received.slices) {
+    pieces.push_back(std::as_bytes(std::span(slice.begin(), slice.size())));
+  }
+  ASSIGN_OR_RETURN(static_cast<Chunk&>(received), SplitChunk(pieces, field));
+  return received;
+}
+
+}  // namespace gpumemd::wire

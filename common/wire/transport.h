@@ -1,0 +1,39 @@
+// What both ends of a gRPC connection agree on, and payloads that pass through it uncopied.
+
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/chunk.h"
+
+namespace gpumemd::wire {
+
+inline constexpr const char* kLeaseKey = "gpumemd-lease";
+inline constexpr const char* kSequenceKey = "gpumemd-sequence";
+inline constexpr const char* kReasonKey = "gpumemd-reason";
+
+// The channel arguments of both ends. Only TCP peers are pinged: on a Unix socket the kernel
+// reports a peer's death, and a peer that is merely paused must not be dropped.
+std::vector<std::pair<std::string, int>> TransportArguments(bool tcp);
+
+// A message of `other_fields`, already encoded, and `payload` as field number `field`. gRPC reads
+// the payload in place, possibly after the write has returned; it holds `owner` until it is done.
+// Without an owner the payload is copied.
+grpc::ByteBuffer FrameChunk(const std::string& other_fields, int field, Bytes payload,
+                            std::shared_ptr<const void> owner);
+
+// A Chunk, with the slices that it points into.
+struct ReceivedChunk : Chunk {
+  std::vector<grpc::Slice> slices;
+};
+
+absl::StatusOr<ReceivedChunk> ParseChunk(const grpc::ByteBuffer& message, int field);
+
+}  // namespace gpumemd::wire

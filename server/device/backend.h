@@ -1,0 +1,38 @@
+// The choice of backend and devices, made once at start.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/device/device.h"
+#include "server/device/error_latch.h"
+
+namespace gpumemd::server {
+
+enum class BackendChoice : std::uint8_t { kAuto, kCuda, kCpu };
+
+struct BackendOptions {
+  BackendChoice choice = BackendChoice::kAuto;
+  // Ordinals, ids or UUIDs; empty means all GPUs.
+  std::vector<std::string> gpus;
+  int cpu_devices = 1;
+  // Split evenly between the CPU devices.
+  std::uint64_t host_bytes = 0;
+};
+
+struct Backend {
+  std::string name;
+  // Why it was chosen.
+  std::string reason;
+  // GPUs first, so that the first is the default device. "cpu:0" is always there.
+  std::vector<std::shared_ptr<Device>> devices;
+  // Holds the error of a device that is lost.
+  std::shared_ptr<ErrorLatch> fault = std::make_shared<ErrorLatch>();
+};
+
+absl::StatusOr<Backend> OpenBackend(const BackendOptions& options);
+
+}  // namespace gpumemd::server

@@ -1,0 +1,86 @@
+#include "server/device/cpu/cpu_device.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/host.h"
+#include "common/status.h"
+#include "server/device/cpu/host_block.h"
+
+namespace gpumemd::server {
+namespace {
+
+class PastEvent final : public Event {
+ public:
+  absl::StatusOr<bool> Done() override { return true; }
+};
+
+class CpuStream final : public Stream {
+ public:
+  absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+                      int width) override {
+    if (width == 1) {
+      std::memset(data, static_cast<int>(value), size);
+      return absl::OkStatus();
+    }
+    // Doubles the filled prefix until it is the size of a cache, then repeats it.
+    std::uint64_t filled = std::min<std::uint64_t>(size, width);
+    std::memcpy(data, &value, filled);
+    while (filled < size) {
+      const std::uint64_t step = std::min({filled, size - filled, 16 * kKiB});
+      std::memcpy(data + filled, data, step);
+      filled += step;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) override {
+    std::memmove(to, from, size);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::shared_ptr<Event>> Record() override { return past_; }
+
+ private:
+  std::shared_ptr<Event> past_ = std::make_shared<PastEvent>();
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(DeviceInfo info) : info_(std::move(info)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  // Nobody but the daemon uses this capacity, and the daemon's pools know their share.
+  absl::StatusOr<std::uint64_t> FreeBytes() override { return info_.total_bytes; }
+
+  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
+    return HostBlock::Create(size);
+  }
+  absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) override {
+    return block;
+  }
+  bool Reach(Block& block) override { return block.on_host(); }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return std::make_unique<CpuStream>();
+  }
+
+ private:
+  const DeviceInfo info_;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> MakeCpuDevice(int index, std::uint64_t capacity) {
+  return std::make_shared<CpuDevice>(DeviceInfo{
+      .id = fmt::format("cpu:{}", index),
+      .name = "Host memory",
+      .uuid = fmt::format("CPU-00000000-0000-0000-0000-{:012x}", index),
+      .total_bytes = capacity,
+      .multiprocessors = AvailableCpus(),
+      .fp64 = true,
+      .unified_addressing = true,
+  });
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,52 @@
+#include "server/device/cpu/host_block.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+absl::Status AllocationError(std::string_view action) {
+  const int error = errno;
+  const absl::Status status = SystemError(action, error);
+  return error == ENOMEM || error == ENOSPC ? MakeError(Reason::kOutOfMemory, MessageOf(status))
+                                            : status;
+}
+
+// The kernel holds the process's address-space lock while it fills or empties page tables, and
+// every thread that starts or allocates waits for it. So large blocks are handled in steps.
+void AdviseInSteps(std::byte* data, std::uint64_t size, int advice) {
+  constexpr std::uint64_t kStep = 8 * kMiB;
+  for (std::uint64_t done = 0; done < size; done += kStep) {
+    ::madvise(data + done, std::min(kStep, size - done), advice);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size) {
+  UniqueFd file(::memfd_create("gpumemd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file) return AllocationError("creating host memory");
+  if (TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, 0, static_cast<off_t>(size))) != 0) {
+    return AllocationError("committing host memory");
+  }
+  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return AllocationError("sealing host memory");
+  }
+  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (data == MAP_FAILED) return AllocationError("mapping host memory");
+  // Only saves page faults later, so a kernel that lacks it is no error.
+  AdviseInSteps(static_cast<std::byte*>(data), size, MADV_POPULATE_WRITE);
+  return std::unique_ptr<Block>(new HostBlock(std::move(file), static_cast<std::byte*>(data), size));
+}
+
+HostBlock::~HostBlock() {
+  AdviseInSteps(data_, size_, MADV_DONTNEED);
+  ::munmap(data_, size_);
+}
+
+}  // namespace gpumemd::server

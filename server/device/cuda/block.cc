@@ -1,0 +1,58 @@
+#include "server/device/cuda/block.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<std::unique_ptr<Block>> CudaBlock::Create(std::shared_ptr<CudaContext> context,
+                                                         std::uint64_t size, bool exportable) {
+  std::unique_ptr<CudaBlock> block(new CudaBlock(std::move(context), size));
+  RETURN_IF_ERROR(block->context_->Observe(block->Acquire(exportable)));
+  return block;
+}
+
+absl::Status CudaBlock::Acquire(bool exportable) {
+  const cuda::Driver& driver = context_->driver();
+  const CUdevice device = context_->device();
+  ASSIGN_OR_RETURN(memory_, cuda::PhysicalMemory::Create(driver, device, size_, exportable));
+  ASSIGN_OR_RETURN(range_, cuda::AddressRange::Reserve(driver, size_));
+  RETURN_IF_ERROR(range_->Map(*memory_));
+  return range_->Grant(device, /*writable=*/true);
+}
+
+bool CudaBlock::GrantTo(CUdevice device) {
+  if (device == context_->device()) return true;
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::find(peers_, device) != peers_.end()) return true;
+  int can_access = 0;
+  context_->driver().DeviceCanAccessPeer(&can_access, device, context_->device());
+  if (can_access == 0 || !context_->Observe(range_->Grant(device, /*writable=*/true)).ok()) {
+    return false;
+  }
+  peers_.push_back(device);
+  return true;
+}
+
+absl::StatusOr<std::unique_ptr<Block>> PinnedBlock::Create(std::shared_ptr<CudaContext> context,
+                                                           std::unique_ptr<Block> host) {
+  const absl::Status status = context->Call("page-locking", [&](const cuda::Driver& driver) {
+    return driver.MemHostRegister(host->data(), host->size(), CU_MEMHOSTREGISTER_PORTABLE);
+  });
+  if (status.ok()) {
+    return std::unique_ptr<Block>(new PinnedBlock(std::move(context), std::move(host)));
+  }
+  if (ReasonOf(status) == Reason::kDeviceLost) return status;
+  return Error(Reason::kPinningRefused,
+               "cannot pin {} of host memory: {}; the host may be short of memory, or the daemon's "
+               "memlock limit too low",
+               FormatSize(host->size()), MessageOf(status));
+}
+
+PinnedBlock::~PinnedBlock() {
+  const auto unpin = [this](const cuda::Driver& driver) { return driver.MemHostUnregister(data()); };
+  context_->Call("unpinning host memory", unpin).IgnoreError();
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,64 @@
+// The two kinds of memory that a GPU's streams can use.
+
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "common/cuda/virtual_memory.h"
+#include "server/device/cuda/context.h"
+#include "server/device/device.h"
+
+namespace gpumemd::server {
+
+// Memory on a GPU.
+class CudaBlock final : public Block {
+ public:
+  static absl::StatusOr<std::unique_ptr<Block>> Create(std::shared_ptr<CudaContext> context,
+                                                       std::uint64_t size, bool exportable);
+
+  std::byte* data() const override { return range_->data(); }
+  std::uint64_t size() const override { return size_; }
+  bool on_host() const override { return false; }
+
+  // Lets `device` read and write the block; false if it cannot. Thread-safe.
+  bool GrantTo(CUdevice device);
+
+ private:
+  CudaBlock(std::shared_ptr<CudaContext> context, std::uint64_t size)
+      : context_(std::move(context)), size_(size) {}
+
+  absl::Status Acquire(bool exportable);
+
+  const std::shared_ptr<CudaContext> context_;
+  const std::uint64_t size_;
+  std::unique_ptr<cuda::PhysicalMemory> memory_;
+  std::unique_ptr<cuda::AddressRange> range_;
+
+  std::mutex mutex_;  // Guards peers_.
+  std::vector<CUdevice> peers_;
+};
+
+// A host block that is page-locked for all GPUs.
+class PinnedBlock final : public Block {
+ public:
+  static absl::StatusOr<std::unique_ptr<Block>> Create(std::shared_ptr<CudaContext> context,
+                                                       std::unique_ptr<Block> host);
+  PinnedBlock(const PinnedBlock&) = delete;
+  PinnedBlock& operator=(const PinnedBlock&) = delete;
+  ~PinnedBlock() override;
+
+  std::byte* data() const override { return host_->data(); }
+  std::uint64_t size() const override { return host_->size(); }
+  bool on_host() const override { return true; }
+
+ private:
+  PinnedBlock(std::shared_ptr<CudaContext> context, std::unique_ptr<Block> host)
+      : context_(std::move(context)), host_(std::move(host)) {}
+
+  const std::shared_ptr<CudaContext> context_;
+  const std::unique_ptr<Block> host_;
+};
+
+}  // namespace gpumemd::server

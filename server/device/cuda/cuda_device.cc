@@ -1,0 +1,128 @@
+#include "server/device/cuda/cuda_device.h"
+
+#include <array>
+
+#include "common/status.h"
+#include "server/device/cuda/block.h"
+#include "server/device/cuda/stream.h"
+
+namespace gpumemd::server {
+namespace {
+
+absl::StatusOr<CUdevice> DeviceAt(const cuda::Driver& driver, int ordinal) {
+  CUdevice device = 0;
+  RETURN_IF_ERROR(driver.Check(driver.DeviceGet(&device, ordinal), "finding a GPU"));
+  return device;
+}
+
+absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, int ordinal) {
+  ASSIGN_OR_RETURN(const CUdevice device, DeviceAt(driver, ordinal));
+  absl::Status status;
+  const auto check = [&](CUresult result) { status.Update(driver.Check(result, "asking a GPU")); };
+  const auto ask = [&](CUdevice_attribute attribute) {
+    int value = 0;
+    check(driver.DeviceGetAttribute(&value, attribute, device));
+    return static_cast<std::uint32_t>(value);
+  };
+  std::array<char, 256> name{};
+  check(driver.DeviceGetName(name.data(), name.size() - 1, device));
+  std::size_t total = 0;
+  check(driver.DeviceTotalMem(&total, device));
+  ASSIGN_OR_RETURN(std::string uuid, driver.Uuid(device));
+  const std::uint32_t major = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+
+  DeviceInfo info{
+      .id = fmt::format("cuda:{}", ordinal),
+      .name = name.data(),
+      .uuid = std::move(uuid),
+      .total_bytes = total,
+      .compute_capability_major = major,
+      .compute_capability_minor = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+      .multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      .warp_size = ask(CU_DEVICE_ATTRIBUTE_WARP_SIZE),
+      .threads_per_block = ask(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      .threads_per_multiprocessor = ask(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+      .blocks_per_multiprocessor = ask(CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR),
+      .registers_per_multiprocessor = ask(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR),
+      .shared_bytes_per_multiprocessor =
+          ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+      .fp64 = ask(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO) != 0,
+      .unified_addressing = ask(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 0,
+      .managed_memory = ask(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY) != 0,
+      // The driver has no attribute for these two; they follow from the architecture.
+      .tensor_cores = major >= 7,
+      .bf16 = major >= 8,
+      .vmm_export = ask(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0,
+  };
+  RETURN_IF_ERROR(status);
+  return info;
+}
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(DeviceInfo info, std::shared_ptr<CudaContext> context)
+      : info_(std::move(info)), context_(std::move(context)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  absl::StatusOr<std::uint64_t> FreeBytes() override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    RETURN_IF_ERROR(context_->Call("reading free memory", [&](const cuda::Driver& driver) {
+      return driver.MemGetInfo(&free, &total);
+    }));
+    return free;
+  }
+
+  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
+    return CudaBlock::Create(context_, size, info_.vmm_export);
+  }
+
+  absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) override {
+    return PinnedBlock::Create(context_, std::move(block));
+  }
+
+  bool Reach(Block& block) override {
+    if (block.on_host()) return dynamic_cast<PinnedBlock*>(&block) != nullptr;
+    return dynamic_cast<CudaBlock&>(block).GrantTo(context_->device());
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return MakeCudaStream(context_);
+  }
+
+ private:
+  const DeviceInfo info_;
+  const std::shared_ptr<CudaContext> context_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices() {
+  ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
+  int count = 0;
+  RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "counting GPUs"));
+  if (count == 0) return Error(Reason::kUnsupported, "the CUDA driver shows no GPU");
+  std::vector<DeviceInfo> devices(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    ASSIGN_OR_RETURN(devices[ordinal], Describe(*driver, ordinal));
+  }
+  return devices;
+}
+
+absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int ordinal,
+                                                       std::shared_ptr<ErrorLatch> fault) {
+  ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
+  ASSIGN_OR_RETURN(const CUdevice device, DeviceAt(*driver, ordinal));
+  ASSIGN_OR_RETURN(DeviceInfo info, Describe(*driver, ordinal));
+  const auto granularity = cuda::PhysicalMemory::Granularity(*driver, device);
+  RETURN_IF_ERROR(Annotate(granularity.status(), "virtual memory management is needed"));
+  if (kBlockBytes % *granularity != 0) {
+    return Error(Reason::kUnsupported, "its allocation granularity of {} bytes does not divide {}",
+                 *granularity, kBlockBytes);
+  }
+  ASSIGN_OR_RETURN(auto context, CudaContext::Create(*driver, device, std::move(fault)));
+  return std::make_shared<CudaDevice>(std::move(info), std::move(context));
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,17 @@
+// Stands in for the CUDA backend in a build without the CUDA Toolkit.
+
+#include "common/status.h"
+#include "server/device/cuda/cuda_device.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices() {
+  return Error(Reason::kUnsupported, "this gpumemd was built without the CUDA Toolkit");
+}
+
+absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int /*ordinal*/,
+                                                       std::shared_ptr<ErrorLatch> /*fault*/) {
+  return ListCudaDevices().status();
+}
+
+}  // namespace gpumemd::server

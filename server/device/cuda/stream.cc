@@ -1,0 +1,97 @@
+#include "server/device/cuda/stream.h"
+
+#include "common/cuda/virtual_memory.h"
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+using cuda::Driver;
+using cuda::ToDevicePointer;
+
+// Callers free memory once they learn of a failure, so the stream must be still by then.
+absl::Status DrainIfFailed(CudaContext& context, CUstream stream, absl::Status status) {
+  if (!status.ok()) {
+    const auto drain = [stream](const Driver& driver) { return driver.StreamSynchronize(stream); };
+    context.Call("draining a stream", drain).IgnoreError();
+  }
+  return status;
+}
+
+class CudaEvent final : public Event {
+ public:
+  CudaEvent(std::shared_ptr<CudaContext> context, CUstream stream, CUevent event)
+      : context_(std::move(context)), stream_(stream), event_(event) {}
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { context_->Return(event_); }
+
+  absl::StatusOr<bool> Done() override {
+    bool done = false;
+    const absl::Status status = context_->Call("queued work", [&](const Driver& driver) {
+      const CUresult result = driver.EventQuery(event_);
+      done = result == CUDA_SUCCESS;
+      return result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
+    });
+    RETURN_IF_ERROR(DrainIfFailed(*context_, stream_, status));
+    return done;
+  }
+
+ private:
+  std::shared_ptr<CudaContext> context_;
+  CUstream stream_;  // Valid as long as the context, though perhaps in other hands.
+  CUevent event_;
+};
+
+class CudaStream final : public Stream {
+ public:
+  CudaStream(std::shared_ptr<CudaContext> context, CUstream stream)
+      : context_(std::move(context)), stream_(stream) {}
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+  ~CudaStream() override { context_->Return(stream_); }
+
+  absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+                      int width) override {
+    return context_->Call("memset", [&](const Driver& driver) {
+      const CUdeviceptr to = ToDevicePointer(data);
+      if (width == 4) return driver.MemsetD32Async(to, value, size / 4, stream_);
+      if (width == 2) return driver.MemsetD16Async(to, value, size / 2, stream_);
+      return driver.MemsetD8Async(to, value, size, stream_);
+    });
+  }
+
+  absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) override {
+    return context_->Call("copy", [&](const Driver& driver) {
+      return driver.MemcpyAsync(ToDevicePointer(to), ToDevicePointer(from), size, stream_);
+    });
+  }
+
+  absl::StatusOr<std::shared_ptr<Event>> Record() override {
+    auto event = TryRecord();
+    RETURN_IF_ERROR(DrainIfFailed(*context_, stream_, event.status()));
+    return event;
+  }
+
+ private:
+  absl::StatusOr<std::shared_ptr<Event>> TryRecord() {
+    ASSIGN_OR_RETURN(CUevent handle, context_->TakeEvent());
+    auto event = std::make_shared<CudaEvent>(context_, stream_, handle);
+    RETURN_IF_ERROR(context_->Call("recording an event", [&](const Driver& driver) {
+      return driver.EventRecord(handle, stream_);
+    }));
+    return event;
+  }
+
+  std::shared_ptr<CudaContext> context_;
+  CUstream stream_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context) {
+  ASSIGN_OR_RETURN(CUstream stream, context->TakeStream());
+  return std::make_unique<CudaStream>(std::move(context), stream);
+}
+
+}  // namespace gpumemd::server

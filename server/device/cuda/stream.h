@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "server/device/cuda/context.h"
+#include "server/device/device.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context);
+
+}  // namespace gpumemd::server

@@ -1,0 +1,74 @@
+// The interface that the CUDA and CPU backends share.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "common/size.h"
+#include "gpumemd/info.h"
+
+namespace gpumemd::server {
+
+// The sizes of all blocks are multiples of this, on every backend.
+inline constexpr std::uint64_t kBlockBytes = 2 * kMiB;
+
+// Memory from a driver or the kernel. It must outlive the work that uses it.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  // Unique in the process. The CPU may dereference it only if the block is on the host.
+  virtual std::byte* data() const = 0;
+  virtual std::uint64_t size() const = 0;
+  virtual bool on_host() const = 0;
+};
+
+// A point in a stream. Thread-safe.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // Whether the work before it has finished. After an error that work no longer runs either.
+  virtual absl::StatusOr<bool> Done() = 0;
+};
+
+// Runs work in order: a GPU's some time after the call, a CPU's during it. Not thread-safe.
+// Every address must lie in a block that the stream's device can Reach.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Repeats the low `width` bytes of `value`. `width` is 1, 2 or 4, and divides `data` and `size`.
+  virtual absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+                              int width) = 0;
+  // The ranges may overlap only on a CPU.
+  virtual absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) = 0;
+  // After an error, no earlier work is still running.
+  virtual absl::StatusOr<std::shared_ptr<Event>> Record() = 0;
+};
+
+// Thread-safe. What a device makes may outlive it.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Without free_bytes, which changes.
+  virtual const DeviceInfo& info() const = 0;
+  virtual absl::StatusOr<std::uint64_t> FreeBytes() = 0;
+
+  // `size` is a positive multiple of kBlockBytes. A CPU's new blocks are zero; a GPU's may not be.
+  virtual absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) = 0;
+  // Makes a CPU device's block reachable for all devices of this one's backend.
+  virtual absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) = 0;
+  // Whether this device's streams can use `block` directly. Opens the way if there is one.
+  virtual bool Reach(Block& block) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
+
+  bool is_cpu() const { return info().is_cpu(); }
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,123 @@
+#include "server/memory/arena.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+// Larger allocations get a block of their own.
+constexpr std::uint64_t kSmallBytes = kBlockBytes / 2;
+
+// Queues the zeroing of `size` bytes from the start of `allocation`.
+absl::StatusOr<Fence> Zero(Device& device, const std::shared_ptr<Allocation>& allocation,
+                           std::uint64_t size, Timeline& timeline) {
+  return timeline.Submit(device, {.issue = [allocation, size](Stream& stream) {
+                                    return stream.Memset(allocation->data(), size, 0, 1);
+                                  },
+                                  .slow = IsSlow(device, size),
+                                  .needs = {allocation->zeroed()}});
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, Timeline& timeline,
+                                                            Interrupt interrupt) {
+  auto allocation = TryAllocate(size, timeline, interrupt);
+  const bool out_of_memory =
+      !allocation.ok() && ReasonOf(allocation.status()) == Reason::kOutOfMemory;
+  if (!out_of_memory || size > pool_->limit()) return allocation;
+  RETURN_IF_ERROR(pool_->Reclaim(interrupt));
+  return TryAllocate(size, timeline, interrupt);
+}
+
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t size,
+                                                               Timeline& timeline,
+                                                               Interrupt interrupt) {
+  std::unique_lock lock(mutex_);
+  const auto best = size <= kSmallBytes ? gaps_.lower_bound({size, nullptr, 0}) : gaps_.end();
+  if (best == gaps_.end()) {
+    lock.unlock();
+    return AllocateInNewBlock(size, timeline, interrupt);
+  }
+  size = RoundUp(size, kAlignment);
+  const Gap gap = *best;
+  Slab& slab = *gap.slab;
+  RemoveGap(gap);
+  AddGap({gap.size - size, &slab, gap.offset + size});
+  ++slab.allocations;
+  const bool used_before = gap.offset < slab.never_used_from;
+  slab.never_used_from = std::max(slab.never_used_from, gap.offset + size);
+  auto allocation = std::make_shared<Allocation>(shared_from_this(), slab, gap.offset, size);
+  allocation->zeroed_ = slab.zeroed;
+  lock.unlock();
+
+  if (used_before) {
+    ASSIGN_OR_RETURN(allocation->zeroed_, Zero(pool_->device(), allocation, size, timeline));
+  }
+  return allocation;
+}
+
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint64_t size,
+                                                                      Timeline& timeline,
+                                                                      Interrupt interrupt) {
+  ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, tenant_, interrupt));
+  const std::uint64_t block_size = taken.block->size();
+  size = size <= kSmallBytes ? RoundUp(size, kAlignment) : block_size;
+  auto owned = std::make_unique<Slab>(
+      Slab{.block = std::move(taken.block), .allocations = 1, .never_used_from = size});
+  Slab& slab = *owned;
+  {
+    const std::lock_guard lock(mutex_);
+    slabs_.emplace(&slab, std::move(owned));
+  }
+  auto allocation = std::make_shared<Allocation>(shared_from_this(), slab, 0, size);
+  if (!taken.zero) {
+    ASSIGN_OR_RETURN(allocation->zeroed_, Zero(pool_->device(), allocation, block_size, timeline));
+  }
+  // Only now may others use the rest of the block.
+  const std::lock_guard lock(mutex_);
+  slab.zeroed = allocation->zeroed_;
+  AddGap({block_size - size, &slab, size});
+  return allocation;
+}
+
+void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  if (const auto next = slab.gaps.find(offset + size); next != slab.gaps.end()) {
+    size += next->second;
+    RemoveGap({next->second, &slab, next->first});
+  }
+  if (const auto next = slab.gaps.upper_bound(offset); next != slab.gaps.begin()) {
+    if (const auto [start, length] = *std::prev(next); start + length == offset) {
+      offset = start;
+      size += length;
+      RemoveGap({length, &slab, start});
+    }
+  }
+  if (--slab.allocations > 0) {
+    AddGap({size, &slab, offset});
+    return;
+  }
+  pool_->Return(std::move(slab.block), tenant_);
+  slabs_.erase(&slab);
+}
+
+void Arena::AddGap(Gap gap) {
+  if (gap.size == 0) return;
+  gaps_.insert(gap);
+  gap.slab->gaps.emplace(gap.offset, gap.size);
+}
+
+void Arena::RemoveGap(Gap gap) {
+  gaps_.erase(gap);
+  gap.slab->gaps.erase(gap.offset);
+}
+
+Allocation::~Allocation() {
+  arena_->Free(slab_, offset_, size_);
+  if (free_id_ != 0) arena_->pool().EndFree(free_id_);
+}
+
+}  // namespace gpumemd::server

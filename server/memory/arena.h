@@ -1,0 +1,106 @@
+#pragma once
+
+#include <compare>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "server/memory/block_pool.h"
+#include "server/memory/timeline.h"
+
+namespace gpumemd::server {
+
+class Allocation;
+
+// One lease's share of a pool. Small allocations are packed into shared blocks, best fit first;
+// the blocks of two arenas never mix. Thread-safe. Its allocations keep it alive.
+class Arena : public std::enable_shared_from_this<Arena> {
+ public:
+  static constexpr std::uint64_t kAlignment = 256;
+
+  Arena(std::shared_ptr<BlockPool> pool, std::string tenant)
+      : pool_(std::move(pool)), tenant_(std::move(tenant)) {}
+
+  BlockPool& pool() const { return *pool_; }
+  const std::string& tenant() const { return tenant_; }
+
+  // `size` is positive. Zeroing is queued on `timeline`; a block is zeroed whole before its first
+  // use. Waits for pending frees before it reports that memory has run out.
+  absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
+                                                       Interrupt interrupt);
+
+ private:
+  friend class Allocation;
+
+  // A block in use. All but `block` is guarded by the arena's mutex.
+  struct Slab {
+    std::unique_ptr<Block> block;
+    Fence zeroed;
+    std::uint64_t allocations = 0;
+    std::uint64_t never_used_from = 0;            // Bytes from here on are still zero.
+    std::map<std::uint64_t, std::uint64_t> gaps;  // Sizes by offset.
+  };
+
+  struct Gap {
+    std::uint64_t size;
+    Slab* slab;
+    std::uint64_t offset;
+    auto operator<=>(const Gap&) const = default;
+  };
+
+  absl::StatusOr<std::shared_ptr<Allocation>> TryAllocate(std::uint64_t size, Timeline& timeline,
+                                                          Interrupt interrupt);
+  absl::StatusOr<std::shared_ptr<Allocation>> AllocateInNewBlock(std::uint64_t size,
+                                                                 Timeline& timeline,
+                                                                 Interrupt interrupt);
+  void Free(Slab& slab, std::uint64_t offset, std::uint64_t size);
+  // These are called with mutex_ held.
+  void AddGap(Gap gap);
+  void RemoveGap(Gap gap);
+
+  const std::shared_ptr<BlockPool> pool_;
+  const std::string tenant_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::map<Slab*, std::unique_ptr<Slab>> slabs_;
+  std::set<Gap> gaps_;
+};
+
+// Owns a range of a block. Queued work holds this, while everything else holds the Storage that
+// wraps it, so that memory can be known to be on its way out.
+class Allocation {
+ public:
+  Allocation(std::shared_ptr<Arena> arena, Arena::Slab& slab, std::uint64_t offset,
+             std::uint64_t size)
+      : arena_(std::move(arena)), slab_(slab), offset_(offset), size_(size) {}
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation();
+
+  Block& block() const { return *slab_.block; }
+  std::byte* data() const { return block().data() + offset_; }
+  // Every use must come after this.
+  const Fence& zeroed() const { return zeroed_; }
+
+  // Says that only queued work holds it now.
+  void AnnounceFree() { free_id_ = arena_->pool().BeginFree(); }
+
+ private:
+  friend class Arena;
+
+  const std::shared_ptr<Arena> arena_;
+  Arena::Slab& slab_;
+  const std::uint64_t offset_;
+  const std::uint64_t size_;
+  Fence zeroed_;
+  std::uint64_t free_id_ = 0;
+};
+
+// Whether a memset or copy of `size` bytes is a slow Operation on `device`.
+inline bool IsSlow(const Device& device, std::uint64_t size) {
+  return size > 64 * kKiB && device.is_cpu();
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,165 @@
+#include "server/memory/block_pool.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+
+BlockPool::BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pinner,
+                     std::uint64_t limit)
+    : device_(std::move(device)),
+      pinner_(std::move(pinner)),
+      limit_(limit),
+      reaper_([this](const std::stop_token& stop) { Reap(stop); }) {}
+
+absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const std::string& tenant,
+                                                 Interrupt interrupt) {
+  if (size > limit_) return OutOfMemory(size);
+  const std::uint64_t block_size = RoundUp(size, kBlockBytes);
+  const auto charge = static_cast<std::int64_t>(block_size);
+
+  std::unique_lock lock(mutex_);
+  if (reserved_bytes_ + block_size > limit_) {
+    lock.unlock();
+    return OutOfMemory(size);
+  }
+  Charge(tenant, charge);
+  if (auto block = TakeCached(block_size)) return Taken{std::move(block), false};
+
+  // Free blocks count towards the limit until they are really gone.
+  Evict(limit_ - reserved_bytes_);
+  const absl::Status room = WaitUntil(freed_, lock, interrupt, [this] {
+    return reserved_bytes_ + doomed_bytes_ - reaped_bytes_ <= limit_;
+  });
+  lock.unlock();
+  auto taken = room.ok() ? Allocate(block_size) : room;
+  if (taken.ok()) return taken;
+
+  lock.lock();
+  Charge(tenant, -charge);
+  lock.unlock();
+  return ReasonOf(taken.status()) == Reason::kOutOfMemory ? OutOfMemory(size) : taken.status();
+}
+
+absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size) {
+  ASSIGN_OR_RETURN(auto block, device_->Allocate(size));
+  if (pinner_) {
+    ASSIGN_OR_RETURN(block, pinner_->Pin(std::move(block)));
+  }
+  return Taken{std::move(block), device_->is_cpu()};
+}
+
+void BlockPool::Return(std::unique_ptr<Block> block, const std::string& tenant) {
+  const std::uint64_t size = block->size();
+  const std::lock_guard lock(mutex_);
+  Charge(tenant, -static_cast<std::int64_t>(size));
+  if (size > kCacheBytes) {
+    doomed_bytes_ += size;
+    doomed_.push_back(std::move(block));
+    reaper_needed_.notify_one();
+    return;
+  }
+  cached_bytes_ += size;
+  cache_.push_back({std::move(block), Clock::now() + kCacheTime});
+  Evict(kCacheBytes);
+}
+
+std::uint64_t BlockPool::BeginFree() {
+  const std::lock_guard lock(mutex_);
+  pending_frees_.insert(pending_frees_.end(), ++last_free_id_);
+  return last_free_id_;
+}
+
+void BlockPool::EndFree(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  pending_frees_.erase(id);
+  freed_.notify_all();
+}
+
+absl::Status BlockPool::Reclaim(Interrupt interrupt) {
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(WaitUntil(freed_, lock, interrupt, [this, last = last_free_id_] {
+    return pending_frees_.empty() || *pending_frees_.begin() > last;
+  }));
+  Evict(0);
+  return WaitUntil(freed_, lock, interrupt,
+                   [this, doomed = doomed_bytes_] { return reaped_bytes_ >= doomed; });
+}
+
+void BlockPool::Count(const std::string& tenant, std::uint64_t MemoryUsage::*figure,
+                      std::int64_t delta) {
+  const std::lock_guard lock(mutex_);
+  tenants_[tenant].*figure += delta;
+}
+
+BlockPool::Report BlockPool::report() const {
+  const std::lock_guard lock(mutex_);
+  return {tenants_, cached_bytes_ + doomed_bytes_ - reaped_bytes_};
+}
+
+absl::StatusOr<std::uint64_t> BlockPool::FreeBytes() const {
+  if (!device_->is_cpu()) return device_->FreeBytes();
+  const std::lock_guard lock(mutex_);
+  return (pinned() ? limit_ : device_->info().total_bytes) - reserved_bytes_;
+}
+
+absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
+  ASSIGN_OR_RETURN(std::uint64_t free, FreeBytes());
+  const std::lock_guard lock(mutex_);
+  free = std::min(free, (limit_ - reserved_bytes_) / kBlockBytes * kBlockBytes);
+  return Error(Reason::kOutOfMemory,
+               "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({})",
+               device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested), free,
+               FormatSize(free), limit_, FormatSize(limit_));
+}
+
+void BlockPool::Charge(const std::string& tenant, std::int64_t delta) {
+  reserved_bytes_ += delta;
+  MemoryUsage& account = tenants_[tenant];
+  account.reserved_bytes += delta;
+  if (pinned()) account.pinned_bytes += delta;
+}
+
+std::unique_ptr<Block> BlockPool::TakeCached(std::uint64_t size) {
+  const auto found = std::find_if(cache_.rbegin(), cache_.rend(), [size](const FreeBlock& free) {
+    return free.block->size() == size;
+  });
+  if (found == cache_.rend()) return nullptr;
+  std::unique_ptr<Block> block = std::move(found->block);
+  cache_.erase(std::next(found).base());
+  cached_bytes_ -= size;
+  return block;
+}
+
+void BlockPool::Evict(std::uint64_t keep) {
+  for (; cached_bytes_ > keep; cache_.pop_front()) {
+    const std::uint64_t size = cache_.front().block->size();
+    cached_bytes_ -= size;
+    doomed_bytes_ += size;
+    doomed_.push_back(std::move(cache_.front().block));
+    reaper_needed_.notify_one();
+  }
+}
+
+void BlockPool::Reap(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (!stop.stop_requested()) {
+    // Looks at the cache unasked, so that returning a block need not wake a thread.
+    const auto next = cache_.empty() ? Clock::now() + kCacheTime : cache_.front().expiry;
+    reaper_needed_.wait_until(lock, stop, next, [this] { return !doomed_.empty(); });
+    while (!cache_.empty() && cache_.front().expiry <= Clock::now()) Evict(cached_bytes_ - 1);
+    if (doomed_.empty()) continue;
+
+    std::unique_ptr<Block> block = std::move(doomed_.front());
+    doomed_.pop_front();
+    const std::uint64_t size = block->size();
+    lock.unlock();
+    block.reset();
+    lock.lock();
+    reaped_bytes_ += size;
+    freed_.notify_all();
+  }
+}
+
+}  // namespace gpumemd::server

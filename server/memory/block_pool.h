@@ -1,0 +1,99 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "server/device/device.h"
+#include "server/device/wait.h"
+
+namespace gpumemd::server {
+
+// One device's blocks, pinned or not: their limit, their accounts by tenant, a small cache, and
+// the thread that frees them so that no caller has to. Thread-safe.
+class BlockPool {
+ public:
+  // Free blocks are kept only this much and this long, as other programs share the device.
+  static constexpr std::uint64_t kCacheBytes = 512 * kMiB;
+  static constexpr std::chrono::milliseconds kCacheTime{500};
+
+  struct Taken {
+    std::unique_ptr<Block> block;
+    bool zero;  // Whether it is known to hold only zeros.
+  };
+
+  struct Report {
+    std::map<std::string, MemoryUsage> tenants;
+    std::uint64_t cached_bytes = 0;
+  };
+
+  // With a `pinner`, that device pins each block.
+  BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pinner, std::uint64_t limit);
+
+  Device& device() const { return *device_; }
+  bool pinned() const { return pinner_ != nullptr; }
+  std::uint64_t limit() const { return limit_; }
+
+  // A block of at least `size` bytes, charged to `tenant`.
+  absl::StatusOr<Taken> Take(std::uint64_t size, const std::string& tenant, Interrupt interrupt);
+  void Return(std::unique_ptr<Block> block, const std::string& tenant);
+
+  // Memory that nobody refers to any more, but that queued work still uses, is announced here, so
+  // that an allocation can wait for it. The result identifies it to EndFree.
+  std::uint64_t BeginFree();
+  void EndFree(std::uint64_t id);
+  // Waits for the frees announced so far, and gives all free blocks back to the device.
+  absl::Status Reclaim(Interrupt interrupt);
+
+  // Adds `delta` to one figure of a tenant's account.
+  void Count(const std::string& tenant, std::uint64_t MemoryUsage::*figure, std::int64_t delta);
+  Report report() const;
+  // What could still be allocated if there were no limit.
+  absl::StatusOr<std::uint64_t> FreeBytes() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct FreeBlock {
+    std::unique_ptr<Block> block;
+    Clock::time_point expiry;
+  };
+
+  absl::StatusOr<Taken> Allocate(std::uint64_t size);
+  absl::Status OutOfMemory(std::uint64_t requested) const;
+  // Frees blocks as they expire, until `stop`.
+  void Reap(const std::stop_token& stop);
+
+  // These are called with mutex_ held.
+  void Charge(const std::string& tenant, std::int64_t delta);
+  std::unique_ptr<Block> TakeCached(std::uint64_t size);
+  // Hands the oldest cached blocks to the reaper, until at most `keep` bytes are left.
+  void Evict(std::uint64_t keep);
+
+  const std::shared_ptr<Device> device_;
+  const std::shared_ptr<Device> pinner_;
+  const std::uint64_t limit_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  std::condition_variable freed_;
+  std::condition_variable_any reaper_needed_;
+  std::map<std::string, MemoryUsage> tenants_;
+  std::uint64_t reserved_bytes_ = 0;
+  std::deque<FreeBlock> cache_;  // Oldest first.
+  std::uint64_t cached_bytes_ = 0;
+  std::deque<std::unique_ptr<Block>> doomed_;
+  std::uint64_t doomed_bytes_ = 0;  // Ever handed to the reaper.
+  std::uint64_t reaped_bytes_ = 0;  // Ever freed by it.
+  std::set<std::uint64_t> pending_frees_;
+  std::uint64_t last_free_id_ = 0;
+
+  std::jthread reaper_;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,49 @@
+#include "server/memory/executor.h"
+
+#include <chrono>
+#include <utility>
+
+namespace gpumemd::server {
+
+void Executor::Run(std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  tasks_.push_back(std::move(task));
+  if (tasks_.size() <= idle_) {
+    task_added_.notify_one();
+    return;
+  }
+  const auto self = threads_.emplace(threads_.end());
+  *self = std::jthread([this, self] { Work(self); });
+}
+
+void Executor::Stop() {
+  std::jthread last;
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  task_added_.notify_all();
+  thread_ended_.wait(lock, [this] { return threads_.empty(); });
+  last = std::move(last_ended_);
+}
+
+void Executor::Work(Threads::iterator self) {
+  constexpr std::chrono::seconds kIdleLifetime(2);
+  std::jthread previous;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    ++idle_;
+    task_added_.wait_for(lock, kIdleLifetime, [this] { return !tasks_.empty() || stopping_; });
+    --idle_;
+    if (tasks_.empty()) break;
+    std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
+    task = nullptr;
+    lock.lock();
+  }
+  previous = std::exchange(last_ended_, std::move(*self));
+  threads_.erase(self);
+  thread_ended_.notify_all();
+}
+
+}  // namespace gpumemd::server

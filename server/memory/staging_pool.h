@@ -1,0 +1,50 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "server/device/device.h"
+#include "server/device/wait.h"
+
+namespace gpumemd::server {
+
+// A fixed number of pinned buffers, through which bytes pass between GPUs and pageable memory.
+// Thread-safe. Its slots keep it alive.
+//
+// No client can starve the others: a slot from Take is held only while bytes are copied, never
+// while waiting for a client, and at most half of the slots are lent out for longer.
+class StagingPool : public std::enable_shared_from_this<StagingPool> {
+ public:
+  static constexpr std::uint64_t kSlotBytes = 1 * kMiB;
+  static constexpr std::uint64_t kPoolBytes = 128 * kMiB;
+
+  // Goes back to the pool when destroyed.
+  struct Slot {
+    std::byte* data;
+    // The pool keeps the slot from others until this is done.
+    std::shared_ptr<Event> in_use_until;
+  };
+
+  // `block` is pinned, and holds at least two slots.
+  explicit StagingPool(std::unique_ptr<Block> block);
+
+  // Waits while all slots are in use.
+  absl::StatusOr<std::shared_ptr<Slot>> Take(Interrupt interrupt);
+  // The same, for a slot that may be held while waiting for a client. Null if too many are.
+  absl::StatusOr<std::shared_ptr<Slot>> Lend(Interrupt interrupt);
+
+ private:
+  absl::StatusOr<std::shared_ptr<Slot>> TakeSlot(bool lend, Interrupt interrupt);
+  void Return(Slot slot, bool lent);
+
+  const std::unique_ptr<Block> block_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable returned_;
+  std::deque<Slot> free_;  // In the order of their return.
+  std::size_t lendable_;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,109 @@
+#include "server/memory/storage.h"
+
+#include "common/range.h"
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+absl::Status SealedError() {
+  return Error(Reason::kReadOnly, "the buffer's storage was published, and so is read-only");
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Storage>> Storage::Create(std::shared_ptr<Arena> arena,
+                                                         std::uint64_t size, bool staging,
+                                                         Timeline& timeline, Interrupt interrupt) {
+  std::shared_ptr<Allocation> allocation;
+  if (size > 0) {
+    ASSIGN_OR_RETURN(allocation, arena->Allocate(size, timeline, interrupt));
+  }
+  return std::shared_ptr<Storage>(
+      new Storage(std::move(arena), std::move(allocation), size, staging));
+}
+
+Storage::Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation,
+                 std::uint64_t size, bool staging)
+    : arena_(std::move(arena)), allocation_(std::move(allocation)), size_(size), staging_(staging) {
+  Count(static_cast<std::int64_t>(size_));
+}
+
+Storage::~Storage() {
+  if (allocation_) allocation_->AnnounceFree();
+  Count(-static_cast<std::int64_t>(size_));
+}
+
+void Storage::Count(std::int64_t delta) {
+  arena_->pool().Count(arena_->tenant(),
+                       staging_ ? &MemoryUsage::staging_bytes : &MemoryUsage::used_bytes, delta);
+}
+
+absl::StatusOr<Fence> Storage::SubmitWrite(absl::FunctionRef<absl::StatusOr<Fence>()> submit) {
+  const std::lock_guard lock(mutex_);
+  if (seals_ > 0) return SealedError();
+  ASSIGN_OR_RETURN(Fence write, submit());
+  std::erase_if(writes_, [&write](const Fence& earlier) { return write->Covers(*earlier); });
+  writes_.push_back(write);
+  return write;
+}
+
+absl::StatusOr<Storage::Writer> Storage::OpenWriter() {
+  const std::lock_guard lock(mutex_);
+  if (seals_ > 0) return SealedError();
+  ++writers_;
+  return Writer(this, [self = shared_from_this()](void*) {
+    const std::lock_guard lock(self->mutex_);
+    --self->writers_;
+  });
+}
+
+absl::StatusOr<std::vector<Fence>> Storage::Seal() {
+  const std::lock_guard lock(mutex_);
+  if (writers_ > 0) {
+    return Error(Reason::kBusy,
+                 "its storage has an open upload or a writable mapping; end that, or publish a copy");
+  }
+  ++seals_;
+  std::vector<Fence> writes = writes_;
+  writes.push_back(zeroed());
+  return writes;
+}
+
+void Storage::Unseal() {
+  const std::lock_guard lock(mutex_);
+  --seals_;
+}
+
+bool Storage::sealed() const {
+  const std::lock_guard lock(mutex_);
+  return seals_ > 0;
+}
+
+std::byte* View::data() const {
+  return storage_->allocation() ? storage_->allocation()->data() + offset_ : nullptr;
+}
+
+absl::StatusOr<View> View::Slice(std::uint64_t offset, std::optional<std::uint64_t> size,
+                                 std::string_view action) const {
+  ASSIGN_OR_RETURN(const Range range, Range::Within(size_, offset, size, action));
+  View slice = *this;
+  slice.offset_ += range.offset();
+  slice.size_ = range.size();
+  return slice;
+}
+
+absl::StatusOr<View> View::WritableSlice(std::uint64_t offset, std::optional<std::uint64_t> size,
+                                         std::string_view action) const {
+  if (storage_->sealed()) return SealedError();
+  if (!writable_) return Error(Reason::kReadOnly, "{} needs a writable handle", action);
+  return Slice(offset, size, action);
+}
+
+View View::ReadOnly() const {
+  View view = *this;
+  view.writable_ = false;
+  return view;
+}
+
+}  // namespace gpumemd::server

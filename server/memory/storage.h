@@ -1,0 +1,92 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "server/memory/arena.h"
+
+namespace gpumemd::server {
+
+// Bytes on one device, zero when first seen, and the rules for writing to them. Thread-safe.
+class Storage : public std::enable_shared_from_this<Storage> {
+ public:
+  // While one exists, its storage stays alive and cannot be sealed.
+  using Writer = std::shared_ptr<void>;
+
+  // `staging` says under which figure of the usage it is counted.
+  static absl::StatusOr<std::shared_ptr<Storage>> Create(std::shared_ptr<Arena> arena,
+                                                         std::uint64_t size, bool staging,
+                                                         Timeline& timeline, Interrupt interrupt);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  Device& device() const { return arena_->pool().device(); }
+  bool pinned() const { return arena_->pool().pinned(); }
+  std::uint64_t size() const { return size_; }
+  // Null if the size is 0.
+  const std::shared_ptr<Allocation>& allocation() const { return allocation_; }
+  Fence zeroed() const { return allocation_ ? allocation_->zeroed() : nullptr; }
+
+  // Unless the storage is sealed, calls `submit` to queue a write, and remembers that write.
+  absl::StatusOr<Fence> SubmitWrite(absl::FunctionRef<absl::StatusOr<Fence>()> submit);
+  // Admits a writer that works outside any queue, unless the storage is sealed.
+  absl::StatusOr<Writer> OpenWriter();
+
+  // Refuses all further writes, and returns the accepted ones that may not have finished. Fails if
+  // a Writer exists. Seals are counted, so that one failed publish does not undo another's.
+  absl::StatusOr<std::vector<Fence>> Seal();
+  void Unseal();
+  bool sealed() const;
+
+ private:
+  Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation, std::uint64_t size,
+          bool staging);
+
+  void Count(std::int64_t delta);
+
+  const std::shared_ptr<Arena> arena_;
+  const std::shared_ptr<Allocation> allocation_;
+  const std::uint64_t size_;
+  const bool staging_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  int seals_ = 0;
+  int writers_ = 0;
+  std::vector<Fence> writes_;  // The last of each queue.
+};
+
+// A range of a storage, and the right to write to it or not.
+class View {
+ public:
+  explicit View(std::shared_ptr<Storage> storage)
+      : storage_(std::move(storage)), size_(storage_->size()) {}
+
+  const std::shared_ptr<Storage>& storage() const { return storage_; }
+  Device& device() const { return storage_->device(); }
+  std::uint64_t offset() const { return offset_; }
+  std::uint64_t size() const { return size_; }
+  // Whether it has the right; the storage may refuse all the same.
+  bool writable() const { return writable_; }
+  // Null for empty storage.
+  std::byte* data() const;
+
+  // A part of this view. `action` starts the error message.
+  absl::StatusOr<View> Slice(std::uint64_t offset, std::optional<std::uint64_t> size,
+                             std::string_view action) const;
+  // The same, for a view that must be writable now.
+  absl::StatusOr<View> WritableSlice(std::uint64_t offset, std::optional<std::uint64_t> size,
+                                     std::string_view action) const;
+  View ReadOnly() const;
+
+ private:
+  std::shared_ptr<Storage> storage_;
+  std::uint64_t offset_ = 0;
+  std::uint64_t size_;
+  bool writable_ = true;
+};
+
+}  // namespace gpumemd::server

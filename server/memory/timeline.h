@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/memory/queue.h"
+
+namespace gpumemd::server {
+
+// Operations that take effect in the order of their submission, on whatever devices. A client's
+// stream is a timeline that is kept to one device; a lease's default streams together are one that
+// is not. Thread-safe. Work outlives its timeline.
+class Timeline {
+ public:
+  // Markers go to `home` until other work has been submitted.
+  Timeline(Device& home, Executor& executor) : executor_(executor), last_device_(&home) {}
+
+  absl::StatusOr<Fence> Submit(Device& device, Operation operation);
+  // A point after all work so far, and after `need`, which later work then follows as well.
+  absl::StatusOr<Fence> Mark(Fence need = nullptr);
+
+  // The first failure of finished work that Synchronize has not yet reported.
+  absl::Status failure() const { return failure_->status(); }
+  // Waits for all work so far, and returns failure().
+  absl::Status Wait(Interrupt interrupt);
+  // The same, and then counts that failure as reported.
+  absl::Status Synchronize(Interrupt interrupt);
+  // Whether all work has finished and there is no failure to report.
+  bool Settled();
+
+ private:
+  absl::StatusOr<Fence> SubmitLocked(Device& device, Operation operation);
+  Fence last();
+
+  Executor& executor_;
+  const std::shared_ptr<ErrorLatch> failure_ = std::make_shared<ErrorLatch>();
+
+  std::mutex mutex_;  // Guards what follows.
+  absl::flat_hash_map<Device*, std::shared_ptr<Queue>> queues_;
+  Device* last_device_;
+  Fence last_;
+};
+
+}  // namespace gpumemd::server

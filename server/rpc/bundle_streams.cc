@@ -1,0 +1,89 @@
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "common/wire/messages.h"
+#include "server/rpc/streams.h"
+#include "server/transfer/publish.h"
+
+namespace gpumemd::server {
+namespace {
+
+// A response is sent once it has grown to this, far below what clients accept by default.
+constexpr std::size_t kResponseBytes = 256 * kKiB;
+
+absl::StatusOr<Publication> ReadPublication(Call& call,
+                                            grpc::ServerReader<v1::PublishRequest>& reader) {
+  v1::PublishRequest message;
+  const auto read = [&] { return call.Exchange([&] { return reader.Read(&message); }); };
+  if (!read()) return Error(Reason::kIncompleteUpload, "the manifest ended before its header");
+  const v1::PublishHeader header = message.header();
+  if (header.tensor_count() > kLimits.bundle_tensors) {
+    return Error(Reason::kLimitExceeded, "the bundle has {} tensors, and at most {} are allowed",
+                 header.tensor_count(), kLimits.bundle_tensors);
+  }
+  Publication publication{.name = header.name(),
+                          .metadata = {header.metadata().begin(), header.metadata().end()},
+                          .copy = header.copy()};
+  if (header.has_expected_version()) publication.expected_version = header.expected_version();
+
+  bool first = true;
+  do {
+    if (message.has_header() != std::exchange(first, false)) {
+      return Error(Reason::kInvalidArgument, "a manifest's first message, and no other, has a header");
+    }
+    for (const v1::Tensor& tensor : message.tensors()) {
+      auto layout = wire::FromProto(tensor.layout());
+      if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
+      publication.tensors.push_back({tensor.name(), tensor.handle(), *std::move(layout)});
+    }
+  } while (publication.tensors.size() <= header.tensor_count() && read());
+
+  if (publication.tensors.size() == header.tensor_count()) return publication;
+  return Error(Reason::kIncompleteUpload, "the manifest declared {} tensors but has {}",
+               header.tensor_count(), publication.tensors.size());
+}
+
+}  // namespace
+
+absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
+                          v1::PublishResponse& response) {
+  ASSIGN_OR_RETURN(const BundleInfo info, call.Once<BundleInfo>([&]() -> absl::StatusOr<BundleInfo> {
+    ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
+    return Publish(call.caller(), std::move(publication));
+  }));
+  *response.mutable_bundle() = wire::ToProto(info);
+  return absl::OkStatus();
+}
+
+absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
+                       grpc::ServerWriter<v1::OpenResponse>& writer) {
+  ASSIGN_OR_RETURN(const OpenedBundle opened,
+                   call.Once<OpenedBundle>([&] { return call.caller().Open(request.name()); }));
+  const Manifest& manifest = *opened.manifest;
+  v1::OpenResponse message;
+  *message.mutable_bundle() = wire::ToProto(manifest.info);
+  message.mutable_metadata()->insert(manifest.metadata.begin(), manifest.metadata.end());
+
+  std::size_t bytes = 0;
+  const auto send_if_full = [&](const google::protobuf::Message& added) -> absl::Status {
+    bytes += added.ByteSizeLong();
+    if (bytes < kResponseBytes) return absl::OkStatus();
+    if (!call.Exchange([&] { return writer.Write(message); })) return call.StreamError();
+    message.Clear();
+    bytes = 0;
+    return absl::OkStatus();
+  };
+  for (const BufferInfo& buffer : opened.buffers) {
+    RETURN_IF_ERROR(send_if_full(*message.add_buffers() = wire::ToProto(buffer)));
+  }
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    v1::Tensor& entry = *message.add_tensors();
+    entry.set_name(tensor.name);
+    entry.set_handle(opened.buffers[tensor.buffer].handle);
+    *entry.mutable_layout() = wire::ToProto(tensor.layout);
+    RETURN_IF_ERROR(send_if_full(entry));
+  }
+  writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,96 @@
+#include "server/rpc/call.h"
+
+#include "common/wire/transport.h"
+
+namespace gpumemd::server {
+namespace {
+
+std::optional<std::string_view> FindMetadata(const grpc::ServerContextBase& context,
+                                             const char* key) {
+  const auto& metadata = context.client_metadata();
+  const auto found = metadata.find(key);
+  if (found == metadata.end()) return std::nullopt;
+  return std::string_view(found->second.data(), found->second.size());
+}
+
+absl::Status Cancelled() { return Error(Reason::kCancelled, "the client cancelled the call"); }
+
+}  // namespace
+
+grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& status) {
+  if (status.ok()) return grpc::Status::OK;
+  context.AddTrailingMetadata(wire::kReasonKey, std::string(ReasonName(ReasonOf(status))));
+  return {static_cast<grpc::StatusCode>(status.code()), MessageOf(status)};
+}
+
+bool NamesLease(const grpc::ServerContextBase& context) {
+  return FindMetadata(context, wire::kLeaseKey).has_value();
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
+                                               const grpc::ServerContextBase& context) {
+  RETURN_IF_ERROR(engine.status());
+  const auto token = FindMetadata(context, wire::kLeaseKey);
+  if (!token) {
+    return Error(Reason::kLeaseRequired,
+                 "the call needs a lease: call OpenLease, and send its token as the metadata {}",
+                 wire::kLeaseKey);
+  }
+  ASSIGN_OR_RETURN(auto lease, engine.leases().Authenticate(*token));
+  lease->Renew();
+  return lease;
+}
+
+absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, grpc::ServerContext& context,
+                                                  std::string_view method) {
+  ASSIGN_OR_RETURN(auto lease, LeaseOf(engine, context));
+  std::unique_ptr<Call> call(new Call(engine, context, std::move(lease)));
+  if (const auto text = FindMetadata(context, wire::kSequenceKey)) {
+    ASSIGN_OR_RETURN(const Sequence sequence, Sequence::Parse(*text));
+    ASSIGN_OR_RETURN(call->turn_, call->lease_->sequencer().Begin(sequence, method, call->interrupt_));
+  }
+  return call;
+}
+
+Call::Call(Engine& engine, grpc::ServerContext& context, std::shared_ptr<Lease> lease)
+    : context_(context), lease_(std::move(lease)), caller_(engine, *lease_, interrupt_) {
+  lease_->Hold();
+}
+
+bool Call::Exchange(absl::FunctionRef<bool()> read_or_write) {
+  // Nothing else ends a read or write that is blocked.
+  const auto cancel = [this] { context_.TryCancel(); };
+  const std::stop_callback on_lease_end(lease_->ended(), cancel);
+  const std::stop_callback on_abandon(turn_ ? turn_->abandoned() : std::stop_token(), cancel);
+  lease_->Unhold();
+  const bool succeeded = read_or_write();
+  lease_->Hold();
+  return succeeded;
+}
+
+absl::Status Call::StreamError() {
+  RETURN_IF_ERROR(Superseded());
+  return Cancelled();
+}
+
+bool Call::IsFinal(const absl::Status& status) {
+  const Reason reason = ReasonOf(status);
+  return reason != Reason::kCancelled && reason != Reason::kIncompleteUpload;
+}
+
+absl::Status Call::Superseded() const {
+  RETURN_IF_ERROR(caller_.engine().status());
+  RETURN_IF_ERROR(lease_->status());
+  if (turn_ && turn_->abandoned().stop_requested()) {
+    return Error(Reason::kAbandoned, "the call was given up: a later one has arrived");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Call::Interrupted() const {
+  RETURN_IF_ERROR(Superseded());
+  // A call with a sequence number outlives its connection, so that a repetition can join it.
+  return !turn_ && context_.IsCancelled() ? Cancelled() : absl::OkStatus();
+}
+
+}  // namespace gpumemd::server

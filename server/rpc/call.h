@@ -1,0 +1,74 @@
+#pragma once
+
+#include <grpcpp/server_context.h>
+
+#include <any>
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include "common/status.h"
+#include "server/transfer/caller.h"
+
+namespace gpumemd::server {
+
+// Until clients are authenticated there is one tenant.
+inline constexpr const char* kDefaultTenant = "default";
+
+// Makes `status` the result of the call.
+grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& status);
+
+// The lease that the call's metadata names, renewed.
+absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
+                                               const grpc::ServerContextBase& context);
+bool NamesLease(const grpc::ServerContextBase& context);
+
+// One RPC of a lease: what interrupts it, and whether it has run before. Not thread-safe.
+class Call {
+ public:
+  // `method` must be a constant. May wait for earlier calls of the lease.
+  static absl::StatusOr<std::unique_ptr<Call>> Begin(Engine& engine, grpc::ServerContext& context,
+                                                     std::string_view method);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { lease_->Unhold(); }
+
+  Caller& caller() { return caller_; }
+
+  // Runs `body`, unless this call repeats one that has run: then returns that one's result.
+  template <typename T>
+  absl::StatusOr<T> Once(absl::FunctionRef<absl::StatusOr<T>()> body) {
+    if (turn_ && turn_->outcome()) {
+      RETURN_IF_ERROR(*turn_->outcome());
+      return std::any_cast<T>(**turn_->outcome());
+    }
+    absl::StatusOr<T> result = body();
+    if (turn_ && IsFinal(result.status())) {
+      turn_->Keep(result.ok() ? Sequencer::Outcome(*result) : result.status());
+    }
+    return result;
+  }
+
+  // Runs one read or write of a stream. As the client may have vanished, the lease's TTL runs
+  // meanwhile, and the call is cancelled if the lease ends or the client abandons the call.
+  bool Exchange(absl::FunctionRef<bool()> read_or_write);
+  // An error if the call must not go on, whatever the state of its connection.
+  absl::Status Superseded() const;
+  // Why a read or write of the stream failed.
+  absl::Status StreamError();
+
+ private:
+  Call(Engine& engine, grpc::ServerContext& context, std::shared_ptr<Lease> lease);
+
+  // Whether a repetition should get this result, rather than run again.
+  static bool IsFinal(const absl::Status& status);
+  absl::Status Interrupted() const;
+
+  grpc::ServerContext& context_;
+  const std::shared_ptr<Lease> lease_;
+  std::unique_ptr<Sequencer::Turn> turn_;  // Null without a sequence number.
+  const std::function<absl::Status()> interrupt_ = [this] { return Interrupted(); };
+  Caller caller_;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,203 @@
+#include "server/rpc/handlers.h"
+
+#include <charconv>
+
+#include "common/status.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd::server {
+namespace {
+
+template <typename Request>
+std::optional<std::uint64_t> SizeOf(const Request& request) {
+  if constexpr (requires { request.has_size_bytes(); }) {
+    if (!request.has_size_bytes()) return std::nullopt;
+  }
+  return request.size_bytes();
+}
+
+template <typename Response>
+absl::Status Reply(const absl::StatusOr<BufferInfo>& buffer, Response& response) {
+  if (buffer.ok()) *response.mutable_buffer() = wire::ToProto(*buffer);
+  return buffer.status();
+}
+
+// The handle, stream or event that an operation made; null if none.
+const std::string* ProductOf(const v1::Result& result) {
+  if (result.has_allocate()) return &result.allocate().buffer().handle();
+  if (result.has_retain()) return &result.retain().buffer().handle();
+  if (result.has_create_stream()) return &result.create_stream().stream();
+  if (result.has_record_event()) return &result.record_event().event();
+  return nullptr;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string_view> Handlers::Resolve(const std::string& id) const {
+  if (batch_ == nullptr || !id.starts_with('$')) return id;
+  const char* end = id.data() + id.size();
+  int index = -1;
+  const bool earlier = std::from_chars(id.data() + 1, end, index).ptr == end && index >= 0 &&
+                       index < batch_->results_size();
+  if (const std::string* product = earlier ? ProductOf(batch_->results(index)) : nullptr) {
+    return *product;
+  }
+  return Error(Reason::kInvalidArgument,
+               "{} does not refer to an earlier operation that made a handle, stream or event",
+               Quote(id));
+}
+
+template <typename Request>
+absl::StatusOr<Extent> Handlers::ExtentOf(const Request& request) const {
+  ASSIGN_OR_RETURN(const std::string_view handle, Resolve(request.handle()));
+  return Extent{handle, request.offset_bytes(), SizeOf(request)};
+}
+
+absl::Status Handlers::Handle(const v1::AllocateRequest& request, v1::AllocateResponse& response) {
+  return Reply(
+      caller_.Allocate(request.size_bytes(), request.device(), request.pinned(), request.staging()),
+      response);
+}
+
+absl::Status Handlers::Handle(const v1::RetainRequest& request, v1::RetainResponse& response) {
+  ASSIGN_OR_RETURN(const Extent extent, ExtentOf(request));
+  return Reply(caller_.Retain(extent, request.read_only()), response);
+}
+
+absl::Status Handlers::Handle(const v1::ReleaseRequest& request, v1::ReleaseResponse&) {
+  ASSIGN_OR_RETURN(const auto handle, Resolve(request.handle()));
+  return caller_.Release(handle);
+}
+
+absl::Status Handlers::Handle(const v1::DescribeRequest& request, v1::DescribeResponse& response) {
+  ASSIGN_OR_RETURN(const auto handle, Resolve(request.handle()));
+  return Reply(caller_.Describe(handle), response);
+}
+
+absl::Status Handlers::Handle(const v1::MemsetRequest& request, v1::MemsetResponse&) {
+  ASSIGN_OR_RETURN(const Extent extent, ExtentOf(request));
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  const std::uint32_t width = request.value_bytes() == 0 ? 1 : request.value_bytes();
+  return caller_.Memset(extent, request.value(), width, {stream, request.wait()});
+}
+
+absl::Status Handlers::Handle(const v1::CopyRequest& request, v1::CopyResponse&) {
+  ASSIGN_OR_RETURN(const auto to, Resolve(request.destination()));
+  ASSIGN_OR_RETURN(const auto from, Resolve(request.source()));
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  return caller_.Copy(to, request.destination_offset_bytes(),
+                      {from, request.source_offset_bytes(), SizeOf(request)},
+                      {stream, request.wait()});
+}
+
+absl::Status Handlers::Handle(const v1::SynchronizeRequest& request, v1::SynchronizeResponse&) {
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  return caller_.Synchronize(stream);
+}
+
+absl::Status Handlers::Handle(const v1::CreateStreamRequest& request,
+                              v1::CreateStreamResponse& response) {
+  ASSIGN_OR_RETURN(CreatedStream stream, caller_.CreateStream(request.device()));
+  response.set_stream(std::move(stream.id));
+  response.set_device(std::move(stream.device));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::DestroyStreamRequest& request, v1::DestroyStreamResponse&) {
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  return caller_.DestroyStream(stream);
+}
+
+absl::Status Handlers::Handle(const v1::RecordEventRequest& request,
+                              v1::RecordEventResponse& response) {
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  ASSIGN_OR_RETURN(*response.mutable_event(), caller_.RecordEvent(stream));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::WaitEventRequest& request, v1::WaitEventResponse&) {
+  ASSIGN_OR_RETURN(const auto event, Resolve(request.event()));
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  return caller_.WaitEvent(event, stream);
+}
+
+absl::Status Handlers::Handle(const v1::QueryEventRequest& request,
+                              v1::QueryEventResponse& response) {
+  ASSIGN_OR_RETURN(const auto event, Resolve(request.event()));
+  ASSIGN_OR_RETURN(const bool complete, caller_.QueryEvent(event, request.wait()));
+  response.set_complete(complete);
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::DropEventRequest& request, v1::DropEventResponse&) {
+  ASSIGN_OR_RETURN(const auto event, Resolve(request.event()));
+  return caller_.DropEvent(event);
+}
+
+absl::StatusOr<Upload> Handlers::BeginUpload(const v1::UploadHeader& header) {
+  ASSIGN_OR_RETURN(const Extent extent, ExtentOf(header));
+  ASSIGN_OR_RETURN(const auto stream, Resolve(header.stream()));
+  return caller_.BeginUpload(extent, stream);
+}
+
+absl::StatusOr<Download> Handlers::BeginDownload(const v1::DownloadRequest& request) {
+  ASSIGN_OR_RETURN(const Extent extent, ExtentOf(request));
+  ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
+  return caller_.BeginDownload(extent, stream);
+}
+
+absl::Status Handlers::Handle(const v1::UploadRequest& request, v1::UploadResponse&) {
+  ASSIGN_OR_RETURN(Upload upload, BeginUpload(request.header()));
+  const Bytes data = std::as_bytes(std::span(request.data()));
+  RETURN_IF_ERROR(upload.Write({&data, 1}, caller_.interrupt()));
+  return upload.Finish();
+}
+
+absl::Status Handlers::Handle(const v1::DownloadRequest& request, v1::DownloadResponse& response) {
+  ASSIGN_OR_RETURN(Download download, BeginDownload(request));
+  downloaded_bytes_ += download.size();
+  if (downloaded_bytes_ > kLimits.batch_download_bytes) {
+    return Error(Reason::kLimitExceeded, "the batch downloads {} bytes, and at most {} are allowed",
+                 downloaded_bytes_, kLimits.batch_download_bytes);
+  }
+  while (!download.done()) {
+    ASSIGN_OR_RETURN(const Download::Piece piece, download.Next(caller_.interrupt()));
+    response.mutable_data()->append(reinterpret_cast<const char*>(piece.bytes.data()),
+                                    piece.bytes.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::Operation& operation, v1::Result& result) {
+  switch (operation.kind_case()) {
+#define GPUMEMD_CASE(Name, field) \
+  case v1::Operation::k##Name:    \
+    return Handle(operation.field(), *result.mutable_##field());
+    GPUMEMD_UNARY_OPERATIONS(GPUMEMD_CASE)
+    GPUMEMD_CASE(Upload, upload)
+    GPUMEMD_CASE(Download, download)
+#undef GPUMEMD_CASE
+    case v1::Operation::KIND_NOT_SET:
+      break;
+  }
+  return Error(Reason::kInvalidArgument, "the operation is empty, or unknown to this daemon");
+}
+
+absl::Status Handlers::Handle(const v1::BatchRequest& request, v1::BatchResponse& response) {
+  if (std::cmp_greater(request.operations_size(), kLimits.batch_operations)) {
+    return Error(Reason::kLimitExceeded, "the batch has {} operations, and at most {} are allowed",
+                 request.operations_size(), kLimits.batch_operations);
+  }
+  batch_ = &response;
+  for (const v1::Operation& operation : request.operations()) {
+    v1::Result result;
+    if (const absl::Status status = Handle(operation, result); !status.ok()) {
+      *response.mutable_failure() = wire::ToProto(status);
+      break;
+    }
+    *response.add_results() = std::move(result);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::server

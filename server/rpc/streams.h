@@ -1,0 +1,29 @@
+// The calls that stream: bytes, manifests, and the mere fact of being attached.
+
+#pragma once
+
+#include <grpcpp/support/server_callback.h>
+#include <grpcpp/support/sync_stream.h>
+
+#include "gpumemd/v1/bundle.pb.h"
+#include "gpumemd/v1/daemon.pb.h"
+#include "server/rpc/call.h"
+
+namespace gpumemd::server {
+
+// Messages as they are on the wire, so that payloads are never copied into a protobuf.
+using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+absl::Status ServeUpload(Call& call, RawStream& stream);
+absl::Status ServeDownload(Call& call, RawStream& stream);
+
+absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
+                          v1::PublishResponse& response);
+absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
+                       grpc::ServerWriter<v1::OpenResponse>& writer);
+
+// Takes no thread while it is open.
+grpc::ServerWriteReactor<v1::KeepLeaseResponse>* ServeKeepLease(
+    Engine& engine, grpc::CallbackServerContext& context);
+
+}  // namespace gpumemd::server

@@ -1,0 +1,95 @@
+#include "server/store/lease_table.h"
+
+#include <algorithm>
+#include <condition_variable>
+
+#include "common/status.h"
+#include "server/device/log.h"
+
+namespace gpumemd::server {
+
+LeaseTable::LeaseTable(Device& default_device, Executor& executor)
+    : default_device_(default_device),
+      executor_(executor),
+      expirer_([this](const std::stop_token& stop) { ExpireLeases(stop); }) {}
+
+absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Open(LeaseOptions options) {
+  constexpr std::size_t kMaxLabelBytes = 256;
+  if (options.label.size() > kMaxLabelBytes) {
+    return Error(Reason::kInvalidArgument, "the label has {} bytes, and at most {} are allowed",
+                 options.label.size(), kMaxLabelBytes);
+  }
+  options.ttl =
+      options.ttl.count() == 0 ? kDefaultTtl : std::clamp(options.ttl, kShortestTtl, kLongestTtl);
+
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(status());
+  const Id token{Id::Kind::kLease, instance_, secrets_.Next64(), secrets_.Next()};
+  auto lease = std::make_shared<Lease>(token, std::move(options), default_device_, executor_);
+  leases_.emplace(token.lease, lease);
+  return lease;
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Authenticate(std::string_view token) const {
+  ASSIGN_OR_RETURN(const Id id, Id::Parse(token, Id::Kind::kLease, instance_));
+  std::shared_ptr<Lease> lease = OwnerOf(id);
+  // One comparison of the whole secret: its time tells nothing about where the two differ.
+  if (lease && (lease->token().secret ^ id.secret) == 0) return lease;
+  return Error(Reason::kLeaseEnded,
+               "the lease has ended: it was closed, or its client was silent or disconnected");
+}
+
+std::shared_ptr<Lease> LeaseTable::OwnerOf(const Id& id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = leases_.find(id.lease);
+  return found == leases_.end() ? nullptr : found->second;
+}
+
+std::vector<std::shared_ptr<Lease>> LeaseTable::List() const {
+  std::vector<std::shared_ptr<Lease>> leases;
+  const std::lock_guard lock(mutex_);
+  leases.reserve(leases_.size());
+  for (const auto& [number, lease] : leases_) leases.push_back(lease);
+  return leases;
+}
+
+void LeaseTable::End(const std::shared_ptr<Lease>& lease, std::string_view why) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (leases_.erase(lease->token().lease) == 0) return;
+  }
+  if (const std::size_t handles = lease->handle_count(); handles > 0) {
+    Log(Level::kInfo, "the lease of {} ended with {} handle(s) because {}",
+        Quote(lease->options().label), handles, why);
+  }
+  lease->End(Error(Reason::kLeaseEnded, "the lease ended because {}", why));
+}
+
+void LeaseTable::EndSoon(std::shared_ptr<Lease> lease, std::string why) {
+  executor_.Run([this, lease = std::move(lease), why = std::move(why)] { End(lease, why); });
+}
+
+void LeaseTable::Close(const absl::Status& reason) {
+  closed_.Update(reason);
+  expirer_ = {};
+  std::unique_lock lock(mutex_);
+  const auto leases = std::exchange(leases_, {});
+  lock.unlock();
+  for (const auto& [number, lease] : leases) lease->End(reason);
+}
+
+void LeaseTable::ExpireLeases(const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kInterval(50);
+  std::condition_variable_any never;
+  std::unique_lock lock(mutex_);
+  while (!never.wait_for(lock, stop, kInterval, [&stop] { return stop.stop_requested(); })) {
+    // Looks ahead by one interval, so that a lease ends within its TTL and not just after it.
+    const auto next_look = Lease::Clock::now() + kInterval;
+    for (const auto& [number, lease] : leases_) {
+      if (!lease->Expired(next_look)) continue;
+      EndSoon(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));
+    }
+  }
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/store/lease.h"
+
+namespace gpumemd::server {
+
+// The living leases, and the thread that ends those that expire. Thread-safe.
+class LeaseTable {
+ public:
+  static constexpr std::chrono::milliseconds kDefaultTtl = std::chrono::seconds(30);
+  static constexpr std::chrono::milliseconds kShortestTtl{200};
+  static constexpr std::chrono::milliseconds kLongestTtl = std::chrono::hours(1);
+
+  LeaseTable(Device& default_device, Executor& executor);
+
+  // Tells this daemon's ids from all others.
+  std::uint64_t instance() const { return instance_; }
+
+  // The TTL is brought within the bounds above.
+  absl::StatusOr<std::shared_ptr<Lease>> Open(LeaseOptions options);
+  // The lease that `token` proves.
+  absl::StatusOr<std::shared_ptr<Lease>> Authenticate(std::string_view token) const;
+  // The lease that `id` is from; null if it has ended.
+  std::shared_ptr<Lease> OwnerOf(const Id& id) const;
+  std::vector<std::shared_ptr<Lease>> List() const;
+
+  // `why` completes "the lease ended because ...". Does nothing if it has ended.
+  void End(const std::shared_ptr<Lease>& lease, std::string_view why);
+  // The same on another thread, for callers that must not take long.
+  void EndSoon(std::shared_ptr<Lease> lease, std::string why);
+  // Ends all leases and refuses new ones, with `reason`.
+  void Close(const absl::Status& reason);
+  // That reason, once there is one.
+  absl::Status status() const { return closed_.status(); }
+
+ private:
+  void ExpireLeases(const std::stop_token& stop);
+
+  Device& default_device_;
+  Executor& executor_;
+  const std::uint64_t instance_ = SecretSource().Next64();
+  ErrorLatch closed_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  SecretSource secrets_;
+  absl::flat_hash_map<std::uint64_t, std::shared_ptr<Lease>> leases_;
+
+  std::jthread expirer_;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,202 @@
+#include "server/transfer/caller.h"
+
+#include "common/status.h"
+#include "server/transfer/operations.h"
+
+namespace gpumemd::server {
+namespace {
+
+BufferInfo InfoOf(std::string handle, const View& view) {
+  return {.handle = std::move(handle),
+          .device = view.device().info().id,
+          .size_bytes = view.size(),
+          .read_only = !view.writable() || view.storage()->sealed(),
+          .pinned = view.storage()->pinned()};
+}
+
+}  // namespace
+
+template <typename T>
+absl::StatusOr<Id> Caller::ParseOwn(std::string_view text) const {
+  ASSIGN_OR_RETURN(const Id id, Id::Parse(text, kKindOf<T>, lease_.token().instance));
+  if (id.lease == lease_.token().lease) return id;
+  return Error(Reason::kOtherLease, "the {} belongs to another lease{}", KindName(id.kind),
+               id.kind == Id::Kind::kHandle ? "; Retain it to get one of your own" : "");
+}
+
+template <typename T>
+absl::StatusOr<T> Caller::FindOwn(std::string_view text) const {
+  ASSIGN_OR_RETURN(const Id id, ParseOwn<T>(text));
+  absl::StatusOr<T> found = lease_.Find<T>(id.secret);
+  if (!found.ok()) RETURN_IF_ERROR(lease_.status());
+  return found;
+}
+
+template <typename T>
+absl::StatusOr<T> Caller::FindInTenant(std::string_view text) const {
+  ASSIGN_OR_RETURN(const Id id, Id::Parse(text, kKindOf<T>, lease_.token().instance));
+  const std::shared_ptr<Lease> owner = engine_.leases().OwnerOf(id);
+  if (owner && owner->options().tenant == lease_.options().tenant) return owner->Find<T>(id.secret);
+  return Error(Reason::kUnknownHandle, "the {}'s lease has ended", KindName(id.kind));
+}
+
+template <typename T>
+absl::Status Caller::Remove(std::string_view text) {
+  ASSIGN_OR_RETURN(const Id id, ParseOwn<T>(text));
+  lease_.Remove<T>(id.secret);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<View> Caller::FindHandle(std::string_view handle) { return FindOwn<View>(handle); }
+
+absl::StatusOr<UserStream> Caller::FindStream(std::string_view stream) const {
+  if (stream.empty()) return UserStream{nullptr, lease_.default_timeline()};
+  return FindOwn<UserStream>(stream);
+}
+
+absl::StatusOr<BufferInfo> Caller::AddHandle(View view) {
+  BufferInfo info = InfoOf({}, view);
+  ASSIGN_OR_RETURN(info.handle, lease_.Add(std::move(view)));
+  return info;
+}
+
+absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view device, bool pinned,
+                                        bool staging) {
+  ASSIGN_OR_RETURN(const auto pool, engine_.pools().FindPool(device, pinned));
+  ASSIGN_OR_RETURN(auto arena, lease_.ArenaFor(pool));
+  ASSIGN_OR_RETURN(auto storage, Storage::Create(std::move(arena), size, staging,
+                                                 *lease_.default_timeline(), interrupt_));
+  return View(std::move(storage));
+}
+
+absl::StatusOr<BufferInfo> Caller::Allocate(std::uint64_t size, std::string_view device,
+                                            bool pinned, bool staging) {
+  ASSIGN_OR_RETURN(View view, NewStorage(size, device, pinned, staging));
+  return AddHandle(std::move(view));
+}
+
+absl::StatusOr<BufferInfo> Caller::Retain(const Extent& extent, bool read_only) {
+  ASSIGN_OR_RETURN(const View whole, FindInTenant<View>(extent.handle));
+  ASSIGN_OR_RETURN(View view, whole.Slice(extent.offset, extent.size, "view"));
+  return AddHandle(read_only ? view.ReadOnly() : std::move(view));
+}
+
+absl::Status Caller::Release(std::string_view handle) { return Remove<View>(handle); }
+
+absl::StatusOr<BufferInfo> Caller::Describe(std::string_view handle) {
+  ASSIGN_OR_RETURN(const View view, FindInTenant<View>(handle));
+  return InfoOf(std::string(handle), view);
+}
+
+absl::Status Caller::AwaitEarlierWork(const View& view, std::string_view stream) {
+  ASSIGN_OR_RETURN(const UserStream earlier, FindStream(stream));
+  RETURN_IF_ERROR(earlier.timeline->Wait(interrupt_));
+  return Await(view.storage()->zeroed(), interrupt_);
+}
+
+absl::StatusOr<Upload> Caller::BeginUpload(const Extent& extent, std::string_view stream) {
+  ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
+  ASSIGN_OR_RETURN(View target, whole.WritableSlice(extent.offset, extent.size, "upload"));
+  RETURN_IF_ERROR(AwaitEarlierWork(target, stream));
+  return Upload::Begin(std::move(target), engine_.staging().get());
+}
+
+absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string_view stream) {
+  ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
+  ASSIGN_OR_RETURN(View source, whole.Slice(extent.offset, extent.size, "download"));
+  RETURN_IF_ERROR(AwaitEarlierWork(source, stream));
+  return Download::Begin(std::move(source), engine_.staging().get());
+}
+
+absl::Status Caller::SubmitWrite(const View& target, Timeline& timeline, Device& device,
+                                 absl::FunctionRef<Operation()> make, bool wait) {
+  if (target.size() == 0) return wait ? timeline.Wait(interrupt_) : absl::OkStatus();
+  ASSIGN_OR_RETURN(const Fence write,
+                   target.storage()->SubmitWrite([&] { return timeline.Submit(device, make()); }));
+  if (!wait) return absl::OkStatus();
+  RETURN_IF_ERROR(Await(write, interrupt_));
+  return timeline.failure();
+}
+
+absl::Status Caller::Memset(const Extent& extent, std::uint32_t value, std::uint32_t width,
+                            Ordering ordering) {
+  ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
+  ASSIGN_OR_RETURN(const View target, whole.WritableSlice(extent.offset, extent.size, "memset"));
+  ASSIGN_OR_RETURN(const Pattern pattern, Pattern::For(target, value, width));
+  ASSIGN_OR_RETURN(const UserStream stream, FindStream(ordering.stream));
+  if (stream.device != nullptr && stream.device != &target.device()) {
+    return Error(Reason::kInvalidArgument, "the stream is on {}, but the buffer is on {}",
+                 stream.device->info().id, target.device().info().id);
+  }
+  const auto make = [&] { return MemsetOperation(target, pattern); };
+  return SubmitWrite(target, *stream.timeline, target.device(), make, ordering.wait);
+}
+
+absl::Status Caller::Copy(std::string_view to, std::uint64_t to_offset, const Extent& from,
+                          Ordering ordering) {
+  ASSIGN_OR_RETURN(const View whole_target, FindHandle(to));
+  ASSIGN_OR_RETURN(const View whole_source, FindHandle(from.handle));
+  ASSIGN_OR_RETURN(const View source, whole_source.Slice(from.offset, from.size, "copy source"));
+  ASSIGN_OR_RETURN(const View target,
+                   whole_target.WritableSlice(to_offset, source.size(), "copy destination"));
+  return CopyViews(target, source, ordering);
+}
+
+absl::Status Caller::CopyViews(const View& to, const View& from, Ordering ordering) {
+  ASSIGN_OR_RETURN(const UserStream stream, FindStream(ordering.stream));
+  if (stream.device != nullptr && stream.device != &to.device() &&
+      stream.device != &from.device()) {
+    return Error(Reason::kInvalidArgument, "the stream is on {}, but the copy is from {} to {}",
+                 stream.device->info().id, from.device().info().id, to.device().info().id);
+  }
+  Device& device = CopyDevice(to, from);
+  const auto make = [&] { return CopyOperation(to, from, device, engine_.staging()); };
+  return SubmitWrite(to, *stream.timeline, device, make, ordering.wait);
+}
+
+absl::Status Caller::Synchronize(std::string_view stream) {
+  if (stream.empty()) return lease_.Synchronize(interrupt_);
+  ASSIGN_OR_RETURN(const UserStream found, FindStream(stream));
+  return found.timeline->Synchronize(interrupt_);
+}
+
+absl::StatusOr<CreatedStream> Caller::CreateStream(std::string_view device) {
+  ASSIGN_OR_RETURN(Device* const home, engine_.pools().FindDevice(device));
+  auto timeline = std::make_shared<Timeline>(*home, engine_.executor());
+  ASSIGN_OR_RETURN(std::string id, lease_.Add(UserStream{home, std::move(timeline)}));
+  return CreatedStream{std::move(id), home->info().id};
+}
+
+absl::Status Caller::DestroyStream(std::string_view stream) { return Remove<UserStream>(stream); }
+
+absl::StatusOr<std::string> Caller::RecordEvent(std::string_view stream) {
+  ASSIGN_OR_RETURN(const UserStream found, FindStream(stream));
+  ASSIGN_OR_RETURN(Fence event, found.timeline->Mark());
+  return lease_.Add(std::move(event));
+}
+
+absl::Status Caller::WaitEvent(std::string_view event, std::string_view stream) {
+  ASSIGN_OR_RETURN(Fence awaited, FindInTenant<Fence>(event));
+  ASSIGN_OR_RETURN(const UserStream waiter, FindStream(stream));
+  return waiter.timeline->Mark(std::move(awaited)).status();
+}
+
+absl::StatusOr<bool> Caller::QueryEvent(std::string_view event, bool wait) {
+  ASSIGN_OR_RETURN(const Fence found, FindInTenant<Fence>(event));
+  if (!wait && !found->Poll()) return false;
+  RETURN_IF_ERROR(Await(found, interrupt_));
+  return true;
+}
+
+absl::Status Caller::DropEvent(std::string_view event) { return Remove<Fence>(event); }
+
+absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
+  ASSIGN_OR_RETURN(const auto bundle, engine_.bundles().Get(lease_.options().tenant, name));
+  OpenedBundle opened{bundle->manifest};
+  for (const View& buffer : bundle->buffers) {
+    ASSIGN_OR_RETURN(opened.buffers.emplace_back(), AddHandle(buffer));
+  }
+  return opened;
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/transfer/download.h"
+#include "server/transfer/engine.h"
+#include "server/transfer/upload.h"
+
+namespace gpumemd::server {
+
+// A range of a handle. Without a size it runs to the end.
+struct Extent {
+  std::string_view handle;
+  std::uint64_t offset = 0;
+  std::optional<std::uint64_t> size;
+};
+
+// Where work is queued: an empty stream means the default ones.
+struct Ordering {
+  std::string_view stream;
+  bool wait = false;
+};
+
+struct CreatedStream {
+  std::string id;
+  std::string device;
+};
+
+struct OpenedBundle {
+  std::shared_ptr<const Manifest> manifest;
+  std::vector<BufferInfo> buffers;
+};
+
+// What one call may do on behalf of a lease. Each method is the core of the RPC of its name, which
+// service.proto documents. Not thread-safe, but a lease may have many callers at once.
+class Caller {
+ public:
+  // All three must outlive the caller.
+  Caller(Engine& engine, Lease& lease, Interrupt interrupt)
+      : engine_(engine), lease_(lease), interrupt_(interrupt) {}
+
+  Engine& engine() const { return engine_; }
+  Lease& lease() const { return lease_; }
+  Interrupt interrupt() const { return interrupt_; }
+
+  absl::StatusOr<BufferInfo> Allocate(std::uint64_t size, std::string_view device,
+                                      bool pinned = false, bool staging = false);
+  absl::StatusOr<BufferInfo> Retain(const Extent& extent, bool read_only);
+  absl::Status Release(std::string_view handle);
+  absl::StatusOr<BufferInfo> Describe(std::string_view handle);
+
+  absl::StatusOr<Upload> BeginUpload(const Extent& extent, std::string_view stream);
+  absl::StatusOr<Download> BeginDownload(const Extent& extent, std::string_view stream);
+  absl::Status Memset(const Extent& extent, std::uint32_t value, std::uint32_t width,
+                      Ordering ordering);
+  absl::Status Copy(std::string_view to, std::uint64_t to_offset, const Extent& from,
+                    Ordering ordering);
+  absl::Status Synchronize(std::string_view stream);
+
+  absl::StatusOr<CreatedStream> CreateStream(std::string_view device);
+  absl::Status DestroyStream(std::string_view stream);
+  absl::StatusOr<std::string> RecordEvent(std::string_view stream);
+  absl::Status WaitEvent(std::string_view event, std::string_view stream);
+  absl::StatusOr<bool> QueryEvent(std::string_view event, bool wait);
+  absl::Status DropEvent(std::string_view event);
+
+  absl::StatusOr<OpenedBundle> Open(const std::string& name);
+
+  // The parts that the methods above are made of, for larger operations.
+  absl::StatusOr<View> FindHandle(std::string_view handle);
+  absl::StatusOr<View> NewStorage(std::uint64_t size, std::string_view device, bool pinned = false,
+                                  bool staging = false);
+  absl::Status CopyViews(const View& to, const View& from, Ordering ordering);
+
+ private:
+  template <typename T>
+  absl::StatusOr<Id> ParseOwn(std::string_view text) const;
+  template <typename T>
+  absl::StatusOr<T> FindOwn(std::string_view text) const;
+  template <typename T>
+  absl::StatusOr<T> FindInTenant(std::string_view text) const;
+  template <typename T>
+  absl::Status Remove(std::string_view text);
+
+  // The default streams have no device.
+  absl::StatusOr<UserStream> FindStream(std::string_view stream) const;
+  absl::StatusOr<BufferInfo> AddHandle(View view);
+  absl::Status AwaitEarlierWork(const View& view, std::string_view stream);
+  absl::Status SubmitWrite(const View& target, Timeline& timeline, Device& device,
+                           absl::FunctionRef<Operation()> make, bool wait);
+
+  Engine& engine_;
+  Lease& lease_;
+  Interrupt interrupt_;
+};
+
+}  // namespace gpumemd::server

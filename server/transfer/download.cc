@@ -1,0 +1,55 @@
+#include "server/transfer/download.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging) {
+  Download download(std::move(source), staging);
+  if (!download.done() && !download.source_.device().is_cpu()) {
+    ASSIGN_OR_RETURN(download.lane_, Lane::Open(download.source_.device()));
+  }
+  return download;
+}
+
+absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
+  const std::uint64_t offset = delivered_;
+  const std::uint64_t size = PieceSizeAt(offset);
+  delivered_ += size;
+  if (!lane_) return Piece{{source_.data() + offset, size}, source_.storage()};
+
+  Slot slot = std::move(ahead_);
+  if (!slot) {
+    ASSIGN_OR_RETURN(slot, Prefetch(offset, interrupt));
+  }
+  if (!slot) return FetchToHeap(offset, interrupt);
+  RETURN_IF_ERROR(Await(*std::exchange(slot->in_use_until, nullptr)));
+  if (!done()) {
+    ASSIGN_OR_RETURN(ahead_, Prefetch(delivered_, interrupt));
+  }
+  return Piece{{slot->data, size}, slot};
+}
+
+std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {
+  return std::min(source_.size() - offset, StagingPool::kSlotBytes);
+}
+
+absl::StatusOr<Download::Slot> Download::Prefetch(std::uint64_t offset, Interrupt interrupt) {
+  ASSIGN_OR_RETURN(Slot slot, staging_->Lend(interrupt));
+  if (slot) RETURN_IF_ERROR(lane_->Fetch(source_.data() + offset, *slot, PieceSizeAt(offset)));
+  return slot;
+}
+
+absl::StatusOr<Download::Piece> Download::FetchToHeap(std::uint64_t offset, Interrupt interrupt) {
+  const std::uint64_t size = PieceSizeAt(offset);
+  ASSIGN_OR_RETURN(const Slot slot, staging_->Take(interrupt));
+  RETURN_IF_ERROR(lane_->Fetch(source_.data() + offset, *slot, size));
+  RETURN_IF_ERROR(lane_->Drain());
+  const auto copy = std::make_shared<std::vector<std::byte>>(slot->data, slot->data + size);
+  return Piece{*copy, copy};
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+
+#include "common/chunk.h"
+#include "server/memory/storage.h"
+#include "server/transfer/lane.h"
+
+namespace gpumemd::server {
+
+// Reads a view from front to back, in pieces that the CPU can read. Not thread-safe.
+class Download {
+ public:
+  // The bytes stay valid as long as the owner is held, which may be for any length of time.
+  struct Piece {
+    Bytes bytes;
+    std::shared_ptr<const void> owner;
+  };
+
+  // Earlier work on the view must have finished. `staging` is needed for a GPU.
+  static absl::StatusOr<Download> Begin(View source, StagingPool* staging);
+
+  std::uint64_t size() const { return source_.size(); }
+  bool done() const { return delivered_ == source_.size(); }
+  // The next piece, of at most one staging slot. Not to be called when done.
+  absl::StatusOr<Piece> Next(Interrupt interrupt);
+
+ private:
+  using Slot = std::shared_ptr<StagingPool::Slot>;
+
+  Download(View source, StagingPool* staging) : source_(std::move(source)), staging_(staging) {}
+
+  std::uint64_t PieceSizeAt(std::uint64_t offset) const;
+  // Starts to copy the piece at `offset` into a lent slot. Null if none can be had.
+  absl::StatusOr<Slot> Prefetch(std::uint64_t offset, Interrupt interrupt);
+  absl::StatusOr<Piece> FetchToHeap(std::uint64_t offset, Interrupt interrupt);
+
+  View source_;
+  StagingPool* staging_;
+  std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before source_ lets go.
+  Slot ahead_;                  // The next piece, on its way while the last is being sent.
+  std::uint64_t delivered_ = 0;
+};
+
+}  // namespace gpumemd::server

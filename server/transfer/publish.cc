@@ -1,0 +1,173 @@
+#include "server/transfer/publish.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+constexpr std::size_t kMaxTensorNameBytes = 4096;
+constexpr std::size_t kMaxMetadataBytes = 1 * kMiB;
+
+struct Draft {
+  Manifest manifest;
+  std::vector<View> buffers;  // One for each distinct handle.
+};
+
+absl::Status ValidateMetadata(const Metadata& metadata) {
+  std::size_t bytes = 0;
+  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
+  if (bytes <= kMaxMetadataBytes) return absl::OkStatus();
+  return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed", bytes,
+               kMaxMetadataBytes);
+}
+
+absl::Status CheckTensor(const Publication::Tensor& tensor, const View& buffer) {
+  if (tensor.name.size() > kMaxTensorNameBytes) {
+    return Error(Reason::kInvalidArgument, "its name is longer than {} bytes", kMaxTensorNameBytes);
+  }
+  const TensorLayout& layout = tensor.layout;
+  return buffer.Slice(layout.begin_byte(), layout.end_byte() - layout.begin_byte(), "its layout")
+      .status();
+}
+
+absl::StatusOr<Draft> Resolve(Caller& caller, Publication& publication) {
+  RETURN_IF_ERROR(ValidateBundleName(publication.name));
+  RETURN_IF_ERROR(ValidateMetadata(publication.metadata));
+  Draft draft{{.info = {.name = publication.name}, .metadata = std::move(publication.metadata)}};
+  absl::flat_hash_set<std::string> names;
+  absl::flat_hash_map<std::string, std::size_t> buffer_by_handle;
+  const auto add = [&](Publication::Tensor& tensor) -> absl::Status {
+    if (!names.insert(tensor.name).second) {
+      return Error(Reason::kInvalidArgument, "the name is used twice");
+    }
+    const auto [entry, is_new] = buffer_by_handle.emplace(tensor.handle, draft.buffers.size());
+    if (is_new) {
+      ASSIGN_OR_RETURN(View buffer, caller.FindHandle(tensor.handle));
+      draft.buffers.push_back(std::move(buffer));
+    }
+    RETURN_IF_ERROR(CheckTensor(tensor, draft.buffers[entry->second]));
+    draft.manifest.tensors.push_back({tensor.name, entry->second, std::move(tensor.layout)});
+    return absl::OkStatus();
+  };
+  for (Publication::Tensor& tensor : publication.tensors) {
+    if (const absl::Status status = add(tensor); !status.ok()) {
+      return Annotate(status, "tensor " + Quote(tensor.name));
+    }
+  }
+  return draft;
+}
+
+// Points the draft at copies of its tensors, packed into one new storage for each device.
+// Tensors that overlap are copied together, so that they stay aliased.
+absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
+  struct Run {
+    View source;  // The whole storage.
+    std::uint64_t begin;
+    std::uint64_t end;
+    std::uint64_t destination = 0;
+  };
+  const auto run_of = [&draft](const Manifest::Tensor& tensor) {
+    const View& buffer = draft.buffers[tensor.buffer];
+    return Run{View(buffer.storage()), buffer.offset() + tensor.layout.begin_byte(),
+               buffer.offset() + tensor.layout.end_byte()};
+  };
+  std::vector<Manifest::Tensor*> by_place;
+  for (Manifest::Tensor& tensor : draft.manifest.tensors) by_place.push_back(&tensor);
+  std::ranges::sort(by_place, {}, [&draft](const Manifest::Tensor* tensor) {
+    const View& buffer = draft.buffers[tensor->buffer];
+    return std::pair(buffer.storage().get(), buffer.offset() + tensor->layout.begin_byte());
+  });
+
+  struct Packing {
+    std::size_t buffer;
+    std::uint64_t size = 0;
+    std::vector<Run> runs;
+  };
+  std::map<std::string, Packing> packings;
+  for (Manifest::Tensor* tensor : by_place) {
+    const Run own = run_of(*tensor);
+    Packing& packing =
+        packings.try_emplace(own.source.device().info().id, Packing{packings.size()}).first->second;
+    if (packing.runs.empty() || packing.runs.back().source.storage() != own.source.storage() ||
+        packing.runs.back().end <= own.begin) {
+      packing.runs.push_back(own);
+      packing.runs.back().destination = RoundUp(packing.size, Arena::kAlignment);
+    }
+    Run& run = packing.runs.back();
+    run.end = std::max(run.end, own.end);
+    packing.size = run.destination + (run.end - run.begin);
+
+    const TensorLayout& old = tensor->layout;
+    const std::uint64_t offset =
+        run.destination + (own.begin - run.begin) + (old.offset_bytes() - old.begin_byte());
+    ASSIGN_OR_RETURN(tensor->layout,
+                     TensorLayout::Make(old.dtype(), old.shape(), old.strides(), offset));
+    tensor->buffer = packing.buffer;
+  }
+
+  std::map<std::size_t, View> copies;
+  for (const auto& [device, packing] : packings) {
+    ASSIGN_OR_RETURN(const View copy, caller.NewStorage(packing.size, device));
+    for (const Run& run : packing.runs) {
+      ASSIGN_OR_RETURN(const View from, run.source.Slice(run.begin, run.end - run.begin, "copy"));
+      ASSIGN_OR_RETURN(const View to, copy.Slice(run.destination, from.size(), "copy"));
+      RETURN_IF_ERROR(caller.CopyViews(to, from, {}));
+    }
+    copies.emplace(packing.buffer, copy);
+  }
+  draft.buffers.clear();
+  for (const auto& [index, copy] : copies) draft.buffers.push_back(copy);
+  return caller.Synchronize({});
+}
+
+// Seals each storage and waits for the writes that it had accepted. Adds it to `sealed`.
+absl::Status SealAll(const Draft& draft, Interrupt interrupt, std::vector<View>& sealed) {
+  std::vector<Fence> writes;
+  std::vector<bool> seen(draft.buffers.size());
+  for (const Manifest::Tensor& tensor : draft.manifest.tensors) {
+    if (seen[tensor.buffer]) continue;
+    seen[tensor.buffer] = true;
+    const View& buffer = draft.buffers[tensor.buffer];
+    // Sealing takes the right to write from everyone, so it needs that right.
+    const auto accepted =
+        buffer.writable() || buffer.storage()->sealed()
+            ? buffer.storage()->Seal()
+            : Error(Reason::kReadOnly, "a read-only handle can only be published as a copy");
+    if (!accepted.ok()) return Annotate(accepted.status(), "tensor " + Quote(tensor.name));
+    sealed.push_back(buffer);
+    writes.insert(writes.end(), accepted->begin(), accepted->end());
+  }
+  for (const Fence& write : writes) RETURN_IF_ERROR(Await(write, interrupt));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
+  BundleTable& bundles = caller.engine().bundles();
+  const std::string& tenant = caller.lease().options().tenant;
+  ASSIGN_OR_RETURN(Draft draft, Resolve(caller, publication));
+  RETURN_IF_ERROR(bundles.Expect(tenant, publication.name, publication.expected_version));
+  RETURN_IF_ERROR(caller.Synchronize({}));
+  if (publication.copy) RETURN_IF_ERROR(ReplaceWithCopies(caller, draft));
+
+  std::vector<View> sealed;
+  absl::Cleanup unseal = [&sealed] {
+    for (const View& buffer : sealed) buffer.storage()->Unseal();
+  };
+  RETURN_IF_ERROR(SealAll(draft, caller.interrupt(), sealed));
+  RETURN_IF_ERROR(caller.interrupt()());
+  ASSIGN_OR_RETURN(BundleInfo info, bundles.Put(tenant, std::move(draft.manifest),
+                                                std::move(draft.buffers),
+                                                publication.expected_version));
+  std::move(unseal).Cancel();
+  return info;
+}
+
+}  // namespace gpumemd::server

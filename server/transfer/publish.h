@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/transfer/caller.h"
+
+namespace gpumemd::server {
+
+// A bundle as a client asks for it.
+struct Publication {
+  struct Tensor {
+    std::string name;
+    std::string handle;
+    TensorLayout layout;
+  };
+
+  std::string name;
+  Metadata metadata;
+  std::optional<std::uint64_t> expected_version;
+  bool copy = false;
+  std::vector<Tensor> tensors;
+};
+
+// The core of the Publish RPC. After a failure no storage is sealed that was not before.
+absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication);
+
+}  // namespace gpumemd::server
