@@ -1,0 +1,117 @@
+"""The client of gpumemd, a daemon that owns a host's GPU memory and shares it.
+
+Start with `connect`:
+
+    with gpumemd.connect() as client:
+        buffer = client.upload(array)
+        tensor = torch.from_dlpack(buffer.map(writable=True))
+"""
+
+from ._batch import Batch, BatchResult, Planned
+from ._buffer import Buffer, PinnedBuffer
+from ._bundle import Bundle, Tensor
+from ._client import Client, check_health, connect
+from ._errors import (
+    BusyError,
+    CancelledError,
+    DeviceError,
+    DeviceLostError,
+    Error,
+    ForkedError,
+    IncompleteUploadError,
+    InvalidArgumentError,
+    LeaseEndedError,
+    LimitExceededError,
+    NotLocalError,
+    OperatingSystemError,
+    OtherDaemonError,
+    OtherLeaseError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    PinningRefusedError,
+    ReadOnlyError,
+    ShuttingDownError,
+    TimeoutError,
+    UnknownBundleError,
+    UnknownDeviceError,
+    UnknownHandleError,
+    UnreachableError,
+    UnsupportedError,
+    VersionMismatchError,
+)
+from ._info import (
+    ABSENT,
+    BufferInfo,
+    BundleInfo,
+    DaemonInfo,
+    DeviceInfo,
+    DeviceUsage,
+    Limits,
+    MemoryUsage,
+    TransferPath,
+    Usage,
+)
+from ._layout import Dtype
+from ._mapping import Mapping
+from ._stream import Event, Stream
+from ._stripes import Progress
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ABSENT",
+    "Batch",
+    "BatchResult",
+    "Buffer",
+    "BufferInfo",
+    "Bundle",
+    "BundleInfo",
+    "BusyError",
+    "CancelledError",
+    "Client",
+    "DaemonInfo",
+    "DeviceError",
+    "DeviceInfo",
+    "DeviceLostError",
+    "DeviceUsage",
+    "Dtype",
+    "Error",
+    "Event",
+    "ForkedError",
+    "IncompleteUploadError",
+    "InvalidArgumentError",
+    "LeaseEndedError",
+    "LimitExceededError",
+    "Limits",
+    "Mapping",
+    "MemoryUsage",
+    "NotLocalError",
+    "OperatingSystemError",
+    "OtherDaemonError",
+    "OtherLeaseError",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "PinnedBuffer",
+    "PinningRefusedError",
+    "Planned",
+    "Progress",
+    "ReadOnlyError",
+    "ShuttingDownError",
+    "Stream",
+    "Tensor",
+    "TimeoutError",
+    "TransferPath",
+    "UnknownBundleError",
+    "UnknownDeviceError",
+    "UnknownHandleError",
+    "UnreachableError",
+    "UnsupportedError",
+    "Usage",
+    "VersionMismatchError",
+    "check_health",
+    "connect",
+]
+
+# Tracebacks and pickles should give the names that programs can use.
+for _error in (Error, *Error.__subclasses__()):
+    _error.__module__ = __name__

@@ -1,0 +1,204 @@
+"""Many small operations in one round trip."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+from . import _requests
+from ._buffer import Buffer
+from ._connection import Connection
+from ._data import Data, Elements
+from ._errors import Error, InvalidArgumentError, UnknownHandleError, error_for
+from ._protocol import Message, message
+from ._stream import Event, Stream, stream_id
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Planned(Generic[_T]):
+    """Stands for what an operation of a batch will make."""
+
+    batch: Batch = field(repr=False)
+    index: int
+
+
+class Batch:
+    """A list of operations for `Client.run`, which does each as the method of the same name would.
+
+    An operation can use what an earlier one makes. A batch keeps the objects that it names alive,
+    and may be run many times. `DaemonInfo.limits` bounds its length, its size and its downloads.
+    Not thread-safe.
+    """
+
+    def __init__(self) -> None:
+        self._request = message("BatchRequest")
+        self._kept: set[object] = set()
+        # By the index of the release: a buffer, or the index of the operation that makes one.
+        self._releases: dict[int, Buffer | int] = {}
+
+    def __len__(self) -> int:
+        return len(self._request.operations)
+
+    def allocate(
+        self, size: int, *, device: str | None = None, pinned: bool = False
+    ) -> Planned[Buffer]:
+        return self._add(allocate=_requests.allocate(size, device, pinned))
+
+    def view(
+        self,
+        buffer: Buffer | Planned[Buffer],
+        offset: int = 0,
+        size: int | None = None,
+        *,
+        read_only: bool = False,
+    ) -> Planned[Buffer]:
+        return self._add(retain=_requests.retain(self._name(buffer), offset, size, read_only))
+
+    def release(self, buffer: Buffer | Planned[Buffer]) -> None:
+        release = self._add(release=message("ReleaseRequest", handle=self._name(buffer)))
+        self._releases[release.index] = buffer.index if isinstance(buffer, Planned) else buffer
+
+    def upload(
+        self,
+        buffer: Buffer | Planned[Buffer],
+        data: Data,
+        *,
+        offset: int = 0,
+        stream: Stream | None = None,
+    ) -> None:
+        """Copies `data` now."""
+        copied = Elements.to_read(data).packed().tobytes()
+        self._add(stream, upload=_requests.upload(self._name(buffer), copied, offset, stream))
+
+    def download(
+        self,
+        buffer: Buffer | Planned[Buffer],
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        stream: Stream | None = None,
+    ) -> Planned[bytes]:
+        request = _requests.download(self._name(buffer), offset, size, stream)
+        return self._add(stream, download=request)
+
+    def memset(
+        self,
+        buffer: Buffer | Planned[Buffer],
+        value: int,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        value_bytes: int = 1,
+        stream: Stream | None = None,
+        wait: bool = False,
+    ) -> None:
+        request = _requests.memset(
+            self._name(buffer),
+            value,
+            offset=offset,
+            size=size,
+            value_bytes=value_bytes,
+            stream=stream,
+            wait=wait,
+        )
+        self._add(stream, memset=request)
+
+    def copy(
+        self,
+        destination: Buffer | Planned[Buffer],
+        source: Buffer | Planned[Buffer],
+        *,
+        offset: int = 0,
+        source_offset: int = 0,
+        size: int | None = None,
+        stream: Stream | None = None,
+        wait: bool = False,
+    ) -> None:
+        """As `destination.copy_from(source)`."""
+        request = _requests.copy(
+            self._name(destination),
+            self._name(source),
+            offset=offset,
+            source_offset=source_offset,
+            size=size,
+            stream=stream,
+            wait=wait,
+        )
+        self._add(stream, copy=request)
+
+    def record_event(self, *, stream: Stream | None = None) -> Planned[Event]:
+        request = message("RecordEventRequest", stream=stream_id(stream))
+        return self._add(stream, record_event=request)
+
+    def wait_event(self, event: Event | Planned[Event], *, stream: Stream | None = None) -> None:
+        request = message("WaitEventRequest", event=self._name(event), stream=stream_id(stream))
+        self._add(stream, wait_event=request)
+
+    def synchronize(self, *, stream: Stream | None = None) -> None:
+        """Waits for the daemon's work only, not for this process's kernels."""
+        self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
+
+    def _add(self, stream: Stream | None = None, /, **operation: Message) -> Planned[Any]:
+        self._kept.add(stream)
+        self._request.operations.add(**operation)
+        return Planned(self, len(self) - 1)
+
+    def _name(self, operand: Buffer | Event | Planned[Any]) -> str:
+        if isinstance(operand, Planned):
+            return f"${self._index_of(operand)}"
+        self._kept.add(operand)
+        return operand._reference.name
+
+    def _index_of(self, planned: Planned[Any]) -> int:
+        if planned.batch is not self:
+            raise InvalidArgumentError(f"{planned} belongs to another batch")
+        return planned.index
+
+
+class BatchResult:
+    """What a batch did. Index it with a `Planned` to get the buffer, event or bytes.
+
+    It owns all that was made; what nobody takes goes with it.
+    """
+
+    completed: int
+    """How many operations succeeded."""
+    error: Error | None
+    """The failure of the operation after those, if any."""
+
+    def __init__(self, connection: Connection, batch: Batch, reply: Message) -> None:
+        self._batch = batch
+        self.completed = len(reply.results)
+        self.error = None
+        if reply.HasField("failure"):
+            text = f"operation {self.completed}: {reply.failure.message}"
+            self.error = error_for(reply.failure.reason, text)
+
+        released = {what for index, what in batch._releases.items() if index < self.completed}
+        for what in released:
+            if isinstance(what, Buffer):
+                what._reference.disown()
+        self._made: dict[int, object] = {}
+        for index, result in enumerate(reply.results):
+            match kind := result.WhichOneof("kind"):
+                case "allocate" | "retain" if index not in released:
+                    self._made[index] = Buffer(connection, getattr(result, kind).buffer)
+                case "record_event":
+                    self._made[index] = Event(connection, result.record_event.event)
+                case "download":
+                    self._made[index] = result.download.data
+
+    def __getitem__(self, planned: Planned[_T]) -> _T:
+        index = self._batch._index_of(planned)
+        if index in self._made:
+            return cast(_T, self._made[index])
+        fate = "was released in the batch" if index < self.completed else "was never made"
+        raise UnknownHandleError(f"the result of operation {index} {fate}")
+
+    def _raise_failure(self) -> None:
+        """Lets go of all that was made, as the caller will never see it."""
+        if self.error:
+            self._made.clear()
+            raise error_for(self.error.reason, str(self.error))

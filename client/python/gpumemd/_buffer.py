@@ -1,0 +1,328 @@
+"""Handles to the daemon's memory."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _requests
+from ._connection import INLINE_BYTES, Connection, Pin, Reference
+from ._data import Data, Elements
+from ._errors import InvalidArgumentError, OutOfRangeError, UnknownHandleError, error_for
+from ._grpc_transfer import Place
+from ._info import BufferInfo, from_message
+from ._layout import Dtype, Layout
+from ._mapping import Mapping, convert, map_all
+from ._memory import Array, Bytes, array_at, blank_bytes
+from ._protocol import Message, message
+from ._stream import Stream, stream_id
+from ._stripes import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_Out = TypeVar("_Out")
+
+
+class Buffer:
+    """A handle to a range of memory that the daemon owns, made by a `Client`. Thread-safe.
+
+    The handle is released by `release`, at the end of a `with` block, or when the buffer is
+    collected. The memory goes when nothing refers to it any more.
+
+    Offsets and sizes count bytes, no size means "to the end", and no stream means the client's
+    default streams.
+    """
+
+    def __init__(self, connection: Connection, described: Message) -> None:
+        self._connection = connection
+        self._lease = connection.lease
+        self._reference = Reference(connection, "handle", described.handle)
+        self._info = from_message(BufferInfo, described)
+
+    def __repr__(self) -> str:
+        state = "" if self._reference.owned else ", released"
+        return f"<gpumemd.{type(self).__name__} of {self.size} bytes on {self.device}{state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a buffer belongs to its client; send its handle, and retain that")
+
+    @property
+    def handle(self) -> str:
+        """A secret: any client that is told it can retain the memory while this buffer lives."""
+        return self._info.handle
+
+    @property
+    def device(self) -> str:
+        return self._info.device
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._info.size_bytes
+
+    @property
+    def pinned(self) -> bool:
+        return self._info.pinned
+
+    def describe(self) -> BufferInfo:
+        """Asks the daemon, as publishing can make a buffer read-only at any time."""
+        reply = self._lease.call(message("DescribeRequest", handle=self.handle))
+        return from_message(BufferInfo, reply.buffer)
+
+    def upload(
+        self,
+        data: Data,
+        *,
+        offset: int = 0,
+        stream: Stream | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Writes `data`, after the work queued in `stream`, and returns when that is complete.
+
+        Elements are written in row-major order, little-endian. After a failure, the bytes of the
+        range are unspecified.
+        """
+        source = Elements.to_read(data).packed()
+        place = self._place("upload", offset, source.size, stream)
+        if source.size <= INLINE_BYTES:
+            request = _requests.upload(self.handle, source.tobytes(), offset, stream)
+            self._run_inline(upload=request)
+        else:
+            self._connection.upload(place, source, progress, copy=self._can_copy_on(stream))
+        if progress:
+            progress(source.size, source.size)
+
+    @overload
+    def download(
+        self,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        out: None = None,
+        stream: Stream | None = None,
+        progress: Progress | None = None,
+    ) -> bytes: ...
+
+    @overload
+    def download(
+        self,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        out: _Out,
+        stream: Stream | None = None,
+        progress: Progress | None = None,
+    ) -> _Out: ...
+
+    def download(
+        self,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        out: Data = None,
+        stream: Stream | None = None,
+        progress: Progress | None = None,
+    ) -> Any:
+        """Reads a range, after the work queued in `stream`.
+
+        Returns `bytes`, or fills all of `out` and returns that. `out` is anything writable in host
+        memory that `upload` takes.
+        """
+        if out is None:
+            size = check_range("download", self.size, offset, size)
+            out, target = blank_bytes(size)
+            self._download(target, offset, stream, progress)
+            return out
+        elements = Elements.to_fill(out)
+        if size is not None and size != elements.nbytes:
+            raise InvalidArgumentError(f"size is {size}, but out has {elements.nbytes} bytes")
+        with elements.filling() as target:
+            self._download(target, offset, stream, progress)
+        return out
+
+    def memset(
+        self,
+        value: int,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        value_bytes: int = 1,
+        stream: Stream | None = None,
+        wait: bool = False,
+    ) -> None:
+        """Queues the filling of a range, and with `wait` returns only when it is done.
+
+        `value_bytes` is the width of `value`: 1, 2 or 4. It must divide the offset and the size.
+        """
+        request = _requests.memset(
+            self.handle,
+            value,
+            offset=offset,
+            size=size,
+            value_bytes=value_bytes,
+            stream=stream,
+            wait=wait,
+        )
+        self._lease.call(request)
+
+    def copy_from(
+        self,
+        source: Buffer,
+        *,
+        offset: int = 0,
+        source_offset: int = 0,
+        size: int | None = None,
+        stream: Stream | None = None,
+        wait: bool = False,
+    ) -> None:
+        """Queues a copy between any two devices, and with `wait` returns only when it is done.
+
+        No size means to the end of `source`. The ranges may overlap.
+        """
+        request = _requests.copy(
+            self.handle,
+            source.handle,
+            offset=offset,
+            source_offset=source_offset,
+            size=size,
+            stream=stream,
+            wait=wait,
+        )
+        self._lease.call(request)
+
+    def view(self, offset: int = 0, size: int | None = None, *, read_only: bool = False) -> Buffer:
+        """A new handle to the same memory, or to a part of it."""
+        reply = self._lease.call(_requests.retain(self.handle, offset, size, read_only))
+        return Buffer(self._connection, reply.buffer)
+
+    def to(self, device: str) -> Buffer:
+        """A new handle to the same memory if that is on `device`, and otherwise a copy there."""
+        target = self._connection.find_device(device).id
+        if target == self.device:
+            return self.view()
+        copy = Buffer(self._connection, allocate(self._connection, self.size, target))
+        with releasing_on_failure(copy):
+            copy.copy_from(self)
+        return copy
+
+    def map(self, *, writable: bool = False) -> Mapping:
+        """The memory itself, as bytes, after the work of the default streams.
+
+        Needs a Unix socket. To map it with a dtype and shape, make a `Tensor` of it.
+        """
+        item = (self.handle, self.device, Layout.make(Dtype.U8, (self.size,)))
+        return map_all(self._connection, [item], writable=writable)[0]
+
+    def release(self) -> None:
+        """Releases the handle now. Views and mappings stay valid. Repeating it is harmless."""
+        self._reference.end(message("ReleaseRequest", handle=self.handle))
+
+    def _download(
+        self, target: Bytes, offset: int, stream: Stream | None, progress: Progress | None
+    ) -> None:
+        place = self._place("download", offset, target.size, stream)
+        if target.size <= INLINE_BYTES:
+            request = _requests.download(self.handle, offset, target.size, stream)
+            target[:] = np.frombuffer(self._run_inline(download=request).download.data, np.uint8)
+        else:
+            self._connection.download(place, target, progress, copy=self._can_copy_on(stream))
+        if progress:
+            progress(target.size, target.size)
+
+    def _place(self, action: str, offset: int, size: int, stream: Stream | None) -> Place:
+        # Checked here as well as in the daemon, which sees only one stripe at a time.
+        check_range(action, self.size, offset, size)
+        return Place(self.handle, operator.index(offset), stream_id(stream))
+
+    def _can_copy_on(self, stream: Stream | None) -> bool:
+        """A transfer may follow any stream, but a Copy only one of its own devices."""
+        return stream is None or stream.device == self.device
+
+    def _run_inline(self, **operation: Message) -> Message:
+        reply = self._lease.call(message("BatchRequest", operations=[operation]))
+        raise_failure(reply)
+        return reply.results[0]
+
+
+class PinnedBuffer(Buffer):
+    """Page-locked host memory seen as a NumPy array, made by `Client.allocate_pinned`.
+
+    Pass it, its array or any contiguous part of that to `upload` or as `out`, and the bytes move
+    between it and the device directly. Its arrays keep the memory alive.
+    """
+
+    def __init__(self, connection: Connection, described: Message, layout: Layout) -> None:
+        super().__init__(connection, described)
+        with releasing_on_failure(self):
+            self._array: Array | None = None
+            (region,) = connection.mapper.map([self.handle], writable=True)
+            pin = Pin(self._reference, region)
+            connection.add_pin(pin)
+            self._array = array_at(
+                region.address, layout.shape, dtype=layout.dtype.numpy(), owner=pin, writable=True
+            )
+
+    @property
+    def array(self) -> Array:
+        """The memory itself. Synchronize the client before touching what queued work uses."""
+        if (array := self._array) is None:
+            raise UnknownHandleError("the pinned buffer was released")
+        return array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return convert(self.array, dtype, copy)
+
+    def release(self) -> None:
+        """Releases the handle now. Arrays that are left stay valid, as ordinary memory."""
+        self._array = None
+        super().release()
+        self._lease.tidy()
+
+
+@contextlib.contextmanager
+def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
+    """Otherwise the exception's traceback would keep a half-made buffer's memory in use."""
+    try:
+        yield
+    except BaseException:
+        buffer._reference.drop()
+        raise
+
+
+def allocate(
+    connection: Connection, size: int, device: str | None, *, pinned: bool = False
+) -> Message:
+    connection.lease.tidy()  # What the program has let go of may be what makes room.
+    return connection.lease.call(_requests.allocate(size, device, pinned)).buffer
+
+
+def check_range(action: str, capacity: int, offset: int, size: int | None) -> int:
+    """Returns the range's size."""
+    offset = operator.index(offset)
+    length = capacity - offset if size is None else operator.index(size)
+    if offset < 0 or not 0 <= length <= capacity - offset:
+        amount = "" if size is None else f" of {size} bytes"
+        raise OutOfRangeError(
+            f"{action}{amount} at offset {offset} exceeds the buffer's {capacity}"
+        )
+    return length
+
+
+def raise_failure(batch_reply: Message) -> None:
+    if batch_reply.HasField("failure"):
+        raise error_for(batch_reply.failure.reason, batch_reply.failure.message)

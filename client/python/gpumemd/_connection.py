@@ -1,0 +1,140 @@
+"""All that a client and the objects made through it share."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from dataclasses import dataclass
+
+from . import _grpc_transfer
+from ._errors import UnknownDeviceError
+from ._grpc_transfer import Place
+from ._info import DeviceInfo, TransferPath, from_message
+from ._janitor import on_collection
+from ._lease import Kind, Lease
+from ._mapper import Mapper, Region
+from ._memory import KIB, Bytes, address_of
+from ._protocol import Message, message
+from ._staging import Staging, copy_in, copy_out
+from ._stripes import Progress
+
+INLINE_BYTES = 256 * KIB
+"""Transfers up to this size travel inside one unary call."""
+
+
+class Reference:
+    """The name of a handle, stream or event. If owned, that ends when this is collected."""
+
+    def __init__(self, connection: Connection, kind: Kind, name: str, *, owned: bool = True):
+        self.connection = connection
+        self.name = name
+        self.owned = owned
+        self._drop = functools.partial(connection.lease.drop, kind, name)
+        if owned:
+            self._detach = on_collection(self, self._drop)
+
+    def end(self, request: Message) -> None:
+        """Ends it now, by `request`. Harmless if it, or its lease, has ended."""
+        transport = self.connection.lease.transport
+        if self.owned and not (transport.closed or transport.inherited):
+            self.connection.lease.call(request)
+        self.disown()
+
+    def drop(self) -> None:
+        """Ends it soon, without waiting."""
+        if self.owned:
+            self.disown()
+            self._drop()
+
+    def disown(self) -> None:
+        if self.owned:
+            self.owned = False
+            self._detach()
+
+
+@dataclass(frozen=True, eq=False)
+class Pin:
+    """A mapped pinned buffer. Its arrays keep this alive, and so its handle."""
+
+    reference: Reference
+    region: Region
+
+
+class Connection:
+    """Thread-safe. The lease ends at `close`, or when this is collected."""
+
+    def __init__(self, lease: Lease, *, shared_memory: bool) -> None:
+        self.lease = lease
+        self.mapper = Mapper(lease)
+        self._staging = Staging(lease, self.mapper) if shared_memory else None
+        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self._pins_lock = threading.RLock()
+        self.close = functools.partial(_close, lease, self.mapper, self._staging)
+        lease.janitor.watch(self, self.close)
+
+    def devices(self) -> list[DeviceInfo]:
+        reply = self.lease.call(message("ListDevicesRequest"))
+        return [from_message(DeviceInfo, device) for device in reply.devices]
+
+    def find_device(self, name: str) -> DeviceInfo:
+        """By the daemon's rules, which Device in daemon.proto gives."""
+        devices = self.devices()
+        for device in devices:
+            uuid = device.uuid.lower()
+            if name in ("", device.id, device.id.split(":")[0]) or name.lower() in (uuid, uuid[4:]):
+                return device
+        known = ", ".join(device.id for device in devices)
+        raise UnknownDeviceError(f"there is no device {name!r}; the devices are {known}")
+
+    def add_pin(self, pin: Pin) -> None:
+        with self._pins_lock:
+            self._pins.add(pin)
+
+    def transfer_path(self) -> TransferPath:
+        self.lease.transport.check_usable()
+        obstacle = self._staging.obstacle() if self._staging else "shared_memory is off"
+        if obstacle:
+            return TransferPath(kind="grpc", reason=obstacle)
+        return TransferPath(
+            kind="shared_memory", reason="the daemon is local and lends pinned memory"
+        )
+
+    def upload(self, place: Place, data: Bytes, progress: Progress | None, *, copy: bool) -> None:
+        """Moves more than INLINE_BYTES the fastest way. `copy` tells whether Copy may be used."""
+        self.lease.transport.check_usable()
+        if copy and (pinned := self._find_pinned(data)):
+            self.lease.call(copy_in(place, 0, *pinned, data.size))
+        elif copy and self._staging and not self._staging.obstacle():
+            self._staging.upload(place, data, progress)
+        else:
+            _grpc_transfer.upload(self.lease, place, data, progress)
+
+    def download(self, place: Place, out: Bytes, progress: Progress | None, *, copy: bool) -> None:
+        """The reverse of `upload`."""
+        self.lease.transport.check_usable()
+        if copy and (pinned := self._find_pinned(out)):
+            self.lease.call(copy_out(place, 0, *pinned, out.size))
+        elif copy and self._staging and not self._staging.obstacle():
+            self._staging.download(place, out, progress)
+        else:
+            _grpc_transfer.download(self.lease, place, out, progress)
+
+    def _find_pinned(self, memory: Bytes) -> tuple[str, int] | None:
+        """The handle and offset of `memory`, if it lies in a pinned buffer."""
+        address = address_of(memory)
+        with self._pins_lock:
+            for pin in self._pins:
+                offset = address - pin.region.address
+                if pin.reference.owned and 0 <= offset <= pin.region.size - memory.size:
+                    return pin.reference.name, offset
+        return None
+
+
+def _close(lease: Lease, mapper: Mapper, staging: Staging | None) -> None:
+    if lease.transport.inherited:
+        return
+    lease.close()
+    if staging:
+        staging.give_back()
+    mapper.close()

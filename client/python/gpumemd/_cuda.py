@@ -1,0 +1,166 @@
+"""The few calls of the CUDA driver that a client needs. It is loaded on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import uuid
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from ._errors import DeviceError, OutOfMemoryError, UnknownDeviceError, UnsupportedError
+
+_OUT_OF_MEMORY = 2
+_NO_DEVICE = 100
+_LEGACY_STREAM = 1
+_POSIX_FILE_DESCRIPTOR = 1
+_LOCATION_DEVICE = 1
+_ACCESS_READ, _ACCESS_READ_WRITE = 1, 3
+
+# Each function with the CUDA version of the signature that we call, and its parameters. The version
+# matters: newer drivers have other signatures under the same names.
+_FUNCTIONS: dict[str, tuple[int, list[Any]]] = {
+    "cuInit": (2000, [c_uint]),
+    "cuGetErrorName": (6000, [c_int, c_void_p]),
+    "cuDeviceGetCount": (2000, [c_void_p]),
+    "cuDeviceGet": (2000, [c_void_p, c_int]),
+    "cuDeviceGetUuid": (11040, [c_void_p, c_int]),
+    "cuDevicePrimaryCtxRetain": (7000, [c_void_p, c_int]),
+    "cuCtxPushCurrent": (4000, [c_void_p]),
+    "cuCtxPopCurrent": (4000, [c_void_p]),
+    "cuCtxSynchronize": (2000, []),
+    "cuMemImportFromShareableHandle": (10020, [c_void_p, c_void_p, c_int]),
+    "cuMemRelease": (10020, [c_uint64]),
+    "cuMemAddressReserve": (10020, [c_void_p, c_size_t, c_size_t, c_uint64, c_uint64]),
+    "cuMemAddressFree": (10020, [c_uint64, c_size_t]),
+    "cuMemMap": (10020, [c_uint64, c_size_t, c_size_t, c_uint64, c_uint64]),
+    "cuMemUnmap": (10020, [c_uint64, c_size_t]),
+    "cuMemSetAccess": (10020, [c_uint64, c_size_t, c_void_p, c_size_t]),
+    "cuMemcpyAsync": (4000, [c_uint64, c_uint64, c_size_t, c_void_p]),
+}
+
+
+class _Driver:
+    def __init__(self) -> None:
+        try:
+            lookup = ctypes.CDLL("libcuda.so.1").cuGetProcAddress
+        except (OSError, AttributeError) as error:
+            raise UnsupportedError(
+                f"GPU memory cannot be reached without the CUDA driver: {error}"
+            ) from None
+        lookup.argtypes = [c_char_p, c_void_p, c_int, c_uint64]
+        self._functions = {}
+        for name, (version, parameters) in _FUNCTIONS.items():
+            address = c_void_p()
+            # An unknown name gives success and a null pointer.
+            if lookup(name.encode(), byref(address), version, _LEGACY_STREAM) or not address.value:
+                raise UnsupportedError(f"the CUDA driver is too old: it lacks {name}")
+            self._functions[name] = ctypes.CFUNCTYPE(c_int, *parameters)(address.value)
+
+        self.uuids: list[str] = []
+        """Of the visible GPUs, by ordinal."""
+        if self._functions["cuInit"](0) != _NO_DEVICE:
+            self.call("cuInit", 0)
+            count = self.get("cuDeviceGetCount", c_int)
+            self.uuids = [self._uuid(ordinal) for ordinal in range(count)]
+
+    def call(self, name: str, *arguments: object) -> None:
+        if result := self._functions[name](*arguments):
+            text = c_char_p()
+            self._functions["cuGetErrorName"](result, byref(text))
+            cause = text.value.decode() if text.value else f"CUDA error {result}"
+            kind = OutOfMemoryError if result == _OUT_OF_MEMORY else DeviceError
+            raise kind(f"{name} failed in this process with {cause}")
+
+    def get(self, name: str, kind: Any, *arguments: object) -> int:
+        """Calls a function whose first parameter receives a number."""
+        result = kind()
+        self.call(name, byref(result), *arguments)
+        return int(result.value)
+
+    def _uuid(self, ordinal: int) -> str:
+        raw = ctypes.create_string_buffer(16)
+        self.call("cuDeviceGetUuid", raw, self.get("cuDeviceGet", c_int, ordinal))
+        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+
+class Gpu:
+    """A GPU's primary context, the one that frameworks use. It is kept until the process ends."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._driver = _driver()
+        self._device = self._driver.get("cuDeviceGet", c_int, ordinal)
+        self._context = self._driver.get("cuDevicePrimaryCtxRetain", c_void_p, self._device)
+
+    def synchronize(self) -> None:
+        """Waits for this process's work on the GPU."""
+        with self._current():
+            self._driver.call("cuCtxSynchronize")
+
+    def map(self, descriptor: int, size: int, *, writable: bool) -> int:
+        """Maps an exported block, and returns its address."""
+        driver = self._driver
+        access = _ACCESS_READ_WRITE if writable else _ACCESS_READ
+        with self._current(), contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
+            memory = driver.get(
+                "cuMemImportFromShareableHandle", c_uint64, descriptor, _POSIX_FILE_DESCRIPTOR
+            )
+            always.callback(driver.call, "cuMemRelease", memory)  # The mapping keeps it alive.
+            address = driver.get("cuMemAddressReserve", c_uint64, size, 0, 0, 0)
+            undo.callback(driver.call, "cuMemAddressFree", address, size)
+            driver.call("cuMemMap", address, size, 0, memory, 0)
+            undo.callback(driver.call, "cuMemUnmap", address, size)
+            grant = (c_int * 3)(_LOCATION_DEVICE, self._device, access)  # A CUmemAccessDesc.
+            driver.call("cuMemSetAccess", address, size, grant, 1)
+            undo.pop_all()
+        return address
+
+    def unmap(self, address: int, size: int) -> None:
+        """No kernel may still use the block."""
+        with self._current():
+            self._driver.call("cuMemUnmap", address, size)
+            self._driver.call("cuMemAddressFree", address, size)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Copies between any two addresses, after the work of the legacy default stream."""
+        with self._current():
+            self._driver.call("cuMemcpyAsync", destination, source, size, None)
+            self._driver.call("cuCtxSynchronize")
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._driver.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._driver.call("cuCtxPopCurrent", byref(c_void_p()))
+
+
+_driver = functools.cache(_Driver)
+_gpus: dict[int, Gpu] = {}
+
+
+def gpu_at(ordinal: int) -> Gpu:
+    return _gpus.get(ordinal) or _gpus.setdefault(ordinal, Gpu(ordinal))
+
+
+def find_gpu(device: str, device_uuid: str) -> Gpu:
+    """This process's view of the daemon's `device`, whose ordinal may be another here."""
+    visible = _driver().uuids
+    if device_uuid not in visible:
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise UnknownDeviceError(
+            f"the memory is on {device_uuid} (the daemon's {device}), which this process cannot "
+            f"see; it sees {', '.join(visible) or 'no GPU'}"
+            + ("" if setting is None else f", with CUDA_VISIBLE_DEVICES={setting!r}")
+        )
+    return gpu_at(visible.index(device_uuid))
+
+
+def gpus_in_use() -> list[Gpu]:
+    """Those that this library has touched. Never loads the driver."""
+    return list(_gpus.values())

@@ -1,0 +1,172 @@
+"""One exception for each reason that the protocol names."""
+
+from __future__ import annotations
+
+import builtins
+
+
+class Error(Exception):
+    """The base of all that gpumemd raises. The message gives the values involved."""
+
+    reason: str = "UNKNOWN"
+    """The cause as the protocol spells it. A newer daemon may give one that has no subclass."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is malformed."""
+
+    reason = "INVALID_ARGUMENT"
+
+
+class OutOfRangeError(Error, ValueError):
+    """An offset or size leaves its buffer."""
+
+    reason = "OUT_OF_RANGE"
+
+
+class OutOfMemoryError(Error):
+    """The device, or the daemon's limit for it, is exhausted."""
+
+    reason = "OUT_OF_MEMORY"
+
+
+class PinningRefusedError(Error):
+    """The driver would not page-lock host memory."""
+
+    reason = "PINNING_REFUSED"
+
+
+class LimitExceededError(Error):
+    """One of `DaemonInfo.limits` would be passed."""
+
+    reason = "LIMIT_EXCEEDED"
+
+
+class UnknownDeviceError(Error, LookupError):
+    """The daemon has no such device, or this process cannot see it."""
+
+    reason = "UNKNOWN_DEVICE"
+
+
+class UnknownHandleError(Error, LookupError):
+    """A buffer, mapping, stream or event was released or never existed."""
+
+    reason = "UNKNOWN_HANDLE"
+
+
+class UnknownBundleError(Error, LookupError):
+    """Nothing is published under the name."""
+
+    reason = "UNKNOWN_BUNDLE"
+
+
+class OtherDaemonError(Error):
+    """An object is from another daemon, or from before a restart."""
+
+    reason = "OTHER_DAEMON"
+
+
+class OtherLeaseError(Error):
+    """An object belongs to another client; `Client.retain` makes one's own."""
+
+    reason = "OTHER_LEASE"
+
+
+class LeaseEndedError(Error):
+    """The client was closed, or was out of reach for longer than its TTL."""
+
+    reason = "LEASE_ENDED"
+
+
+class ReadOnlyError(Error):
+    """The handle lacks the right to write, or the storage was published."""
+
+    reason = "READ_ONLY"
+
+
+class BusyError(Error):
+    """An open upload or a writable mapping stands in the way."""
+
+    reason = "BUSY"
+
+
+class VersionMismatchError(Error):
+    """A bundle's version is not the expected one."""
+
+    reason = "VERSION_MISMATCH"
+
+
+class IncompleteUploadError(Error):
+    """More or less arrived than was declared."""
+
+    reason = "INCOMPLETE_UPLOAD"
+
+
+class CancelledError(Error):
+    """The call was stopped before it finished."""
+
+    reason = "CANCELLED"
+
+
+class DeviceError(Error):
+    """The device refused or failed one operation."""
+
+    reason = "DEVICE_ERROR"
+
+
+class DeviceLostError(Error):
+    """A device failed for good, and the daemon exits."""
+
+    reason = "DEVICE_LOST"
+
+
+class ShuttingDownError(Error):
+    """The daemon was asked to stop."""
+
+    reason = "SHUTTING_DOWN"
+
+
+class UnreachableError(Error, ConnectionError):
+    """No daemon answers at the address."""
+
+    reason = "UNREACHABLE"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A call outlasted the client's timeout, or a transfer stood still for that long."""
+
+    reason = "TIMEOUT"
+
+
+class ForkedError(Error):
+    """The client was made by the parent of this process."""
+
+    reason = "FORKED"
+
+
+class NotLocalError(Error):
+    """Mapping needs the daemon's Unix sockets."""
+
+    reason = "NOT_LOCAL"
+
+
+class UnsupportedError(Error):
+    """The daemon, the driver or a library cannot do this."""
+
+    reason = "UNSUPPORTED"
+
+
+class OperatingSystemError(Error):
+    """The operating system refused, here or in the daemon."""
+
+    reason = "SYSTEM_ERROR"
+
+
+_BY_REASON = {kind.reason: kind for kind in Error.__subclasses__()}
+
+
+def error_for(reason: str, message: str) -> Error:
+    """The exception for a reason that the daemon gave."""
+    error = _BY_REASON.get(reason, Error)(message)
+    error.reason = reason
+    return error

@@ -1,0 +1,108 @@
+"""Large transfers over gRPC, striped across connections."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._errors import CancelledError, Error
+from ._lease import Lease
+from ._memory import MIB, Bytes, blank_bytes
+from ._protocol import download_payload, message, payload_prefix
+from ._stripes import Progress, Stripe, move_stripes, round_up
+
+_MESSAGE_BYTES = 2 * MIB
+# A stripe is one call: the unit in which work is shared between connections, and retried.
+_SHORTEST_STRIPE = 4 * MIB
+_LONGEST_STRIPE = 128 * MIB
+_UPLOAD_DATA_FIELD = 2
+
+
+@dataclass(frozen=True)
+class Place:
+    """The daemon's end of a transfer."""
+
+    handle: str
+    offset: int
+    stream: str | None
+
+    def fields(self, offset: int, size: int) -> dict[str, object]:
+        """A part of it, as UploadHeader and DownloadRequest give one."""
+        return {
+            "handle": self.handle,
+            "offset_bytes": self.offset + offset,
+            "size_bytes": size,
+            "stream": self.stream,
+        }
+
+
+def upload(lease: Lease, place: Place, data: Bytes, progress: Progress | None) -> None:
+    def send(stripe: Stripe, stub: Any, **options: object) -> None:
+        call = stub.future(_upload_messages(place, stripe, data[stripe.span]), **options)
+        with stripe.stop.covering(call):
+            call.result()
+
+    _move(lease, "Upload", send, data.size, progress)
+
+
+def download(lease: Lease, place: Place, out: Bytes, progress: Progress | None) -> None:
+    def receive(stripe: Stripe, stub: Any, **options: object) -> None:
+        request = message("DownloadRequest", **place.fields(stripe.offset, stripe.size))
+        call = stub(request.SerializeToString(), **options)
+        target, received = out[stripe.span], 0
+        with stripe.stop.covering(call):
+            for encoded in call:
+                part = np.frombuffer(download_payload(encoded), np.uint8)
+                start, received = received, received + part.size
+                if received > stripe.size:
+                    break
+                target[start:received] = part
+                stripe.moved(received)
+        if received != stripe.size:
+            raise Error(f"the daemon sent {received} bytes in place of {stripe.size}")
+
+    _move(lease, "Download", receive, out.size, progress)
+
+
+def _upload_messages(place: Place, stripe: Stripe, data: Bytes) -> Iterator[bytes]:
+    """Encodes UploadRequests by hand: protobuf would copy the data thrice, holding the GIL."""
+    header = place.fields(stripe.offset, stripe.size)
+    fields = message("UploadRequest", header=header).SerializeToString()
+    for start in range(0, data.size, _MESSAGE_BYTES):
+        part = data[start : start + _MESSAGE_BYTES]
+        prefix = fields + payload_prefix(_UPLOAD_DATA_FIELD, part.size)
+        encoded, contents = blank_bytes(len(prefix) + part.size)
+        contents.data[: len(prefix)] = prefix
+        contents[len(prefix) :] = part
+        yield encoded
+        stripe.moved(start + part.size)
+        fields = b""
+
+
+def _move(
+    lease: Lease, method: str, send: Callable[..., None], total: int, progress: Progress | None
+) -> None:
+    def move(stripe: Stripe) -> None:
+        def attempt(stub: Any, **options: object) -> None:
+            send(stripe, stub, **options)
+
+        lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
+
+    connections = lease.options.connections
+    stripes = round_up(total, connections * _LONGEST_STRIPE) // _LONGEST_STRIPE
+    try:
+        move_stripes(
+            move,
+            total=total,
+            stripe_size=max(_SHORTEST_STRIPE, round_up(total // stripes, _MESSAGE_BYTES)),
+            workers=connections,
+            stall_timeout=lease.options.timeout,
+            progress=progress,
+        )
+    except CancelledError:
+        # The daemon cannot say why it cancels a stream, but the next call tells.
+        lease.call(message("BatchRequest"))
+        raise

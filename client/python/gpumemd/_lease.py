@@ -1,0 +1,214 @@
+"""A client's lease: calls that are safe to repeat, keeping it alive, and ending it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from . import _errors as errors
+from ._info import daemon_info
+from ._janitor import Janitor
+from ._protocol import Message, message, method_of, parse
+from ._stop import Stop
+from ._transport import Transport
+
+_T = TypeVar("_T")
+
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+Kind: TypeAlias = Literal["handle", "stream", "event"]
+
+_BRIEF_TIMEOUT = 2.0  # The most that clean-up waits for the daemon.
+_MAX_IN_FLIGHT = 256  # Bounds the size of `gpumemd-sequence`.
+_ENDED_BY = {"handle": "release", "stream": "destroy_stream", "event": "drop_event"}
+
+
+class _SequenceNumbers:
+    """Makes the values of `gpumemd-sequence`, which service.proto describes."""
+
+    def __init__(self) -> None:
+        # Reentrant, as a user's finalizer may call the client while its thread is in here.
+        self._returned = threading.Condition(threading.RLock())
+        self._last = 0
+        self._awaited: set[int] = set()
+        self.finished = 0
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[str]:
+        number = 0
+        try:
+            with self._returned:
+                self._returned.wait_for(lambda: len(self._awaited) < _MAX_IN_FLIGHT)
+                number = self._last = self._last + 1
+                self._awaited.add(number)
+                text = " ".join(map(str, sorted(self._awaited, reverse=True)))
+            yield text
+        finally:
+            with self._returned:
+                self._awaited.discard(number)
+                self.finished += 1
+                self._returned.notify()
+
+
+class Lease:
+    """Thread-safe. Owns its transport."""
+
+    def __init__(self, transport: Transport, *, ttl: float | None, label: str | None) -> None:
+        self.transport = transport
+        self.options = transport.options
+        self._sequence = _SequenceNumbers()
+        self._settled_at = 0
+        self._drops: collections.deque[tuple[Kind, str]] = collections.deque()
+        self._sending_drops = threading.RLock()
+        self._closing = threading.Event()
+        self._identity: Metadata = ()
+
+        self.info = daemon_info(self._call_once(message("GetInfoRequest"), self.options.timeout))
+        request = message(
+            "OpenLeaseRequest",
+            ttl_ms=None if ttl is None else round(ttl * 1000),
+            end_on_disconnect=transport.address.is_unix,
+            label=label or _default_label(),
+        )
+        granted = self._call_once(request, self.options.timeout)
+        self._identity = (("gpumemd-lease", granted.token),)
+        if transport.address.is_unix:
+            transport.attempt(self._attach)
+        else:
+            # Over TCP, calls prove life better than an open stream does: a vanished client's lease
+            # then ends within its TTL, not a ping timeout later.
+            renew = functools.partial(self._renew, granted.ttl_ms / 1000 / 4)
+            threading.Thread(target=renew, name="gpumemd-renewer", daemon=True).start()
+        self.janitor = Janitor()
+        atexit.register(self.close)
+
+    def call(self, request: Message, stop: Stop | None = None) -> Message:
+        """Makes a unary call. It takes effect once, however often it is retried."""
+        method, encoded = method_of(request), request.SerializeToString()
+
+        def send(stub: Any, **options: object) -> Any:
+            if stop is None:
+                return stub(encoded, **options)
+            call = stub.future(encoded, **options)
+            with stop.covering(call):
+                return call.result()
+
+        return parse(f"{method}Response", self.exchange(method, send, stop))
+
+    def exchange(self, method: str, send: Callable[..., _T], stop: Stop | None = None) -> _T:
+        """Like `call`, for any method. `send` gets the stub, and the keywords to call it with."""
+        self.transport.check_usable()
+        deadline = time.monotonic() + self.options.timeout
+        stub = self.transport.stub(method)
+        with self._numbered() as metadata:
+            return self.transport.retry(
+                lambda: send(stub, metadata=metadata, timeout=deadline - time.monotonic()),
+                stop=stop,
+            )
+
+    def transfer(self, method: str, channel: int, send: Callable[..., None], stop: Stop) -> None:
+        """Like `exchange`, for bulk data: it has no deadline, and a retry starts afresh."""
+
+        def attempt() -> None:
+            # A new number makes the daemon stop the last attempt, which may hang on a dead socket.
+            with self._numbered() as metadata:
+                send(self.transport.stub(method, channel), metadata=metadata)
+
+        self.transport.retry(attempt, channel=channel, stop=stop)
+
+    def settle(self) -> None:
+        """Waits for the lease's queued work, if it has made any call since the last time."""
+        finished = self._sequence.finished
+        if finished == self._settled_at or self._closing.is_set() or self.transport.inherited:
+            return
+        # A mapping is good without its lease, and without its daemon.
+        with contextlib.suppress(
+            errors.LeaseEndedError,
+            errors.OtherDaemonError,
+            errors.ShuttingDownError,
+            errors.UnreachableError,
+        ):
+            self.call(message("SynchronizeRequest"))
+        self._settled_at = finished + 1
+
+    def drop(self, kind: Kind, name: str) -> None:
+        """Ends a handle, stream or event soon. Safe in a finalizer."""
+        self._drops.append((kind, name))
+        self.janitor.defer(self._send_drops_if_connected)
+
+    def tidy(self) -> None:
+        """Waits until what the program has let go of has been given back."""
+        if not self.transport.inherited:
+            self.janitor.flush()
+
+    def close(self) -> None:
+        """Never fails: a daemon that is out of reach ends the lease by itself."""
+        if self.transport.inherited or self._closing.is_set():
+            return
+        self._closing.set()
+        try:
+            with contextlib.suppress(errors.Error):
+                self._call_once(message("CloseLeaseRequest"), _BRIEF_TIMEOUT)
+        finally:
+            self.transport.close()
+            atexit.unregister(self.close)
+
+    @contextlib.contextmanager
+    def _numbered(self) -> Iterator[Metadata]:
+        with self._sequence.take() as numbers:
+            yield (*self._identity, ("gpumemd-sequence", numbers))
+
+    def _call_once(self, request: Message, timeout: float) -> Message:
+        method = method_of(request)
+        send = functools.partial(
+            self.transport.stub(method),
+            request.SerializeToString(),
+            metadata=self._identity,
+            timeout=min(timeout, self.options.timeout),
+        )
+        return parse(f"{method}Response", self.transport.attempt(send))
+
+    def _attach(self) -> None:
+        """Opens KeepLease. Nobody goes on reading it: the daemon only needs to see it end."""
+        call = self.transport.stub("KeepLease")(b"", metadata=self._identity)
+        self.transport.held_calls.append(call)
+        next(call)
+
+    def _renew(self, interval: float) -> None:
+        while not self._closing.wait(0.01 if self.transport.broken else interval):
+            with contextlib.suppress(errors.LeaseEndedError):
+                if self.transport.broken:
+                    self.transport.await_connection()
+                self._send_drops()
+
+    def _send_drops_if_connected(self) -> None:
+        while self._drops and not self.transport.broken and self._send_drops():
+            pass
+
+    def _send_drops(self) -> bool:
+        """Sends one batch, which renews the lease even if empty. False if it did not arrive."""
+        with self._sending_drops:
+            count = min(len(self._drops), self.info.limits.batch_operations)
+            drops = [self._drops.popleft() for _ in range(count)]
+            operations = [{_ENDED_BY[kind]: {kind: name}} for kind, name in drops]
+            try:
+                self._call_once(message("BatchRequest", operations=operations), _BRIEF_TIMEOUT)
+            except (errors.UnreachableError, errors.TimeoutError):
+                self._drops.extend(drops)
+                return False
+            except errors.Error:
+                pass  # The lease has ended, and all that it owned with it.
+            return True
+
+
+def _default_label() -> str:
+    program = Path(sys.argv[0] if sys.argv else "").name or "python"
+    return f"{program.encode('ascii', 'replace').decode():.200}[{os.getpid()}]"

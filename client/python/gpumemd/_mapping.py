@@ -1,0 +1,194 @@
+"""The daemon's memory as other libraries take it, with no copy."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _dlpack
+from ._connection import Connection
+from ._cuda import find_gpu
+from ._errors import UnknownHandleError, UnsupportedError
+from ._layout import Dtype, Layout
+from ._lease import Lease
+from ._mapper import Region
+from ._memory import Array, array_at
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_NO_SYNCHRONIZATION = -1
+
+
+class Mapping:
+    """A buffer or tensor in this process's address space, made by their `map`.
+
+    Pass it to `torch.from_dlpack`, `cupy.from_dlpack` or `jax.numpy.from_dlpack`, or call `numpy`
+    for host memory. Each of those first waits for the work that the client has queued. The memory
+    stays until the mapping and all that was made from it have gone, even if the client is closed.
+    """
+
+    def __init__(self, lease: Lease, region: Region, device: str, layout: Layout) -> None:
+        self._lease = lease
+        self._region: Region | None = region
+        self._device = device
+        self._layout = layout
+        self._writable = region.writable
+
+    def __repr__(self) -> str:
+        access = "writable" if self.writable else "read-only"
+        state = access if self._region else "released"
+        return f"<gpumemd.Mapping {self.dtype.name}{list(self.shape)} on {self.device}, {state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def device(self) -> str:
+        """As the daemon names it. `__dlpack_device__` gives this process's ordinal."""
+        return self._device
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._layout.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._layout.strides
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def writable(self) -> bool:
+        return self._writable
+
+    @property
+    def address(self) -> int:
+        """Of the element whose indices are all zero. Valid only while the mapping lives."""
+        return self._address_in(self._live_region())
+
+    def numpy(self) -> Array:
+        """An array over the memory, which must be on a CPU device."""
+        region = self._live_region()
+        if region.gpu:
+            raise UnsupportedError(
+                f"NumPy cannot reach memory on {self.device}; use DLPack, or download"
+            )
+        self._lease.settle()
+        return array_at(
+            self._address_in(region),
+            self.shape,
+            strides=self.strides,
+            dtype=self.dtype.numpy(),
+            owner=region,
+            writable=self.writable,
+        )
+
+    def release(self) -> None:
+        """Lets go of the memory. Repeating it is harmless.
+
+        If no array or tensor is left over it, this waits for the process's kernels and unmaps it.
+        Otherwise that happens when the last of them goes.
+        """
+        self._region = None
+        self._lease.tidy()
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return convert(self.numpy(), dtype, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._live_region().gpu
+        return (_dlpack.CUDA, gpu.ordinal) if gpu else (_dlpack.CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Exports the memory, ready for use on any `stream`. With -1 it waits for nothing."""
+        region, device = self._live_region(), self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError("a mapping is exported in place; copy the result, or download")
+        if stream != _NO_SYNCHRONIZATION:
+            # No stream here can wait for one of the daemon's, so the host does.
+            self._lease.settle()
+        return _dlpack.export(
+            self._address_in(region),
+            self._layout,
+            device,
+            owner=region,
+            writable=self.writable,
+            max_version=max_version,
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        region = self._live_region()
+        if not region.gpu:
+            raise AttributeError("host memory has no __cuda_array_interface__")
+        try:
+            dtype = self.dtype.numpy()
+        except UnsupportedError as error:
+            raise AttributeError(str(error)) from None
+        self._lease.settle()
+        return {
+            "version": 3,
+            "data": (self._address_in(region), not self.writable),
+            "typestr": dtype.str,
+            "shape": self.shape,
+            "strides": tuple(step * dtype.itemsize for step in self.strides),
+            "stream": None,
+        }
+
+    def _live_region(self) -> Region:
+        if (region := self._region) is None:
+            raise UnknownHandleError("the mapping was released")
+        return region
+
+    def _address_in(self, region: Region) -> int:
+        return region.address + self._layout.offset if self.nbytes else 0
+
+
+def convert(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> Array:
+    """What `__array__` owes its caller."""
+    result = array.astype(array.dtype if dtype is None else np.dtype(dtype), copy=bool(copy))
+    if copy is False and result is not array:
+        raise ValueError(f"{array.dtype} cannot be seen as {result.dtype} without a copy")
+    return result
+
+
+def map_all(
+    connection: Connection, items: Sequence[tuple[str, str, Layout]], *, writable: bool
+) -> list[Mapping]:
+    """Maps each handle, device and layout, all by one Export."""
+    devices = {handle: device for handle, device, _ in items}
+    if not devices:
+        return []
+    regions = dict(
+        zip(devices, connection.mapper.map(list(devices), writable=writable), strict=True)
+    )
+    for handle, device in devices.items():
+        if regions[handle].size == 0 and not device.startswith("cpu"):
+            gpu = find_gpu(device, connection.find_device(device).uuid)
+            regions[handle] = dataclasses.replace(regions[handle], gpu=gpu)
+    return [
+        Mapping(connection.lease, regions[handle], device, layout)
+        for handle, device, layout in items
+    ]

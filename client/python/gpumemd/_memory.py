@@ -1,0 +1,59 @@
+"""Raw memory as NumPy arrays, whose copies run without the interpreter's lock."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+_NOWHERE = 256  # For empty arrays, as NumPy takes a null address to mean "allocate".
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+class _Window:
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner = owner
+        self.__array_interface__ = interface
+
+
+def array_at(
+    address: int,
+    shape: Sequence[int],
+    *,
+    owner: object,
+    writable: bool,
+    dtype: npt.DTypeLike = np.uint8,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    """An array over memory that `owner` keeps valid. It holds `owner`. Strides count items."""
+    item_size = np.dtype(dtype).itemsize
+    interface: dict[str, object] = {
+        "version": 3,
+        "data": (address or _NOWHERE, not writable),
+        "typestr": f"|V{item_size}",
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(step * item_size for step in strides),
+    }
+    return np.asarray(_Window(owner, interface)).view(dtype)
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def blank_bytes(size: int) -> tuple[bytes, Bytes]:
+    """A new `bytes` and an array to fill it through, as C would, before anyone else sees it."""
+    blank = _new_bytes(None, size)
+    address = address_of(np.frombuffer(blank, np.uint8))
+    return blank, array_at(address, (size,), owner=blank, writable=True)

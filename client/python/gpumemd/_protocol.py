@@ -1,0 +1,69 @@
+"""The protocol's messages.
+
+Generated modules tie a package to one range of protobuf releases, and collide with stubs that a
+program generates itself. Descriptors loaded into a private pool do neither.
+"""
+
+from __future__ import annotations
+
+import functools
+from importlib import resources
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from ._errors import InvalidArgumentError
+
+Message: TypeAlias = Any
+
+
+def _load_pool() -> Any:
+    encoded = resources.files("gpumemd").joinpath("protocol.binpb").read_bytes()
+    pool = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(encoded).file:
+        pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _load_pool()
+SERVICE = _POOL.FindServiceByName("gpumemd.v1.DaemonService")
+
+
+@functools.cache
+def _class_of(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"gpumemd.v1.{name}"))
+
+
+def message(kind: str, /, **fields: object) -> Message:
+    """Makes a message. A field given as None stays unset."""
+    try:
+        return _class_of(kind)(**fields)
+    except ValueError as error:
+        raise InvalidArgumentError(f"cannot make a {kind}: {error}") from None
+
+
+def parse(kind: str, encoded: bytes) -> Message:
+    return _class_of(kind).FromString(encoded)
+
+
+def method_of(request: Message) -> str:
+    """Every request is named for its method."""
+    return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def payload_prefix(field: int, size: int) -> bytes:
+    """What precedes `size` bytes of a `bytes` field on the wire: its tag and its length."""
+    prefix = bytearray([field << 3 | 2])
+    while size >= 0x80:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return bytes(prefix)
+
+
+def download_payload(encoded: bytes) -> memoryview:
+    """The data of a DownloadResponse, uncopied if the message holds nothing else."""
+    for start in range(2, 6):
+        if len(encoded) >= start and encoded[:start] == payload_prefix(1, len(encoded) - start):
+            return memoryview(encoded)[start:]
+    return memoryview(parse("DownloadResponse", encoded).data)

@@ -1,0 +1,81 @@
+"""The requests that are made both alone and in batches."""
+
+from __future__ import annotations
+
+from ._protocol import Message, message
+from ._stream import Stream, stream_id
+
+
+def allocate(size: int, device: str | None, pinned: bool) -> Message:
+    return message("AllocateRequest", size_bytes=size, device=device, pinned=pinned)
+
+
+def retain(handle: str, offset: int, size: int | None, read_only: bool) -> Message:
+    return message(
+        "RetainRequest", handle=handle, offset_bytes=offset, size_bytes=size, read_only=read_only
+    )
+
+
+def upload(handle: str, data: bytes, offset: int, stream: Stream | None) -> Message:
+    header = message(
+        "UploadHeader",
+        handle=handle,
+        offset_bytes=offset,
+        size_bytes=len(data),
+        stream=stream_id(stream),
+    )
+    return message("UploadRequest", header=header, data=data)
+
+
+def download(handle: str, offset: int, size: int | None, stream: Stream | None) -> Message:
+    return message(
+        "DownloadRequest",
+        handle=handle,
+        offset_bytes=offset,
+        size_bytes=size,
+        stream=stream_id(stream),
+    )
+
+
+def memset(
+    handle: str,
+    value: int,
+    *,
+    offset: int,
+    size: int | None,
+    value_bytes: int,
+    stream: Stream | None,
+    wait: bool,
+) -> Message:
+    return message(
+        "MemsetRequest",
+        handle=handle,
+        offset_bytes=offset,
+        size_bytes=size,
+        value=value,
+        value_bytes=value_bytes,
+        stream=stream_id(stream),
+        wait=wait,
+    )
+
+
+def copy(
+    destination: str,
+    source: str,
+    *,
+    offset: int,
+    source_offset: int,
+    size: int | None,
+    stream: Stream | None,
+    wait: bool,
+) -> Message:
+    return message(
+        "CopyRequest",
+        destination=destination,
+        destination_offset_bytes=offset,
+        source=source,
+        source_offset_bytes=source_offset,
+        size_bytes=size,
+        stream=stream_id(stream),
+        wait=wait,
+    )

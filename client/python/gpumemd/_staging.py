@@ -1,0 +1,207 @@
+"""Large transfers on the daemon's host: threads fill mapped, pinned slots and the daemon copies."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from . import _errors as errors
+from ._grpc_transfer import Place
+from ._host import available_cpus
+from ._lease import Lease
+from ._mapper import Mapper
+from ._memory import MIB, Bytes
+from ._protocol import Message, message
+from ._stop import Stop
+from ._stripes import Progress, Stripe, move_stripes, round_up
+
+# A call costs Python far more than it costs C++, so slots are large.
+_SLOT_BYTES = 16 * MIB
+_MAX_SLOTS = 16
+_SHORTEST_STRIPE = 4 * MIB
+_IDLE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+# What keeps a client from staging, but not from using gRPC.
+_REFUSALS = (
+    errors.NotLocalError,
+    errors.OperatingSystemError,
+    errors.OutOfMemoryError,
+    errors.PinningRefusedError,
+    errors.LimitExceededError,
+    errors.UnsupportedError,
+)
+
+
+def copy_in(place: Place, offset: int, source: str, source_offset: int, size: int) -> Message:
+    """The Copy that stands for a part of an upload."""
+    return message(
+        "CopyRequest",
+        destination=place.handle,
+        destination_offset_bytes=place.offset + offset,
+        source=source,
+        source_offset_bytes=source_offset,
+        size_bytes=size,
+        stream=place.stream,
+        wait=True,
+    )
+
+
+def copy_out(place: Place, offset: int, target: str, target_offset: int, size: int) -> Message:
+    """The Copy that stands for a part of a download."""
+    destination = Place(target, target_offset, place.stream)
+    return copy_in(destination, 0, place.handle, place.offset + offset, size)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    handle: str
+    memory: Bytes
+
+
+class Staging:
+    """A client's slots, made as transfers need them and given back when idle. Thread-safe."""
+
+    def __init__(self, lease: Lease, mapper: Mapper) -> None:
+        self._lease = lease
+        self._mapper = mapper
+        # With one CPU, a second thread still fills its slot while the first one's is on the bus.
+        self._workers = max(2, min(available_cpus(), _MAX_SLOTS))
+
+        self._changed = threading.Condition()  # Guards what follows.
+        self._free: list[_Slot] = []
+        self._count = 0  # Free, lent or being made.
+        self._last_used = 0.0
+        self._refusal = ""
+        self._refused_until = 0.0
+        self._reaper: threading.Thread | None = None
+
+    def obstacle(self) -> str | None:
+        """Why staging cannot be used now. If it can, a slot exists."""
+        with self._changed:
+            self._last_used = time.monotonic()
+            if self._count > 0:
+                return None
+            if self._refused:
+                return self._refusal
+        try:
+            with self._borrow(Stop()):
+                return None
+        except _REFUSALS as refusal:
+            return str(refusal)
+
+    def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
+        def move(stripe: Stripe) -> None:
+            with self._borrow(stripe.stop) as slot:
+                slot.memory[: stripe.size] = data[stripe.span]
+                copy = copy_in(place, stripe.offset, slot.handle, 0, stripe.size)
+                self._lease.call(copy, stripe.stop)
+
+        self._move(move, data.size, progress)
+
+    def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
+        def move(stripe: Stripe) -> None:
+            with self._borrow(stripe.stop) as slot:
+                copy = copy_out(place, stripe.offset, slot.handle, 0, stripe.size)
+                self._lease.call(copy, stripe.stop)
+                out[stripe.span] = slot.memory[: stripe.size]
+
+        self._move(move, out.size, progress)
+
+    def give_back(self) -> None:
+        """Releases the slots that are not in use."""
+        with self._changed:
+            while self._free:
+                self._discard(self._free.pop())
+
+    @property
+    def _refused(self) -> bool:
+        return time.monotonic() < self._refused_until
+
+    def _move(self, move: Callable[[Stripe], None], total: int, progress: Progress | None) -> None:
+        even_share = round_up(total // self._workers, MIB)
+        move_stripes(
+            move,
+            total=total,
+            stripe_size=min(max(even_share, _SHORTEST_STRIPE), _SLOT_BYTES),
+            workers=self._workers,
+            stall_timeout=self._lease.options.timeout,
+            progress=progress,
+        )
+
+    @contextlib.contextmanager
+    def _borrow(self, stop: Stop) -> Iterator[_Slot]:
+        slot = None
+        while slot is None:
+            slot = self._take(stop) or self._make()
+        try:
+            yield slot
+        except BaseException:
+            # The daemon may yet read or write the slot, so it is never used again.
+            self._discard(slot)
+            raise
+        with self._changed:
+            self._free.append(slot)
+            self._last_used = time.monotonic()
+            self._changed.notify()
+            if self._reaper is None:
+                self._reaper = threading.Thread(
+                    target=self._reap, name="gpumemd-staging", daemon=True
+                )
+                self._reaper.start()
+
+    def _take(self, stop: Stop) -> _Slot | None:
+        """A free slot, or None and the duty to call `_make`."""
+        with self._changed:
+            while not self._free:
+                if self._count < (1 if self._refused else self._workers):
+                    self._count += 1
+                    return None
+                stop.check()
+                self._changed.wait(_POLL_SECONDS)
+            return self._free.pop()
+
+    def _make(self) -> _Slot | None:
+        """A new slot, or None if it is refused and there are others to wait for."""
+        try:
+            return self._allocate()
+        except BaseException as error:
+            with self._changed:
+                self._count -= 1
+                if isinstance(error, _REFUSALS):
+                    self._refusal = str(error)
+                    self._refused_until = time.monotonic() + _IDLE_SECONDS
+                    if self._count > 0:
+                        return None
+            raise
+
+    def _allocate(self) -> _Slot:
+        """Not stopped with its transfer: a cancelled call could leave a slot that nobody owns."""
+        self._mapper.connect()
+        request = message("AllocateRequest", size_bytes=_SLOT_BYTES, pinned=True, staging=True)
+        handle = self._lease.call(request).buffer.handle
+        try:
+            (region,) = self._mapper.map([handle], writable=True)
+        except BaseException:
+            self._lease.drop("handle", handle)
+            raise
+        return _Slot(handle, region.as_bytes())
+
+    def _discard(self, slot: _Slot) -> None:
+        self._lease.drop("handle", slot.handle)
+        with self._changed:
+            self._count -= 1
+            self._changed.notify()
+
+    def _reap(self) -> None:
+        while True:
+            time.sleep(_IDLE_SECONDS / 4)
+            with self._changed:
+                if time.monotonic() - self._last_used >= _IDLE_SECONDS:
+                    self.give_back()
+                if self._count == 0:
+                    self._reaper = None
+                    return

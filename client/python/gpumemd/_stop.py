@@ -1,0 +1,46 @@
+"""Stopping the calls of several threads at once."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from ._errors import CancelledError
+
+
+class Stop:
+    """Once requested, cancels the gRPC calls under it and fails those that follow."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._requested = False
+        self._calls: set[grpc.RpcContext] = set()
+
+    def request(self) -> None:
+        with self._lock:
+            self._requested = True
+            calls = list(self._calls)
+        for call in calls:
+            call.cancel()
+
+    def check(self) -> None:
+        if self._requested:
+            raise CancelledError("the transfer was stopped")
+
+    @contextlib.contextmanager
+    def covering(self, call: grpc.RpcContext) -> Iterator[None]:
+        """Cancels `call` on request, and at the latest when the block is left."""
+        try:
+            with self._lock:
+                self.check()
+                self._calls.add(call)
+            yield
+        except grpc.FutureCancelledError:
+            raise CancelledError("the transfer was stopped") from None
+        finally:
+            call.cancel()
+            with self._lock:
+                self._calls.discard(call)

@@ -1,0 +1,93 @@
+"""Queues of work, and points in them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ._connection import Connection, Reference
+from ._protocol import message
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Event:
+    """A point in a stream, made by `record_event`. It is dropped when collected."""
+
+    def __init__(self, connection: Connection, name: str, *, owned: bool = True) -> None:
+        self._lease = connection.lease
+        self._reference = Reference(connection, "event", name, owned=owned)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def id(self) -> str:
+        """Another client can wait for the event with `borrow_event(id)` while this one lives."""
+        return self._reference.name
+
+    def query(self) -> bool:
+        """Whether the work before the event has finished. Raises if that work failed."""
+        return bool(self._lease.call(message("QueryEventRequest", event=self.id)).complete)
+
+    def synchronize(self) -> None:
+        """Waits for that work."""
+        self._lease.call(message("QueryEventRequest", event=self.id, wait=True))
+
+    def release(self) -> None:
+        """Drops the event now, unless it is borrowed. Streams that wait for it still do."""
+        self._reference.end(message("DropEventRequest", event=self.id))
+
+
+class Stream:
+    """An ordered queue of work on one device, made by `Client.create_stream`.
+
+    Only events order it against other streams, the default ones included. It is destroyed when
+    collected; its queued work still finishes.
+    """
+
+    def __init__(self, connection: Connection, name: str, device: str) -> None:
+        self._connection = connection
+        self._reference = Reference(connection, "stream", name)
+        self._device = device
+
+    def __repr__(self) -> str:
+        return f"<gpumemd.Stream on {self.device}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def id(self) -> str:
+        return self._reference.name
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    def record_event(self) -> Event:
+        """An event that completes when the work queued so far has."""
+        reply = self._connection.lease.call(message("RecordEventRequest", stream=self.id))
+        return Event(self._connection, reply.event)
+
+    def wait_event(self, event: Event) -> None:
+        """Makes later work wait for `event`. Does not block."""
+        self._connection.lease.call(message("WaitEventRequest", event=event.id, stream=self.id))
+
+    def synchronize(self) -> None:
+        """Waits for the work queued so far, and raises its first failure."""
+        self._connection.lease.call(message("SynchronizeRequest", stream=self.id))
+
+    def release(self) -> None:
+        """Destroys the stream now. Repeating it is harmless."""
+        self._reference.end(message("DestroyStreamRequest", stream=self.id))
+
+
+def stream_id(stream: Stream | None) -> str | None:
+    return None if stream is None else stream.id

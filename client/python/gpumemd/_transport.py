@@ -1,0 +1,225 @@
+"""The gRPC channels to one daemon: deadlines, retries, and errors in the library's terms."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+
+from . import _errors as errors
+from ._address import Address, connect_unix
+from ._protocol import SERVICE
+from ._stop import Stop
+
+_T = TypeVar("_T")
+
+_MAX_CONNECTIONS = 64
+_FOREVER = 3650 * 86400.0  # Longer waits overflow clocks.
+_RECONNECT_STEP = 0.1
+_STREAMS_IN = {"Upload", "Publish"}
+_STREAMS_OUT = {"Download", "Open", "KeepLease"}
+
+_CHANNEL_ARGUMENTS = {
+    "grpc.http2.max_frame_size": 4 << 20,
+    "grpc.http2.lookahead_bytes": 4 << 20,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.experimental.tcp_max_read_chunk_size": 4 << 20,
+    "grpc.max_receive_message_length": -1,
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,  # A connection for each channel.
+    "grpc.enable_retries": 0,  # gRPC's own would buffer uploads.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+}
+# On a Unix socket the kernel reports a daemon's death, and to drop one that is merely paused would
+# end the lease.
+_TCP_ARGUMENTS = {"grpc.keepalive_time_ms": 10_000, "grpc.keepalive_timeout_ms": 20_000}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """As documented by `connect`."""
+
+    timeout: float
+    reconnect_timeout: float = 0
+    connections: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.connections <= _MAX_CONNECTIONS:
+            raise errors.InvalidArgumentError(
+                f"connections must be from 1 to {_MAX_CONNECTIONS}, not {self.connections}"
+            )
+        if not self.timeout > 0:
+            raise errors.InvalidArgumentError(f"timeout must be positive, not {self.timeout}")
+        object.__setattr__(self, "timeout", min(self.timeout, _FOREVER))
+
+
+class Transport:
+    """Thread-safe. Channel 0 is for calls; the others are for bulk data and open on first use."""
+
+    def __init__(self, address: Address, options: Options) -> None:
+        for parents in _inherited:
+            parents.check_process()
+        self.address = address
+        self.options = options
+        self.closed = False
+        self.held_calls: list[grpc.RpcContext] = []
+        """Calls that stay open until `close`."""
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._channels: dict[int, grpc.Channel] = {}
+        self._stubs: dict[tuple[str, int], Any] = {}
+        # Shared by all calls, so that they do not each wait out the reconnect timeout.
+        self._broken_since: float | None = None
+        _transports.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy."""
+        return self._process != os.getpid()
+
+    @property
+    def broken(self) -> bool:
+        """Whether the last call failed to reach the daemon."""
+        return self._broken_since is not None
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise errors.ForkedError(
+                f"this process was forked from {self._process}, which had a client open, and gRPC "
+                "does not survive a fork; use multiprocessing's 'spawn' start method, connect in "
+                "the child, and retain the handles that it needs"
+            )
+
+    def check_usable(self) -> None:
+        self.check_process()
+        if self.closed:
+            raise errors.LeaseEndedError("the client was closed")
+
+    def channel(self, index: int) -> grpc.Channel:
+        with self._lock:
+            self.check_usable()
+            if index not in self._channels:
+                arguments = _CHANNEL_ARGUMENTS | ({} if self.address.is_unix else _TCP_ARGUMENTS)
+                self._channels[index] = grpc.insecure_channel(
+                    self.address.grpc_target, list(arguments.items())
+                )
+            return self._channels[index]
+
+    def stub(self, method: str, channel: int = 0) -> Any:
+        """What calls `method` with encoded messages."""
+        if (method, channel) not in self._stubs:
+            sends = "stream" if method in _STREAMS_IN else "unary"
+            receives = "stream" if method in _STREAMS_OUT else "unary"
+            make = getattr(self.channel(channel), f"{sends}_{receives}")
+            self._stubs[method, channel] = make(f"/{SERVICE.full_name}/{method}")
+        return self._stubs[method, channel]
+
+    def attempt(self, call: Callable[[], _T]) -> _T:
+        """Makes `call` once, and translates what gRPC raises."""
+        self.check_usable()
+        try:
+            result = call()
+        except (grpc.RpcError, ValueError) as failure:
+            self.check_usable()  # How gRPC fails once another thread has closed the channel.
+            if not isinstance(failure, grpc.RpcError):
+                raise
+            # gRPC's exception is in a cycle with its frames, which would keep the caller's
+            # buffers alive until the next collection.
+            error = self._interpret(failure.with_traceback(None))
+        else:
+            self._broken_since = None
+            return result
+        if not isinstance(error, errors.UnreachableError):
+            self._broken_since = None
+        elif self._broken_since is None:
+            self._broken_since = time.monotonic()
+        try:
+            raise error
+        finally:
+            del error
+
+    def retry(self, call: Callable[[], _T], *, channel: int = 0, stop: Stop | None = None) -> _T:
+        """Makes `call`, and again while a broken TCP connection may yet come back."""
+        while True:
+            if stop:
+                stop.check()
+            try:
+                return self.attempt(call)
+            except errors.UnreachableError:
+                now = time.monotonic()
+                waited = now - (self._broken_since or now)
+                # A Unix socket breaks only when the daemon has gone, and the lease with it.
+                if self.address.is_unix or waited >= self.options.reconnect_timeout:
+                    raise
+            time.sleep(_RECONNECT_STEP / 10)
+            self.await_connection(channel)
+
+    def await_connection(self, channel: int = 0) -> None:
+        """Waits a moment: a channel makes no progress on connecting unless a call waits for it."""
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            self.stub("GetInfo", channel)(b"", timeout=_RECONNECT_STEP, wait_for_ready=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        for call in self.held_calls:
+            call.cancel()
+        for channel in self._channels.values():
+            channel.close()
+
+    def _interpret(self, failure: Any) -> errors.Error:
+        details = failure.details() or ""
+        if reason := dict(failure.trailing_metadata() or ()).get("gpumemd-reason"):
+            return errors.error_for(reason, details)
+        daemon = f"gpumemd at {self.address.text}"
+        match failure.code():
+            case grpc.StatusCode.UNAVAILABLE:
+                return self._diagnose() or errors.UnreachableError(
+                    f"cannot reach {daemon}: {details}"
+                )
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return errors.TimeoutError(f"{daemon} did not answer within the client's timeout")
+            case grpc.StatusCode.CANCELLED:
+                return errors.CancelledError(f"the call to {daemon} was cancelled")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                return errors.LimitExceededError(details)
+            case grpc.StatusCode.UNIMPLEMENTED:
+                return errors.UnsupportedError(
+                    f"the server at {self.address.text} does not know the call: "
+                    "it is an older gpumemd, or none"
+                )
+        return errors.Error(f"{daemon} failed with {failure.code().name}: {details}")
+
+    def _diagnose(self) -> errors.Error | None:
+        """gRPC does not say what is wrong with a socket; trying it does."""
+        try:
+            if self.address.path is not None:
+                connect_unix(self.address.path, socket.SOCK_STREAM, timeout=1).close()
+        except errors.UnreachableError as error:
+            return error.with_traceback(None)
+        return None
+
+
+_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
+_inherited: list[Transport] = []
+
+
+def _abandon_inherited() -> None:
+    """A child shares its parent's sockets, so gRPC's destructors must never run there."""
+    for transport in _transports:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))  # Outlasts even finalization.
+        if not transport.closed:
+            _inherited.append(transport)
+
+
+os.register_at_fork(after_in_child=_abandon_inherited)

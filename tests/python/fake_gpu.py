@@ -1,0 +1,74 @@
+"""For programs that run against tests/fake_cuda: its controls, and a kernel that waits."""
+
+import ctypes
+import functools
+import mmap
+import os
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+
+HELD_VALUE = 0x77
+
+
+class Control:
+    """The leading fields of fake_cuda::Control."""
+
+    def __init__(self, path, *, device_count=None):
+        """With `device_count`, makes the file."""
+        if device_count is not None:
+            Path(path).write_bytes(bytes(mmap.PAGESIZE))
+        with Path(path).open("r+b") as file:
+            self._fields = memoryview(mmap.mmap(file.fileno(), 0)).cast("i")
+        if device_count is not None:
+            self._fields[0] = device_count
+            self.let_go()
+
+    def hold(self):
+        """Stops streams at any memset of HELD_VALUE."""
+        self._fields[1] = HELD_VALUE
+
+    def let_go(self):
+        self._fields[1] = -1
+
+
+def call(name, *arguments):
+    address = c_void_p()
+    lookup = ctypes.CDLL("libcuda.so.1").cuGetProcAddress
+    assert lookup(name.encode(), byref(address), VERSIONS[name], c_uint64(1)) == 0
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(address.value)(*arguments) == 0
+
+
+VERSIONS = {
+    "cuCtxGetCurrent": 4000,
+    "cuCtxPushCurrent": 4000,
+    "cuDevicePrimaryCtxRetain": 7000,
+    "cuInit": 2000,
+    "cuMemsetD8Async": 3020,
+    "cuStreamCreate": 2000,
+}
+
+
+def get(name, *arguments):
+    result = c_void_p()
+    call(name, byref(result), *arguments)
+    return result
+
+
+def use_device(ordinal):
+    call("cuInit", 0)
+    context = get("cuDevicePrimaryCtxRetain", ordinal)
+    call("cuCtxPushCurrent", context)
+    return context.value
+
+
+@functools.cache
+def control():
+    return Control(os.environ["FAKE_CUDA_CONTROL"])
+
+
+def start_held_kernel(mapping):
+    """Fills the mapping with HELD_VALUE once the control lets go."""
+    use_device(mapping.__dlpack_device__()[1])
+    control().hold()
+    stream = get("cuStreamCreate", 1)
+    call("cuMemsetD8Async", c_uint64(mapping.address), HELD_VALUE, c_size_t(mapping.nbytes), stream)

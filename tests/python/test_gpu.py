@@ -1,0 +1,178 @@
+"""PyTorch, CuPy and JAX on a real GPU."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import MIB, Program, run
+
+import gpumemd
+
+pytestmark = [
+    pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU"),
+    pytest.mark.gpumemd(backend="cuda"),
+]
+
+SLOW_KERNEL_CYCLES = 400_000_000
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+def test_pytorch_writes_cupy_sees_it_and_tcp_downloads_it(daemon, remote):
+    for package in ("torch", "cupy"):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    prelude = """
+        client = gpumemd.connect()
+        values = gpumemd.Tensor(client.retain(sys.argv[1]), np.int32, (1 << 20,))
+    """
+    writer = f"""{prelude}
+        import torch
+        tensor = torch.from_dlpack(values.map(writable=True))
+        source = torch.arange(1 << 20, dtype=torch.int32, device="cuda")
+        input()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep({SLOW_KERNEL_CYCLES})
+            tensor.copy_(source)
+        client.synchronize()
+        print("written")
+        input()
+    """
+    reader = f"""{prelude}
+        import cupy
+        array = cupy.from_dlpack(values.map())
+        print(array.get().max())
+        input()
+        print((array.get() == np.arange(1 << 20)).all())
+    """
+    buffer = remote.allocate(4 * MIB)
+    with (
+        Program(writer, buffer.handle, address=daemon.address) as pytorch,
+        Program(reader, buffer.handle, address=daemon.address) as cupy,
+    ):
+        assert cupy.read() == "0"
+        pytorch.tell()
+        assert pytorch.read() == "written"
+        assert buffer.download() == np.arange(MIB, dtype=np.int32).tobytes()
+        for program in (pytorch, cupy):
+            program.tell()
+        assert (pytorch.finish(), cupy.finish()) == ("", "True")
+
+
+def test_pytorch_and_cupy_take_the_memory_itself(client, torch, cupy):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    transposed = gpumemd.Tensor(client.upload(values), np.float32, (4, 3), strides=(1, 4))
+    writable, read_only = transposed.map(writable=True), transposed.map()
+    for take, mapping in [
+        (torch.from_dlpack, writable),
+        (torch.from_dlpack, read_only),
+        (lambda mapping: torch.as_tensor(mapping, device="cuda"), writable),
+        (cupy.from_dlpack, read_only),
+        (cupy.asarray, read_only),
+    ]:
+        taken = take(mapping)
+        assert taken.__cuda_array_interface__["data"][0] == mapping.address
+        assert taken.tolist() == values.T.tolist()
+    assert torch.from_dlpack(client.allocate(0).map()).shape == (0,)
+
+
+def test_jax_takes_the_memory_itself_and_gives_its_own(client):
+    jnp = pytest.importorskip("jax.numpy")
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    client.publish("b", {"x": jnp.asarray(values)})
+    mapping = client.open("b")["x"].map()
+    client.unpublish("b")
+    array = jnp.from_dlpack(mapping)
+    assert array.unsafe_buffer_pointer() == mapping.address
+    assert (np.asarray(array) == values).all()
+
+
+def test_tensors_of_any_kind_are_published_with_their_values(client, torch, cupy):
+    grid = torch.arange(12.0).reshape(3, 4)
+    tensors = {
+        "cpu": grid.T,
+        "cuda": grid.cuda()[:, ::2],
+        "gradient": grid.cuda().requires_grad_(),
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "bfloat16": grid.cuda().bfloat16(),
+        "float8": grid.to(torch.float8_e4m3fn),
+        "pinned": grid.pin_memory(),
+        "0-d": torch.tensor(True),
+        "empty": torch.empty(0, 2),
+    }
+    backwards = cupy.asarray(grid.numpy())[::-1, 1::2]
+    client.publish("b", {**tensors, "cupy": backwards})
+    bundle = client.open("b")
+    client.unpublish("b")
+    mappings = bundle.map()
+    for name, tensor in tensors.items():
+        mapped = torch.from_dlpack(mappings[name])
+        assert (mapped.dtype, mapped.shape) == (tensor.dtype, tensor.shape), name
+        assert mapped.tolist() == tensor.resolve_conj().tolist(), name
+    assert bundle["cupy"].numpy().tolist() == backwards.tolist()
+    assert client.upload(grid).download(out=torch.empty(3, 4)).equal(grid)
+
+
+def test_publish_waits_for_a_slow_kernel(client, remote, torch):
+    buffer = client.allocate(MIB)
+    tensor = torch.from_dlpack(buffer.map(writable=True))
+    tensor.fill_(1)  # Loads the kernel, which could itself wait.
+    torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+    tensor.fill_(5)
+    assert not torch.cuda.current_stream().query()
+    client.publish("b", {"x": buffer}, copy=True)
+    assert (remote.open("b")["x"].numpy() == 5).all()
+    client.unpublish("b")
+
+
+def test_unmapping_waits_for_a_slow_kernel(client, torch):
+    buffer = client.allocate(MIB)
+    with buffer.map(writable=True) as mapping:
+        torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+        torch.from_dlpack(mapping).fill_(5)
+    assert buffer.download() == b"\x05" * MIB
+
+
+def test_a_consumers_stream_comes_after_the_daemons_work(client, torch):
+    buffer = client.allocate(1024 * MIB)
+    mapping = buffer.map()
+    batch = gpumemd.Batch()
+    for value in range(256):
+        batch.memset(buffer, value)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        client.run(batch)
+        assert torch.from_dlpack(mapping)[-1].item() == 255
+
+
+def test_a_tensor_outlives_its_buffer_and_client(daemon, torch):
+    with gpumemd.connect(daemon.address) as client, client.upload(b"\x01\x02") as buffer:
+        tensor = torch.from_dlpack(buffer.map())
+    del client, buffer
+    assert tensor.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("visible", [True, False])
+def test_visibility_is_a_matter_of_uuids(daemon, client, visible):
+    source = """
+        client = gpumemd.connect()
+        try:
+            print(client.upload(client.upload(b"seen").map()).download().decode())
+        except gpumemd.UnknownDeviceError as error:
+            print(error)
+    """
+    uuid = client.devices()[0].uuid
+    environment = {"CUDA_VISIBLE_DEVICES": uuid if visible else ""}
+    output = run(source, address=daemon.address, environment=environment)
+    assert output == "seen" if visible else uuid in output

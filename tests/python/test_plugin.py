@@ -1,0 +1,86 @@
+"""The pytest plugin, as its users meet it."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import Program, wait_until
+
+import gpumemd
+from gpumemd.testing import Daemon
+
+USERS_TESTS = """
+import gpumemd, pytest
+
+kept = []
+
+@pytest.fixture
+def buffer(gpumemd_client):
+    return gpumemd_client.allocate(1)
+
+@pytest.mark.parametrize("run", range(4))
+def test_is_private(gpumemd_client, run):
+    gpumemd_client.publish("b", {"x": b"1"}, expected_version=gpumemd.ABSENT)
+    gpumemd_client.unpublish("b")
+
+def test_uses_a_fixture(buffer):
+    buffer.memset(1)
+
+@pytest.mark.gpumemd(memory_limit="4MiB")
+def test_has_a_limit(gpumemd_client):
+    with pytest.raises(gpumemd.OutOfMemoryError):
+        gpumemd_client.allocate(5 << 20)
+
+def test_leaks_a_buffer(gpumemd_client):
+    kept.append(gpumemd_client.allocate(123))
+
+def test_leaks_a_bundle(gpumemd_daemon):
+    gpumemd.connect(gpumemd_daemon.tcp_address).publish("forgotten", {"x": b"1"})
+
+@pytest.mark.gpumemd(allow_leaks=True)
+def test_may_leak(gpumemd_client):
+    kept.append(gpumemd_client.allocate(1))
+
+def test_fails(gpumemd_client):
+    buffer = gpumemd_client.allocate(1)
+    assert buffer.size == 2
+"""
+
+
+def test_fixtures_are_private_under_xdist_and_catch_leaks(tmp_path):
+    (tmp_path / "test_user.py").write_text(USERS_TESTS)
+    command = [sys.executable, "-m", "pytest", "-n2", "--strict-markers"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 failed, 9 passed, 2 errors" in output
+    for expected in ("leaked 123 bytes", "['forgotten']", "gpumemd's log"):
+        assert expected in output
+
+
+def test_a_daemon_that_cannot_start_says_why(tmp_path):
+    with pytest.raises(gpumemd.UnreachableError, match="GPUMEMD_BINARY"):
+        Daemon(binary=tmp_path / "missing")
+    with pytest.raises(gpumemd.UnreachableError, match="--no-such-flag"):
+        Daemon(arguments=["--no-such-flag"])
+
+
+def test_a_daemon_dies_with_its_test():
+    source = """
+        from gpumemd.testing import Daemon
+        daemon = Daemon()
+        print(daemon.address)
+        input()
+    """
+
+    def is_gone(address):
+        try:
+            return not gpumemd.check_health(address)
+        except gpumemd.UnreachableError:
+            return True
+
+    with Program(source) as program:
+        address = program.read()
+        assert not is_gone(address)
+    wait_until(lambda: is_gone(address))
+    shutil.rmtree(Path(address.removeprefix("unix:")).parent)

@@ -1,0 +1,126 @@
+"""Forks, signals and exits."""
+
+import signal
+
+import pytest
+from support import PATIENCE, Program, paused, run, wait_until
+
+
+@pytest.fixture(params=["address", "tcp_address"])
+def address(request, daemon):
+    return getattr(daemon, request.param)
+
+
+def test_a_forked_child_fails_with_advice_and_harms_nothing(address):
+    source = """
+        import gc
+        client = gpumemd.connect()
+        buffer = client.upload(b"k" * (1 << 20))
+        if (child := os.fork()) == 0:
+            for use in (buffer.download, buffer.map, client.usage, gpumemd.connect):
+                try:
+                    use()
+                except gpumemd.ForkedError as error:
+                    print("spawn" in str(error))
+            buffer.release()
+            client.close()
+            del use, buffer, client
+            gc.collect()
+            sys.exit()
+        print(os.waitpid(child, 0)[1], buffer.download() == b"k" * (1 << 20))
+    """
+    assert run(source, address=address).split() == ["True"] * 4 + ["0", "True"]
+
+
+def test_a_forked_child_does_not_keep_its_parents_mappings_charged(daemon, client):
+    source = """
+        client = gpumemd.connect()
+        mapping = client.allocate(100, device="cpu").map()
+        if os.fork() == 0:
+            print("forked")
+            sys.stdin.read()
+            os._exit(0)
+    """
+    with Program(source, address=daemon.address) as program:
+        assert program.read() == "forked"
+        assert program.process.wait(PATIENCE) == 0
+        wait_until(lambda: client.usage().used_bytes == 0)
+
+
+def test_ctrl_c_interrupts_any_call(daemon, address):
+    source = """
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        client = gpumemd.connect(timeout=1000)
+        data = bytes(32 << 20)
+        buffer = client.upload(data)
+        print("ready")
+        input()
+        for call in (
+            lambda: buffer.upload(data),
+            buffer.download,
+            client.synchronize,
+            lambda: client.publish("b", {}, expected_version=1),
+            lambda: client.open("b"),
+            gpumemd.connect,
+        ):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                call()
+            except KeyboardInterrupt:
+                print("interrupted")
+        input()
+        buffer.upload(b"after")
+        print(buffer.download(size=5).decode())
+    """
+    with Program(source, address=address) as program:
+        assert program.read() == "ready"
+        with paused(daemon):
+            program.tell()
+            assert [program.read() for _ in range(6)] == ["interrupted"] * 6
+        program.tell()
+        assert program.finish() == "after"
+
+
+@pytest.mark.gpumemd(allow_leaks=True)  # Over TCP the lease is left to its TTL.
+def test_exit_waits_neither_for_the_daemon_nor_for_transfers(daemon, address):
+    source = """
+        import contextlib, threading
+        client = gpumemd.connect(timeout=1000)
+        buffer = client.upload(bytes(32 << 20))
+        print("ready")
+        input()
+        under_way = threading.Event()
+
+        def download():
+            with contextlib.suppress(gpumemd.Error):
+                buffer.download(progress=lambda *_: under_way.set())
+
+        threading.Thread(target=download, daemon=True).start()
+        under_way.wait()
+    """
+    with Program(source, address=address) as program:
+        assert program.read() == "ready"
+        with paused(daemon):
+            program.tell()
+            assert program.process.wait(PATIENCE) == 0
+
+
+def test_exit_ends_a_tcp_lease_without_waiting_for_its_ttl(daemon, client):
+    run("buffer = gpumemd.connect(ttl=300).allocate(100)", address=daemon.tcp_address)
+    assert client.usage().leases == 1
+
+
+def test_a_killed_local_client_gives_everything_back(daemon, client):
+    source = """
+        client = gpumemd.connect(ttl=300)
+        buffer = client.upload(bytes(1 << 20), device="cpu")
+        mapping = buffer.map()
+        print("ready")
+        input()
+    """
+    with Program(source, address=daemon.address) as program:
+        assert program.read() == "ready"
+        assert client.usage().used_bytes == 1 << 20
+        program.process.send_signal(signal.SIGKILL)
+        wait_until(lambda: client.usage().reserved_bytes == 0)
