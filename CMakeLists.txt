@@ -15,7 +15,7 @@ add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(server)
 add_subdirectory(client)
-add_subdirectory(examples/round_trip)
+add_subdirectory(examples/cpp)
 include(cmake/Install.cmake)
 
 if(GPUMEMD_TESTS)

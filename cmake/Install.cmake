@@ -2,7 +2,10 @@
 
 include(CMakePackageConfigHelpers)
 
-set(libraries client common proto wire)
+set(libraries client common proto testing wire)
+if(GPUMEMD_HAS_CUDA)
+  list(APPEND libraries cuda)
+endif()
 foreach(library IN LISTS libraries)
   set_target_properties(gpumemd_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS gpumemd_${library} EXPORT gpumemd)

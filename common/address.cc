@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <filesystem>
@@ -71,17 +70,6 @@ std::string Address::ToString() const {
   return fmt::format("{}:{}", host_, port_);
 }
 
-std::string Address::ToGrpcTarget() const {
-  if (!is_unix()) return "dns:///" + ToString();
-  std::string target = "unix:";
-  for (const char c : path_) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool plain = std::isalnum(byte) != 0 || c == '/' || c == '.' || c == '-' || c == '_';
-    target += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
-  }
-  return target;
-}
-
 std::string DefaultSocketDirectory() {
   // Not XDG_RUNTIME_DIR: a daemon under cron or ssh and a client in a desktop would disagree.
   return ::geteuid() == 0 ? std::string(kSystemDirectory)
@@ -89,7 +77,7 @@ std::string DefaultSocketDirectory() {
 }
 
 bool IsOwnDirectory(const std::string& path) {
-  struct stat info {};
+  struct stat info{};
   return ::lstat(path.c_str(), &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == ::geteuid() &&
          (info.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
@@ -144,7 +132,8 @@ absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type) {
   if (error == ECONNREFUSED) {
     return Error(Reason::kUnreachable, "the socket {} is stale: its daemon has gone", path);
   }
-  return MakeError(Reason::kUnreachable, MessageOf(SystemError("cannot connect to " + path, error)));
+  return MakeError(Reason::kUnreachable,
+                   MessageOf(SystemError("cannot connect to " + path, error)));
 }
 
 }  // namespace gpumemd

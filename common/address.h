@@ -28,8 +28,6 @@ class Address {
   Address WithPort(std::uint16_t port) const;
   // The form that Parse reads.
   std::string ToString() const;
-  // The form that gRPC reads.
-  std::string ToGrpcTarget() const;
 
  private:
   Address() = default;

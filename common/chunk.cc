@@ -74,7 +74,9 @@ bool CopyField(Cursor& cursor, std::uint64_t tag, std::string& out) {
   return type == kVarint || cursor.Read(*value, append);
 }
 
-std::uint64_t PayloadTag(int field) { return (static_cast<std::uint64_t>(field) << 3) | kDelimited; }
+std::uint64_t PayloadTag(int field) {
+  return (static_cast<std::uint64_t>(field) << 3) | kDelimited;
+}
 
 }  // namespace
 

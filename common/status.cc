@@ -46,6 +46,7 @@ constexpr auto kReasons = std::to_array<ReasonEntry>({
     {Reason::kUnreachable, "UNREACHABLE", Code::kUnavailable},
     {Reason::kTimeout, "TIMEOUT", Code::kDeadlineExceeded},
     {Reason::kForked, "FORKED", Code::kFailedPrecondition},
+    {Reason::kNotLocal, "NOT_LOCAL", Code::kFailedPrecondition},
     {Reason::kUnsupported, "UNSUPPORTED", Code::kUnimplemented},
     {Reason::kSystemError, "SYSTEM_ERROR", Code::kInternal},
 });
@@ -116,8 +117,7 @@ std::string Quote(std::string_view text) {
   // Never cut inside a UTF-8 sequence: messages travel in protobuf strings.
   while (size > 0 && size < text.size() && (text[size] & 0xC0) == 0x80) --size;
   const auto escape = IsUtf8(text) ? absl::Utf8SafeCHexEscape : absl::CHexEscape;
-  return fmt::format("\"{}{}\"", escape({text.data(), size}),
-                     size < text.size() ? "..." : "");
+  return fmt::format("\"{}{}\"", escape({text.data(), size}), size < text.size() ? "..." : "");
 }
 
 }  // namespace gpumemd

@@ -1,25 +1,36 @@
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
-foreach(name batch bundle daemon memory service)
-  list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/gpumemd/v1/${name}.proto)
-  list(APPEND sources ${generated}/gpumemd/v1/${name}.pb.cc ${generated}/gpumemd/v1/${name}.pb.h)
-endforeach()
-list(APPEND sources
-     ${generated}/gpumemd/v1/service.grpc.pb.cc ${generated}/gpumemd/v1/service.grpc.pb.h)
+# A library of the C++ code for .proto files, named without their ending. The first has a service.
+function(add_proto_library target service)
+  set(sources ${generated}/${service}.grpc.pb.cc ${generated}/${service}.grpc.pb.h)
+  foreach(name ${service} ${ARGN})
+    list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/${name}.proto)
+    list(APPEND sources ${generated}/${name}.pb.cc ${generated}/${name}.pb.h)
+  endforeach()
+  add_custom_command(
+    OUTPUT ${sources}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated} ${protos}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --grpc_out ${generated}
+            --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+            ${CMAKE_CURRENT_SOURCE_DIR}/${service}.proto
+    DEPENDS ${protos}
+    COMMENT "Generating C++ for ${service}.proto")
+  # For tests and tools that work from descriptors.
+  cmake_path(GET service FILENAME stem)
+  set(protoset ${PROJECT_BINARY_DIR}/${stem}.protoset)
+  add_custom_command(
+    OUTPUT ${protoset}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --include_imports -o ${protoset} ${protos}
+    DEPENDS ${protos})
+  add_library(${target} STATIC ${sources} ${protoset})
+  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+  target_link_libraries(${target} PUBLIC protobuf::libprotobuf gRPC::grpc++)
+  target_compile_options(${target} PRIVATE -w)
+endfunction()
 
-add_custom_command(
-  OUTPUT ${sources}
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated} ${protos}
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --grpc_out ${generated}
-          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
-          ${CMAKE_CURRENT_SOURCE_DIR}/gpumemd/v1/service.proto
-  DEPENDS ${protos}
-  COMMENT "Generating the protocol's C++ code")
+add_proto_library(gpumemd_proto
+  gpumemd/v1/service gpumemd/v1/batch gpumemd/v1/bundle gpumemd/v1/daemon gpumemd/v1/memory)
+add_proto_library(gpumemd_health_proto grpc/health/v1/health)
 
-add_library(gpumemd_proto STATIC ${sources})
-target_include_directories(gpumemd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
-target_link_libraries(gpumemd_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
-target_compile_options(gpumemd_proto PRIVATE -w)
-
-install(FILES ${protos} DESTINATION ${CMAKE_INSTALL_DATADIR}/gpumemd/proto/gpumemd/v1)
+install(DIRECTORY gpumemd DESTINATION ${CMAKE_INSTALL_DATADIR}/gpumemd/proto)

@@ -17,7 +17,8 @@ add_library(gpumemd_memory STATIC
 target_link_libraries(gpumemd_memory PUBLIC gpumemd_device)
 
 add_library(gpumemd_store STATIC
-  store/bundle_table.cc store/id.cc store/lease.cc store/lease_table.cc store/sequencer.cc)
+  store/bundle_table.cc store/export.cc store/id.cc store/lease.cc store/lease_table.cc
+  store/sequencer.cc)
 target_link_libraries(gpumemd_store PUBLIC gpumemd_memory)
 
 add_library(gpumemd_transfer STATIC
@@ -26,10 +27,12 @@ add_library(gpumemd_transfer STATIC
 target_link_libraries(gpumemd_transfer PUBLIC gpumemd_store)
 
 add_library(gpumemd_rpc STATIC
-  rpc/bundle_streams.cc rpc/byte_streams.cc rpc/call.cc rpc/endpoint.cc rpc/handlers.cc
-  rpc/keep_lease.cc rpc/server.cc rpc/service.cc)
+  rpc/acceptor.cc rpc/bundle_streams.cc rpc/byte_streams.cc rpc/call.cc
+  rpc/descriptor_service.cc rpc/handlers.cc rpc/health.cc rpc/listener.cc rpc/server.cc rpc/service.cc)
 target_link_libraries(gpumemd_rpc
-  PUBLIC gpumemd_transfer PRIVATE gpumemd_wire gRPC::grpc++_reflection)
+  PUBLIC gpumemd_transfer PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection)
 
 add_executable(gpumemd main.cc options.cc)
 target_link_libraries(gpumemd PRIVATE gpumemd_rpc CLI11::CLI11)
+# Reflection needs the service's descriptor, which nothing would pull out of a static library.
+target_sources(gpumemd PRIVATE $<TARGET_OBJECTS:gpumemd_proto>)

@@ -39,7 +39,9 @@ sigset_t PrepareProcess() {
   // gRPC allocates a buffer for each read. By default glibc gives such buffers back to the kernel,
   // and every upload pays for their page faults.
   ::mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
-  ::mallopt(M_TRIM_THRESHOLD, 32 * kMiB);
+  ::mallopt(M_TRIM_THRESHOLD, 256 * kMiB);
+  // With an arena for each thread, every arena would keep its own peak of them.
+  ::mallopt(M_ARENA_MAX, 1);
   return stop_signals;
 }
 
@@ -69,10 +71,9 @@ void ExitByDeadline(int status) {
 }
 
 absl::StatusOr<int> Serve(const Options& options, const sigset_t& stop_signals) {
-  std::vector<Endpoint> endpoints;
-  for (const std::string& address : options.listen) {
-    ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Claim(address, options.insecure));
-    endpoints.push_back(std::move(endpoint));
+  std::vector<std::unique_ptr<Listener>> listeners;
+  for (const std::string& address : options.addresses) {
+    ASSIGN_OR_RETURN(listeners.emplace_back(), Listener::Open(address, options.listen));
   }
   ASSIGN_OR_RETURN(Backend backend, OpenBackend(options.backend));
   Log(Level::kInfo, "gpumemd {}, backend {}: {}", GPUMEMD_VERSION, backend.name, backend.reason);
@@ -81,10 +82,10 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& stop_signals) 
     Log(Level::kInfo, "{}: {}, {}", info.id, info.name, FormatSize(info.total_bytes));
   }
   ASSIGN_OR_RETURN(const auto engine, Engine::Create(std::move(backend), options.limits));
-  ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, endpoints, options.socket_mode));
+  ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, listeners));
 
   std::string line = "ready";
-  for (const Address& address : server->addresses()) line += " " + address.ToString();
+  for (const auto& listener : listeners) line += " " + listener->address().ToString();
   std::puts(line.c_str());
   std::ignore = std::fflush(stdout);
 

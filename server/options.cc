@@ -47,14 +47,15 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
 
   CLI::App app("Owns this host's GPU memory and serves it over gRPC.", "gpumemd");
   app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
-  app.add_option("--listen", options.listen,
+  app.add_option("--listen", options.addresses,
                  "unix:PATH or HOST:PORT; repeatable; port 0 picks a free one (default: " +
                      DefaultListenAddress() + ")")
       ->type_name("ADDR")
       ->allow_extra_args(false);
-  app.add_flag("--insecure", options.insecure, "Allow addresses that are not loopback");
+  app.add_flag("--insecure", options.listen.insecure, "Allow addresses that are not loopback");
   app.add_option_function<std::string>(
-         "--socket-mode", [&](const std::string& text) { options.socket_mode = ParseMode(text); },
+         "--socket-mode",
+         [&](const std::string& text) { options.listen.socket_mode = ParseMode(text); },
          "Permissions of Unix sockets, in octal (default: 660)")
       ->type_name("MODE");
   const std::map<std::string, BackendChoice> backends = {
@@ -82,7 +83,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  if (options.listen.empty()) options.listen = {DefaultListenAddress()};
+  if (options.addresses.empty()) options.addresses = {DefaultListenAddress()};
   return options;
 }
 

@@ -2,21 +2,19 @@
 
 #pragma once
 
-#include <sys/types.h>
-
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "server/device/backend.h"
 #include "server/memory/pools.h"
+#include "server/rpc/listener.h"
 
 namespace gpumemd::server {
 
 struct Options {
-  std::vector<std::string> listen;
-  bool insecure = false;
-  mode_t socket_mode = 0660;
+  std::vector<std::string> addresses;
+  ListenOptions listen;
   BackendOptions backend;
   MemoryLimits limits;
 };

@@ -12,6 +12,7 @@
 #include "common/host.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "gpumemd/pinned_buffer.h"
 
 namespace gpumemd::cli {
 namespace {
@@ -24,7 +25,8 @@ class Samples {
   absl::Status Time(absl::FunctionRef<absl::Status()> work) {
     const auto start = std::chrono::steady_clock::now();
     RETURN_IF_ERROR(work());
-    seconds_.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    seconds_.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     return absl::OkStatus();
   }
 
@@ -66,16 +68,22 @@ class Benchmark {
       : client_(client),
         where_{.device = arguments.device},
         runs_(arguments.runs),
+        parts_(arguments.parts),
         data_(RandomBytes(arguments.size)),
         back_(arguments.size) {}
 
   absl::Status Run() {
     ASSIGN_OR_RETURN(const Buffer buffer, client_.Allocate(data_.size(), where_));
-    json_ = {{"device", buffer.device()}, {"size_bytes", data_.size()}};
-    RETURN_IF_ERROR(Transfers(buffer));
-    RETURN_IF_ERROR(DeviceWork(buffer));
-    RETURN_IF_ERROR(SingleCalls());
-    return Batches();
+    const bool local = client_.transfer_path() == TransferPath::kSharedMemory;
+    json_ = {{"device", buffer.device()}, {"path", local ? "shared memory" : "gRPC"}};
+    rows_.push_back({"device and path", buffer.device() + ", " + json_["path"].get<std::string>()});
+    const auto wanted = [this](const char* part) { return std::ranges::count(parts_, part) > 0; };
+    if (wanted("transfers")) RETURN_IF_ERROR(Transfers("", buffer, data_, back_));
+    if (wanted("sizes")) RETURN_IF_ERROR(Sizes(buffer));
+    if (wanted("pinned") && local) RETURN_IF_ERROR(Pinned(buffer));
+    if (wanted("device")) RETURN_IF_ERROR(DeviceWork(buffer));
+    if (wanted("calls")) RETURN_IF_ERROR(SingleCalls());
+    return wanted("batches") ? Batches() : absl::OkStatus();
   }
 
   const Json& json() const { return json_; }
@@ -90,10 +98,11 @@ class Benchmark {
     return samples.Quantile(0.5);
   }
 
-  absl::Status Rate(const std::string& name, std::uint64_t size, int repeats,
+  absl::Status Rate(const std::string& name, std::uint64_t size, std::uint64_t repeats,
                     absl::FunctionRef<absl::Status()> work) {
     ASSIGN_OR_RETURN(const double seconds, Median(work));
-    json_[name + "_gb_per_s"] = static_cast<double>(size * repeats) / seconds / 1e9;
+    json_[name + "_gb_per_s"][std::to_string(size)] =
+        static_cast<double>(size * repeats) / seconds / 1e9;
     rows_.push_back({fmt::format("{} of {}", name, FormatSize(size)),
                      FormatRate(size * repeats, std::chrono::duration<double>(seconds))});
     return absl::OkStatus();
@@ -106,10 +115,35 @@ class Benchmark {
     rows_.push_back({name + " call", fmt::format("{:.0f} µs median, {:.0f} µs p99", median, p99)});
   }
 
-  absl::Status Transfers(const Buffer& buffer) {
-    RETURN_IF_ERROR(Rate("upload", data_.size(), 1, [&] { return buffer.Upload(data_); }));
-    RETURN_IF_ERROR(Rate("download", data_.size(), 1, [&] { return buffer.Download(back_); }));
-    return Verify(back_, data_, "upload and download");
+  absl::Status Transfers(const std::string& prefix, const Buffer& buffer, Bytes data,
+                         MutableBytes back) {
+    const std::uint64_t repeats = std::clamp<std::uint64_t>(64 * kMiB / data.size(), 1, 100);
+    const auto repeated = [&](const std::string& name, absl::FunctionRef<absl::Status()> transfer) {
+      return Rate(prefix + name, data.size(), repeats, [&]() -> absl::Status {
+        for (std::uint64_t i = 0; i < repeats; ++i) RETURN_IF_ERROR(transfer());
+        return absl::OkStatus();
+      });
+    };
+    RETURN_IF_ERROR(buffer.Memset(0));
+    std::memset(back.data(), 0, back.size());
+    RETURN_IF_ERROR(repeated("upload", [&] { return buffer.Upload(data); }));
+    RETURN_IF_ERROR(repeated("download", [&] { return buffer.Download(back); }));
+    return Verify(back, data, "upload and download");
+  }
+
+  absl::Status Sizes(const Buffer& buffer) {
+    for (std::uint64_t size = 4 * kKiB; size <= 64 * kMiB && size < data_.size(); size *= 4) {
+      RETURN_IF_ERROR(
+          Transfers("", buffer, std::span(data_).first(size), std::span(back_).first(size)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Pinned(const Buffer& buffer) {
+    ASSIGN_OR_RETURN(const auto data, PinnedBuffer<std::byte>::Allocate(client_, data_.size()));
+    ASSIGN_OR_RETURN(const auto back, PinnedBuffer<std::byte>::Allocate(client_, data_.size()));
+    std::ranges::copy(data_, data.begin());
+    return Transfers("pinned_", buffer, data.span(), back.span());
   }
 
   // Queues the work back to back, one call each, and then waits once.
@@ -117,6 +151,7 @@ class Benchmark {
     const std::uint64_t size = std::min(source.size(), kGiB);
     const int repeats = source.device().starts_with("cpu") ? 2 : 100;
     ASSIGN_OR_RETURN(const Buffer target, client_.Allocate(size, where_));
+    RETURN_IF_ERROR(source.Upload(std::span(data_).first(size)));
     const auto queued = [&](const std::string& name, absl::FunctionRef<absl::Status()> queue) {
       return Rate(name, size, repeats, [&]() -> absl::Status {
         for (int i = 0; i < repeats; ++i) RETURN_IF_ERROR(queue());
@@ -163,22 +198,23 @@ class Benchmark {
     std::mt19937 random(std::random_device{}());
     std::vector<std::byte> expected(results.size());
     ASSIGN_OR_RETURN(const double seconds, Median([&]() -> absl::Status {
-      operations = 0;
-      for (std::uint64_t n = 0; n < kBatches; ++n) {
-        Batch batch;
-        for (std::uint64_t round = 0; round < kRounds; ++round) {
-          const std::uint8_t value = random();
-          const Planned<Buffer> scratch = batch.Allocate(kSmallBytes, where_);
-          batch.Memset(scratch, value);
-          batch.Copy(results, scratch, {.offset = round * kSmallBytes});
-          batch.Release(scratch);
-          if (n + 1 == kBatches) std::memset(&expected[round * kSmallBytes], value, kSmallBytes);
-        }
-        RETURN_IF_ERROR(client_.Run(batch).status());
-        operations += batch.size();
-      }
-      return client_.Synchronize();
-    }));
+                       operations = 0;
+                       for (std::uint64_t n = 0; n < kBatches; ++n) {
+                         Batch batch;
+                         for (std::uint64_t round = 0; round < kRounds; ++round) {
+                           const std::uint8_t value = random();
+                           const Planned<Buffer> scratch = batch.Allocate(kSmallBytes, where_);
+                           batch.Memset(scratch, value);
+                           batch.Copy(results, scratch, {.offset = round * kSmallBytes});
+                           batch.Release(scratch);
+                           if (n + 1 == kBatches)
+                             std::memset(&expected[round * kSmallBytes], value, kSmallBytes);
+                         }
+                         RETURN_IF_ERROR(client_.Run(batch).status());
+                         operations += batch.size();
+                       }
+                       return client_.Synchronize();
+                     }));
     const double rate = static_cast<double>(operations) / seconds;
     json_["batched_operations_per_s"] = rate;
     rows_.push_back({"batched operations", fmt::format("{:.0f} a second", rate)});
@@ -189,6 +225,7 @@ class Benchmark {
   const Client& client_;
   const AllocateOptions where_;
   const int runs_;
+  const std::vector<std::string> parts_;
   const std::vector<std::byte> data_;
   std::vector<std::byte> back_;
   Json json_;

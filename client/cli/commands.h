@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "gpumemd/client.h"
 
@@ -38,6 +39,7 @@ struct BenchArguments {
   std::uint64_t size;
   std::string device;
   int runs = 5;
+  std::vector<std::string> parts = {"transfers", "sizes", "pinned", "device", "calls", "batches"};
 };
 absl::Status Bench(const Context& context, const BenchArguments& arguments);
 

@@ -42,7 +42,7 @@ absl::StatusOr<UniqueFd> Spool(int input, const std::string& name) {
 
 // Null if the file is empty, or not one that can be mapped from its start.
 std::shared_ptr<void> MapWhole(int file, std::size_t& size) {
-  struct stat info {};
+  struct stat info{};
   size = ::fstat(file, &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : 0;
   void* data = size == 0 ? MAP_FAILED : ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
   if (data == MAP_FAILED) return nullptr;
@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string
 }
 
 absl::Status OutputFile::Open() {
-  struct stat existing {};
+  struct stat existing{};
   const bool exists = ::stat(path_.c_str(), &existing) == 0;
   if (is_standard_output() || (exists && !S_ISREG(existing.st_mode))) {
     file_ = UniqueFd(is_standard_output() ? ::dup(STDOUT_FILENO) : ::open(path_.c_str(), O_WRONLY));

@@ -112,7 +112,8 @@ class CommandLine {
     const auto read = [this](const std::string& text) {
       std::uint64_t version = kAbsent;
       if (text != "absent" && !absl::SimpleAtoi(text, &version)) {
-        throw CLI::ValidationError("--if-version", Quote(text) + " is neither a version nor absent");
+        throw CLI::ValidationError("--if-version",
+                                   Quote(text) + " is neither a version nor absent");
       }
       put_.expected_version = version;
     };
@@ -123,8 +124,9 @@ class CommandLine {
   void AddInspecting() {
     Add("devices", "List the daemon's devices", Devices);
     Add("status", "Show the daemon and its memory use", Status);
-    Add("ls", "List bundles", [this](const Context& context) { return List(context, put_.name); })
-        .add_option("PREFIX", put_.name, "Only names that start with this");
+    Add("ls", "List bundles", [this](const Context& context) {
+      return List(context, put_.name);
+    }).add_option("PREFIX", put_.name, "Only names that start with this");
     AddName(Add("show", "Show a bundle and its tensors",
                 [this](const Context& context) { return Show(context, put_.name); }));
     app_.add_subcommand("health", "Succeed if the daemon is serving")->callback([this] {
@@ -161,6 +163,10 @@ class CommandLine {
                           });
     bench.add_option("--size", size_, "How much to transfer (default: 1GiB)");
     bench.add_option("--device", bench_.device, "The device to use (default: the first)");
+    bench
+        .add_option("--only", bench_.parts, "The parts to run, separated by commas (default: all)")
+        ->delimiter(',')
+        ->check(CLI::IsMember(bench_.parts));
     bench.add_option("--runs", bench_.runs, "Runs to take the median of (default: 5)")
         ->check(CLI::Range(1, 1000));
   }

@@ -34,7 +34,9 @@ class ProgressBar {
   ~ProgressBar();
 
   void Show(std::uint64_t done, std::uint64_t total);
-  std::chrono::duration<double> elapsed() const { return std::chrono::steady_clock::now() - start_; }
+  std::chrono::duration<double> elapsed() const {
+    return std::chrono::steady_clock::now() - start_;
+  }
 
  private:
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

@@ -54,9 +54,10 @@ absl::Status Put(const Context& context, const PutArguments& arguments) {
                                           {.expected_version = arguments.expected_version}));
   const std::string rate = FormatRate(buffer.size(), bar->elapsed());
   bar.reset();
-  context.json ? PrintJson(ToJson(info))
-               : PrintLine(fmt::format("published {} as version {}: {} on {} at {}", Quote(info.name),
-                                       info.version, FormatSize(buffer.size()), buffer.device(), rate));
+  context.json
+      ? PrintJson(ToJson(info))
+      : PrintLine(fmt::format("published {} as version {}: {} on {} at {}", Quote(info.name),
+                              info.version, FormatSize(buffer.size()), buffer.device(), rate));
   return absl::OkStatus();
 }
 

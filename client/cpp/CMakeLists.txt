@@ -1,7 +1,22 @@
 add_library(gpumemd_client STATIC
-  batch.cc buffer.cc bundle.cc client.cc connection.cc grpc_transfer.cc reference.cc requests.cc
-  sequence_numbers.cc stream.cc stripes.cc transport.cc typed_buffer.cc)
+  batch.cc buffer.cc bundle.cc client.cc connection.cc grpc_transfer.cc private_socket.cc
+  reference.cc requests.cc sequence_numbers.cc stream.cc stripes.cc transport.cc
+  typed_buffer.cc
+  local/descriptor_client.cc local/mapper.cc local/staging.cc local/transfer.cc)
 add_library(gpumemd::client ALIAS gpumemd_client)
 target_include_directories(gpumemd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(gpumemd_client PUBLIC gpumemd_common PRIVATE gpumemd_wire)
+if(GPUMEMD_HAS_CUDA)
+  target_sources(gpumemd_client PRIVATE local/gpu.cc)
+  target_link_libraries(gpumemd_client PRIVATE gpumemd_cuda)
+else()
+  target_sources(gpumemd_client PRIVATE local/gpu_not_built.cc)
+endif()
+
+add_library(gpumemd_testing STATIC testing/test_daemon.cc)
+add_library(gpumemd::testing ALIAS gpumemd_testing)
+target_link_libraries(gpumemd_testing PUBLIC gpumemd_client)
+target_compile_definitions(gpumemd_testing INTERFACE
+  $<BUILD_INTERFACE:GPUMEMD_DAEMON_PATH="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/gpumemd">
+  $<INSTALL_INTERFACE:GPUMEMD_DAEMON_PATH="$<INSTALL_PREFIX>/${CMAKE_INSTALL_BINDIR}/gpumemd">)

@@ -1,6 +1,7 @@
 #include "gpumemd/batch.h"
 
 #include <algorithm>
+#include <map>
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
@@ -24,7 +25,7 @@ struct Batch::Plan {
   // By the index of the operation.
   absl::flat_hash_map<std::size_t, MutableBytes> downloads;
   // By the index of the release: what it releases.
-  absl::flat_hash_map<std::size_t, std::variant<Buffer, std::size_t>> releases;
+  std::vector<std::pair<std::size_t, std::variant<Buffer, std::size_t>>> releases;
 };
 
 struct BatchResult::Contents {
@@ -45,11 +46,12 @@ struct BatchResult::Contents {
   std::shared_ptr<internal::Connection> connection;
   absl::Status status;
   std::size_t completed = 0;
-  absl::flat_hash_map<std::size_t, std::variant<Buffer, Event>> made;
+  std::map<std::size_t, std::variant<Buffer, Event>> made;
 };
 
 Batch::Batch() : plan_(std::make_unique<Plan>()) {}
-Batch::Batch(Batch&& other) noexcept : plan_(std::exchange(other.plan_, std::make_unique<Plan>())) {}
+Batch::Batch(Batch&& other) noexcept
+    : plan_(std::exchange(other.plan_, std::make_unique<Plan>())) {}
 Batch& Batch::operator=(Batch&& other) noexcept {
   std::swap(plan_, other.plan_);
   return *this;
@@ -62,7 +64,7 @@ template <typename T>
 std::string Batch::Name(Operand<T> operand) {
   if (operand.object_ == nullptr) return fmt::format("${}", operand.index_);
   plan_->kept.emplace_back(*operand.object_);
-  return Access::ReferenceOf(*operand.object_).id();
+  return Access::ReferenceOf(*operand.object_)->id();
 }
 
 void Batch::Keep(const Stream* stream) {
@@ -82,9 +84,9 @@ Planned<Buffer> Batch::View(Operand<Buffer> buffer, const ViewOptions& options) 
 void Batch::Release(Operand<Buffer> buffer) {
   *plan_->Add().mutable_release() = internal::ReleaseRequest(Name(buffer));
   if (buffer.object_ == nullptr) {
-    plan_->releases.emplace(plan_->last(), buffer.index_);
+    plan_->releases.emplace_back(plan_->last(), buffer.index_);
   } else {
-    plan_->releases.emplace(plan_->last(), *buffer.object_);
+    plan_->releases.emplace_back(plan_->last(), *buffer.object_);
   }
 }
 
@@ -160,7 +162,7 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   for (const auto& [index, what] : plan.releases) {
     if (index >= result->completed) continue;
     if (const Buffer* buffer = std::get_if<Buffer>(&what)) {
-      Access::ReferenceOf(*buffer).Disown();
+      Access::ReferenceOf(*buffer)->Disown();
     } else {
       released.insert(std::get<std::size_t>(what));
     }

@@ -7,8 +7,8 @@
 
 namespace gpumemd::internal {
 
-// Transfers up to this size travel inside one unary call.
-inline constexpr std::uint64_t kInlineBytes = 256 * kKiB;
+// Transfers up to this size travel inside one unary call, which fits a Unix socket's buffer.
+inline constexpr std::uint64_t kInlineBytes = 128 * kKiB;
 
 // Runs a batch that stands for one call of the library: its error does not count operations.
 BatchResult RunAsOneCall(const std::shared_ptr<Connection>& connection, const Batch& batch);

@@ -2,6 +2,7 @@
 
 #include "client/cpp/batch_runner.h"
 #include "client/cpp/grpc_transfer.h"
+#include "client/cpp/local/transfer.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
 #include "common/device_name.h"
@@ -11,6 +12,7 @@
 namespace gpumemd {
 
 using internal::Access;
+using internal::kInlineBytes;
 
 namespace {
 
@@ -39,26 +41,28 @@ absl::Status Buffer::Upload(Bytes data, const TransferOptions& options) const {
   RETURN_IF_ERROR(Range::Within(size(), options.offset, data.size(), "upload"));
   const auto& connection = reference_->connection();
   RETURN_IF_ERROR(connection->CheckUsable());
-  if (data.size() > internal::kInlineBytes) {
-    return Completed(UploadOverGrpc(*connection, handle(), data, options), data.size(),
-                     options.progress);
-  }
-  Batch batch;
-  batch.Upload(*this, data, options);
-  return Completed(RunAsOneCall(connection, batch).status(), data.size(), options.progress);
+  const absl::Status status = [&] {
+    if (auto local = UploadLocally(*connection, *this, data, options)) return *local;
+    if (data.size() > kInlineBytes) return UploadOverGrpc(*connection, handle(), data, options);
+    Batch batch;
+    batch.Upload(*this, data, options);
+    return RunAsOneCall(connection, batch).status();
+  }();
+  return Completed(status, data.size(), options.progress);
 }
 
 absl::Status Buffer::Download(MutableBytes out, const TransferOptions& options) const {
   RETURN_IF_ERROR(Range::Within(size(), options.offset, out.size(), "download"));
   const auto& connection = reference_->connection();
   RETURN_IF_ERROR(connection->CheckUsable());
-  if (out.size() > internal::kInlineBytes) {
-    return Completed(DownloadOverGrpc(*connection, handle(), out, options), out.size(),
-                     options.progress);
-  }
-  Batch batch;
-  batch.Download(*this, out, options);
-  return Completed(RunAsOneCall(connection, batch).status(), out.size(), options.progress);
+  const absl::Status status = [&] {
+    if (auto local = DownloadLocally(*connection, *this, out, options)) return *local;
+    if (out.size() > kInlineBytes) return DownloadOverGrpc(*connection, handle(), out, options);
+    Batch batch;
+    batch.Download(*this, out, options);
+    return RunAsOneCall(connection, batch).status();
+  }();
+  return Completed(status, out.size(), options.progress);
 }
 
 absl::StatusOr<std::vector<std::byte>> Buffer::Download(const TransferOptions& options) const {
@@ -92,6 +96,12 @@ absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
   ASSIGN_OR_RETURN(const Buffer copy, client.Allocate(size(), {.device = devices[index].id}));
   RETURN_IF_ERROR(copy.CopyFrom(*this));
   return copy;
+}
+
+absl::StatusOr<Mapping> Buffer::Map(const MapOptions& options) const {
+  ASSIGN_OR_RETURN(const auto mappings,
+                   Access::Make<Client>(reference_->connection()).Map({this, 1}, options));
+  return mappings.front();
 }
 
 absl::Status Buffer::Release() const {

@@ -81,6 +81,7 @@ absl::StatusOr<BundleInfo> Client::Publish(std::string_view name, const Tensors&
     RETURN_IF_ERROR(ExpectUtf8("a metadata key", key));
     RETURN_IF_ERROR(ExpectUtf8("a metadata value", value));
   }
+  RETURN_IF_ERROR(connection_->mapper().FinishKernels());
   const std::vector<v1::PublishRequest> messages = Manifest(name, tensors, options);
   v1::PublishResponse response;
   RETURN_IF_ERROR(connection_->CallStreaming([&](Attempt& attempt) {
@@ -118,7 +119,8 @@ absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
   for (const v1::Tensor& tensor : whole.tensors()) {
     auto layout = wire::FromProto(tensor.layout());
     if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
-    contents->tensors.emplace(tensor.name(), Tensor{buffers.at(tensor.handle()), *std::move(layout)});
+    contents->tensors.emplace(tensor.name(),
+                              Tensor{buffers.at(tensor.handle()), *std::move(layout)});
   }
   return Access::Make<Bundle>(contents);
 }

@@ -1,6 +1,7 @@
 #include "gpumemd/client.h"
 
 #include "client/cpp/batch_runner.h"
+#include "client/cpp/local/transfer.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
 #include "common/wire/messages.h"
@@ -21,6 +22,11 @@ absl::StatusOr<bool> Client::CheckHealth(std::string_view address, const ClientO
 std::string Client::address() const { return connection_->address().ToString(); }
 
 const DaemonInfo& Client::info() const { return connection_->info(); }
+
+TransferPath Client::transfer_path() const {
+  const bool local = connection_->CheckUsable().ok() && CanTransferLocally(*connection_);
+  return local ? TransferPath::kSharedMemory : TransferPath::kGrpc;
+}
 
 absl::StatusOr<std::vector<DeviceInfo>> Client::ListDevices() const {
   ASSIGN_OR_RETURN(const auto response,
@@ -65,6 +71,19 @@ absl::StatusOr<Buffer> Client::Retain(std::string_view handle, const ViewOptions
   return AdoptBuffer(connection_, response.buffer());
 }
 
+absl::StatusOr<std::vector<Mapping>> Client::Map(std::span<const Buffer> buffers,
+                                                 const MapOptions& options) const {
+  std::vector<std::string> handles;
+  for (const Buffer& buffer : buffers) handles.push_back(buffer.handle());
+  ASSIGN_OR_RETURN(auto mappings, connection_->mapper().Map(handles, options.writable));
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].pinned() && options.writable) {
+      connection_->mapper().AddPinned(mappings[i], internal::Access::ReferenceOf(buffers[i]));
+    }
+  }
+  return mappings;
+}
+
 absl::StatusOr<Stream> Client::CreateStream(std::string_view device) const {
   v1::CreateStreamRequest request;
   request.set_device(std::string(device));
@@ -76,8 +95,8 @@ absl::StatusOr<Stream> Client::CreateStream(std::string_view device) const {
 }
 
 absl::StatusOr<Event> Client::RecordEvent() const {
-  ASSIGN_OR_RETURN(const auto response,
-                   connection_->Call<v1::RecordEventResponse>(internal::RecordEventRequest(nullptr)));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::RecordEventResponse>(
+                                            internal::RecordEventRequest(nullptr)));
   return AdoptEvent(connection_, response.event());
 }
 
@@ -91,6 +110,7 @@ Event Client::BorrowEvent(std::string_view id) const {
 }
 
 absl::Status Client::Synchronize() const {
+  RETURN_IF_ERROR(connection_->mapper().FinishKernels());
   return connection_->Call<v1::SynchronizeResponse>(internal::SynchronizeRequest(nullptr)).status();
 }
 

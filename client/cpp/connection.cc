@@ -7,9 +7,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <condition_variable>
 
 #include "client/cpp/transport.h"
+#include "common/sleep.h"
 #include "common/wire/messages.h"
 #include "common/wire/transport.h"
 
@@ -95,12 +95,14 @@ absl::Status Connection::OpenLease() {
   // Over TCP, calls prove life better than an open stream does: a vanished client's lease then ends
   // within its TTL, not a ping timeout later.
   const std::chrono::milliseconds interval(lease.ttl_ms() / 4);
-  renewer_ = std::jthread([this, interval](const std::stop_token& stop) { RenewUntil(stop, interval); });
+  renewer_ =
+      std::jthread([this, interval](const std::stop_token& stop) { RenewUntil(stop, interval); });
   return absl::OkStatus();
 }
 
 absl::Status Connection::Attach() {
-  std::unique_ptr<Attachment> attachment(new Attachment{{transport_->channel(0)}});
+  ASSIGN_OR_RETURN(const auto channel, transport_->Channel(0));
+  std::unique_ptr<Attachment> attachment(new Attachment{{channel}});
   Identify(attachment->attempt, nullptr);
   attachment->reader = attachment->attempt.Reader<v1::KeepLeaseResponse>(
       "/gpumemd.v1.DaemonService/KeepLease", v1::KeepLeaseRequest());
@@ -113,13 +115,11 @@ absl::Status Connection::Attach() {
 
 void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
   constexpr std::chrono::milliseconds kReconnectStep(100);
-  std::mutex mutex;
-  std::condition_variable_any never;
-  std::unique_lock lock(mutex);
-  while (!never.wait_for(lock, stop, transport_->broken() ? kReconnectStep : interval,
-                         [&stop] { return stop.stop_requested(); })) {
+  while (SleepUnlessStopped(transport_->broken() ? kReconnectStep : interval, stop)) {
     // An idle channel makes no progress on connecting unless somebody waits for it.
-    transport_->channel(0).WaitForConnected(Transport::Clock::now() + kReconnectStep);
+    if (const auto channel = transport_->Channel(0); channel.ok()) {
+      (*channel)->WaitForConnected(Transport::Clock::now() + kReconnectStep);
+    }
     SendDrops();
   }
 }
@@ -163,6 +163,8 @@ absl::Status Connection::Transfer(int connection, absl::FunctionRef<grpc::Status
     return body(attempt);
   });
 }
+
+void Connection::SeverTransfers() { transport_->SeverBulkChannels(); }
 
 absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
                                      google::protobuf::Message& response) {
@@ -217,6 +219,7 @@ void Connection::SendDrops() {
 absl::Status Connection::Close() {
   if (process_ != ::getpid() || closed_.exchange(true) || token_.empty()) return absl::OkStatus();
   renewer_ = {};
+  staging_.Close();
   v1::CloseLeaseResponse response;
   return CallBriefly(v1::CloseLeaseRequest(), response);
 }

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/local/mapper.h"
+#include "client/cpp/local/staging.h"
 #include "client/cpp/sequence_numbers.h"
 #include "common/address.h"
 #include "common/status.h"
@@ -38,6 +40,8 @@ class Connection {
   const Address& address() const;
   const ClientOptions& options() const { return options_; }
   const DaemonInfo& info() const { return info_; }
+  Mapper& mapper() { return mapper_; }
+  Staging& staging() { return staging_; }
   // An error if the connection is closed, or belongs to the parent of this process.
   absl::Status CheckUsable() const;
 
@@ -54,6 +58,8 @@ class Connection {
   // A call for bulk data, without a deadline, on one of the options' connections. It may take
   // effect again when it is retried, but never after a later call.
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
+  // Ends such calls even if the daemon is paused.
+  void SeverTransfers();
 
   // Sends a release for a destructor: never fails and never waits long. What cannot be sent now
   // goes with the next.
@@ -85,6 +91,8 @@ class Connection {
   std::string token_;
   SequenceNumbers sequence_;
   std::atomic<bool> closed_ = false;
+  Mapper mapper_{*this};
+  Staging staging_{*this};
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<v1::Operation> drops_;

@@ -3,7 +3,9 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
+#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/requests.h"
@@ -15,17 +17,30 @@
 namespace gpumemd::internal {
 namespace {
 
-constexpr std::uint64_t kMessageBytes = 1 * kMiB;
-// A stripe is one call: the unit in which work is shared between connections, and retried.
-constexpr std::uint64_t kLongestStripe = 128 * kMiB;
+constexpr std::uint64_t kMessageBytes = 2 * kMiB;
+// A stripe is one call: the unit in which work is shared between connections, and retried. It is
+// short because gRPC widens its window until a slower receiver would buffer all of a long one.
+constexpr std::uint64_t kLongestStripe = 16 * kMiB;
+constexpr std::uint64_t kShortestStripe = 1 * kMiB;
+
+// gRPC allocates a buffer for each read, and by default glibc gives such buffers back to the
+// kernel, so that a download spends much of its time on page faults. glibc stops doing that for
+// sizes up to the largest block that it has seen freed, unless the program has chosen its own
+// settings.
+void TeachMallocToKeepBuffers() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    void* volatile block = std::malloc(30 * kMiB);
+    std::free(block);
+  });
+}
 
 absl::Status MoveStripes(Connection& connection, std::uint64_t size, const Progress& progress,
                          absl::FunctionRef<grpc::Status(Attempt&, const Stripe&)> move) {
   const ClientOptions& options = connection.options();
-  const std::uint64_t round = options.connections * kLongestStripe;
-  const std::uint64_t stripes = RoundUp(size, round) / kLongestStripe;
-  const StripePlan plan{size, RoundUp((size / stripes) + 1, kMessageBytes), options.connections,
-                        options.timeout};
+  const std::uint64_t share = RoundUp((size / options.connections) + 1, kShortestStripe);
+  const StripePlan plan{size, std::min(share, kLongestStripe), options.connections, options.timeout,
+                        [&connection] { connection.SeverTransfers(); }};
   absl::Status status = RunStripes(plan, progress, [&](const Stripe& stripe) {
     return connection.Transfer(stripe.worker, [&](Attempt& attempt) {
       const std::stop_callback cancel(stripe.stop, [&attempt] { attempt.context.TryCancel(); });
@@ -46,8 +61,9 @@ grpc::Status SendStripe(Attempt& attempt, const Stripe& stripe, const v1::Upload
       attempt.Writer<grpc::ByteBuffer>("/gpumemd.v1.DaemonService/Upload", response);
   for (std::uint64_t sent = 0; sent < data.size();) {
     const Bytes part = data.subspan(sent, std::min(kMessageBytes, data.size() - sent));
-    const grpc::ByteBuffer message = wire::FrameChunk(
-        sent == 0 ? header.SerializeAsString() : "", v1::UploadRequest::kDataFieldNumber, part, loan);
+    const grpc::ByteBuffer message =
+        wire::FrameChunk(sent == 0 ? header.SerializeAsString() : "",
+                         v1::UploadRequest::kDataFieldNumber, part, loan);
     sent += part.size();
     grpc::WriteOptions options;
     if (sent == data.size()) options.set_last_message();
@@ -85,35 +101,31 @@ grpc::Status ReceiveStripe(Attempt& attempt, const Stripe& stripe,
 
 absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, Bytes data,
                             const TransferOptions& options) {
-  // gRPC reads the caller's memory in place, and may go on after a failed call has returned. A
-  // stuck TCP connection times out and lets go; a paused daemon's Unix socket never would, so
-  // there the bytes are copied.
+  // gRPC reads the caller's memory in place, and may go on after a failed call has returned.
   const auto returned = std::make_shared<std::promise<void>>();
   std::shared_ptr<const void> loan(data.data(), [returned](const void*) { returned->set_value(); });
-  if (connection.address().is_unix()) loan = nullptr;
   const absl::Cleanup await_return = [&] {
     loan = nullptr;
     returned->get_future().wait();
   };
 
-  return MoveStripes(connection, data.size(), options.progress,
-                     [&](Attempt& attempt, const Stripe& stripe) {
-                       const v1::UploadRequest header = UploadRequest(
-                           handle, options.offset + stripe.offset, stripe.size, options.stream);
-                       return SendStripe(attempt, stripe, header,
-                                         data.subspan(stripe.offset, stripe.size), loan);
-                     });
+  return MoveStripes(
+      connection, data.size(), options.progress, [&](Attempt& attempt, const Stripe& stripe) {
+        const v1::UploadRequest header =
+            UploadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
+        return SendStripe(attempt, stripe, header, data.subspan(stripe.offset, stripe.size), loan);
+      });
 }
 
 absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle, MutableBytes out,
                               const TransferOptions& options) {
-  return MoveStripes(connection, out.size(), options.progress,
-                     [&](Attempt& attempt, const Stripe& stripe) {
-                       const v1::DownloadRequest request = DownloadRequest(
-                           handle, options.offset + stripe.offset, stripe.size, options.stream);
-                       return ReceiveStripe(attempt, stripe, request,
-                                            out.subspan(stripe.offset, stripe.size));
-                     });
+  TeachMallocToKeepBuffers();
+  return MoveStripes(
+      connection, out.size(), options.progress, [&](Attempt& attempt, const Stripe& stripe) {
+        const v1::DownloadRequest request =
+            DownloadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
+        return ReceiveStripe(attempt, stripe, request, out.subspan(stripe.offset, stripe.size));
+      });
 }
 
 }  // namespace gpumemd::internal

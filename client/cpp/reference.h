@@ -26,6 +26,7 @@ class Reference {
   const std::string& id() const { return info_.handle; }
   const BufferInfo& info() const { return info_; }
 
+  bool owned() const { return kind_ != Kind::kBorrowed; }
   // Says that the daemon has let go of it already.
   void Disown() { kind_ = Kind::kBorrowed; }
 
@@ -41,13 +42,14 @@ struct Access {
     return T(std::forward<Args>(args)...);
   }
   template <typename T>
-  static Reference& ReferenceOf(const T& object) {
-    return *object.reference_;
+  static const std::shared_ptr<Reference>& ReferenceOf(const T& object) {
+    return object.reference_;
   }
   template <typename T>
   static auto NewContents() {
     return std::make_shared<typename T::Contents>();
   }
+  static const auto& OwnerOf(const Mapping& mapping) { return mapping.owner_; }
   static const auto& PlanOf(const auto& batch) { return *batch.plan_; }
 };
 

@@ -22,7 +22,8 @@ v1::DownloadRequest DownloadRequest(std::string handle, std::uint64_t offset, st
                                     const Stream* stream);
 v1::MemsetRequest MemsetRequest(std::string handle, std::uint32_t value,
                                 const MemsetOptions& options);
-v1::CopyRequest CopyRequest(std::string destination, std::string source, const CopyOptions& options);
+v1::CopyRequest CopyRequest(std::string destination, std::string source,
+                            const CopyOptions& options);
 v1::SynchronizeRequest SynchronizeRequest(const Stream* stream);
 v1::RecordEventRequest RecordEventRequest(const Stream* stream);
 v1::WaitEventRequest WaitEventRequest(std::string event, const Stream* stream);

@@ -66,6 +66,7 @@ class Run {
           plan_.stall_timeout) {
         Fail(Error(Reason::kTimeout, "the transfer stood still for {} ms, at {} of {} bytes",
                    plan_.stall_timeout.count(), done_.load(), plan_.total_bytes));
+        if (plan_.on_stall) plan_.on_stall();
       }
       lock.lock();
     }

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <stop_token>
 
 #include "absl/functional/function_ref.h"
@@ -24,7 +25,9 @@ struct StripePlan {
   std::uint64_t total_bytes;
   std::uint64_t stripe_bytes;
   int workers;
-  std::chrono::milliseconds stall_timeout;
+  std::chrono::milliseconds stall_timeout = std::chrono::milliseconds::max();
+  // Called after a stall has stopped the stripes.
+  std::function<void()> on_stall = {};
 };
 
 // Has up to `plan.workers` threads take stripes in turn, while the calling thread reports progress

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/message_lite.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/create_channel_posix.h>
 #include <grpcpp/impl/client_unary_call.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/security/credentials.h>
@@ -18,7 +19,7 @@ namespace gpumemd::internal {
 grpc::Status Attempt::Unary(const std::string& path, const google::protobuf::MessageLite& request,
                             google::protobuf::MessageLite& response) {
   const grpc::internal::RpcMethod method(path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC);
-  return grpc::internal::BlockingUnaryCall(&channel, method, &context, request, &response);
+  return grpc::internal::BlockingUnaryCall(channel.get(), method, &context, request, &response);
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view address,
@@ -29,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view ad
                  kMaxConnections, options.connections);
   }
   if (options.timeout.count() <= 0 || options.ttl.count() < 0) {
-    return Error(Reason::kInvalidArgument, "the timeout must be positive, and the TTL not negative");
+    return Error(Reason::kInvalidArgument,
+                 "the timeout must be positive, and the TTL not negative");
   }
   ASSIGN_OR_RETURN(Address parsed,
                    Address::Parse(address.empty() ? DefaultConnectAddress() : address));
@@ -37,32 +39,67 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view ad
 }
 
 Transport::Transport(Address address, const ClientOptions& options)
-    : address_(std::move(address)), reconnect_timeout_(options.reconnect_timeout) {
+    : address_(std::move(address)),
+      reconnect_timeout_(options.reconnect_timeout),
+      links_(1 + options.connections) {}
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> Transport::Channel(int index) {
+  const std::lock_guard lock(mutex_);
+  Link& link = links_.at(index);
+  if (link.channel) return link.channel;
+
   grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : wire::TransportArguments(!address_.is_unix())) {
-    arguments.SetInt(name, value);
+  for (const auto& [name, value] : wire::TransportArguments()) arguments.SetInt(name, value);
+  if (address_.is_unix()) {
+    // No pings: the kernel reports a daemon's death, and dropping a paused one would end the lease.
+    ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(address_.path(), SOCK_STREAM));
+    link.socket = std::make_unique<PrivateSocket>(std::move(socket));
+    const int lent = link.socket->Lend();
+    if (lent < 0) return SystemError("cannot connect to " + address_.path());
+    return link.channel = grpc::CreateCustomInsecureChannelFromFd("localhost", lent, arguments);
   }
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // A connection for each channel.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);             // gRPC's own would buffer uploads.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  for (int i = 0; i <= options.connections; ++i) {
-    channels_.push_back(grpc::CreateCustomChannel(address_.ToGrpcTarget(),
-                                                  grpc::InsecureChannelCredentials(), arguments));
+  return link.channel = grpc::CreateCustomChannel("dns:///" + address_.ToString(),
+                                                  grpc::InsecureChannelCredentials(), arguments);
+}
+
+void Transport::SeverBulkChannels() {
+  const std::lock_guard lock(mutex_);
+  for (Link& link : std::span(links_).subspan(1)) {
+    if (!link.socket) continue;
+    ::shutdown(link.socket->get(), SHUT_RDWR);
+    link = {};
   }
+}
+
+void Transport::Forget(int index, const std::shared_ptr<grpc::Channel>& failed) {
+  const std::lock_guard lock(mutex_);
+  if (links_.at(index).channel == failed) links_.at(index) = {};
 }
 
 absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body) {
   // Also keeps a timeout of "forever" from overflowing the clock.
   static constexpr std::chrono::milliseconds kForever = std::chrono::days(3650);
   const auto deadline = Clock::now() + std::min(route.timeout.value_or(kForever), kForever);
-  while (true) {
-    Attempt attempt{channel(route.channel)};
+  for (int tries = 1;; ++tries) {
+    ASSIGN_OR_RETURN(const auto channel, Channel(route.channel));
+    Attempt attempt{channel};
     if (route.timeout) attempt.context.set_deadline(deadline);
     absl::Status status = Interpret(body(attempt), attempt.context);
     if (status.ok() || ReasonOf(status) != Reason::kUnreachable) {
       broken_since_ = Clock::time_point();
+      return status;
+    }
+    if (address_.is_unix()) {
+      // The daemon has gone, and the lease with it. One more try tells what is there now.
+      Forget(route.channel, channel);
+      if (route.retry && tries == 1) continue;
       return status;
     }
     Clock::time_point since;
@@ -70,10 +107,9 @@ absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(A
       since = now;
     }
     const auto give_up = std::min(deadline, since + std::min(reconnect_timeout_, kForever));
-    // A Unix socket breaks only when the daemon has gone, and the lease with it.
-    if (!route.retry || address_.is_unix() || Clock::now() >= give_up) return status;
+    if (!route.retry || Clock::now() >= give_up) return status;
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    attempt.channel.WaitForConnected(give_up);
+    channel->WaitForConnected(give_up);
   }
 }
 
@@ -89,8 +125,6 @@ absl::Status Transport::Interpret(const grpc::Status& status,
   const std::string daemon = "gpumemd at " + address_.ToString();
   switch (status.error_code()) {
     case grpc::StatusCode::UNAVAILABLE:
-      // gRPC does not say what is wrong with a socket; trying it does.
-      if (address_.is_unix()) RETURN_IF_ERROR(ConnectUnix(address_.path(), SOCK_STREAM));
       return Error(Reason::kUnreachable, "cannot reach {}: {}", daemon, status.error_message());
     case grpc::StatusCode::DEADLINE_EXCEEDED:
       return Error(Reason::kTimeout, "{} did not answer within the client's timeout", daemon);
@@ -99,8 +133,10 @@ absl::Status Transport::Interpret(const grpc::Status& status,
     case grpc::StatusCode::RESOURCE_EXHAUSTED:
       return MakeError(Reason::kLimitExceeded, status.error_message());
     case grpc::StatusCode::UNIMPLEMENTED:
-      return Error(Reason::kUnsupported, "the server at {} does not know the call: it is an older "
-                   "gpumemd, or none", address_.ToString());
+      return Error(Reason::kUnsupported,
+                   "the server at {} does not know the call: it is an older "
+                   "gpumemd, or none",
+                   address_.ToString());
     default:
       return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }

@@ -8,11 +8,13 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/private_socket.h"
 #include "common/address.h"
 #include "gpumemd/client.h"
 
@@ -34,17 +36,17 @@ struct Attempt {
     using Factory = grpc::internal::ClientWriterFactory<Request>;
     const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::CLIENT_STREAMING);
     return std::unique_ptr<grpc::ClientWriter<Request>>(
-        Factory::Create(&channel, method, &context, &response));
+        Factory::Create(channel.get(), method, &context, &response));
   }
   template <typename Response, typename Request>
   std::unique_ptr<grpc::ClientReader<Response>> Reader(const char* path, const Request& request) {
     using Factory = grpc::internal::ClientReaderFactory<Response>;
     const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::SERVER_STREAMING);
     return std::unique_ptr<grpc::ClientReader<Response>>(
-        Factory::Create(&channel, method, &context, request));
+        Factory::Create(channel.get(), method, &context, request));
   }
 
-  grpc::Channel& channel;
+  std::shared_ptr<grpc::Channel> channel;
   grpc::ClientContext context;
 };
 
@@ -68,7 +70,11 @@ class Transport {
                                                            const ClientOptions& options);
 
   const Address& address() const { return address_; }
-  grpc::Channel& channel(int index) const { return *channels_.at(index); }
+  // Makes the channel if need be.
+  absl::StatusOr<std::shared_ptr<grpc::Channel>> Channel(int index);
+  // Ends the connections for bulk data. A write that a paused daemon does not take cannot be
+  // cancelled, and unlike TCP a Unix socket never times out.
+  void SeverBulkChannels();
   // Whether the last call failed to reach the daemon.
   bool broken() const { return broken_since_.load() != Clock::time_point(); }
 
@@ -78,13 +84,23 @@ class Transport {
   absl::Status Interpret(const grpc::Status& status, const grpc::ClientContext& context) const;
 
  private:
+  struct Link {
+    std::shared_ptr<grpc::Channel> channel;
+    std::unique_ptr<PrivateSocket> socket;  // Null for TCP, where gRPC connects and reconnects.
+  };
+
   Transport(Address address, const ClientOptions& options);
+
+  // Makes the next call on a Unix channel connect afresh.
+  void Forget(int index, const std::shared_ptr<grpc::Channel>& failed);
 
   const Address address_;
   const std::chrono::milliseconds reconnect_timeout_;
-  std::vector<std::shared_ptr<grpc::Channel>> channels_;
   // Shared by all calls, so that they do not each wait out the reconnect timeout.
   std::atomic<Clock::time_point> broken_since_;
+
+  std::mutex mutex_;  // Guards links_.
+  std::vector<Link> links_;
 };
 
 }  // namespace gpumemd::internal

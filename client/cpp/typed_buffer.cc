@@ -19,7 +19,8 @@ absl::Status ExpectLength(std::string_view action, std::uint64_t expected, std::
 absl::Status ExpectWholeElements(std::uint64_t bytes, std::size_t width) {
   if (bytes % width == 0) return absl::OkStatus();
   return Error(Reason::kInvalidArgument,
-               "a buffer of {} bytes does not hold a whole number of {}-byte elements", bytes, width);
+               "a buffer of {} bytes does not hold a whole number of {}-byte elements", bytes,
+               width);
 }
 
 }  // namespace gpumemd::internal

@@ -74,7 +74,8 @@ absl::Status Driver::Check(CUresult result, std::string_view action) const {
   if (std::ranges::find(kStickyErrors, result) != kStickyErrors.end()) reason = Reason::kDeviceLost;
   const char* name = nullptr;
   const char* text = nullptr;
-  if (GetErrorName(result, &name) != CUDA_SUCCESS || GetErrorString(result, &text) != CUDA_SUCCESS) {
+  if (GetErrorName(result, &name) != CUDA_SUCCESS ||
+      GetErrorString(result, &text) != CUDA_SUCCESS) {
     return Error(reason, "{} failed with CUDA error {}", action, static_cast<int>(result));
   }
   return Error(reason, "{} failed with {} ({})", action, name, text);

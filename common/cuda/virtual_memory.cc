@@ -44,6 +44,25 @@ absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Create(const Dri
   return absl::WrapUnique(new PhysicalMemory(driver, handle));
 }
 
+absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Import(const Driver& driver,
+                                                                       int descriptor) {
+  CUmemGenericAllocationHandle handle = 0;
+  RETURN_IF_ERROR(driver.Check(
+      driver.MemImportFromShareableHandle(&handle, std::bit_cast<void*>(std::intptr_t{descriptor}),
+                                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+      "importing GPU memory"));
+  return absl::WrapUnique(new PhysicalMemory(driver, handle));
+}
+
+absl::StatusOr<UniqueFd> PhysicalMemory::Export() const {
+  int descriptor = -1;
+  RETURN_IF_ERROR(
+      driver_.Check(driver_.MemExportToShareableHandle(&descriptor, handle_,
+                                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+                    "exporting GPU memory"));
+  return UniqueFd(descriptor);
+}
+
 PhysicalMemory::~PhysicalMemory() { driver_.MemRelease(handle_); }
 
 absl::StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(const Driver& driver,

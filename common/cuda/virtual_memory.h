@@ -21,11 +21,16 @@ class PhysicalMemory {
   static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Create(const Driver& driver,
                                                                 CUdevice device, std::size_t size,
                                                                 bool exportable);
+  // From a descriptor that Export made, in any process. The descriptor may be closed afterwards.
+  static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Import(const Driver& driver,
+                                                                int descriptor);
   PhysicalMemory(const PhysicalMemory&) = delete;
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
   ~PhysicalMemory();
 
   CUmemGenericAllocationHandle handle() const { return handle_; }
+  // Not for memory that was imported.
+  absl::StatusOr<UniqueFd> Export() const;
 
  private:
   PhysicalMemory(const Driver& driver, CUmemGenericAllocationHandle handle)

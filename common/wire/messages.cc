@@ -5,11 +5,9 @@
 
 #define WRITE_FIELD(field) message.set_##field(plain.field);
 #define READ_FIELD(field) plain.field = message.field();
-#define DEFINE_COPIES(Plain, Message, FIELDS)                                 \
-  void Write(const Plain& plain, v1::Message& message){FIELDS(WRITE_FIELD)}   \
-  void Read(const v1::Message& message, gpumemd::Plain& plain) {              \
-    FIELDS(READ_FIELD)                                                        \
-  }
+#define DEFINE_COPIES(Plain, Message, FIELDS)                                  \
+  void Write(const Plain& plain, v1::Message& message) { FIELDS(WRITE_FIELD) } \
+  void Read(const v1::Message& message, gpumemd::Plain& plain) { FIELDS(READ_FIELD) }
 
 namespace gpumemd::wire {
 namespace {

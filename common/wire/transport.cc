@@ -8,22 +8,16 @@
 
 namespace gpumemd::wire {
 
-std::vector<std::pair<std::string, int>> TransportArguments(bool tcp) {
-  std::vector<std::pair<std::string, int>> arguments = {
-      // Large frames and a fixed window: probing for the window sets both too low for bulk data,
-      // and a fixed one bounds what a stream can have buffered.
+std::vector<std::pair<std::string, int>> TransportArguments() {
+  // Probing for the window stays on: without it, gRPC 1.51 keeps a connection's window at 64 KiB
+  // whatever the streams' is, and each message waits for a round trip.
+  return {
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
-      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
       // No client is ever dropped for its pings.
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
   };
-  if (tcp) {
-    arguments.emplace_back(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
-    arguments.emplace_back(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
-  }
-  return arguments;
 }
 
 grpc::ByteBuffer FrameChunk(const std::string& other_fields, int field, Bytes payload,

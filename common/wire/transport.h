@@ -19,9 +19,8 @@ inline constexpr const char* kLeaseKey = "gpumemd-lease";
 inline constexpr const char* kSequenceKey = "gpumemd-sequence";
 inline constexpr const char* kReasonKey = "gpumemd-reason";
 
-// The channel arguments of both ends. Only TCP peers are pinged: on a Unix socket the kernel
-// reports a peer's death, and a peer that is merely paused must not be dropped.
-std::vector<std::pair<std::string, int>> TransportArguments(bool tcp);
+// The channel arguments of both ends.
+std::vector<std::pair<std::string, int>> TransportArguments();
 
 // A message of `other_fields`, already encoded, and `payload` as field number `field`. gRPC reads
 // the payload in place, possibly after the write has returned; it holds `owner` until it is done.

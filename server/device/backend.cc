@@ -19,7 +19,8 @@ absl::StatusOr<std::vector<int>> SelectOrdinals(const std::vector<DeviceInfo>& p
   for (const std::string& entry : wanted) {
     const std::string name(absl::StripAsciiWhitespace(entry));
     const bool is_number = std::ranges::all_of(name, absl::ascii_isdigit);
-    ASSIGN_OR_RETURN(const std::size_t index, FindDevice(present, is_number ? "cuda:" + name : name));
+    ASSIGN_OR_RETURN(const std::size_t index,
+                     FindDevice(present, is_number ? "cuda:" + name : name));
     if (std::ranges::find(ordinals, index) != ordinals.end()) {
       return Error(Reason::kInvalidArgument, "{} is selected twice", present[index].id);
     }

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/size.h"
+#include "common/unique_fd.h"
 #include "gpumemd/info.h"
 
 namespace gpumemd::server {
@@ -24,6 +25,8 @@ class Block {
   virtual std::byte* data() const = 0;
   virtual std::uint64_t size() const = 0;
   virtual bool on_host() const = 0;
+  // A descriptor by which another process can map the block. A GPU's always allows writing.
+  virtual absl::StatusOr<UniqueFd> Export(bool writable) const = 0;
 };
 
 // A point in a stream. Thread-safe.

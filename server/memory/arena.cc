@@ -13,9 +13,10 @@ constexpr std::uint64_t kSmallBytes = kBlockBytes / 2;
 // Queues the zeroing of `size` bytes from the start of `allocation`.
 absl::StatusOr<Fence> Zero(Device& device, const std::shared_ptr<Allocation>& allocation,
                            std::uint64_t size, Timeline& timeline) {
-  return timeline.Submit(device, {.issue = [allocation, size](Stream& stream) {
-                                    return stream.Memset(allocation->data(), size, 0, 1);
-                                  },
+  return timeline.Submit(device, {.issue =
+                                      [allocation, size](Stream& stream) {
+                                        return stream.Memset(allocation->data(), size, 0, 1);
+                                      },
                                   .slow = IsSlow(device, size),
                                   .needs = {allocation->zeroed()}});
 }
@@ -100,12 +101,21 @@ void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
     AddGap({size, &slab, offset});
     return;
   }
-  pool_->Return(std::move(slab.block), tenant_);
+  pool_->Return(std::move(slab.block), tenant_, slab.exported);
   slabs_.erase(&slab);
 }
 
+void Arena::MarkExported(Slab& slab) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(slab.exported, true)) return;
+  for (const auto& [offset, size] : std::exchange(slab.gaps, {}))
+    gaps_.erase({size, &slab, offset});
+  pool_->Count(tenant_, &MemoryUsage::exported_bytes,
+               static_cast<std::int64_t>(slab.block->size()));
+}
+
 void Arena::AddGap(Gap gap) {
-  if (gap.size == 0) return;
+  if (gap.size == 0 || gap.slab->exported) return;
   gaps_.insert(gap);
   gap.slab->gaps.emplace(gap.offset, gap.size);
 }

@@ -39,6 +39,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     std::unique_ptr<Block> block;
     Fence zeroed;
     std::uint64_t allocations = 0;
+    bool exported = false;                        // If so, it has no gaps.
     std::uint64_t never_used_from = 0;            // Bytes from here on are still zero.
     std::map<std::uint64_t, std::uint64_t> gaps;  // Sizes by offset.
   };
@@ -56,6 +57,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
                                                                  Timeline& timeline,
                                                                  Interrupt interrupt);
   void Free(Slab& slab, std::uint64_t offset, std::uint64_t size);
+  void MarkExported(Slab& slab);
   // These are called with mutex_ held.
   void AddGap(Gap gap);
   void RemoveGap(Gap gap);
@@ -84,6 +86,8 @@ class Allocation {
   // Every use must come after this.
   const Fence& zeroed() const { return zeroed_; }
 
+  // Says that another process can reach the block, so that nothing new is ever placed in it.
+  void MarkExported() { arena_->MarkExported(slab_); }
   // Says that only queued work holds it now.
   void AnnounceFree() { free_id_ = arena_->pool().BeginFree(); }
 

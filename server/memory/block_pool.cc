@@ -50,11 +50,12 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size) {
   return Taken{std::move(block), device_->is_cpu()};
 }
 
-void BlockPool::Return(std::unique_ptr<Block> block, const std::string& tenant) {
+void BlockPool::Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported) {
   const std::uint64_t size = block->size();
   const std::lock_guard lock(mutex_);
   Charge(tenant, -static_cast<std::int64_t>(size));
-  if (size > kCacheBytes) {
+  if (exported) tenants_[tenant].exported_bytes -= size;
+  if (exported || size > kCacheBytes) {
     doomed_bytes_ += size;
     doomed_.push_back(std::move(block));
     reaper_needed_.notify_one();
@@ -87,7 +88,7 @@ absl::Status BlockPool::Reclaim(Interrupt interrupt) {
                    [this, doomed = doomed_bytes_] { return reaped_bytes_ >= doomed; });
 }
 
-void BlockPool::Count(const std::string& tenant, std::uint64_t MemoryUsage::*figure,
+void BlockPool::Count(const std::string& tenant, std::uint64_t MemoryUsage::* figure,
                       std::int64_t delta) {
   const std::lock_guard lock(mutex_);
   tenants_[tenant].*figure += delta;
@@ -110,8 +111,8 @@ absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
   free = std::min(free, (limit_ - reserved_bytes_) / kBlockBytes * kBlockBytes);
   return Error(Reason::kOutOfMemory,
                "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({})",
-               device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested), free,
-               FormatSize(free), limit_, FormatSize(limit_));
+               device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested),
+               free, FormatSize(free), limit_, FormatSize(limit_));
 }
 
 void BlockPool::Charge(const std::string& tenant, std::int64_t delta) {

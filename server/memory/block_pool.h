@@ -42,7 +42,8 @@ class BlockPool {
 
   // A block of at least `size` bytes, charged to `tenant`.
   absl::StatusOr<Taken> Take(std::uint64_t size, const std::string& tenant, Interrupt interrupt);
-  void Return(std::unique_ptr<Block> block, const std::string& tenant);
+  // A block that was `exported` is never used again: a client may still reach it.
+  void Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported);
 
   // Memory that nobody refers to any more, but that queued work still uses, is announced here, so
   // that an allocation can wait for it. The result identifies it to EndFree.
@@ -52,7 +53,7 @@ class BlockPool {
   absl::Status Reclaim(Interrupt interrupt);
 
   // Adds `delta` to one figure of a tenant's account.
-  void Count(const std::string& tenant, std::uint64_t MemoryUsage::*figure, std::int64_t delta);
+  void Count(const std::string& tenant, std::uint64_t MemoryUsage::* figure, std::int64_t delta);
   Report report() const;
   // What could still be allocated if there were no limit.
   absl::StatusOr<std::uint64_t> FreeBytes() const;

@@ -17,7 +17,7 @@ namespace gpumemd::server {
 // while waiting for a client, and at most half of the slots are lent out for longer.
 class StagingPool : public std::enable_shared_from_this<StagingPool> {
  public:
-  static constexpr std::uint64_t kSlotBytes = 1 * kMiB;
+  static constexpr std::uint64_t kSlotBytes = 2 * kMiB;
   static constexpr std::uint64_t kPoolBytes = 128 * kMiB;
 
   // Goes back to the pool when destroyed.

@@ -61,8 +61,9 @@ absl::StatusOr<Storage::Writer> Storage::OpenWriter() {
 absl::StatusOr<std::vector<Fence>> Storage::Seal() {
   const std::lock_guard lock(mutex_);
   if (writers_ > 0) {
-    return Error(Reason::kBusy,
-                 "its storage has an open upload or a writable mapping; end that, or publish a copy");
+    return Error(
+        Reason::kBusy,
+        "its storage has an open upload or a writable mapping; end that, or publish a copy");
   }
   ++seals_;
   std::vector<Fence> writes = writes_;

@@ -28,7 +28,8 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
   bool first = true;
   do {
     if (message.has_header() != std::exchange(first, false)) {
-      return Error(Reason::kInvalidArgument, "a manifest's first message, and no other, has a header");
+      return Error(Reason::kInvalidArgument,
+                   "a manifest's first message, and no other, has a header");
     }
     for (const v1::Tensor& tensor : message.tensors()) {
       auto layout = wire::FromProto(tensor.layout());
@@ -46,10 +47,11 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
 
 absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
                           v1::PublishResponse& response) {
-  ASSIGN_OR_RETURN(const BundleInfo info, call.Once<BundleInfo>([&]() -> absl::StatusOr<BundleInfo> {
-    ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
-    return Publish(call.caller(), std::move(publication));
-  }));
+  ASSIGN_OR_RETURN(const BundleInfo info,
+                   call.Once<BundleInfo>([&]() -> absl::StatusOr<BundleInfo> {
+                     ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
+                     return Publish(call.caller(), std::move(publication));
+                   }));
   *response.mutable_bundle() = wire::ToProto(info);
   return absl::OkStatus();
 }

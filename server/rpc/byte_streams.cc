@@ -55,7 +55,8 @@ absl::Status ServeDownload(Call& call, RawStream& stream) {
   grpc::ByteBuffer buffer;
   grpc::Slice bytes;
   v1::DownloadRequest request;
-  if (!call.Exchange([&] { return stream.Read(&buffer); }) || !buffer.DumpToSingleSlice(&bytes).ok() ||
+  if (!call.Exchange([&] { return stream.Read(&buffer); }) ||
+      !buffer.DumpToSingleSlice(&bytes).ok() ||
       !request.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) {
     return Error(Reason::kInvalidArgument, "the message is not a DownloadRequest");
   }

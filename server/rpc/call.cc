@@ -1,5 +1,6 @@
 #include "server/rpc/call.h"
 
+#include "common/sleep.h"
 #include "common/wire/transport.h"
 
 namespace gpumemd::server {
@@ -41,13 +42,22 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
   return lease;
 }
 
+void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop,
+                       absl::FunctionRef<bool()> go_on) {
+  // A blocked read would learn of the client's end at once, but would take turns at polling.
+  while (go_on() && !context.IsCancelled() &&
+         SleepUnlessStopped(std::chrono::milliseconds(100), stop)) {
+  }
+}
+
 absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, grpc::ServerContext& context,
                                                   std::string_view method) {
   ASSIGN_OR_RETURN(auto lease, LeaseOf(engine, context));
   std::unique_ptr<Call> call(new Call(engine, context, std::move(lease)));
   if (const auto text = FindMetadata(context, wire::kSequenceKey)) {
     ASSIGN_OR_RETURN(const Sequence sequence, Sequence::Parse(*text));
-    ASSIGN_OR_RETURN(call->turn_, call->lease_->sequencer().Begin(sequence, method, call->interrupt_));
+    ASSIGN_OR_RETURN(call->turn_,
+                     call->lease_->sequencer().Begin(sequence, method, call->interrupt_));
   }
   return call;
 }

@@ -5,6 +5,7 @@
 #include <any>
 #include <functional>
 #include <memory>
+#include <stop_token>
 #include <string_view>
 
 #include "common/status.h"
@@ -22,6 +23,10 @@ grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& stat
 absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
                                                const grpc::ServerContextBase& context);
 bool NamesLease(const grpc::ServerContextBase& context);
+
+// Returns when the client has gone, `stop` is requested, or `go_on` is false.
+void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop,
+                       absl::FunctionRef<bool()> go_on);
 
 // One RPC of a lease: what interrupts it, and whether it has run before. Not thread-safe.
 class Call {

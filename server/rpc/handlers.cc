@@ -95,6 +95,26 @@ absl::Status Handlers::Handle(const v1::SynchronizeRequest& request, v1::Synchro
   return caller_.Synchronize(stream);
 }
 
+absl::Status Handlers::Handle(const v1::ExportRequest& request, v1::ExportResponse& response) {
+  ASSIGN_OR_RETURN(
+      const IssuedTicket issued,
+      caller_.Export({request.handles().begin(), request.handles().end()}, request.writable()));
+  response.set_ticket(issued.id);
+  for (const Storage* storage : issued.ticket->blocks()) {
+    v1::ExportedBlock& block = *response.add_blocks();
+    block.set_device(storage->device().info().id);
+    block.set_device_uuid(storage->device().info().uuid);
+    block.set_size_bytes(storage->allocation()->block().size());
+  }
+  for (const Export::Range& range : issued.ticket->ranges()) {
+    v1::ExportedRange& entry = *response.add_ranges();
+    entry.set_block(range.block);
+    entry.set_offset_bytes(range.offset);
+    entry.set_size_bytes(range.size);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Handlers::Handle(const v1::CreateStreamRequest& request,
                               v1::CreateStreamResponse& response) {
   ASSIGN_OR_RETURN(CreatedStream stream, caller_.CreateStream(request.device()));

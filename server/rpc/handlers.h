@@ -1,5 +1,5 @@
-// The operations that are both calls of their own and parts of a Batch. Each handler parses its
-// request, calls one method of the core, and fills the response.
+// The operations on memory and streams, as calls of their own or as parts of a Batch. Each handler
+// parses its request, calls one method of the core, and fills the response.
 
 #pragma once
 
@@ -36,6 +36,7 @@ class Handlers {
   absl::Status Handle(const v1::Name##Request& request, v1::Name##Response& response);
   GPUMEMD_UNARY_OPERATIONS(GPUMEMD_DECLARE)
   GPUMEMD_DECLARE(Batch, batch)
+  GPUMEMD_DECLARE(Export, export)
 
   absl::StatusOr<Upload> BeginUpload(const v1::UploadHeader& header);
   absl::StatusOr<Download> BeginDownload(const v1::DownloadRequest& request);

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 #include <vector>
 
-#include "server/rpc/endpoint.h"
+#include "server/rpc/listener.h"
 #include "server/transfer/engine.h"
 
 namespace gpumemd::server {
@@ -13,26 +11,21 @@ namespace gpumemd::server {
 // Serves an engine, with gRPC's standard health and reflection services beside it.
 class Server {
  public:
-  // The engine and the endpoints must outlive the server. Unix sockets get `socket_mode`.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Engine& engine,
-                                                       const std::vector<Endpoint>& endpoints,
-                                                       mode_t socket_mode);
+  // The engine and the listeners must outlive the server.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(
+      Engine& engine, const std::vector<std::unique_ptr<Listener>>& listeners);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Closes the engine, and returns when no call is in progress.
   ~Server();
 
-  // In the order of the endpoints, with the ports that were bound.
-  const std::vector<Address>& addresses() const { return addresses_; }
-
  private:
-  class Listener;
+  struct Parts;
 
-  explicit Server(Engine& engine);
+  Server(Engine& engine, std::unique_ptr<Parts> parts);
 
   Engine& engine_;
-  std::vector<std::unique_ptr<Listener>> listeners_;
-  std::vector<Address> addresses_;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace gpumemd::server

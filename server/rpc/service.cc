@@ -12,8 +12,7 @@ namespace {
 
 using grpc::ServerContext;
 
-class Service final
-    : public v1::DaemonService::WithCallbackMethod_KeepLease<v1::DaemonService::Service> {
+class Service final : public v1::DaemonService::Service {
  public:
   explicit Service(Engine& engine) : engine_(engine) {
     ServeRaw("Upload", ServeUpload);
@@ -50,17 +49,25 @@ class Service final
     return LeaseOptional(*context, *response, [&]() -> absl::Status {
       const std::chrono::milliseconds ttl(
           std::min<std::uint64_t>(request->ttl_ms(), LeaseTable::kLongestTtl.count()));
-      ASSIGN_OR_RETURN(const auto lease, engine_.leases().Open({kDefaultTenant, request->label(), ttl,
-                                                                request->end_on_disconnect()}));
+      ASSIGN_OR_RETURN(const auto lease,
+                       engine_.leases().Open(
+                           {kDefaultTenant, request->label(), ttl, request->end_on_disconnect()}));
       response->set_token(lease->token().ToString());
       response->set_ttl_ms(lease->options().ttl.count());
       return absl::OkStatus();
     });
   }
 
-  grpc::ServerWriteReactor<v1::KeepLeaseResponse>* KeepLease(grpc::CallbackServerContext* context,
-                                                             const v1::KeepLeaseRequest*) override {
-    return ServeKeepLease(engine_, *context);
+  grpc::Status KeepLease(ServerContext* context, const v1::KeepLeaseRequest*,
+                         grpc::ServerWriter<v1::KeepLeaseResponse>* writer) override {
+    const auto found = LeaseOf(engine_, *context);
+    if (!found.ok()) return Conclude(*context, found.status());
+    Lease& lease = **found;
+    lease.Attach();
+    writer->Write({});
+    WaitWhileAttached(*context, lease.ended(), [] { return true; });
+    if (lease.Detach()) engine_.leases().End(*found, "its client disconnected");
+    return Conclude(*context, lease.status());
   }
 
   grpc::Status CloseLease(ServerContext* context, const v1::CloseLeaseRequest*,
@@ -71,16 +78,23 @@ class Service final
     return Conclude(*context, had_ended ? absl::OkStatus() : lease.status());
   }
 
-#define GPUMEMD_SERVE(Name, field)                                              \
-  grpc::Status Name(ServerContext* context, const v1::Name##Request* request,   \
-                    v1::Name##Response* response) override {                    \
-    return Unary(*context, *response, [&](Caller& caller) {                     \
-      return Handlers(caller).Handle(*request, *response);                      \
-    });                                                                         \
+#define GPUMEMD_SERVE(Name, field)                                                              \
+  grpc::Status Name(ServerContext* context, const v1::Name##Request* request,                   \
+                    v1::Name##Response* response) override {                                    \
+    return Unary(*context, *response,                                                           \
+                 [&](Caller& caller) { return Handlers(caller).Handle(*request, *response); }); \
   }
   GPUMEMD_UNARY_OPERATIONS(GPUMEMD_SERVE)
   GPUMEMD_SERVE(Batch, batch)
 #undef GPUMEMD_SERVE
+
+  grpc::Status Export(ServerContext* context, const v1::ExportRequest* request,
+                      v1::ExportResponse* response) override {
+    return Unary(*context, *response, [&](Caller& caller) {
+      if (context->peer().starts_with("unix")) return Handlers(caller).Handle(*request, *response);
+      return Error(Reason::kNotLocal, "mapping needs the daemon's local socket, and this is TCP");
+    });
+  }
 
   grpc::Status Publish(ServerContext* context, grpc::ServerReader<v1::PublishRequest>* reader,
                        v1::PublishResponse* response) override {
@@ -90,7 +104,8 @@ class Service final
 
   grpc::Status Open(ServerContext* context, const v1::OpenRequest* request,
                     grpc::ServerWriter<v1::OpenResponse>* writer) override {
-    return WithCall(*context, "Open", [&](Call& call) { return ServeOpen(call, *request, *writer); });
+    return WithCall(*context, "Open",
+                    [&](Call& call) { return ServeOpen(call, *request, *writer); });
   }
 
   grpc::Status List(ServerContext* context, const v1::ListRequest* request,
@@ -155,8 +170,8 @@ class Service final
     };
     MarkMethodStreamed(
         service->FindMethodByName(method)->index(),
-        new grpc::internal::BidiStreamingHandler<Service, grpc::ByteBuffer, grpc::ByteBuffer>(handle,
-                                                                                              this));
+        new grpc::internal::BidiStreamingHandler<Service, grpc::ByteBuffer, grpc::ByteBuffer>(
+            handle, this));
   }
 
   Engine& engine_;

@@ -10,8 +10,8 @@ class Service;
 
 namespace gpumemd::server {
 
-// The gRPC service over `engine`, which must outlive it. Its handlers may block, and each runs on
-// a thread of its own.
+// `engine` must outlive these. Their handlers may block, as each call has a thread of its own.
 std::shared_ptr<grpc::Service> MakeService(Engine& engine);
+std::shared_ptr<grpc::Service> MakeHealthService(Engine& engine);
 
 }  // namespace gpumemd::server

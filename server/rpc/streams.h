@@ -1,12 +1,10 @@
-// The calls that stream: bytes, manifests, and the mere fact of being attached.
+// The calls that stream bytes or manifests.
 
 #pragma once
 
-#include <grpcpp/support/server_callback.h>
 #include <grpcpp/support/sync_stream.h>
 
 #include "gpumemd/v1/bundle.pb.h"
-#include "gpumemd/v1/daemon.pb.h"
 #include "server/rpc/call.h"
 
 namespace gpumemd::server {
@@ -21,9 +19,5 @@ absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& re
                           v1::PublishResponse& response);
 absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer);
-
-// Takes no thread while it is open.
-grpc::ServerWriteReactor<v1::KeepLeaseResponse>* ServeKeepLease(
-    Engine& engine, grpc::CallbackServerContext& context);
 
 }  // namespace gpumemd::server

@@ -64,7 +64,8 @@ absl::Status BundleTable::Expect(const std::string& tenant, const std::string& n
   return ExpectLocked({tenant, name}, expected);
 }
 
-absl::Status BundleTable::ExpectLocked(const Key& key, std::optional<std::uint64_t> expected) const {
+absl::Status BundleTable::ExpectLocked(const Key& key,
+                                       std::optional<std::uint64_t> expected) const {
   const auto found = bundles_.find(key);
   const std::uint64_t version =
       found == bundles_.end() ? kAbsent : found->second->manifest->info.version;

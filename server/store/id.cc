@@ -39,6 +39,8 @@ std::string_view KindName(Id::Kind kind) {
       return "stream";
     case Id::Kind::kEvent:
       return "event";
+    case Id::Kind::kTicket:
+      return "ticket";
   }
   return "id";
 }

@@ -16,7 +16,13 @@ using Secret = absl::uint128;
 
 // Names the daemon and the lease that it is from, so that a stranger can be told what it is.
 struct Id {
-  enum class Kind : char { kLease = 'l', kHandle = 'h', kStream = 's', kEvent = 'e' };
+  enum class Kind : char {
+    kLease = 'l',
+    kHandle = 'h',
+    kStream = 's',
+    kEvent = 'e',
+    kTicket = 't'
+  };
 
   // Fails unless `text` is an id of `kind` from the daemon `instance`. Ids are secrets, so no
   // error repeats one.

@@ -56,25 +56,28 @@ absl::StatusOr<T> Lease::Find(Secret secret) const {
 }
 
 template <typename T>
-void Lease::Remove(Secret secret) {
-  typename Table<T>::node_type removed;  // After the lock.
+std::optional<T> Lease::Remove(Secret secret) {
   const std::lock_guard lock(mutex_);
-  removed = std::get<Table<T>>(owned_.tables).extract(secret);
+  auto removed = std::get<Table<T>>(owned_.tables).extract(secret);
+  if (!removed) return std::nullopt;
   if constexpr (std::is_same_v<T, UserStream>) {
-    if (removed) owned_.destroyed_streams.push_back(removed.mapped().timeline);
+    owned_.destroyed_streams.push_back(removed.mapped().timeline);
     std::erase_if(owned_.destroyed_streams, [](const auto& stream) { return stream->Settled(); });
   }
+  return std::move(removed.mapped());
 }
 
 template absl::StatusOr<std::string> Lease::Add(View);
 template absl::StatusOr<std::string> Lease::Add(UserStream);
 template absl::StatusOr<std::string> Lease::Add(Fence);
+template absl::StatusOr<std::string> Lease::Add(Ticket);
 template absl::StatusOr<View> Lease::Find(Secret) const;
 template absl::StatusOr<UserStream> Lease::Find(Secret) const;
 template absl::StatusOr<Fence> Lease::Find(Secret) const;
-template void Lease::Remove<View>(Secret);
-template void Lease::Remove<UserStream>(Secret);
-template void Lease::Remove<Fence>(Secret);
+template std::optional<View> Lease::Remove(Secret);
+template std::optional<UserStream> Lease::Remove(Secret);
+template std::optional<Fence> Lease::Remove(Secret);
+template std::optional<Ticket> Lease::Remove(Secret);
 
 std::size_t Lease::handle_count() const {
   const std::lock_guard lock(mutex_);

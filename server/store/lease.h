@@ -4,6 +4,7 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <tuple>
@@ -12,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "server/device/error_latch.h"
 #include "server/memory/storage.h"
+#include "server/store/export.h"
 #include "server/store/id.h"
 #include "server/store/sequencer.h"
 
@@ -32,12 +34,13 @@ struct UserStream {
 
 // The kind of id by which a lease's objects of type T go.
 template <typename T>
-constexpr Id::Kind kKindOf = std::is_same_v<T, View>    ? Id::Kind::kHandle
-                             : std::is_same_v<T, Fence> ? Id::Kind::kEvent
-                                                        : Id::Kind::kStream;
+constexpr Id::Kind kKindOf = std::is_same_v<T, View>     ? Id::Kind::kHandle
+                             : std::is_same_v<T, Fence>  ? Id::Kind::kEvent
+                             : std::is_same_v<T, Ticket> ? Id::Kind::kTicket
+                                                         : Id::Kind::kStream;
 
-// A client's lifetime, and all that it owns: handles (View), streams (UserStream) and events
-// (Fence). Thread-safe.
+// A client's lifetime, and all that it owns: handles (View), streams (UserStream), events
+// (Fence) and tickets. Thread-safe.
 class Lease {
  public:
   using Clock = std::chrono::steady_clock;
@@ -69,9 +72,9 @@ class Lease {
   absl::StatusOr<std::string> Add(T object);
   template <typename T>
   absl::StatusOr<T> Find(Secret secret) const;
-  // Does nothing if there is no such object.
+  // Returns the object, if there was one.
   template <typename T>
-  void Remove(Secret secret);
+  std::optional<T> Remove(Secret secret);
   std::size_t handle_count() const;
 
   absl::StatusOr<std::shared_ptr<Arena>> ArenaFor(const std::shared_ptr<BlockPool>& pool);
@@ -83,7 +86,7 @@ class Lease {
   using Table = absl::flat_hash_map<Secret, T>;
 
   struct Possessions {
-    std::tuple<Table<View>, Table<UserStream>, Table<Fence>> tables;
+    std::tuple<Table<View>, Table<UserStream>, Table<Fence>, Table<Ticket>> tables;
     std::vector<std::shared_ptr<Timeline>> destroyed_streams;  // Until they have settled.
     absl::flat_hash_map<BlockPool*, std::shared_ptr<Arena>> arenas;
   };

@@ -1,8 +1,8 @@
 #include "server/store/lease_table.h"
 
 #include <algorithm>
-#include <condition_variable>
 
+#include "common/sleep.h"
 #include "common/status.h"
 #include "server/device/log.h"
 
@@ -53,6 +53,14 @@ std::vector<std::shared_ptr<Lease>> LeaseTable::List() const {
   return leases;
 }
 
+absl::StatusOr<Ticket> LeaseTable::Redeem(std::string_view ticket) {
+  ASSIGN_OR_RETURN(const Id id, Id::Parse(ticket, Id::Kind::kTicket, instance_));
+  const std::shared_ptr<Lease> owner = OwnerOf(id);
+  if (auto found = owner ? owner->Remove<Ticket>(id.secret) : std::nullopt)
+    return *std::move(found);
+  return Error(Reason::kUnknownHandle, "the ticket was used already, or its lease has ended");
+}
+
 void LeaseTable::End(const std::shared_ptr<Lease>& lease, std::string_view why) {
   {
     const std::lock_guard lock(mutex_);
@@ -63,10 +71,6 @@ void LeaseTable::End(const std::shared_ptr<Lease>& lease, std::string_view why) 
         Quote(lease->options().label), handles, why);
   }
   lease->End(Error(Reason::kLeaseEnded, "the lease ended because {}", why));
-}
-
-void LeaseTable::EndSoon(std::shared_ptr<Lease> lease, std::string why) {
-  executor_.Run([this, lease = std::move(lease), why = std::move(why)] { End(lease, why); });
 }
 
 void LeaseTable::Close(const absl::Status& reason) {
@@ -80,14 +84,15 @@ void LeaseTable::Close(const absl::Status& reason) {
 
 void LeaseTable::ExpireLeases(const std::stop_token& stop) {
   constexpr std::chrono::milliseconds kInterval(50);
-  std::condition_variable_any never;
-  std::unique_lock lock(mutex_);
-  while (!never.wait_for(lock, stop, kInterval, [&stop] { return stop.stop_requested(); })) {
+  while (SleepUnlessStopped(kInterval, stop)) {
     // Looks ahead by one interval, so that a lease ends within its TTL and not just after it.
     const auto next_look = Lease::Clock::now() + kInterval;
-    for (const auto& [number, lease] : leases_) {
+    for (const auto& lease : List()) {
       if (!lease->Expired(next_look)) continue;
-      EndSoon(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));
+      // On another thread, as a large lease takes a while and others may expire meanwhile.
+      executor_.Run([this, lease] {
+        End(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));
+      });
     }
   }
 }

@@ -30,15 +30,16 @@ class LeaseTable {
   // The lease that `id` is from; null if it has ended.
   std::shared_ptr<Lease> OwnerOf(const Id& id) const;
   std::vector<std::shared_ptr<Lease>> List() const;
+  // Takes a ticket from its lease.
+  absl::StatusOr<Ticket> Redeem(std::string_view ticket);
 
   // `why` completes "the lease ended because ...". Does nothing if it has ended.
   void End(const std::shared_ptr<Lease>& lease, std::string_view why);
-  // The same on another thread, for callers that must not take long.
-  void EndSoon(std::shared_ptr<Lease> lease, std::string why);
   // Ends all leases and refuses new ones, with `reason`.
   void Close(const absl::Status& reason);
   // That reason, once there is one.
   absl::Status status() const { return closed_.status(); }
+  std::stop_token closed() const { return closed_.tripped(); }
 
  private:
   void ExpireLeases(const std::stop_token& stop);

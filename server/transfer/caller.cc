@@ -160,6 +160,20 @@ absl::Status Caller::Synchronize(std::string_view stream) {
   return found.timeline->Synchronize(interrupt_);
 }
 
+absl::StatusOr<IssuedTicket> Caller::Export(const std::vector<std::string_view>& handles,
+                                            bool writable) {
+  std::vector<View> views;
+  for (const std::string_view handle : handles) {
+    ASSIGN_OR_RETURN(View view, FindHandle(handle));
+    RETURN_IF_ERROR(AwaitEarlierWork(view, {}));
+    views.push_back(std::move(view));
+  }
+  IssuedTicket issued;
+  ASSIGN_OR_RETURN(issued.ticket, Export::Create(views, writable));
+  ASSIGN_OR_RETURN(issued.id, lease_.Add(issued.ticket));
+  return issued;
+}
+
 absl::StatusOr<CreatedStream> Caller::CreateStream(std::string_view device) {
   ASSIGN_OR_RETURN(Device* const home, engine_.pools().FindDevice(device));
   auto timeline = std::make_shared<Timeline>(*home, engine_.executor());

@@ -29,6 +29,11 @@ struct CreatedStream {
   std::string device;
 };
 
+struct IssuedTicket {
+  std::string id;
+  Ticket ticket;
+};
+
 struct OpenedBundle {
   std::shared_ptr<const Manifest> manifest;
   std::vector<BufferInfo> buffers;
@@ -59,6 +64,7 @@ class Caller {
   absl::Status Copy(std::string_view to, std::uint64_t to_offset, const Extent& from,
                     Ordering ordering);
   absl::Status Synchronize(std::string_view stream);
+  absl::StatusOr<IssuedTicket> Export(const std::vector<std::string_view>& handles, bool writable);
 
   absl::StatusOr<CreatedStream> CreateStream(std::string_view device);
   absl::Status DestroyStream(std::string_view stream);

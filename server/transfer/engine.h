@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <stop_token>
 
 #include "gpumemd/info.h"
 #include "server/device/backend.h"
@@ -23,7 +22,8 @@ inline constexpr Limits kLimits{
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
 class Engine {
  public:
-  static absl::StatusOr<std::unique_ptr<Engine>> Create(Backend backend, const MemoryLimits& limits);
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(Backend backend,
+                                                        const MemoryLimits& limits);
 
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -35,8 +35,6 @@ class Engine {
   void Close();
   // An error once the engine is closed or a device is lost.
   absl::Status status() const;
-  // Stopped when a device is lost.
-  std::stop_token device_lost() const { return backend_.fault->tripped(); }
 
   DaemonInfo GetInfo() const;
   Usage GetUsage() const;

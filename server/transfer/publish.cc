@@ -23,8 +23,8 @@ absl::Status ValidateMetadata(const Metadata& metadata) {
   std::size_t bytes = 0;
   for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
   if (bytes <= kMaxMetadataBytes) return absl::OkStatus();
-  return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed", bytes,
-               kMaxMetadataBytes);
+  return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed",
+               bytes, kMaxMetadataBytes);
 }
 
 absl::Status CheckTensor(const Publication::Tensor& tensor, const View& buffer) {
@@ -163,9 +163,9 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   };
   RETURN_IF_ERROR(SealAll(draft, caller.interrupt(), sealed));
   RETURN_IF_ERROR(caller.interrupt()());
-  ASSIGN_OR_RETURN(BundleInfo info, bundles.Put(tenant, std::move(draft.manifest),
-                                                std::move(draft.buffers),
-                                                publication.expected_version));
+  ASSIGN_OR_RETURN(BundleInfo info,
+                   bundles.Put(tenant, std::move(draft.manifest), std::move(draft.buffers),
+                               publication.expected_version));
   std::move(unseal).Cancel();
   return info;
 }

@@ -13,15 +13,15 @@ namespace gpumemd {
 enum class Reason : std::uint8_t {
   kUnknown,
   kInvalidArgument,
-  kOutOfRange,        // An offset or size leaves its buffer.
-  kOutOfMemory,       // The device, or the daemon's limit for it, is exhausted.
-  kPinningRefused,    // The driver would not page-lock host memory.
-  kLimitExceeded,     // One of DaemonInfo::limits would be passed.
+  kOutOfRange,      // An offset or size leaves its buffer.
+  kOutOfMemory,     // The device, or the daemon's limit for it, is exhausted.
+  kPinningRefused,  // The driver would not page-lock host memory.
+  kLimitExceeded,   // One of DaemonInfo::limits would be passed.
   kUnknownDevice,
-  kUnknownHandle,     // A handle, stream or event was released or never existed.
+  kUnknownHandle,  // A handle, stream or event was released or never existed.
   kUnknownBundle,
-  kOtherDaemon,       // An object is from another daemon, or from before a restart.
-  kOtherLease,        // An object belongs to another client; Retain makes one's own.
+  kOtherDaemon,  // An object is from another daemon, or from before a restart.
+  kOtherLease,   // An object belongs to another client; Retain makes one's own.
   kLeaseRequired,
   kLeaseEnded,        // The client was closed, or was out of reach for longer than its TTL.
   kReadOnly,          // The handle lacks the right to write, or the storage was published.
@@ -30,14 +30,15 @@ enum class Reason : std::uint8_t {
   kIncompleteUpload,  // More or less arrived than was declared.
   kAbandoned,         // The client gave the call up and went on to later ones.
   kCancelled,
-  kDeviceError,       // The device refused or failed one operation.
-  kDeviceLost,        // A device failed for good; the daemon exits.
+  kDeviceError,  // The device refused or failed one operation.
+  kDeviceLost,   // A device failed for good; the daemon exits.
   kShuttingDown,
-  kUnreachable,       // No daemon answers at the address.
+  kUnreachable,  // No daemon answers at the address.
   kTimeout,
-  kForked,            // The client was made by the parent of this process.
+  kForked,    // The client was made by the parent of this process.
+  kNotLocal,  // Mapping needs the daemon's Unix sockets.
   kUnsupported,
-  kSystemError,       // The operating system refused.
+  kSystemError,  // The operating system refused.
 };
 
 // The reason that `status` carries; kUnknown if it has none.

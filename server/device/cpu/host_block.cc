@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 
@@ -34,14 +35,25 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size) {
   if (TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, 0, static_cast<off_t>(size))) != 0) {
     return AllocationError("committing host memory");
   }
-  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+  // The mode keeps another user from reopening a read-only descriptor for writing, through /proc.
+  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
+      ::fchmod(file.get(), S_IRUSR) != 0) {
     return AllocationError("sealing host memory");
   }
   void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (data == MAP_FAILED) return AllocationError("mapping host memory");
   // Only saves page faults later, so a kernel that lacks it is no error.
   AdviseInSteps(static_cast<std::byte*>(data), size, MADV_POPULATE_WRITE);
-  return std::unique_ptr<Block>(new HostBlock(std::move(file), static_cast<std::byte*>(data), size));
+  return std::unique_ptr<Block>(
+      new HostBlock(std::move(file), static_cast<std::byte*>(data), size));
+}
+
+absl::StatusOr<UniqueFd> HostBlock::Export(bool writable) const {
+  const std::string path = fmt::format("/proc/self/fd/{}", file_.get());
+  UniqueFd file(writable ? ::fcntl(file_.get(), F_DUPFD_CLOEXEC, 0)
+                         : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return SystemError("exporting host memory");
+  return file;
 }
 
 HostBlock::~HostBlock() {

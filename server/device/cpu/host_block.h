@@ -20,6 +20,7 @@ class HostBlock final : public Block {
   std::byte* data() const override { return data_; }
   std::uint64_t size() const override { return size_; }
   bool on_host() const override { return true; }
+  absl::StatusOr<UniqueFd> Export(bool writable) const override;
 
  private:
   HostBlock(UniqueFd file, std::byte* data, std::uint64_t size)

@@ -22,6 +22,12 @@ absl::Status CudaBlock::Acquire(bool exportable) {
   return range_->Grant(device, /*writable=*/true);
 }
 
+absl::StatusOr<UniqueFd> CudaBlock::Export(bool /*writable*/) const {
+  auto descriptor = memory_->Export();
+  RETURN_IF_ERROR(context_->Observe(descriptor.status()));
+  return descriptor;
+}
+
 bool CudaBlock::GrantTo(CUdevice device) {
   if (device == context_->device()) return true;
   const std::lock_guard lock(mutex_);
@@ -51,7 +57,9 @@ absl::StatusOr<std::unique_ptr<Block>> PinnedBlock::Create(std::shared_ptr<CudaC
 }
 
 PinnedBlock::~PinnedBlock() {
-  const auto unpin = [this](const cuda::Driver& driver) { return driver.MemHostUnregister(data()); };
+  const auto unpin = [this](const cuda::Driver& driver) {
+    return driver.MemHostUnregister(data());
+  };
   context_->Call("unpinning host memory", unpin).IgnoreError();
 }
 

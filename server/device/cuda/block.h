@@ -21,6 +21,7 @@ class CudaBlock final : public Block {
   std::byte* data() const override { return range_->data(); }
   std::uint64_t size() const override { return size_; }
   bool on_host() const override { return false; }
+  absl::StatusOr<UniqueFd> Export(bool writable) const override;
 
   // Lets `device` read and write the block; false if it cannot. Thread-safe.
   bool GrantTo(CUdevice device);
@@ -52,6 +53,7 @@ class PinnedBlock final : public Block {
   std::byte* data() const override { return host_->data(); }
   std::uint64_t size() const override { return host_->size(); }
   bool on_host() const override { return true; }
+  absl::StatusOr<UniqueFd> Export(bool writable) const override { return host_->Export(writable); }
 
  private:
   PinnedBlock(std::shared_ptr<CudaContext> context, std::unique_ptr<Block> host)

@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "gpumemd/info.h"
+#include "gpumemd/mapping.h"
 #include "gpumemd/stream.h"
 
 namespace gpumemd {
@@ -91,6 +92,9 @@ class Buffer {
   absl::StatusOr<Buffer> View(const ViewOptions& options = {}) const;
   // A new handle to the same memory if that is on `device`, and otherwise a copy there.
   absl::StatusOr<Buffer> To(std::string_view device) const;
+
+  // Waits for the default streams, and maps the memory. Needs the daemon's Unix socket.
+  absl::StatusOr<Mapping> Map(const MapOptions& options = {}) const;
 
   // Releases the handle now, for all copies. Repeating it is harmless.
   absl::Status Release() const;

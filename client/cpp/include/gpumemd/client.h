@@ -36,10 +36,14 @@ struct ClientOptions {
   // Unix socket, it keeps it exactly as long as the client's process lives.
   std::chrono::milliseconds ttl = {};
   // The most connections that a large transfer is spread over.
-  int connections = 8;
+  int connections = 12;
+  // Whether large transfers may pass through memory shared with a daemon on this host.
+  bool shared_memory = true;
   // Names the client in the daemon's log. Empty means the program's name and process id.
   std::string label = {};
 };
+
+enum class TransferPath : std::uint8_t { kGrpc, kSharedMemory };
 
 // A connection to a daemon, and a lease there that owns what the client allocates. Thread-safe.
 // Copies share both. The lease ends at Close, or when the last copy and all that was made through
@@ -60,6 +64,8 @@ class Client {
 
   std::string address() const;
   const DaemonInfo& info() const;
+  // The way that a large upload or download would take now.
+  TransferPath transfer_path() const;
   // The default device comes first.
   absl::StatusOr<std::vector<DeviceInfo>> ListDevices() const;
   // Of the whole daemon, not only of this client.
@@ -68,11 +74,15 @@ class Client {
   // Zeroed memory.
   absl::StatusOr<Buffer> Allocate(std::uint64_t size, const AllocateOptions& options = {}) const;
   // Allocates and fills.
-  absl::StatusOr<Buffer> Upload(std::span<const std::byte> data, const AllocateOptions& options = {},
+  absl::StatusOr<Buffer> Upload(std::span<const std::byte> data,
+                                const AllocateOptions& options = {},
                                 const Progress& progress = {}) const;
   // A buffer of this client's own, from the handle of any client's.
   absl::StatusOr<Buffer> Retain(std::string_view handle, const ViewOptions& options = {}) const;
   BatchResult Run(const Batch& batch) const;
+  // As Buffer::Map, but maps each block once, however many of the buffers lie in it.
+  absl::StatusOr<std::vector<Mapping>> Map(std::span<const Buffer> buffers,
+                                           const MapOptions& options = {}) const;
 
   absl::StatusOr<Stream> CreateStream(std::string_view device = {}) const;
   // As Stream's methods of these names, for the default streams.
@@ -80,7 +90,8 @@ class Client {
   absl::Status WaitEvent(const Event& event) const;
   // Another client's event. It stays that client's to drop.
   Event BorrowEvent(std::string_view id) const;
-  // Waits for all that this client has queued, on any stream, and reports its first failure.
+  // Waits for this process's kernels on the GPUs that this client has mapped, then for all that it
+  // has queued, on any stream. Reports the first failure.
   absl::Status Synchronize() const;
 
   // Synchronizes, makes the tensors' memory read-only for everyone, and names it, all or nothing.

@@ -1,7 +1,7 @@
 # A project of its own. With gpumemd installed under PREFIX:
 #   cmake -S . -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
 cmake_minimum_required(VERSION 3.25)
-project(round_trip LANGUAGES CXX)
+project(gpumemd_examples LANGUAGES CXX)
 
 if(NOT TARGET gpumemd::client)
   find_package(gpumemd 0.1 REQUIRED)
@@ -9,3 +9,9 @@ endif()
 
 add_executable(round_trip round_trip.cc)
 target_link_libraries(round_trip PRIVATE gpumemd::client)
+
+find_package(GTest CONFIG QUIET)
+if(GTest_FOUND)
+  add_executable(cache_test cache_test.cc)
+  target_link_libraries(cache_test PRIVATE gpumemd::testing GTest::gtest_main)
+endif()

@@ -1,0 +1,70 @@
+#include "client/cpp/local/gpu.h"
+
+#include <cstdlib>
+
+#include "common/cuda/virtual_memory.h"
+#include "common/status.h"
+
+namespace gpumemd::internal {
+namespace {
+
+using cuda::Driver;
+
+absl::StatusOr<CUdevice> FindByUuid(const Driver& driver, const std::string& uuid) {
+  int count = 0;
+  RETURN_IF_ERROR(driver.Check(driver.DeviceGetCount(&count), "counting GPUs"));
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device = 0;
+    RETURN_IF_ERROR(driver.Check(driver.DeviceGet(&device, ordinal), "finding a GPU"));
+    ASSIGN_OR_RETURN(const std::string found, driver.Uuid(device));
+    if (found == uuid) return device;
+  }
+  return Error(Reason::kUnknownDevice, "it is not among the {} that CUDA shows", count);
+}
+
+}  // namespace
+
+absl::StatusOr<MappedBlock> MapGpuBlock(const v1::ExportedBlock& block, int descriptor,
+                                        bool writable) {
+  const absl::StatusOr<const Driver*> loaded = Driver::Load();
+  const auto device = loaded.ok() ? FindByUuid(**loaded, block.device_uuid()) : loaded.status();
+  if (!device.ok()) {
+    const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+    return Error(Reason::kUnknownDevice, "this process cannot see {}, the daemon's {}: {}{}",
+                 block.device_uuid(), block.device(), MessageOf(device.status()),
+                 visible != nullptr ? "; CUDA_VISIBLE_DEVICES is " + Quote(visible) : "");
+  }
+  // The mapping keeps the memory alive without the handle.
+  ASSIGN_OR_RETURN(const auto memory, cuda::PhysicalMemory::Import(**loaded, descriptor));
+  ASSIGN_OR_RETURN(const std::shared_ptr<cuda::AddressRange> range,
+                   cuda::AddressRange::Reserve(**loaded, block.size_bytes()));
+  RETURN_IF_ERROR(range->Map(*memory));
+  RETURN_IF_ERROR(range->Grant(*device, writable));
+  return MappedBlock{{range, range->data()}, *device};
+}
+
+absl::Status FinishKernels(int cuda_device) {
+  ASSIGN_OR_RETURN(const Driver* const driver, Driver::Load());
+  const auto check = [driver](CUresult result) {
+    return driver->Check(result, "waiting for this process's kernels");
+  };
+  CUcontext current = nullptr;
+  RETURN_IF_ERROR(check(driver->CtxGetCurrent(&current)));
+  if (current != nullptr) RETURN_IF_ERROR(check(driver->CtxSynchronize()));
+
+  unsigned flags = 0;
+  int active = 0;
+  RETURN_IF_ERROR(check(driver->DevicePrimaryCtxGetState(cuda_device, &flags, &active)));
+  if (active == 0) return absl::OkStatus();
+  CUcontext primary = nullptr;
+  RETURN_IF_ERROR(check(driver->DevicePrimaryCtxRetain(&primary, cuda_device)));
+  CUresult result = CUDA_SUCCESS;
+  if (primary != current) {
+    const cuda::ScopedContext scope(*driver, primary);
+    result = scope.result() == CUDA_SUCCESS ? driver->CtxSynchronize() : scope.result();
+  }
+  driver->DevicePrimaryCtxRelease(cuda_device);
+  return check(result);
+}
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,103 @@
+#include "client/cpp/local/staging.h"
+
+#include <sys/mman.h>
+
+#include "client/cpp/connection.h"
+#include "client/cpp/requests.h"
+#include "common/sleep.h"
+
+namespace gpumemd::internal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds kIdleTime(2000);
+
+void DropHandle(Connection& connection, std::string handle) {
+  v1::Operation release;
+  *release.mutable_release() = ReleaseRequest(std::move(handle));
+  connection.Drop(std::move(release));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Staging::Slot>> Staging::Take() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return !idle_.empty() || slots_ < kMaxSlots; });
+  if (idle_.empty()) {
+    ++slots_;
+    lock.unlock();
+    auto made = Make();
+    if (made.ok()) return made;
+    lock.lock();
+    --slots_;
+    changed_.notify_all();
+    changed_.wait(lock, [this] { return !idle_.empty() || slots_ == 0; });
+    if (idle_.empty()) return made.status();
+  }
+  std::unique_ptr<Slot> slot = std::move(idle_.back());
+  idle_.pop_back();
+  return slot;
+}
+
+absl::StatusOr<std::unique_ptr<Staging::Slot>> Staging::Make() {
+  RETURN_IF_ERROR(connection_.mapper().Descriptors());
+  v1::AllocateRequest request = AllocateRequest(kSlotBytes, {.pinned = true});
+  request.set_staging(true);
+  ASSIGN_OR_RETURN(const auto response, connection_.Call<v1::AllocateResponse>(request));
+  const std::string& handle = response.buffer().handle();
+  const auto mappings = connection_.mapper().Map({handle}, /*writable=*/true);
+  if (!mappings.ok()) {
+    DropHandle(connection_, handle);
+    return mappings.status();
+  }
+  const Mapping& mapping = mappings->front();
+  // A forked child would keep the memory alive, unused.
+  ::madvise(mapping.data(), mapping.size(), MADV_DONTFORK);
+  ::madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE);
+  return std::make_unique<Slot>(Slot{handle, mapping});
+}
+
+void Staging::Return(std::unique_ptr<Slot> slot, bool reusable) {
+  std::unique_lock lock(mutex_);
+  if (!reusable || closed_) {
+    lock.unlock();
+    Free(std::move(slot));
+    return;
+  }
+  slot->last_used = Clock::now();
+  idle_.push_back(std::move(slot));
+  changed_.notify_all();
+  if (janitor_.joinable()) return;
+  janitor_ = std::jthread([this](const std::stop_token& stop) {
+    while (SleepUnlessStopped(kIdleTime / 2, stop)) FreeIdle(Clock::now() - kIdleTime);
+  });
+}
+
+void Staging::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const std::jthread janitor = std::move(janitor_);
+  lock.unlock();
+  FreeIdle(Clock::time_point::max());
+}
+
+void Staging::Free(std::unique_ptr<Slot> slot) {
+  DropHandle(connection_, slot->handle);
+  slot.reset();
+  const std::lock_guard lock(mutex_);
+  --slots_;
+  changed_.notify_all();
+}
+
+void Staging::FreeIdle(Clock::time_point used_before) {
+  std::unique_lock lock(mutex_);
+  while (!idle_.empty() && idle_.front()->last_used < used_before) {
+    std::unique_ptr<Slot> slot = std::move(idle_.front());
+    idle_.pop_front();
+    lock.unlock();
+    Free(std::move(slot));
+    lock.lock();
+  }
+}
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,101 @@
+#include "client/cpp/local/transfer.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "client/cpp/batch_runner.h"
+#include "client/cpp/reference.h"
+#include "client/cpp/requests.h"
+#include "client/cpp/stripes.h"
+#include "common/host.h"
+
+namespace gpumemd::internal {
+namespace {
+
+// More threads than this only queue for the bus.
+constexpr unsigned kMaxWorkers = 16;
+constexpr std::uint64_t kShortestStripe = 512 * kKiB;
+
+class LocalTransfer {
+ public:
+  // One of `from` and `to` is the caller's memory, and the other is null.
+  LocalTransfer(Connection& connection, const Buffer& buffer, const std::byte* from, std::byte* to,
+                std::uint64_t size, const TransferOptions& options)
+      : connection_(connection),
+        buffer_(buffer),
+        from_(from),
+        to_(to),
+        size_(size),
+        options_(options) {}
+
+  std::optional<absl::Status> Run() {
+    // A copy, unlike a transfer, needs a stream of the buffer's device.
+    const Stream* stream = options_.stream;
+    if (size_ == 0 || (stream != nullptr && stream->device() != buffer_.device()))
+      return std::nullopt;
+    if (const auto pinned = connection_.mapper().FindPinned({from_ ? from_ : to_, size_})) {
+      return Copy(pinned->buffer->id(), pinned->offset, 0, size_);
+    }
+    if (size_ <= kInlineBytes || !CanTransferLocally(connection_)) return std::nullopt;
+    if (size_ <= 2 * kShortestStripe) return MoveThroughSlot(0, size_);
+
+    static const unsigned workers = std::min(AvailableCpus(), kMaxWorkers);
+    const std::uint64_t stripe_bytes =
+        std::clamp(RoundUp(size_ / workers, kShortestStripe), kShortestStripe, Staging::kSlotBytes);
+    // Each copy has the client's deadline, so nothing else need watch for a stall.
+    const StripePlan plan{size_, stripe_bytes, static_cast<int>(workers)};
+    return RunStripes(plan, options_.progress, [this](const Stripe& stripe) {
+      return MoveThroughSlot(stripe.offset, stripe.size);
+    });
+  }
+
+ private:
+  absl::Status MoveThroughSlot(std::uint64_t offset, std::uint64_t size) {
+    ASSIGN_OR_RETURN(auto slot, connection_.staging().Take());
+    if (from_ != nullptr) std::memcpy(slot->mapping.data(), from_ + offset, size);
+    absl::Status status = Copy(slot->handle, 0, offset, size);
+    if (to_ != nullptr && status.ok()) std::memcpy(to_ + offset, slot->mapping.data(), size);
+    connection_.staging().Return(std::move(slot), /*reusable=*/status.ok());
+    return status;
+  }
+
+  // Between pinned memory and the buffer, in the transfer's direction.
+  absl::Status Copy(const std::string& pinned, std::uint64_t pinned_offset, std::uint64_t offset,
+                    std::uint64_t size) {
+    CopyOptions copy{options_.offset + offset, pinned_offset, size, options_.stream, /*wait=*/true};
+    if (to_ != nullptr) std::swap(copy.offset, copy.source_offset);
+    return connection_
+        .Call<v1::CopyResponse>(to_ != nullptr ? CopyRequest(pinned, buffer_.handle(), copy)
+                                               : CopyRequest(buffer_.handle(), pinned, copy))
+        .status();
+  }
+
+  Connection& connection_;
+  const Buffer& buffer_;
+  const std::byte* const from_;
+  std::byte* const to_;
+  const std::uint64_t size_;
+  const TransferOptions& options_;
+};
+
+}  // namespace
+
+bool CanTransferLocally(Connection& connection) {
+  if (!connection.address().is_unix() || !connection.options().shared_memory) return false;
+  auto slot = connection.staging().Take();
+  if (!slot.ok()) return false;
+  connection.staging().Return(*std::move(slot), /*reusable=*/true);
+  return true;
+}
+
+std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& buffer, Bytes data,
+                                          const TransferOptions& options) {
+  return LocalTransfer(connection, buffer, data.data(), nullptr, data.size(), options).Run();
+}
+
+std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer& buffer,
+                                            MutableBytes out, const TransferOptions& options) {
+  return LocalTransfer(connection, buffer, nullptr, out.data(), out.size(), options).Run();
+}
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,21 @@
+// Transfers through memory that the client shares with the daemon. The range lies within the
+// buffer. Each returns nothing if it cannot be done this way, and has then changed nothing.
+
+#pragma once
+
+#include <optional>
+
+#include "client/cpp/connection.h"
+#include "common/chunk.h"
+
+namespace gpumemd::internal {
+
+// Whether large transfers take this way now.
+bool CanTransferLocally(Connection& connection);
+
+std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& buffer, Bytes data,
+                                          const TransferOptions& options);
+std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer& buffer,
+                                            MutableBytes out, const TransferOptions& options);
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,164 @@
+#include "gpumemd/test_daemon.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+#include "common/status.h"
+#include "common/unique_fd.h"
+#include "gpumemd/client.h"
+
+namespace gpumemd {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string OrEnvironment(const std::string& value, const char* variable, std::string otherwise) {
+  if (!value.empty()) return value;
+  const char* found = std::getenv(variable);
+  return found != nullptr && *found != '\0' ? found : std::move(otherwise);
+}
+
+std::vector<std::string> CommandFor(const TestDaemonOptions& options,
+                                    const std::string& directory) {
+  std::vector<std::string> command = {
+      OrEnvironment({}, "GPUMEMD_BINARY", options.binary),
+      "--backend=" + OrEnvironment(options.backend, "GPUMEMD_TEST_BACKEND", "auto"),
+      "--listen=unix:" + directory + "/gpumemd.sock", "--listen=127.0.0.1:0"};
+  if (options.memory_limit)
+    command.push_back(fmt::format("--memory-limit={}", *options.memory_limit));
+  command.insert(command.end(), options.arguments.begin(), options.arguments.end());
+  return command;
+}
+
+std::vector<std::string> EnvironmentFor(const TestDaemonOptions& options) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!options.environment.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : options.environment) {
+    entries.push_back(fmt::format("{}={}", name, value));
+  }
+  return entries;
+}
+
+std::vector<char*> Pointers(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  for (std::size_t i = 0; i < strings.size(); ++i) pointers[i] = strings[i].data();
+  return pointers;
+}
+
+// Empty if the writer ends, or stays silent, before it has written a line.
+std::string ReadLine(int input) {
+  constexpr int kTimeoutMs = 60'000;
+  std::string line;
+  pollfd readable{.fd = input, .events = POLLIN};
+  char next = 0;
+  while (TEMP_FAILURE_RETRY(::poll(&readable, 1, kTimeoutMs)) == 1 &&
+         ::read(input, &next, 1) == 1) {
+    if (next == '\n') return line;
+    line += next;
+  }
+  return {};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<TestDaemon>> TestDaemon::Start(const TestDaemonOptions& options) {
+  // Not $TMPDIR, which test runners make too long for a socket's path.
+  std::string directory = "/tmp/gpumemd-test-XXXXXX";
+  if (::mkdtemp(directory.data()) == nullptr) return SystemError("cannot create " + directory);
+  std::unique_ptr<TestDaemon> daemon(new TestDaemon(directory));
+  RETURN_IF_ERROR(daemon->Launch(options));
+  return daemon;
+}
+
+absl::Status TestDaemon::Launch(const TestDaemonOptions& options) {
+  std::vector<std::string> command = CommandFor(options, directory_);
+  std::vector<std::string> environment = EnvironmentFor(options);
+  const std::vector<char*> argv = Pointers(command);
+  const std::vector<char*> envp = Pointers(environment);
+  const UniqueFd log_file(
+      ::open((directory_ + "/log").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  std::array<int, 2> pipe{};
+  if (!log_file || ::pipe2(pipe.data(), O_CLOEXEC) != 0) return SystemError("cannot start gpumemd");
+  const UniqueFd output(pipe[0]);
+  UniqueFd output_writer(pipe[1]);
+
+  constexpr int kNotExecuted = 127;
+  pid_ = ::fork();
+  if (pid_ < 0) return SystemError("cannot start gpumemd");
+  if (pid_ == 0) {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ::dup2(output_writer.get(), STDOUT_FILENO);
+    ::dup2(log_file.get(), STDERR_FILENO);
+    ::execvpe(argv[0], argv.data(), envp.data());
+    ::_exit(kNotExecuted);
+  }
+  output_writer = {};
+
+  std::string ready;
+  std::istringstream(ReadLine(output.get())) >> ready >> address_ >> tcp_address_;
+  if (ready == "ready") return absl::OkStatus();
+  const int status = Wait(std::chrono::seconds(5));
+  return Error(Reason::kUnreachable, "{} exited with status {}: {}", command[0], status,
+               status == kNotExecuted ? "it was not found; set GPUMEMD_BINARY" : log());
+}
+
+TestDaemon::~TestDaemon() {
+  if (pid_ > 0) Stop(SIGKILL);
+  std::error_code ignored;
+  fs::remove_all(directory_, ignored);
+}
+
+std::string TestDaemon::log() const {
+  std::ostringstream text;
+  text << std::ifstream(directory_ + "/log").rdbuf();
+  return text.str();
+}
+
+absl::Status TestDaemon::CheckNothingInUse() const {
+  ASSIGN_OR_RETURN(const Client client, Client::Connect(address_));
+  // The daemon takes a moment to notice that a client or a mapping has gone.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  ASSIGN_OR_RETURN(Usage usage, client.GetUsage());
+  while (usage.used_bytes > 0 && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    ASSIGN_OR_RETURN(usage, client.GetUsage());
+  }
+  if (usage.used_bytes == 0) return absl::OkStatus();
+  std::string names;
+  ASSIGN_OR_RETURN(const auto bundles, client.List());
+  for (const BundleInfo& bundle : bundles) names += " " + Quote(bundle.name);
+  return Error(Reason::kBusy, "the test leaked {} bytes: {} handle(s) and {} bundle(s){} are left",
+               usage.used_bytes, usage.handles, usage.bundles, names);
+}
+
+int TestDaemon::Wait(std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!exit_status_) {
+    int status = 0;
+    if (const pid_t ended = ::waitpid(pid_, &status, WNOHANG); ended != 0) {
+      exit_status_ = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    } else {
+      if (std::chrono::steady_clock::now() > deadline) ::kill(pid_, SIGKILL);
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  }
+  return *exit_status_;
+}
+
+int TestDaemon::Stop(int signal) {
+  if (!exit_status_) ::kill(pid_, signal);
+  return Wait();
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "common/address.h"
+
+namespace gpumemd::server {
+
+struct ListenOptions {
+  // Allow addresses that are not loopback.
+  bool insecure = false;
+  mode_t socket_mode = 0660;
+};
+
+// The listening sockets of one address. The daemon binds them itself, where gRPC would take a
+// socket's path from a live server and would not say why it cannot have a port.
+class Listener {
+ public:
+  static absl::StatusOr<std::unique_ptr<Listener>> Open(std::string_view address,
+                                                        const ListenOptions& options);
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener();
+
+  // With the port that was bound.
+  const Address& address() const { return address_; }
+  // Non-blocking; one for each IP address of a host.
+  const std::vector<UniqueFd>& sockets() const { return sockets_; }
+  // Only a Unix address has one.
+  const UniqueFd& descriptor_socket() const { return descriptor_socket_; }
+
+ private:
+  explicit Listener(Address address) : address_(std::move(address)) {}
+
+  absl::Status OpenUnix(mode_t mode);
+  absl::Status OpenTcp(bool insecure);
+
+  Address address_;
+  UniqueFd lock_;
+  std::vector<UniqueFd> sockets_;
+  UniqueFd descriptor_socket_;
+};
+
+}  // namespace gpumemd::server
