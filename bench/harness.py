@@ -53,6 +53,16 @@ def run_json(*command: str | Path) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+def bench(address: str, size: int, parts: str, runs: int = 5) -> Any:
+    """The C++ client's figures, from `gpumemctl bench`."""
+    options = [f"--size={size}", f"--only={parts}", f"--runs={runs}"]
+    return run_json(BIN / "gpumemctl", "--address", address, "--json", "bench", *options)
+
+
+def rate(figures: Any, work: str, size: int) -> float:
+    return float(figures[f"{work}_gb_per_s"][str(size)])
+
+
 @dataclass
 class Daemon:
     pid: int

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import statistics
 import subprocess
 import tempfile
 from typing import Any
 
 import flight
-from harness import BIN, GIB, MIB, gb_per_s, gpu_daemon, random_bytes, report, run_json
+from harness import BIN, GIB, MIB, bench, gb_per_s, gpu_daemon, random_bytes, rate, report, run_json
 
 SIZE = 4 * GIB
 
@@ -16,7 +17,7 @@ def empty_call() -> Any:
     command = [BIN / "empty_call"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdout is not None
-        return run_json(BIN / "empty_call", server.stdout.readline().decode().strip(), "20000")
+        return run_json(BIN / "empty_call", server.stdout.readline().decode().strip(), "8000")
 
 
 def driver_rates() -> tuple[float, float]:
@@ -59,21 +60,24 @@ def main() -> None:
     for size in (SIZE, 40 * GIB):
         daemon_memory(size)
     with gpu_daemon() as daemon:
-        ours = run_json(BIN / "gpumemctl", "-a", daemon.tcp, "--json", "bench", f"--size={SIZE}")
-    empty = empty_call()
+        ours = bench(daemon.tcp, SIZE, "transfers,device,batches")
+        # Latency drifts with where threads happen to run, so the two take turns.
+        turns = [(bench(daemon.tcp, MIB, "calls", runs=2), empty_call()) for _ in range(7)]
     for call in ("allocate", "memset", "release"):
         for figure in ("median", "p99"):
-            report(f"{call}, {figure}", ours[f"{call}_us"][figure], "us", "empty call", empty[figure])
+            micros = statistics.median(calls[f"{call}_us"][figure] for calls, _ in turns)
+            empty = statistics.median(bare[figure] for _, bare in turns)
+            report(f"{call}, {figure}", micros, "us", "empty call", empty)
     report("Batched operations", ours["batched_operations_per_s"], "/s")
 
     data = random_bytes(SIZE)
     for peer, gpu in (("Flight, no GPU", False), ("Flight and CuPy", True)):
         put, get = flight.measure(data, gpu)
-        report("Upload of 4 GiB", ours["upload_gb_per_s"], "GB/s", peer, put)
-        report("Download of 4 GiB", ours["download_gb_per_s"], "GB/s", peer, get)
+        report("Upload of 4 GiB", rate(ours, "upload", SIZE), "GB/s", peer, put)
+        report("Download of 4 GiB", rate(ours, "download", SIZE), "GB/s", peer, get)
     memset, copy = driver_rates()
-    report("Memset of 1 GiB", ours["memset_gb_per_s"], "GB/s", "driver", memset)
-    report("Copy of 1 GiB", ours["copy_gb_per_s"], "GB/s", "driver", copy)
+    report("Memset of 1 GiB", rate(ours, "memset", GIB), "GB/s", "driver", memset)
+    report("Copy of 1 GiB", rate(ours, "copy", GIB), "GB/s", "driver", copy)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,69 @@
+// The conformance suite runs against the backend that $GPUMEMD_TEST_BACKEND names. With $FAKE_CUDA
+// set, the CUDA driver on the library path is the fake one.
+
+#pragma once
+
+#include <cstdlib>
+#include <string>
+
+#include "gpumemd/gtest.h"
+#include "tests/support/testing.h"
+
+namespace gpumemd {
+
+class ConformanceTest : public DaemonTest {
+ protected:
+  static bool fake() { return std::getenv("FAKE_CUDA") != nullptr; }
+
+  TestDaemonOptions daemon_options() const override { return {.arguments = {"--cpu-devices=2"}}; }
+
+  // A clean exit also shows that neither a sanitizer nor the fake driver found a fault or a leak.
+  void TearDown() override {
+    DaemonTest::TearDown();
+    if (started()) {
+      EXPECT_EQ(daemon().Stop(), expected_exit_status_) << daemon().log();
+    }
+  }
+  void ExpectExitStatus(int status) {
+    expected_exit_status_ = status;
+    AllowLeaks();
+  }
+
+  Client Connect(const ClientOptions& options = {}) const {
+    return Must(Client::Connect(daemon().address(), options));
+  }
+  Client ConnectTcp(const ClientOptions& options = {}) const {
+    return Must(Client::Connect(daemon().tcp_address(), options));
+  }
+  Buffer Allocate(std::uint64_t size, const AllocateOptions& options = {}) const {
+    return Must(client().Allocate(size, options));
+  }
+  Usage usage() const { return Must(client().GetUsage()); }
+
+  // Every device, and pinned memory.
+  std::vector<AllocateOptions> Places() const {
+    std::vector<AllocateOptions> places = {{.device = "cpu", .pinned = true}};
+    for (const DeviceInfo& device : Must(client().ListDevices())) places.push_back({device.id});
+    return places;
+  }
+
+  // Keeps a stream busy for a while, so that work which wrongly overtakes it shows.
+  static void Delay(const Client& client, const Stream* stream = nullptr,
+                    const std::string& device = {}) {
+    Batch batch;
+    const auto scratch = batch.Allocate(32 * kMiB, {stream != nullptr ? stream->device() : device});
+    const bool real_gpu = client.info().backend == "cuda" && !fake() && !device.starts_with("cpu");
+    for (int i = 0; i < (real_gpu ? 2000 : 10); ++i) batch.Memset(scratch, 1, {.stream = stream});
+    batch.Release(scratch);
+    ASSERT_OK(client.Run(batch).status());
+  }
+
+ private:
+  int expected_exit_status_ = 0;
+};
+
+inline testing::AssertionResult Holds(const Buffer& buffer, std::span<const std::byte> expected) {
+  return SameBytes(Must(buffer.Download()), expected);
+}
+
+}  // namespace gpumemd

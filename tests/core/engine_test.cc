@@ -1,0 +1,175 @@
+// The core under concurrency, without gRPC. It uses the fake driver when $FAKE_CUDA is set.
+
+#include <atomic>
+#include <future>
+
+#include "server/transfer/publish.h"
+#include "tests/support/testing.h"
+
+namespace gpumemd::server {
+namespace {
+
+class EngineTest : public testing::Test {
+ protected:
+  struct Actor {
+    explicit Actor(Engine& engine)
+        : lease(Must(engine.leases().Open({.tenant = "default"}))),
+          caller(engine, *lease, Uninterrupted) {}
+    std::shared_ptr<Lease> lease;
+    Caller caller;
+  };
+
+  static absl::Status Write(Caller& caller, const std::string& handle, Bytes data) {
+    ASSIGN_OR_RETURN(Upload upload, caller.BeginUpload({handle, 0, data.size()}, {}));
+    RETURN_IF_ERROR(upload.Write({&data, 1}, Uninterrupted));
+    return upload.Finish();
+  }
+
+  static absl::StatusOr<ByteVector> Read(Caller& caller, const std::string& handle) {
+    ASSIGN_OR_RETURN(Download download, caller.BeginDownload({handle}, {}));
+    ByteVector bytes;
+    while (!download.done()) {
+      ASSIGN_OR_RETURN(const Download::Piece piece, download.Next(Uninterrupted));
+      bytes.insert(bytes.end(), piece.bytes.begin(), piece.bytes.end());
+    }
+    return bytes;
+  }
+
+  static void InParallel(int count, const std::function<void(int)>& work) {
+    std::vector<std::jthread> threads;
+    threads.reserve(count);
+    for (int i = 0; i < count; ++i) threads.emplace_back(work, i);
+  }
+
+  void TearDown() override {
+    for (const auto& lease : engine_->leases().List())
+      engine_->leases().End(lease, "the test ended");
+    EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
+  }
+
+  std::unique_ptr<Engine> engine_ = Must(Engine::Create(
+      Must(OpenBackend(
+          {.choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu,
+           .cpu_devices = 2,
+           .host_bytes = kGiB})),
+      {.pinned_bytes = kGiB}));
+  std::vector<DeviceInfo> devices_ = Must(engine_->pools().ListDevices());
+};
+
+TEST_F(EngineTest, ThreadsOfOneLeaseShareItsStreamsAndBlocks) {
+  Actor shared(*engine_);
+  InParallel(4, [&](int thread) {
+    Caller caller(*engine_, *shared.lease, Uninterrupted);
+    std::mt19937 random(thread);
+    const auto any_device = [&] { return devices_[random() % devices_.size()].id; };
+    for (int round = 0; round < 40; ++round) {
+      const ByteVector data = RandomBytes(1 + (random() % 200'000), random());
+      const std::string from = Must(caller.Allocate(data.size(), any_device())).handle;
+      const BufferInfo to = Must(caller.Allocate(data.size(), any_device()));
+      ASSERT_TRUE(SameBytes(Must(Read(caller, to.handle)), Filled(data.size(), 0)));
+      ASSERT_OK(Write(caller, from, data));
+      const std::string stream = Must(caller.CreateStream(to.device)).id;
+      ASSERT_OK(caller.Copy(to.handle, 0, {from}, {stream}));
+      ASSERT_OK(caller.WaitEvent(Must(caller.RecordEvent(stream)), {}));
+      ASSERT_OK(caller.DestroyStream(stream));
+      ASSERT_OK(caller.Release(from));
+      ASSERT_TRUE(SameBytes(Must(Read(caller, to.handle)), data));
+      ASSERT_OK(caller.Release(to.handle));
+    }
+  });
+}
+
+TEST_F(EngineTest, ALeaseMayEndUnderItsCalls) {
+  for (int round = 0; round < 20; ++round) {
+    Actor actor(*engine_);
+    std::atomic<int> calls = 0;
+    InParallel(3, [&](int thread) {
+      if (thread == 0) {
+        ASSERT_TRUE(Eventually([&] { return calls > round; }));
+        engine_->leases().End(actor.lease, "of the test");
+        return;
+      }
+      Caller caller(*engine_, *actor.lease, Uninterrupted);
+      absl::Status status;
+      for (; status.ok(); ++calls) {
+        const auto buffer = caller.Allocate(100'000, {});
+        status = buffer.ok() ? caller.Memset({buffer->handle}, 1, 1, {}) : buffer.status();
+        if (status.ok()) status = caller.Release(buffer->handle);
+      }
+      EXPECT_FAILS(kLeaseEnded, "of the test", status);
+    });
+  }
+}
+
+TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
+  for (int round = 0; round < 20; ++round) {
+    Actor owner(*engine_);
+    Actor writer(*engine_);
+    const std::string handle = Must(owner.caller.Allocate(100'000, {})).handle;
+    const std::string theirs = Must(writer.caller.Retain({handle}, false)).handle;
+    std::atomic<int> accepted = 0;
+    auto writing = std::async(std::launch::async, [&] {
+      while (
+          writer.caller.Memset({theirs}, (accepted + 1) % 256, 1, {.wait = accepted % 8 == 0}).ok())
+        ++accepted;
+    });
+    ASSERT_TRUE(Eventually([&] { return accepted > round; }));
+    const TensorLayout layout = Must(TensorLayout::Make(Dtype::kU8, {100'000}));
+    EXPECT_OK(Publish(owner.caller, {.name = "x", .tensors = {{"t", handle, layout}}}));
+    const ByteVector seen = Must(Read(owner.caller, handle));
+    writing.get();
+    EXPECT_TRUE(SameBytes(seen, Filled(100'000, accepted % 256)));
+  }
+  EXPECT_OK(engine_->bundles().Remove("default", "x", {}));
+}
+
+TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {
+  Actor actor(*engine_);
+  const ByteVector data = RandomBytes(4096);
+  const std::string handle = Must(actor.caller.Allocate(data.size(), {})).handle;
+  ASSERT_OK(Write(actor.caller, handle, data));
+  std::vector<Download::Piece> stalled;
+  for (std::uint64_t i = 0; i <= StagingPool::kPoolBytes / StagingPool::kSlotBytes; ++i) {
+    stalled.push_back(Must(Must(actor.caller.BeginDownload({handle}, {})).Next(Uninterrupted)));
+  }
+  ASSERT_OK(Write(actor.caller, handle, data));
+  for (const Download::Piece& piece : stalled) EXPECT_TRUE(SameBytes(piece.bytes, data));
+}
+
+class SequencerTest : public testing::Test {
+ protected:
+  auto Begin(std::string_view text) {
+    return sequencer_.Begin(Must(Sequence::Parse(text)), "call", Uninterrupted);
+  }
+  Sequencer sequencer_;
+};
+
+TEST_F(SequencerTest, ADuplicateJoinsTheOriginal) {
+  auto original = Must(Begin("1"));
+  auto duplicate = std::async(std::launch::async, [this] { return Must(Begin("1"))->outcome(); });
+  EXPECT_EQ(duplicate.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  original->Keep(std::any(42));
+  original.reset();
+  EXPECT_EQ(std::any_cast<int>(Must(duplicate.get().value())), 42);
+}
+
+TEST_F(SequencerTest, OnlyAwaitedCallsMayArriveLate) {
+  ASSERT_OK(Begin("5 2"));
+  EXPECT_FAILS(kAbandoned, "call 3", Begin("3 2"));
+  EXPECT_OK(Begin("2"));
+  ASSERT_OK(Begin("6"));
+  EXPECT_FAILS(kAbandoned, "call 2", Begin("2"));
+  EXPECT_FAILS(kInvalidArgument, "another kind", sequencer_.Begin({6}, "other", Uninterrupted));
+}
+
+TEST_F(SequencerTest, ALaterCallStopsAnAbandonedOneAndWaitsForIt) {
+  auto abandoned = Must(Begin("1"));
+  auto later = std::async(std::launch::async, [this] { return Begin("2").status(); });
+  ASSERT_TRUE(Eventually([&] { return abandoned->abandoned().stop_requested(); }));
+  EXPECT_EQ(later.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  abandoned.reset();
+  EXPECT_OK(later.get());
+}
+
+}  // namespace
+}  // namespace gpumemd::server

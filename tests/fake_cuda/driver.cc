@@ -1,0 +1,349 @@
+// The entry points of the fake libcuda.so.1. Each is named as in cuda.h, without the "cu".
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <span>
+
+#include "common/cuda/driver.h"
+#include "tests/fake_cuda/machine.h"
+
+namespace fake_cuda {
+namespace {
+
+constexpr std::size_t kGranularity = std::size_t{2} << 20;
+constexpr CUresult kOk = CUDA_SUCCESS;
+
+Machine& M() { return Machine::Get(); }
+
+template <typename T>
+CUresult Give(T* out, std::type_identity_t<T> value) {
+  *out = value;
+  return kOk;
+}
+
+CUresult Init(unsigned /*flags*/) {
+  M().initialised = true;
+  return M().control.device_count > 0 ? kOk : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult GetErrorName(CUresult error, const char** name) {
+  static const std::map<int, const char*> names = {{1, "CUDA_ERROR_INVALID_VALUE"},
+                                                   {2, "CUDA_ERROR_OUT_OF_MEMORY"},
+                                                   {100, "CUDA_ERROR_NO_DEVICE"},
+                                                   {700, "CUDA_ERROR_ILLEGAL_ADDRESS"}};
+  return names.contains(error) ? Give(name, names.at(error)) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult GetErrorString(CUresult /*error*/, const char** text) { return Give(text, "fake"); }
+
+CUresult DeviceGetCount(int* count) { return Give(count, M().control.device_count); }
+
+CUresult DeviceGet(CUdevice* device, int ordinal) {
+  return ordinal < M().control.device_count ? Give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult DeviceGetName(char* name, int size, CUdevice /*device*/) {
+  std::strncpy(name, "Fake GPU", size);
+  return kOk;
+}
+
+CUresult DeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  std::memset(uuid->bytes, 0xA0 + device, sizeof uuid->bytes);
+  return kOk;
+}
+
+// Each figure is the number of its attribute, so that a test can tell that the right one was asked.
+CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  return Give(value, attribute);
+}
+
+CUresult DeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
+  return Give(bytes, kDeviceBytes);
+}
+
+CUresult DeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return Give(can, device + peer == 1 ? 1 : 0);
+}
+
+CUresult DevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  M().control.context_mask |= 1U << device;
+  ++M().contexts.at(device).references;
+  return Give(context, &M().contexts.at(device));
+}
+
+CUresult DevicePrimaryCtxRelease(CUdevice device) {
+  CUcontext context = &M().contexts.at(device);
+  Require(context->references > 0, "a context is released twice");
+  if (--context->references > 0) return kOk;
+  M().RequireNoMemory(context, "when its context is released");
+  const auto belongs = [context](const auto& entry) { return entry.second->context == context; };
+  Require(std::ranges::none_of(M().streams, belongs), "a stream outlives its context");
+  Require(std::ranges::none_of(M().events, belongs), "an event outlives its context");
+  return kOk;
+}
+
+CUresult DevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  return Give(active, M().contexts.at(device).references > 0 ? 1 : 0);
+}
+
+CUresult CtxPushCurrent(CUcontext context) {
+  Require(context->references > 0, "a released context is made current");
+  Machine::ContextStack().push_back(context);
+  return kOk;
+}
+
+CUresult CtxPopCurrent(CUcontext* context) {
+  *context = Machine::Current();
+  Machine::ContextStack().pop_back();
+  return kOk;
+}
+
+CUresult CtxGetCurrent(CUcontext* context) {
+  return Give(context, Machine::ContextStack().empty() ? nullptr : Machine::Current());
+}
+
+CUresult CtxSynchronize() {
+  M().Drain([](const CUstream_st& stream) { return stream.context == Machine::Current(); });
+  return kOk;
+}
+
+CUresult MemGetInfo(std::size_t* free, std::size_t* total) {
+  *total = kDeviceBytes;
+  return Give(free, kDeviceBytes - M().BytesOn(Machine::Current()->device));
+}
+
+CUresult MemGetAllocationGranularity(std::size_t* size, const CUmemAllocationProp* /*properties*/,
+                                     CUmemAllocationGranularity_flags /*flags*/) {
+  return Give(size, kGranularity);
+}
+
+CUresult AddHandle(CUmemGenericAllocationHandle* handle, std::shared_ptr<Physical> memory) {
+  M().handles[++M().last_handle] = std::move(memory);
+  return Give(handle, M().last_handle);
+}
+
+const std::shared_ptr<Physical>& Memory(CUmemGenericAllocationHandle handle) {
+  Require(M().handles.contains(handle), "a memory handle is used that does not exist");
+  return M().handles[handle];
+}
+
+// The file has one byte more for each device before its own, which tells an importer the device.
+CUresult MemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
+                   const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
+  const int device = properties->location.id;
+  Require(size > 0 && size % kGranularity == 0, "a size is not a multiple of the granularity");
+  Require(M().contexts.at(device).references > 0, "memory is made on a device without a context");
+  if (size > kDeviceBytes - M().BytesOn(device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  gpumemd::UniqueFd file(::memfd_create("fake-cuda", MFD_CLOEXEC));
+  Require(::ftruncate(file.get(), static_cast<off_t>(size + device)) == 0, "no memfd can be made");
+  auto memory = std::make_shared<Physical>(device, std::move(file), size, /*imported=*/false);
+  memory->exportable = properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  std::memset(memory->data, 0xCD, size);
+  ++M().control.allocations;
+  return AddHandle(handle, std::move(memory));
+}
+
+CUresult MemRelease(CUmemGenericAllocationHandle handle) {
+  Require(M().handles.erase(handle) == 1, "a memory handle is released twice");
+  return kOk;
+}
+
+CUresult MemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle,
+                                    CUmemAllocationHandleType /*type*/,
+                                    unsigned long long /*flags*/) {
+  if (!Memory(handle)->exportable) return CUDA_ERROR_INVALID_VALUE;
+  return Give(static_cast<int*>(out), ::dup(Memory(handle)->file.get()));
+}
+
+CUresult MemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                      CUmemAllocationHandleType /*type*/) {
+  gpumemd::UniqueFd file(::dup(static_cast<int>(std::bit_cast<std::intptr_t>(descriptor))));
+  struct stat info{};
+  if (::fstat(file.get(), &info) != 0) return CUDA_ERROR_INVALID_VALUE;
+  const int device = static_cast<int>(info.st_size % kGranularity);
+  return AddHandle(handle,
+                   std::make_shared<Physical>(device, std::move(file), info.st_size - device,
+                                              /*imported=*/true));
+}
+
+CUresult MemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t /*alignment*/,
+                           CUdeviceptr /*wish*/, unsigned long long /*flags*/) {
+  void* range =
+      ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  M().reservations[std::bit_cast<CUdeviceptr>(range)] = {size};
+  return Give(address, std::bit_cast<CUdeviceptr>(range));
+}
+
+Reservation& Reserved(CUdeviceptr address, std::size_t size, bool mapped) {
+  const auto found = M().reservations.find(address);
+  Require(found != M().reservations.end() && found->second.size == size,
+          "an address range is used that was not reserved");
+  Require((found->second.mapped != nullptr) == mapped, "a range is mapped twice, or not at all");
+  return found->second;
+}
+
+CUresult MemAddressFree(CUdeviceptr address, std::size_t size) {
+  Reserved(address, size, /*mapped=*/false);
+  M().reservations.erase(address);
+  ::munmap(std::bit_cast<void*>(address), size);
+  return kOk;
+}
+
+CUresult MemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
+                CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
+  if (offset != 0 || size != Memory(handle)->size) return CUDA_ERROR_NOT_SUPPORTED;
+  Reserved(address, size, /*mapped=*/false).mapped = Memory(handle);
+  return kOk;
+}
+
+CUresult MemUnmap(CUdeviceptr address, std::size_t size) {
+  Reserved(address, size, /*mapped=*/true) = {size};
+  return kOk;
+}
+
+CUresult MemSetAccess(CUdeviceptr address, std::size_t size, const CUmemAccessDesc* access,
+                      std::size_t count) {
+  Reservation& range = Reserved(address, size, /*mapped=*/true);
+  for (const CUmemAccessDesc& entry : std::span(access, count)) {
+    const int device = entry.location.id;
+    Require(device == range.mapped->device || device + range.mapped->device == 1,
+            "access is granted to a device that is no peer");
+    range.access[device] = entry.flags;
+  }
+  return kOk;
+}
+
+CUresult MemHostRegister(void* data, std::size_t size, unsigned flags) {
+  Require((flags & CU_MEMHOSTREGISTER_PORTABLE) != 0, "memory is pinned for one context only");
+  M().registered[std::bit_cast<CUdeviceptr>(data)] = {size, Machine::Current()};
+  return kOk;
+}
+
+CUresult MemHostUnregister(void* data) {
+  const auto pinned = M().registered.extract(std::bit_cast<CUdeviceptr>(data));
+  Require(pinned && pinned.mapped().second == Machine::Current(), "memory is unpinned wrongly");
+  return kOk;
+}
+
+CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  const int device = M().Use(stream).context->device;
+  Require(size > 0, "an empty copy reaches the driver");
+  Require(to + size <= from || from + size <= to, "a copy's ranges overlap");
+  int to_device = 0;
+  int from_device = 0;
+  M().Translate(to, size, device, true, &to_device);
+  M().Translate(from, size, device, false, &from_device);
+  if (to_device != from_device && std::min(to_device, from_device) >= 0) ++M().control.peer_copies;
+  M().Enqueue(*stream, {Control::kNothing, [=] {
+                          std::memcpy(M().Translate(to, size, device, true),
+                                      M().Translate(from, size, device, false), size);
+                        }});
+  return kOk;
+}
+
+template <typename T>
+CUresult Memset(CUdeviceptr to, T value, std::size_t count, CUstream stream) {
+  const int device = M().Use(stream).context->device;
+  Require(count > 0 && to % sizeof(T) == 0, "a memset is empty or misaligned");
+  M().Translate(to, count * sizeof(T), device, true);
+  M().Enqueue(*stream, {static_cast<int>(value), [=] {
+                          std::byte* data = M().Translate(to, count * sizeof(T), device, true);
+                          std::fill_n(reinterpret_cast<T*>(data), count, value);
+                        }});
+  return kOk;
+}
+constexpr auto MemsetD8Async = Memset<unsigned char>;
+constexpr auto MemsetD16Async = Memset<unsigned short>;
+constexpr auto MemsetD32Async = Memset<unsigned>;
+
+template <typename T>
+CUresult Create(T** out, std::map<T*, std::unique_ptr<T>>& living) {
+  auto made = std::make_unique<T>(T{Machine::Current()});
+  *out = made.get();
+  living[*out] = std::move(made);
+  return kOk;
+}
+
+template <typename T>
+CUresult Destroy(T* object, std::map<T*, std::unique_ptr<T>>& living) {
+  Require(living.contains(object) && object->context == Machine::Current(),
+          "a stream or event is destroyed twice, or with the wrong context current");
+  M().RequireNoMemory(object->context, "when a stream or event is destroyed");
+  living.erase(object);
+  return kOk;
+}
+
+CUresult StreamCreate(CUstream* stream, unsigned /*flags*/) { return Create(stream, M().streams); }
+CUresult EventCreate(CUevent* event, unsigned /*flags*/) { return Create(event, M().events); }
+CUresult EventDestroy(CUevent event) { return Destroy(event, M().events); }
+
+CUresult StreamDestroy(CUstream stream) {
+  Require(M().Use(stream).queue.empty() || M().control.sticky_error != 0,
+          "a stream is destroyed with work queued");
+  return Destroy(stream, M().streams);
+}
+
+CUresult StreamSynchronize(CUstream stream) {
+  M().Drain([&used = M().Use(stream)](const CUstream_st& other) { return &other == &used; });
+  return kOk;
+}
+
+CUresult EventRecord(CUevent event, CUstream stream) {
+  Require(M().events.contains(event) && event->context == M().Use(stream).context,
+          "an event is recorded outside its context");
+  *event = {event->context, stream, stream->queued};
+  return kOk;
+}
+
+CUresult EventQuery(CUevent event) {
+  Require(M().events.contains(event) && event->stream != nullptr, "an unrecorded event is queried");
+  return event->stream->finished >= event->position ? kOk : CUDA_ERROR_NOT_READY;
+}
+
+// What a call should fail with, if anything. Calls that give something up never fail, so that the
+// checks for leaks still hold after a failure.
+CUresult InjectedError(std::string_view name) {
+  Control& control = M().control;
+  Require(M().initialised || name == "cuInit" || name.starts_with("cuGetError"),
+          "cuInit is missing");
+  for (const char* word :
+       {"Release", "Destroy", "Free", "Unmap", "Unregister", "Current", "Error"}) {
+    if (name.find(word) != std::string_view::npos) return kOk;
+  }
+  if (control.calls_until_failure > 0 && name == control.failing_function.data() &&
+      --control.calls_until_failure == 0) {
+    return static_cast<CUresult>(control.failing_error.load());
+  }
+  return name.starts_with("cuDevice") ? kOk : static_cast<CUresult>(control.sticky_error.load());
+}
+
+// Wraps a function in the lock and in error injection.
+template <auto kFunction, typename Name, typename... Args>
+CUresult Entry(Args... args) {
+  const std::lock_guard lock(M().mutex);
+  const CUresult error = InjectedError(Name()());
+  return error == kOk ? kFunction(args...) : error;
+}
+
+}  // namespace
+}  // namespace fake_cuda
+
+// As in the real driver, this name stands for the oldest form, and an unknown function or version
+// gives success and a null pointer.
+#undef cuGetProcAddress
+extern "C" CUresult cuGetProcAddress(const char* symbol, void** function, int version,
+                                     cuuint64_t /*flags*/) {
+  *function = nullptr;
+#define FAKE_CUDA_OFFER(name, since)                                               \
+  if (std::string_view(symbol) == "cu" #name && version == (since)) {              \
+    using Name = decltype([] { return "cu" #name; });                              \
+    const PFN_cu##name##_v##since entry = fake_cuda::Entry<fake_cuda::name, Name>; \
+    *function = reinterpret_cast<void*>(entry);                                    \
+  }
+  GPUMEMD_CUDA_FUNCTIONS(FAKE_CUDA_OFFER)
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,129 @@
+import json
+import os
+import pty
+import random
+import resource
+import signal
+import subprocess
+
+import pytest
+from programs import BIN, GIB, MIB, SANITIZED, Stub, peak_memory, run
+
+
+@pytest.fixture
+def ctl(cpu_daemon):
+    def ctl(*arguments, status=0, **options):
+        result = run("gpumemctl", "--address", cpu_daemon.unix, *arguments, **options)
+        assert result.returncode == status, result.stderr
+        return result.stderr.decode() if status else result.stdout
+
+    return ctl
+
+
+@pytest.mark.parametrize("size", [0, 1, 130 * MIB + 7])
+def test_a_file_comes_back_as_it_went(ctl, tmp_path, size):
+    data = random.randbytes(size)
+    (tmp_path / "in").write_bytes(data)
+    ctl("put", "a file", tmp_path / "in")
+    ctl("get", "a file", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == data
+
+
+def test_pipes_carry_only_the_bytes(ctl):
+    data = random.randbytes(3 * MIB)
+    ctl("put", "x", "-", input=data)
+    assert ctl("--json", "get", "x", "-") == data
+
+
+def test_tables_and_json_tell_the_same(ctl):
+    version = json.loads(ctl("put", "größe", "-", "--json", input=bytes(2048)))["version"]
+    [listed] = json.loads(ctl("--json", "ls"))
+    assert (listed["version"], listed["resident_bytes"]) == (version, {"cpu:0": 2048})
+    assert json.loads(ctl("--json", "show", "größe"))["tensors"][0]["shape"] == [2048]
+    assert json.loads(ctl("--json", "status"))["usage"]["used_bytes"] == 2048
+    assert json.loads(ctl("--json", "devices"))[0]["id"] == "cpu:0"
+    assert json.loads(ctl("--json", "health")) == {"status": "SERVING"}
+    head, row = ctl("ls").decode().splitlines()
+    assert row.index("2 KiB") == head.index("SIZE")
+    assert b"[2048]" in ctl("show", "größe")
+    assert b"asked for with --backend cpu" in ctl("status")
+    assert json.loads(ctl("--json", "ls", "other")) == []
+
+
+def test_exit_statuses_tell_causes_apart(ctl, tmp_path):
+    ctl("put", "x", "-", "--if-version=absent", input=b"1")
+    assert "No such file" in ctl("put", "y", tmp_path / "missing", status=1)
+    assert "Is a directory" in ctl("put", "y", tmp_path, status=1)
+    assert "FILE is required" in ctl("put", "y", status=2)
+    assert run("gpumemctl", "-a", "unix:/nonexistent/s", "health").returncode == 3
+    assert json.loads(ctl("--json", "rm", "y", status=4))["reason"] == "UNKNOWN_BUNDLE"
+    assert "cpu:0" in ctl("put", "y", "-", "--device=cuda", input=b"", status=4)
+    with (tmp_path / "huge").open("wb") as huge:
+        huge.truncate(4096 * GIB)
+    assert "out of memory" in ctl("put", "y", tmp_path / "huge", status=5)
+    assert "expected no version" in ctl("put", "x", "-", "--if-version=absent", input=b"", status=6)
+
+
+def test_a_failed_get_spares_the_existing_file_and_leaves_no_other(ctl, tmp_path):
+    def with_little_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+
+    ctl("put", "x", "-", input=bytes(2 * MIB))
+    (tmp_path / "old").write_text("precious")
+    ctl("get", "unknown", tmp_path / "old", status=4)
+    for name in ("old", "new"):
+        assert "too large" in ctl(
+            "get", "x", tmp_path / name, status=1, preexec_fn=with_little_room
+        )
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("old", "precious")]
+
+
+def test_get_keeps_a_link_and_the_mode_of_its_target(ctl, tmp_path):
+    (tmp_path / "target").touch(0o600)
+    (tmp_path / "link").symlink_to("target")
+    ctl("put", "x", "-", input=b"new")
+    ctl("get", "x", tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "target").read_text() == "new"
+    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o600
+
+
+def test_get_needs_little_memory_for_a_large_file(cpu_daemon):
+    if SANITIZED:
+        pytest.skip("sanitizers keep freed memory")
+    stub = Stub(cpu_daemon.tcp).lease()
+    layout = {"dtype": "DTYPE_U8", "shape": [GIB]}
+    tensors = [{"handle": stub.allocate(GIB), "layout": layout}]
+    stub.Publish([{"header": {"name": "x", "tensor_count": 1}, "tensors": tensors}])
+    command = [BIN / "gpumemctl", "-a", cpu_daemon.tcp, "get", "x", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        for _ in range(1023):
+            process.stdout.read(MIB)
+        assert peak_memory(process.pid) < 512 * MIB
+        assert len(process.stdout.read()) == MIB
+
+
+def test_a_terminal_gets_a_progress_bar(cpu_daemon):
+    screen, terminal = pty.openpty()
+    command = [BIN / "gpumemctl", "-a", cpu_daemon.tcp, "put", "x", "-"]
+    subprocess.run(command, input=bytes(MIB), stderr=terminal, check=True)
+    assert b"] 100%  1 MiB of 1 MiB" in os.read(screen, 65536)
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_the_environment_gives_the_address_and_proxies_do_not_matter(cpu_daemon):
+    proxies = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), "http://127.0.0.1:1")
+    result = run("gpumemctl", "status", env={"GPUMEMD_ADDRESS": cpu_daemon.tcp, **proxies})
+    assert cpu_daemon.tcp.encode() in result.stdout
+
+
+def test_bench_reports_each_part(ctl):
+    figures = json.loads(
+        ctl("--json", "bench", "--size=2MiB", "--runs=1", "--only=transfers,pinned,device,calls")
+    )
+    assert figures["path"] == "shared memory"
+    for work in ("upload", "download", "pinned_upload", "memset", "copy"):
+        assert figures[f"{work}_gb_per_s"][str(2 * MIB)] > 0
+    assert 0 < figures["allocate_us"]["median"] <= figures["allocate_us"]["p99"]
