@@ -5,13 +5,12 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 import numpy as np
 import torch
-from harness import GIB, MIB, Bytes, gpu_daemon, median_seconds, random_bytes, report, verify
+from harness import GIB, MIB, Bytes, gpu_daemon, median_seconds, report, verify
 
 import gpumemd
 from gpumemd._protocol import message, parse
@@ -19,8 +18,8 @@ from gpumemd._protocol import message, parse
 SIZE = 4 * GIB
 
 
-def rate(size: int, work: Callable[[], object], runs: int = 3) -> float:
-    return size / median_seconds(work, runs) / 1e9
+def rate(size: int, work: Callable[[], object]) -> float:
+    return size / median_seconds(work, runs=3) / 1e9
 
 
 def verify_and_clear(buffer: gpumemd.Buffer, expected: torch.Tensor, what: str) -> None:
@@ -40,27 +39,34 @@ def plain_upload_rate(address: str, handle: str, data: Bytes) -> float:
         lease = (("gpumemd-lease", call("OpenLease", message("OpenLeaseRequest")).token),)
         own = call("Retain", message("RetainRequest", handle=handle), lease).buffer.handle
 
-        def requests() -> Iterator[bytes]:
-            header = {"handle": own, "size_bytes": data.size}
+        def requests(size: int) -> Iterator[bytes]:
+            header = {"handle": own, "size_bytes": size}
             yield message("UploadRequest", header=header).SerializeToString()
-            for start in range(0, data.size, MIB):
+            for start in range(0, size, MIB):
                 part = data[start : start + MIB].tobytes()
                 yield message("UploadRequest", data=part).SerializeToString()
 
         upload: Any = channel.stream_unary("/gpumemd.v1.DaemonService/Upload")
-        return rate(data.size, lambda: upload(requests(), metadata=lease), runs=1)
+        upload(requests(256 * MIB), metadata=lease)  # Warms up, in less time than a full run.
+        start = time.perf_counter()
+        upload(requests(data.size), metadata=lease)
+        return data.size / (time.perf_counter() - start) / 1e9
 
 
-def local_transfers(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) -> None:
-    source, out = torch.from_numpy(data), np.empty_like(data)
-    theirs = rate(SIZE, lambda: source.to("cuda"))
-    report("Upload of 4 GiB", rate(SIZE, lambda: buffer.upload(data)), "GB/s", "PyTorch", theirs)
-    theirs = rate(SIZE, lambda: torch.from_numpy(out).copy_(expected))
-    torch.from_numpy(out).zero_()
-    ours = rate(SIZE, lambda: buffer.download(out=out))
-    report("Download of 4 GiB", ours, "GB/s", "PyTorch", theirs)
-    verify(torch.equal(torch.from_numpy(out), source), "download")
+def local_upload(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) -> None:
+    theirs = rate(SIZE, lambda: torch.from_numpy(data).to("cuda"))
+    ours = rate(SIZE, lambda: buffer.upload(data))
     verify_and_clear(buffer, expected, "upload")
+    report("Upload of 4 GiB", ours, "GB/s", "PyTorch", theirs)
+
+
+def local_download(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) -> None:
+    out = np.empty(GIB, np.uint8)
+    buffer.upload(data[:GIB])
+    ours = rate(GIB, lambda: buffer.download(out=out))
+    verify(torch.equal(torch.from_numpy(out).to("cuda"), expected[:GIB]), "download")
+    theirs = rate(GIB, lambda: torch.from_numpy(out).copy_(expected[:GIB]))
+    report("Download of 1 GiB", ours, "GB/s", "PyTorch", theirs)
 
 
 def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:
@@ -74,19 +80,19 @@ def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:
         compare(data[size : 2 * size])
 
 
-def pinned_transfers(client: gpumemd.Client, data: Bytes) -> None:
+def pinned_transfers(client: gpumemd.Client, data: Bytes, expected: torch.Tensor) -> None:
     with client.allocate_pinned(GIB) as pinned, client.allocate(GIB) as buffer:
-        pinned.array[:] = data[:GIB]
+        pinned.upload(data[:GIB])
         report("Upload of 1 GiB, pinned", rate(GIB, lambda: buffer.upload(pinned)), "GB/s")
         pinned.memset(0, wait=True)
         report("Download of 1 GiB, pinned", rate(GIB, lambda: buffer.download(out=pinned)), "GB/s")
-        verify(np.array_equal(pinned.array, data[:GIB]), "a pinned transfer")
+        returned = torch.from_numpy(pinned.array).to("cuda")
+        verify(torch.equal(returned, expected[:GIB]), "a pinned transfer")
 
 
 def remote_upload(
     address: str, buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor
 ) -> None:
-    buffer.memset(0, wait=True)
     with gpumemd.connect(address) as remote, remote.retain(buffer.handle) as same:
         ours = rate(SIZE, lambda: same.upload(data))
     verify_and_clear(buffer, expected, "upload over TCP")
@@ -107,17 +113,18 @@ def mapping_seconds(client: gpumemd.Client) -> float:
 
 
 def main() -> None:
-    with ThreadPoolExecutor() as pool:
-        data = np.concatenate(list(pool.map(random_bytes, [SIZE // 16] * 16)))
-    expected = torch.from_numpy(data).to("cuda")
+    expected = torch.randint(256, (SIZE,), dtype=torch.uint8, device="cuda")
+    data = np.empty(SIZE, np.uint8)
+    torch.from_numpy(data).zero_().copy_(expected)  # Zeroing faults the pages in on all CPUs.
     with gpu_daemon() as daemon, gpumemd.connect(daemon.unix) as client:
         buffer = client.allocate(SIZE)
-        local_transfers(buffer, data, expected)
-        smaller_uploads(buffer, data)
-        pinned_transfers(client, data)
-        remote_upload(daemon.tcp, buffer, data, expected)
+        local_upload(buffer, data, expected)
         seconds = statistics.median(mapping_seconds(client) for _ in range(9))
         report("Mapping of 8 GiB", seconds * 1e3, "ms")
+        remote_upload(daemon.tcp, buffer, data, expected)
+        smaller_uploads(buffer, data)
+        local_download(buffer, data, expected)
+        pinned_transfers(client, data, expected)
 
 
 if __name__ == "__main__":

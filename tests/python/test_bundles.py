@@ -6,7 +6,7 @@ from support import MIB, run
 
 import gpumemd
 from gpumemd import Dtype, Tensor
-from gpumemd._protocol import _POOL
+from gpumemd._protocol import POOL
 
 
 def test_a_bundle_outlives_its_maker(daemon, client):
@@ -80,7 +80,7 @@ def test_list_goes_through_all_pages(client):
 
 
 def test_dtypes_are_those_of_the_protocol():
-    values = _POOL.FindEnumTypeByName("gpumemd.v1.Dtype").values
+    values = POOL.FindEnumTypeByName("gpumemd.v1.Dtype").values
     expected = {value.name.removeprefix("DTYPE_"): value.number for value in values if value.number}
     assert {dtype.name: dtype.value for dtype in Dtype} == expected
 

@@ -65,7 +65,7 @@ def test_it_works_with_the_oldest_dependencies(sources, tmp_path):
     declared = importlib.metadata.requires("gpumemd")
     oldest = [requirement.replace(">=", "==") for requirement in declared if ";" not in requirement]
     python = install(tmp_path, sources["wheel"], *oldest, "pytest", "pytest-timeout")
-    tests = ["test_client.py", "test_manual.py", "test_transfers.py"]
+    tests = ["test_client.py", "test_examples.py", "test_transfers.py"]
     selection = "tcp or once or manual or odd or streams or missing or dead"
     pytest_command = [python, "-m", "pytest", "-p", "no:cacheprovider", "-k", selection]
     assert " passed" in execute(*pytest_command, *tests, cwd=ROOT / "tests/python")

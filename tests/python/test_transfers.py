@@ -4,12 +4,14 @@ import array
 import contextlib
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import KIB, MIB, Relay, paused, random_bytes, wait_until
 
 import gpumemd
+from gpumemd import _dlpack
 
 GRID = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
 ODD_ARRAYS = {
@@ -83,6 +85,16 @@ def test_bytes_like_objects_and_foreign_tensors_are_taken(client):
     buffer = client.upload(Foreign(GRID.T))
     assert buffer.download() == GRID.T.tobytes()
     assert (buffer.download(out=Foreign(np.zeros_like(GRID).T)).values == GRID.T).all()
+
+
+def test_negative_strides_that_were_divided_as_unsigned_are_understood(client):
+    class LikeCupy(Foreign):
+        def __dlpack__(self, stream=None):
+            capsule = super().__dlpack__()
+            _dlpack._contents(capsule)[0].strides[0] = self.values.strides[0] % 2**64 // 4
+            return capsule
+
+    assert client.upload(LikeCupy(GRID[::-1])).download() == GRID[::-1].tobytes()
 
 
 def test_what_has_no_bytes_is_refused(client):
@@ -211,7 +223,8 @@ def test_grpc_stands_in_for_shared_memory(daemon, tmp_path, obstacle):
         client = gpumemd.connect(address, shared_memory=obstacle != "shared_memory")
         stack.enter_context(client)
         data = random_bytes(5 * MIB)
-        assert client.upload(data).download() == data
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(lambda _: client.upload(data).download() == data, range(4)))
         assert client.transfer_path().kind == "grpc"
         assert obstacle in client.transfer_path().reason
 

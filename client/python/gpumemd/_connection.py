@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -16,7 +17,7 @@ from ._lease import Kind, Lease
 from ._mapper import Mapper, Region
 from ._memory import KIB, Bytes, address_of
 from ._protocol import Message, message
-from ._staging import Staging, copy_in, copy_out
+from ._staging import NoSlotError, Staging, copy_in, copy_out
 from ._stripes import Progress
 
 INLINE_BYTES = 256 * KIB
@@ -105,20 +106,24 @@ class Connection:
         self.lease.transport.check_usable()
         if copy and (pinned := self._find_pinned(data)):
             self.lease.call(copy_in(place, 0, *pinned, data.size))
-        elif copy and self._staging and not self._staging.obstacle():
-            self._staging.upload(place, data, progress)
-        else:
-            _grpc_transfer.upload(self.lease, place, data, progress)
+            return
+        if copy and self._staging:
+            with contextlib.suppress(NoSlotError):
+                self._staging.upload(place, data, progress)
+                return
+        _grpc_transfer.upload(self.lease, place, data, progress)
 
     def download(self, place: Place, out: Bytes, progress: Progress | None, *, copy: bool) -> None:
         """The reverse of `upload`."""
         self.lease.transport.check_usable()
         if copy and (pinned := self._find_pinned(out)):
             self.lease.call(copy_out(place, 0, *pinned, out.size))
-        elif copy and self._staging and not self._staging.obstacle():
-            self._staging.download(place, out, progress)
-        else:
-            _grpc_transfer.download(self.lease, place, out, progress)
+            return
+        if copy and self._staging:
+            with contextlib.suppress(NoSlotError):
+                self._staging.download(place, out, progress)
+                return
+        _grpc_transfer.download(self.lease, place, out, progress)
 
     def _find_pinned(self, memory: Bytes) -> tuple[str, int] | None:
         """The handle and offset of `memory`, if it lies in a pinned buffer."""

@@ -39,7 +39,7 @@ class DescriptorSocket:
         """Lends `use` each of the ticket's `count` descriptors, with few open at a time."""
         with self._lock:
             if not self.usable:
-                raise errors.CancelledError("another thread's mapping was cut short; try again")
+                raise errors.UnreachableError("the descriptor socket has stopped answering")
             with self._request(f"map {ticket}"):
                 while True:
                     with self._reply() as descriptors:

@@ -143,7 +143,11 @@ def borrow(producer: Any) -> Borrowed:
             f"DLPack type {tensor.code} with {tensor.lanes} x {tensor.bits} bits is not supported"
         )
     shape = tensor.shape[: tensor.ndim] if tensor.ndim else ()
-    strides = tensor.strides[: tensor.ndim] if tensor.strides else None
+    strides = None
+    if tensor.strides:
+        # CuPy 14 divides negative byte strides as if unsigned. Multiplying in 64 bits undoes that.
+        width = dtype.bits // 8
+        strides = [c_int64(step * width).value // width for step in tensor.strides[: tensor.ndim]]
     return Borrowed(
         capsule,
         (tensor.data or 0) + tensor.byte_offset,

@@ -68,6 +68,7 @@ class Lease:
         self._settled_at = 0
         self._drops: collections.deque[tuple[Kind, str]] = collections.deque()
         self._sending_drops = threading.RLock()
+        self._close_lock = threading.RLock()
         self._closing = threading.Event()
         self._identity: Metadata = ()
 
@@ -151,15 +152,18 @@ class Lease:
 
     def close(self) -> None:
         """Never fails: a daemon that is out of reach ends the lease by itself."""
-        if self.transport.inherited or self._closing.is_set():
+        if self.transport.inherited:
             return
-        self._closing.set()
-        try:
-            with contextlib.suppress(errors.Error):
-                self._call_once(message("CloseLeaseRequest"), _BRIEF_TIMEOUT)
-        finally:
-            self.transport.close()
-            atexit.unregister(self.close)
+        with self._close_lock:  # The interpreter must not exit while the janitor is halfway.
+            if self._closing.is_set():
+                return
+            self._closing.set()
+            try:
+                with contextlib.suppress(errors.Error):
+                    self._call_once(message("CloseLeaseRequest"), _BRIEF_TIMEOUT)
+            finally:
+                self.transport.close()
+                atexit.unregister(self.close)
 
     @contextlib.contextmanager
     def _numbered(self) -> Iterator[Metadata]:

@@ -77,7 +77,7 @@ class Mapper:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._socket: DescriptorSocket | None = None
 
     def connect(self) -> DescriptorSocket:
@@ -96,7 +96,7 @@ class Mapper:
 
     def map(self, handles: Sequence[str], *, writable: bool) -> list[Region]:
         """A region for each handle. An empty one has no address and no GPU."""
-        socket = self.connect()  # First, so that no ticket is made that cannot be traded.
+        self.connect()  # First, so that no ticket is made that cannot be traded.
         request = message("ExportRequest", handles=handles, writable=writable)
         export = self._lease.call(request)
         blocks: list[_Block] = []
@@ -104,14 +104,16 @@ class Mapper:
         def map_next(descriptor: int) -> None:
             blocks.append(_Block.map(export.blocks[len(blocks)], descriptor, writable=writable))
 
-        unmap = functools.partial(_unmap, blocks, socket, export.ticket)
-        try:
-            socket.trade(export.ticket, len(export.blocks), map_next)
-        except BaseException:
-            self._lease.janitor.defer(unmap)
-            raise
         owner = _Owner()
-        self._lease.janitor.watch(owner, unmap)
+        with self._lock:
+            socket = self.connect()  # Again, as another thread's failure may have spoilt it.
+            unmap = functools.partial(_unmap, blocks, socket, export.ticket)
+            try:
+                socket.trade(export.ticket, len(export.blocks), map_next)
+            except BaseException:
+                self._lease.janitor.defer(unmap)
+                raise
+            self._lease.janitor.watch(owner, unmap)
 
         def region(place: Message) -> Region:
             if place.size_bytes == 0:

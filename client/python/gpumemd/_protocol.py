@@ -6,7 +6,6 @@ program generates itself. Descriptors loaded into a private pool do neither.
 
 from __future__ import annotations
 
-import functools
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -17,33 +16,34 @@ from ._errors import InvalidArgumentError
 Message: TypeAlias = Any
 
 
-def _load_pool() -> Any:
+def _load_files() -> list[Any]:
     encoded = resources.files("gpumemd").joinpath("protocol.binpb").read_bytes()
-    pool = descriptor_pool.DescriptorPool()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(encoded).file:
-        pool.AddSerializedFile(file.SerializeToString())
-    return pool
+    files = descriptor_pb2.FileDescriptorSet.FromString(encoded).file
+    for file in files:
+        POOL.AddSerializedFile(file.SerializeToString())
+    return [POOL.FindFileByName(file.name) for file in files]
 
 
-_POOL = _load_pool()
-SERVICE = _POOL.FindServiceByName("gpumemd.v1.DaemonService")
-
-
-@functools.cache
-def _class_of(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"gpumemd.v1.{name}"))
+POOL: Any = descriptor_pool.DescriptorPool()
+# All are made now and kept: protobuf 4 crashes on a field whose class has been collected.
+_CLASSES: dict[str, Any] = {
+    name: message_factory.GetMessageClass(descriptor)
+    for file in _load_files()
+    for name, descriptor in file.message_types_by_name.items()
+}
+SERVICE = POOL.FindServiceByName("gpumemd.v1.DaemonService")
 
 
 def message(kind: str, /, **fields: object) -> Message:
     """Makes a message. A field given as None stays unset."""
     try:
-        return _class_of(kind)(**fields)
+        return _CLASSES[kind](**fields)
     except ValueError as error:
         raise InvalidArgumentError(f"cannot make a {kind}: {error}") from None
 
 
 def parse(kind: str, encoded: bytes) -> Message:
-    return _class_of(kind).FromString(encoded)
+    return _CLASSES[kind].FromString(encoded)
 
 
 def method_of(request: Message) -> str:

@@ -36,6 +36,10 @@ _REFUSALS = (
 )
 
 
+class NoSlotError(Exception):
+    """Not one slot can be had. The message says why."""
+
+
 def copy_in(place: Place, offset: int, source: str, source_offset: int, size: int) -> Message:
     """The Copy that stands for a part of an upload."""
     return message(
@@ -63,7 +67,10 @@ class _Slot:
 
 
 class Staging:
-    """A client's slots, made as transfers need them and given back when idle. Thread-safe."""
+    """A client's slots, made as transfers need them and given back when idle. Thread-safe.
+
+    A transfer that raises NoSlotError can be made again over gRPC.
+    """
 
     def __init__(self, lease: Lease, mapper: Mapper) -> None:
         self._lease = lease
@@ -80,18 +87,12 @@ class Staging:
         self._reaper: threading.Thread | None = None
 
     def obstacle(self) -> str | None:
-        """Why staging cannot be used now. If it can, a slot exists."""
-        with self._changed:
-            self._last_used = time.monotonic()
-            if self._count > 0:
-                return None
-            if self._refused:
-                return self._refusal
+        """Why staging cannot be used now, if it cannot."""
         try:
             with self._borrow(Stop()):
                 return None
-        except _REFUSALS as refusal:
-            return str(refusal)
+        except NoSlotError as error:
+            return str(error)
 
     def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
         def move(stripe: Stripe) -> None:
@@ -117,11 +118,12 @@ class Staging:
             while self._free:
                 self._discard(self._free.pop())
 
-    @property
-    def _refused(self) -> bool:
-        return time.monotonic() < self._refused_until
-
     def _move(self, move: Callable[[Stripe], None], total: int, progress: Progress | None) -> None:
+        if total <= _SHORTEST_STRIPE:
+            move(Stripe(worker=0, offset=0, size=total, stop=Stop()))  # Not worth a thread.
+            return
+        with self._borrow(Stop()):
+            pass  # Fails, if it must, before any thread has started.
         even_share = round_up(total // self._workers, MIB)
         move_stripes(
             move,
@@ -157,7 +159,10 @@ class Staging:
         """A free slot, or None and the duty to call `_make`."""
         with self._changed:
             while not self._free:
-                if self._count < (1 if self._refused else self._workers):
+                refused = time.monotonic() < self._refused_until
+                if refused and self._count == 0:
+                    raise NoSlotError(self._refusal)
+                if not refused and self._count < self._workers:
                     self._count += 1
                     return None
                 stop.check()
@@ -165,18 +170,18 @@ class Staging:
             return self._free.pop()
 
     def _make(self) -> _Slot | None:
-        """A new slot, or None if it is refused and there are others to wait for."""
+        """A new slot, or None if it is refused. No other is then asked for, for a while."""
         try:
             return self._allocate()
         except BaseException as error:
             with self._changed:
                 self._count -= 1
-                if isinstance(error, _REFUSALS):
-                    self._refusal = str(error)
-                    self._refused_until = time.monotonic() + _IDLE_SECONDS
-                    if self._count > 0:
-                        return None
-            raise
+                self._changed.notify_all()
+                if not isinstance(error, _REFUSALS):
+                    raise
+                self._refusal = str(error)
+                self._refused_until = time.monotonic() + _IDLE_SECONDS
+            return None
 
     def _allocate(self) -> _Slot:
         """Not stopped with its transfer: a cancelled call could leave a slot that nobody owns."""
