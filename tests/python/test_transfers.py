@@ -206,11 +206,11 @@ def test_the_slot_of_an_abandoned_copy_is_not_used_again(daemon):
         assert second.download() == b"c" * MIB
 
 
-@pytest.mark.gpumemd(arguments=["--pinned-limit=16MiB"])
+@pytest.mark.gpumemd(arguments=["--pinned-limit=32MiB"])
 def test_staging_makes_do_with_little_pinned_memory(client):
     data = random_bytes(50 * MIB)
     assert client.upload(data).download() == data
-    assert client.usage().staging_bytes == 16 * MIB
+    assert client.usage().staging_bytes == 32 * MIB
 
 
 @pytest.mark.gpumemd(arguments=["--pinned-limit=2MiB"])

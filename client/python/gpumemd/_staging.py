@@ -18,9 +18,9 @@ from ._protocol import Message, message
 from ._stop import Stop
 from ._stripes import Progress, Stripe, move_stripes, round_up
 
-# A call costs Python far more than it costs C++, so slots are large.
-_SLOT_BYTES = 16 * MIB
-_MAX_SLOTS = 16
+# A call costs Python far more than it costs C++, so slots are few and large.
+_SLOT_BYTES = 32 * MIB
+_MAX_SLOTS = 8
 _SHORTEST_STRIPE = 4 * MIB
 _IDLE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
