@@ -51,6 +51,8 @@ def saturated_gpu() -> Iterator[None]:
 
 
 def main() -> None:
+    # Ordinary memory on both sides: NumPy would ask for huge pages, and a std::vector does not.
+    np._core.multiarray._set_madvise_hugepage(False)  # type: ignore[attr-defined]
     data = random_bytes(SIZE)
     with gpu_daemon() as daemon:
         ours = bench(daemon.unix, SIZE, "transfers,sizes,pinned")

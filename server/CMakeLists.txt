@@ -33,6 +33,14 @@ target_link_libraries(gpumemd_rpc
   PUBLIC gpumemd_transfer PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection)
 
 add_executable(gpumemd main.cc options.cc)
-target_link_libraries(gpumemd PRIVATE gpumemd_rpc CLI11::CLI11)
+target_link_libraries(gpumemd PRIVATE gpumemd_rpc absl::synchronization CLI11::CLI11)
+# gRPC allocates a buffer for each read and frees it on another thread. glibc either gives such
+# buffers back, to fault them in again, or keeps a peak of them for each thread.
+find_library(TCMALLOC tcmalloc_minimal)
+if(TCMALLOC AND NOT GPUMEMD_SANITIZE)
+  target_link_libraries(gpumemd PRIVATE ${TCMALLOC})
+elseif(NOT GPUMEMD_SANITIZE)
+  message(NOTICE "tcmalloc was not found: gpumemd will be slower and use more host memory")
+endif()
 # Reflection needs the service's descriptor, which nothing would pull out of a static library.
 target_sources(gpumemd PRIVATE $<TARGET_OBJECTS:gpumemd_proto>)

@@ -1,6 +1,5 @@
 // gpumemd: starts, serves until it is told to stop or loses a device, and shuts down in order.
 
-#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "common/status.h"
 #include "server/device/log.h"
 #include "server/options.h"
@@ -36,12 +36,8 @@ sigset_t PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     ::setrlimit(RLIMIT_NOFILE, &files);
   }
-  // gRPC allocates a buffer for each read. By default glibc gives such buffers back to the kernel,
-  // and every upload pays for their page faults.
-  ::mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
-  ::mallopt(M_TRIM_THRESHOLD, 256 * kMiB);
-  // With an arena for each thread, every arena would keep its own peak of them.
-  ::mallopt(M_ARENA_MAX, 1);
+  // Distributions build Abseil with a debugging aid that takes one global lock for each of gRPC's.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   return stop_signals;
 }
 

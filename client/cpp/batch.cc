@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
 #include "client/cpp/batch_runner.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
@@ -21,7 +22,7 @@ struct Batch::Plan {
   std::size_t last() const { return request.operations_size() - 1; }
 
   v1::BatchRequest request;
-  std::vector<std::variant<Buffer, Stream, Event>> kept;
+  std::set<std::shared_ptr<internal::Reference>> kept;
   // By the index of the operation.
   absl::flat_hash_map<std::size_t, MutableBytes> downloads;
   // By the index of the release: what it releases.
@@ -62,13 +63,14 @@ std::size_t Batch::size() const { return plan_->request.operations_size(); }
 
 template <typename T>
 std::string Batch::Name(Operand<T> operand) {
-  if (operand.object_ == nullptr) return fmt::format("${}", operand.index_);
-  plan_->kept.emplace_back(*operand.object_);
-  return Access::ReferenceOf(*operand.object_)->id();
+  if (operand.object_ == nullptr) return absl::StrCat("$", operand.index_);
+  const auto& reference = Access::ReferenceOf(*operand.object_);
+  plan_->kept.insert(reference);
+  return reference->id();
 }
 
 void Batch::Keep(const Stream* stream) {
-  if (stream != nullptr) plan_->kept.emplace_back(*stream);
+  if (stream != nullptr) plan_->kept.insert(Access::ReferenceOf(*stream));
 }
 
 Planned<Buffer> Batch::Allocate(std::uint64_t size, const AllocateOptions& options) {
@@ -148,7 +150,8 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   const auto& plan = Access::PlanOf(batch);
   const auto result = Access::NewContents<BatchResult>();
   result->connection = connection;
-  v1::BatchResponse response;
+  google::protobuf::Arena arena;  // Thousands of small results are cheaper in one.
+  v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
   result->status = connection->Call(plan.request, response);
   result->completed = response.results_size();
   if (response.has_failure()) {
@@ -158,18 +161,18 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
     }
   }
 
-  absl::flat_hash_set<std::size_t> released;
+  std::vector<bool> released(result->completed);
   for (const auto& [index, what] : plan.releases) {
     if (index >= result->completed) continue;
     if (const Buffer* buffer = std::get_if<Buffer>(&what)) {
       Access::ReferenceOf(*buffer)->Disown();
     } else {
-      released.insert(std::get<std::size_t>(what));
+      released.at(std::get<std::size_t>(what)) = true;
     }
   }
   for (std::size_t index = 0; index < result->completed; ++index) {
     const v1::Result& entry = response.results(static_cast<int>(index));
-    if ((entry.has_allocate() || entry.has_retain()) && !released.contains(index)) {
+    if ((entry.has_allocate() || entry.has_retain()) && !released[index]) {
       const v1::Buffer& made =
           entry.has_allocate() ? entry.allocate().buffer() : entry.retain().buffer();
       result->made.emplace(index, AdoptBuffer(connection, made));

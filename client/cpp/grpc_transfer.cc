@@ -20,7 +20,7 @@ namespace {
 constexpr std::uint64_t kMessageBytes = 2 * kMiB;
 // A stripe is one call: the unit in which work is shared between connections, and retried. It is
 // short because gRPC widens its window until a slower receiver would buffer all of a long one.
-constexpr std::uint64_t kLongestStripe = 16 * kMiB;
+constexpr std::uint64_t kLongestStripe = 8 * kMiB;
 constexpr std::uint64_t kShortestStripe = 1 * kMiB;
 
 // gRPC allocates a buffer for each read, and by default glibc gives such buffers back to the

@@ -38,7 +38,7 @@ absl::StatusOr<std::string_view> Handlers::Resolve(const std::string& id) const 
   const char* end = id.data() + id.size();
   int index = -1;
   const bool earlier = std::from_chars(id.data() + 1, end, index).ptr == end && index >= 0 &&
-                       index < batch_->results_size();
+                       index < batch_->results_size() - 1;  // The last is being made.
   if (const std::string* product = earlier ? ProductOf(batch_->results(index)) : nullptr) {
     return *product;
   }
@@ -210,12 +210,11 @@ absl::Status Handlers::Handle(const v1::BatchRequest& request, v1::BatchResponse
   }
   batch_ = &response;
   for (const v1::Operation& operation : request.operations()) {
-    v1::Result result;
-    if (const absl::Status status = Handle(operation, result); !status.ok()) {
+    if (const absl::Status status = Handle(operation, *response.add_results()); !status.ok()) {
+      response.mutable_results()->RemoveLast();
       *response.mutable_failure() = wire::ToProto(status);
       break;
     }
-    *response.add_results() = std::move(result);
   }
   return absl::OkStatus();
 }

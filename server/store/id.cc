@@ -3,7 +3,6 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include <charconv>
 #include <system_error>
 
 #include "common/status.h"
@@ -17,14 +16,19 @@ constexpr std::size_t kWordDigits = 16;
 using Words = std::array<std::uint64_t, 4>;
 constexpr std::size_t kLength = kPrefix + (std::tuple_size_v<Words> * kWordDigits);
 
+constexpr std::string_view kDigits = "0123456789abcdef";
+
+// Batches parse and print ids by the million; the general routines took a tenth of their time.
 bool ParseWords(std::string_view text, Words& words) {
-  const char* next = text.data();
-  for (std::uint64_t& word : words) {
-    const char* end = next + kWordDigits;
-    next = std::from_chars(next, end, word, 16).ptr;
-    if (next != end) return false;
+  bool valid = true;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto decimal = static_cast<unsigned>(text[i] - '0');
+    const auto letter = static_cast<unsigned>(text[i] - 'a');
+    valid &= decimal < 10 || letter < 6;
+    std::uint64_t& word = words[i / kWordDigits];
+    word = (word << 4) | ((text[i] & 0xFU) + (9 * ((text[i] >> 6) & 1U)));
   }
-  return true;
+  return valid;
 }
 
 }  // namespace
@@ -65,8 +69,14 @@ absl::StatusOr<Id> Id::Parse(std::string_view text, Kind kind, std::uint64_t ins
 }
 
 std::string Id::ToString() const {
-  return fmt::format("{}-{:016x}{:016x}{:016x}{:016x}", static_cast<char>(kind), instance, lease,
-                     absl::Uint128High64(secret), absl::Uint128Low64(secret));
+  std::string text(kLength, '-');
+  text[0] = static_cast<char>(kind);
+  char* digit = &text[kPrefix];
+  for (const std::uint64_t word :
+       {instance, lease, absl::Uint128High64(secret), absl::Uint128Low64(secret)}) {
+    for (int shift = 60; shift >= 0; shift -= 4) *digit++ = kDigits[(word >> shift) & 0xF];
+  }
+  return text;
 }
 
 Secret SecretSource::Next() {

@@ -12,9 +12,9 @@
 namespace gpumemd::internal {
 namespace {
 
-// More threads than this only queue for the bus.
-constexpr unsigned kMaxWorkers = 16;
-constexpr std::uint64_t kShortestStripe = 512 * kKiB;
+// More threads than this only queue for the bus, and take CPUs from the daemon.
+constexpr unsigned kMaxWorkers = 12;
+constexpr std::uint64_t kShortestStripe = 2 * kMiB;
 
 class LocalTransfer {
  public:
@@ -37,7 +37,7 @@ class LocalTransfer {
       return Copy(pinned->buffer->id(), pinned->offset, 0, size_);
     }
     if (size_ <= kInlineBytes || !CanTransferLocally(connection_)) return std::nullopt;
-    if (size_ <= 2 * kShortestStripe) return MoveThroughSlot(0, size_);
+    if (size_ <= Staging::kSlotBytes) return MoveThroughSlot(0, size_);
 
     static const unsigned workers = std::min(AvailableCpus(), kMaxWorkers);
     const std::uint64_t stripe_bytes =

@@ -10,7 +10,7 @@
 
 namespace gpumemd::internal {
 
-// Whether large transfers take this way now.
+// Whether large transfers take this way now. Finding out takes one slot of staging.
 bool CanTransferLocally(Connection& connection);
 
 std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& buffer, Bytes data,
