@@ -1,2 +1,7 @@
 add_executable(empty_call empty_call.cc)
 target_link_libraries(empty_call PRIVATE gpumemd_proto)
+
+if(GPUMEMD_HAS_CUDA)
+  add_executable(map_time map_time.cc)
+  target_link_libraries(map_time PRIVATE gpumemd::client gpumemd_cuda)
+endif()

@@ -10,7 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import cupyx
 import numpy as np
-from harness import GIB, MIB, Bytes, bench, gb_per_s, gpu_daemon, random_bytes, rate, report, verify
+from harness import (
+    BIN,
+    GIB,
+    MIB,
+    Bytes,
+    bench,
+    gb_per_s,
+    gpu_daemon,
+    random_bytes,
+    rate,
+    report,
+    run_json,
+    verify,
+)
 
 SIZE = 4 * GIB
 WAYS = ("upload", "download")
@@ -55,6 +68,7 @@ def main() -> None:
     np._core.multiarray._set_madvise_hugepage(False)  # type: ignore[attr-defined]
     data = random_bytes(SIZE)
     with gpu_daemon() as daemon:
+        report("Mapping of 8 GiB", run_json(BIN / "map_time", daemon.unix), "ms")
         ours = bench(daemon.unix, SIZE, "transfers,sizes,pinned")
         for size in (4096 << shift for shift in range(0, 15, 2)):
             peers = driver_rates(data[:size], np.empty(size, np.uint8))

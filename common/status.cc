@@ -117,7 +117,8 @@ std::string Quote(std::string_view text) {
   // Never cut inside a UTF-8 sequence: messages travel in protobuf strings.
   while (size > 0 && size < text.size() && (text[size] & 0xC0) == 0x80) --size;
   const auto escape = IsUtf8(text) ? absl::Utf8SafeCHexEscape : absl::CHexEscape;
-  return fmt::format("\"{}{}\"", escape({text.data(), size}), size < text.size() ? "..." : "");
+  return fmt::format("\"{}{}\"", escape(std::string(text.substr(0, size))),
+                     size < text.size() ? "..." : "");
 }
 
 }  // namespace gpumemd

@@ -40,9 +40,9 @@ std::string Quote(std::string_view text);
 // Protobuf's strings must be UTF-8, and its own error for one that is not names no cause.
 absl::Status ExpectUtf8(std::string_view what, std::string_view text);
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(absl::Status status) { return status; }
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 

@@ -17,7 +17,7 @@
 namespace gpumemd::server {
 namespace {
 
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 
 constexpr int kCannotStart = 1;
 constexpr int kDeviceLost = 3;

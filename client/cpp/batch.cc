@@ -22,6 +22,7 @@ struct Batch::Plan {
   std::size_t last() const { return request.operations_size() - 1; }
 
   v1::BatchRequest request;
+  bool synchronizes = false;
   std::set<std::shared_ptr<internal::Reference>> kept;
   // By the index of the operation.
   absl::flat_hash_map<std::size_t, MutableBytes> downloads;
@@ -129,6 +130,7 @@ void Batch::WaitEvent(Operand<Event> event, const Stream* stream) {
 
 void Batch::Synchronize(const Stream* stream) {
   Keep(stream);
+  plan_->synchronizes = true;
   *plan_->Add().mutable_synchronize() = internal::SynchronizeRequest(stream);
 }
 
@@ -152,7 +154,8 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   result->connection = connection;
   google::protobuf::Arena arena;  // Thousands of small results are cheaper in one.
   v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
-  result->status = connection->Call(plan.request, response);
+  if (plan.synchronizes) result->status = connection->mapper().FinishKernels();
+  if (result->status.ok()) result->status = connection->Call(plan.request, response);
   result->completed = response.results_size();
   if (response.has_failure()) {
     result->status = wire::FromProto(response.failure());

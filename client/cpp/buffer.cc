@@ -93,7 +93,7 @@ absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
   ASSIGN_OR_RETURN(const auto devices, client.ListDevices());
   ASSIGN_OR_RETURN(const std::size_t index, FindDevice(devices, device));
   if (devices[index].id == this->device()) return View();
-  ASSIGN_OR_RETURN(const Buffer copy, client.Allocate(size(), {.device = devices[index].id}));
+  ASSIGN_OR_RETURN(Buffer copy, client.Allocate(size(), {.device = devices[index].id}));
   RETURN_IF_ERROR(copy.CopyFrom(*this));
   return copy;
 }

@@ -43,6 +43,7 @@ absl::StatusOr<Usage> Client::GetUsage() const {
 }
 
 absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOptions& options) const {
+  RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::AllocateResponse>(
                                             internal::AllocateRequest(size, options)));
   return AdoptBuffer(connection_, response.buffer());
@@ -51,8 +52,9 @@ absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOption
 absl::StatusOr<Buffer> Client::Upload(std::span<const std::byte> data,
                                       const AllocateOptions& options,
                                       const Progress& progress) const {
+  RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
   if (data.size() > internal::kInlineBytes) {
-    ASSIGN_OR_RETURN(const Buffer buffer, Allocate(data.size(), options));
+    ASSIGN_OR_RETURN(Buffer buffer, Allocate(data.size(), options));
     RETURN_IF_ERROR(buffer.Upload(data, {.progress = progress}));
     return buffer;
   }
@@ -66,6 +68,7 @@ absl::StatusOr<Buffer> Client::Upload(std::span<const std::byte> data,
 }
 
 absl::StatusOr<Buffer> Client::Retain(std::string_view handle, const ViewOptions& options) const {
+  RETURN_IF_ERROR(ExpectUtf8("the handle", handle));
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::RetainResponse>(
                                             internal::RetainRequest(std::string(handle), options)));
   return AdoptBuffer(connection_, response.buffer());
@@ -85,6 +88,7 @@ absl::StatusOr<std::vector<Mapping>> Client::Map(std::span<const Buffer> buffers
 }
 
 absl::StatusOr<Stream> Client::CreateStream(std::string_view device) const {
+  RETURN_IF_ERROR(ExpectUtf8("the device", device));
   v1::CreateStreamRequest request;
   request.set_device(std::string(device));
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::CreateStreamResponse>(request));

@@ -16,8 +16,12 @@
 namespace gpumemd::internal {
 namespace {
 
-// The most that a destructor waits.
-constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(5);
+// The drops that this thread is collecting, if any.
+struct DropGroup {
+  const Connection* connection;
+  std::vector<v1::Operation> drops;
+};
+thread_local DropGroup* drop_group = nullptr;
 
 // Every request is named for its method.
 std::string PathFor(const google::protobuf::Message& request) {
@@ -81,6 +85,7 @@ absl::Status Connection::OpenLease() {
   RETURN_IF_ERROR(call(v1::GetInfoRequest(), info));
   info_ = wire::FromProto(info);
 
+  RETURN_IF_ERROR(ExpectUtf8("the label", options_.label));
   v1::OpenLeaseRequest request;
   request.set_ttl_ms(options_.ttl.count());
   request.set_end_on_disconnect(address().is_unix());
@@ -115,12 +120,12 @@ absl::Status Connection::Attach() {
 
 void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
   constexpr std::chrono::milliseconds kReconnectStep(100);
-  while (SleepUnlessStopped(transport_->broken() ? kReconnectStep : interval, stop)) {
+  while (SleepUnlessStopped(unanswered_ ? kReconnectStep : interval, stop)) {
     // An idle channel makes no progress on connecting unless somebody waits for it.
     if (const auto channel = transport_->Channel(0); channel.ok()) {
       (*channel)->WaitForConnected(Transport::Clock::now() + kReconnectStep);
     }
-    SendDrops();
+    SendDrops({});
   }
 }
 
@@ -148,10 +153,13 @@ absl::Status Connection::Call(const google::protobuf::Message& request,
 absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body) {
   RETURN_IF_ERROR(CheckUsable());
   const SequenceNumbers::Ticket ticket(sequence_);
-  return transport_->Run({.timeout = options_.timeout, .retry = true}, [&](Attempt& attempt) {
-    Identify(attempt, &ticket);
-    return body(attempt);
-  });
+  RETURN_IF_ERROR(
+      transport_->Run({.timeout = options_.timeout, .retry = true}, [&](Attempt& attempt) {
+        Identify(attempt, &ticket);
+        return body(attempt);
+      }));
+  if (unanswered_) SendDrops({});
+  return absl::OkStatus();
 }
 
 absl::Status Connection::Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body) {
@@ -177,31 +185,29 @@ absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
 
 void Connection::Drop(v1::Operation release) {
   if (!CheckUsable().ok()) return;
-  DropTogether([&] {
-    const std::lock_guard lock(mutex_);
-    drops_.push_back(std::move(release));
-  });
+  DropTogether([&] { drop_group->drops.push_back(std::move(release)); });
 }
 
 void Connection::DropTogether(absl::FunctionRef<void()> body) {
-  if (!CheckUsable().ok()) {
+  if ((drop_group != nullptr && drop_group->connection == this) || !CheckUsable().ok()) {
     body();
     return;
   }
-  std::unique_lock lock(mutex_);
-  ++drop_groups_;
-  lock.unlock();
+  DropGroup group{this};
+  DropGroup* const outer = std::exchange(drop_group, &group);
   body();
-  lock.lock();
-  const bool send = --drop_groups_ == 0 && !drops_.empty() && !transport_->broken();
-  lock.unlock();
-  if (send) SendDrops();
+  drop_group = outer;
+  if (group.drops.empty()) return;
+  // Destructors do not each wait for a daemon that has just failed to answer.
+  unanswered_ ? KeepDrops(group.drops) : SendDrops(std::move(group.drops));
 }
 
-void Connection::SendDrops() {
-  std::unique_lock lock(mutex_);
-  std::vector<v1::Operation> drops = std::exchange(drops_, {});
-  lock.unlock();
+void Connection::SendDrops(std::vector<v1::Operation> drops) {
+  {
+    const std::lock_guard lock(mutex_);
+    drops.insert(drops.end(), unsent_drops_.begin(), unsent_drops_.end());
+    unsent_drops_.clear();
+  }
   do {
     const std::size_t count = std::min<std::size_t>(drops.size(), info_.limits.batch_operations);
     const auto first = drops.end() - static_cast<std::ptrdiff_t>(count);
@@ -209,11 +215,16 @@ void Connection::SendDrops() {
     request.mutable_operations()->Add(first, drops.end());
     v1::BatchResponse response;
     const Reason reason = ReasonOf(CallBriefly(request, response));
-    if (reason == Reason::kUnreachable || reason == Reason::kTimeout) break;
+    unanswered_ = reason == Reason::kUnreachable || reason == Reason::kTimeout;
+    if (unanswered_) break;
     drops.erase(first, drops.end());
   } while (!drops.empty());
-  lock.lock();
-  drops_.insert(drops_.end(), drops.begin(), drops.end());
+  KeepDrops(drops);
+}
+
+void Connection::KeepDrops(const std::vector<v1::Operation>& drops) {
+  const std::lock_guard lock(mutex_);
+  unsent_drops_.insert(unsent_drops_.end(), drops.begin(), drops.end());
 }
 
 absl::Status Connection::Close() {

@@ -26,6 +26,9 @@ namespace gpumemd::internal {
 struct Attempt;
 class Transport;
 
+// The most that a destructor waits for the daemon.
+inline constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(5);
+
 absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options);
 
 // A lease, kept alive, and the calls made under it. Thread-safe.
@@ -62,9 +65,9 @@ class Connection {
   void SeverTransfers();
 
   // Sends a release for a destructor: never fails and never waits long. What cannot be sent now
-  // goes with the next.
+  // goes once the daemon answers again.
   void Drop(v1::Operation release);
-  // Runs `body`, and then sends the drops made meanwhile together.
+  // Runs `body`, and then sends the drops that it made together.
   void DropTogether(absl::FunctionRef<void()> body);
 
   absl::Status Close();
@@ -77,8 +80,9 @@ class Connection {
   absl::Status OpenLease();
   absl::Status Attach();
   void RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval);
-  // Sends the pending drops; even with none, that renews the lease.
-  void SendDrops();
+  // Sends these and the unsent ones; even with none, that renews the lease.
+  void SendDrops(std::vector<v1::Operation> drops);
+  void KeepDrops(const std::vector<v1::Operation>& drops);
   // One try, with a short deadline and no sequence number.
   absl::Status CallBriefly(const google::protobuf::Message& request,
                            google::protobuf::Message& response);
@@ -91,12 +95,12 @@ class Connection {
   std::string token_;
   SequenceNumbers sequence_;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> unanswered_ = false;  // Whether the last drops went unanswered.
   Mapper mapper_{*this};
   Staging staging_{*this};
 
   std::mutex mutex_;  // Guards what follows.
-  std::vector<v1::Operation> drops_;
-  int drop_groups_ = 0;
+  std::vector<v1::Operation> unsent_drops_;
 
   // What keeps the lease alive: one for a Unix socket, the other for TCP.
   std::unique_ptr<Attachment> attachment_;

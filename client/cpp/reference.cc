@@ -6,7 +6,7 @@ namespace gpumemd::internal {
 
 Reference::~Reference() {
   v1::Operation release;
-  switch (kind_) {
+  switch (kind_.load()) {
     case Kind::kHandle:
       release.mutable_release()->set_handle(id());
       break;

@@ -38,6 +38,7 @@ absl::Status Stream::WaitEvent(const Event& event) const {
 }
 
 absl::Status Stream::Synchronize() const {
+  RETURN_IF_ERROR(reference_->connection()->mapper().FinishKernels());
   return reference_->connection()
       ->Call<v1::SynchronizeResponse>(internal::SynchronizeRequest(this))
       .status();

@@ -138,7 +138,9 @@ absl::Status Transport::Interpret(const grpc::Status& status,
                    "gpumemd, or none",
                    address_.ToString());
     default:
-      return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+      return {static_cast<absl::StatusCode>(status.error_code()),
+              fmt::format("the call to {} failed with gRPC status {}: {}", daemon,
+                          static_cast<int>(status.error_code()), status.error_message())};
   }
 }
 

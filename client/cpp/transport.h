@@ -75,8 +75,6 @@ class Transport {
   // Ends the connections for bulk data. A write that a paused daemon does not take cannot be
   // cancelled, and unlike TCP a Unix socket never times out.
   void SeverBulkChannels();
-  // Whether the last call failed to reach the daemon.
-  bool broken() const { return broken_since_.load() != Clock::time_point(); }
 
   // Calls `body`, and again while the daemon is out of reach and `route` allows.
   absl::Status Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body);

@@ -9,8 +9,7 @@ namespace gpumemd::server {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using std::chrono_literals::operator""ms;
-using std::chrono_literals::operator""us;
+using namespace std::chrono_literals;
 
 constexpr auto kInterruptInterval = 20ms;
 constexpr auto kSpinTime = 200us;

@@ -1,7 +1,10 @@
 #include "server/memory/executor.h"
 
 #include <chrono>
+#include <system_error>
 #include <utility>
+
+#include "server/device/log.h"
 
 namespace gpumemd::server {
 
@@ -13,7 +16,12 @@ void Executor::Run(std::function<void()> task) {
     return;
   }
   const auto self = threads_.emplace(threads_.end());
-  *self = std::jthread([this, self] { Work(self); });
+  try {
+    *self = std::jthread([this, self] { Work(self); });
+  } catch (const std::system_error& error) {
+    threads_.erase(self);
+    Log(Level::kWarning, "cannot start a thread, so work waits for another: {}", error.what());
+  }
 }
 
 void Executor::Stop() {

@@ -58,7 +58,15 @@ absl::StatusOr<Storage::Writer> Storage::OpenWriter() {
   });
 }
 
-absl::StatusOr<std::vector<Fence>> Storage::Seal() {
+absl::Status Storage::AwaitWrites(Interrupt interrupt) const {
+  std::unique_lock lock(mutex_);
+  const std::vector<Fence> writes = writes_;
+  lock.unlock();
+  for (const Fence& write : writes) RETURN_IF_ERROR(Await(write, interrupt));
+  return Await(zeroed(), interrupt);
+}
+
+absl::Status Storage::Seal() {
   const std::lock_guard lock(mutex_);
   if (writers_ > 0) {
     return Error(
@@ -66,9 +74,7 @@ absl::StatusOr<std::vector<Fence>> Storage::Seal() {
         "its storage has an open upload or a writable mapping; end that, or publish a copy");
   }
   ++seals_;
-  std::vector<Fence> writes = writes_;
-  writes.push_back(zeroed());
-  return writes;
+  return absl::OkStatus();
 }
 
 void Storage::Unseal() {

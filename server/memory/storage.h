@@ -36,9 +36,11 @@ class Storage : public std::enable_shared_from_this<Storage> {
   // Admits a writer that works outside any queue, unless the storage is sealed.
   absl::StatusOr<Writer> OpenWriter();
 
-  // Refuses all further writes, and returns the accepted ones that may not have finished. Fails if
-  // a Writer exists. Seals are counted, so that one failed publish does not undo another's.
-  absl::StatusOr<std::vector<Fence>> Seal();
+  // Waits for the zeroing and the queued writes that were accepted so far, from any lease.
+  absl::Status AwaitWrites(Interrupt interrupt) const;
+  // Refuses all further writes. Fails if a Writer exists. Seals are counted, so that one failed
+  // publish does not undo another's.
+  absl::Status Seal();
   void Unseal();
   bool sealed() const;
 

@@ -60,6 +60,7 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer) {
   ASSIGN_OR_RETURN(const OpenedBundle opened,
                    call.Once<OpenedBundle>([&] { return call.caller().Open(request.name()); }));
+  call.LeaveSequence();
   const Manifest& manifest = *opened.manifest;
   v1::OpenResponse message;
   *message.mutable_bundle() = wire::ToProto(manifest.info);

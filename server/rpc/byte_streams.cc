@@ -61,6 +61,7 @@ absl::Status ServeDownload(Call& call, RawStream& stream) {
     return Error(Reason::kInvalidArgument, "the message is not a DownloadRequest");
   }
   ASSIGN_OR_RETURN(Download download, Handlers(call.caller()).BeginDownload(request));
+  call.LeaveSequence();
   while (!download.done()) {
     ASSIGN_OR_RETURN(Download::Piece piece, download.Next(call.caller().interrupt()));
     const grpc::ByteBuffer message = wire::FrameChunk({}, v1::DownloadResponse::kDataFieldNumber,

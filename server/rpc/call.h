@@ -54,6 +54,9 @@ class Call {
     return result;
   }
 
+  // For a call that will change nothing more. Later calls then need not wait for it, which they
+  // could not bear: a write to a stalled client cannot be cancelled.
+  void LeaveSequence() { turn_.reset(); }
   // Runs one read or write of a stream. As the client may have vanished, the lease's TTL runs
   // meanwhile, and the call is cancelled if the lease ends or the client abandons the call.
   bool Exchange(absl::FunctionRef<bool()> read_or_write);

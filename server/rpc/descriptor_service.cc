@@ -37,7 +37,7 @@ class DescriptorConnection {
       return Error(Reason::kInvalidArgument,
                    R"(the request is not "map TICKET" or "release TICKET")");
     }
-    mappings_.erase(ticket);
+    if (mappings_.erase(ticket) == 0) engine_.leases().Redeem(ticket).IgnoreError();
     return SendPacket(socket_.get(), "ok");
   }
 

@@ -210,7 +210,12 @@ absl::Status Handlers::Handle(const v1::BatchRequest& request, v1::BatchResponse
   }
   batch_ = &response;
   for (const v1::Operation& operation : request.operations()) {
-    if (const absl::Status status = Handle(operation, *response.add_results()); !status.ok()) {
+    constexpr int kInterruptInterval = 64;
+    v1::Result& result = *response.add_results();
+    absl::Status status = response.results_size() % kInterruptInterval == 0 ? caller_.interrupt()()
+                                                                            : absl::OkStatus();
+    if (status.ok()) status = Handle(operation, result);
+    if (!status.ok()) {
       response.mutable_results()->RemoveLast();
       *response.mutable_failure() = wire::ToProto(status);
       break;

@@ -51,7 +51,7 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const std::string& tenant, Manifest 
   const std::uint64_t microseconds =
       std::chrono::floor<std::chrono::microseconds>(info.published).time_since_epoch().count();
   info.version = last_version_ = std::max(last_version_ + 1, microseconds);
-  const BundleInfo result = info;
+  BundleInfo result = info;
   bundle = std::make_shared<Bundle>(
       Bundle{std::make_shared<Manifest>(std::move(manifest)), std::move(buffers)});
   std::swap(bundles_[key], bundle);

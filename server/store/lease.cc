@@ -36,7 +36,8 @@ void Lease::End(const absl::Status& reason) {
 }
 
 template <typename T>
-absl::StatusOr<std::string> Lease::Add(T object) {
+absl::StatusOr<std::string> Lease::Add(
+    T object) {  // NOLINT(performance-unnecessary-value-param): moved.
   Id id = token_;
   id.kind = kKindOf<T>;
   const std::lock_guard lock(mutex_);

@@ -72,6 +72,8 @@ absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view dev
 absl::StatusOr<BufferInfo> Caller::Allocate(std::uint64_t size, std::string_view device,
                                             bool pinned, bool staging) {
   ASSIGN_OR_RETURN(View view, NewStorage(size, device, pinned, staging));
+  // Large ones take long enough to be given up, and nobody would then learn the handle.
+  if (size > kBlockBytes) RETURN_IF_ERROR(interrupt_());
   return AddHandle(std::move(view));
 }
 

@@ -78,6 +78,7 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
                buffer.offset() + tensor.layout.end_byte()};
   };
   std::vector<Manifest::Tensor*> by_place;
+  by_place.reserve(draft.manifest.tensors.size());
   for (Manifest::Tensor& tensor : draft.manifest.tensors) by_place.push_back(&tensor);
   std::ranges::sort(by_place, {}, [&draft](const Manifest::Tensor* tensor) {
     const View& buffer = draft.buffers[tensor->buffer];
@@ -97,7 +98,10 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
     if (packing.runs.empty() || packing.runs.back().source.storage() != own.source.storage() ||
         packing.runs.back().end <= own.begin) {
       packing.runs.push_back(own);
-      packing.runs.back().destination = RoundUp(packing.size, Arena::kAlignment);
+      // Keeps each element of the run as aligned as it was.
+      constexpr std::uint64_t kWidestElement = 16;
+      packing.runs.back().destination =
+          RoundUp(packing.size, Arena::kAlignment) + (own.begin % kWidestElement);
     }
     Run& run = packing.runs.back();
     run.end = std::max(run.end, own.end);
@@ -111,6 +115,8 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
     tensor->buffer = packing.buffer;
   }
 
+  for (const View& buffer : draft.buffers)
+    RETURN_IF_ERROR(buffer.storage()->AwaitWrites(caller.interrupt()));
   std::map<std::size_t, View> copies;
   for (const auto& [device, packing] : packings) {
     ASSIGN_OR_RETURN(const View copy, caller.NewStorage(packing.size, device));
@@ -128,22 +134,20 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
 
 // Seals each storage and waits for the writes that it had accepted. Adds it to `sealed`.
 absl::Status SealAll(const Draft& draft, Interrupt interrupt, std::vector<View>& sealed) {
-  std::vector<Fence> writes;
   std::vector<bool> seen(draft.buffers.size());
   for (const Manifest::Tensor& tensor : draft.manifest.tensors) {
     if (seen[tensor.buffer]) continue;
     seen[tensor.buffer] = true;
     const View& buffer = draft.buffers[tensor.buffer];
     // Sealing takes the right to write from everyone, so it needs that right.
-    const auto accepted =
+    const absl::Status status =
         buffer.writable() || buffer.storage()->sealed()
             ? buffer.storage()->Seal()
             : Error(Reason::kReadOnly, "a read-only handle can only be published as a copy");
-    if (!accepted.ok()) return Annotate(accepted.status(), "tensor " + Quote(tensor.name));
+    if (!status.ok()) return Annotate(status, "tensor " + Quote(tensor.name));
     sealed.push_back(buffer);
-    writes.insert(writes.end(), accepted->begin(), accepted->end());
   }
-  for (const Fence& write : writes) RETURN_IF_ERROR(Await(write, interrupt));
+  for (const View& buffer : sealed) RETURN_IF_ERROR(buffer.storage()->AwaitWrites(interrupt));
   return absl::OkStatus();
 }
 

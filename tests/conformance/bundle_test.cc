@@ -116,6 +116,21 @@ TEST_F(BundleTest, ACopyIsPackedKeepsAliasesAndLeavesTheOriginalWritable) {
                         std::span(data).subspan(900'000, 10)));
 }
 
+TEST_F(BundleTest, ACopyHoldsOtherLeasesWritesAndKeepsElementsAligned) {
+  const Buffer buffer = Allocate(64);
+  const Client other = Connect();
+  Delay(other);
+  ASSERT_OK(Must(other.Retain(buffer.handle())).Memset(7));
+  ASSERT_OK(
+      client().Publish("x",
+                       {{"odd", {buffer, Must(TensorLayout::Make(Dtype::kU8, {8}, {}, 1))}},
+                        {"data", {buffer, Must(TensorLayout::Make(Dtype::kF32, {2}, {}, 4))}}},
+                       {.copy = true}));
+  const Tensor copy = Must(Must(client().Open("x")).Find("data"));
+  EXPECT_EQ(copy.layout.offset_bytes() % 4, 0);
+  EXPECT_TRUE(SameBytes(Must(copy.buffer.Download({copy.layout.offset_bytes()})), Filled(8, 7)));
+}
+
 TEST_F(BundleTest, BadManifestsAreRefusedByName) {
   const Buffer buffer = Allocate(15);
   EXPECT_FAILS(

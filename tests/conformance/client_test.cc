@@ -14,7 +14,7 @@
 namespace gpumemd {
 namespace {
 
-using std::chrono_literals::operator""ms;
+using namespace std::chrono_literals;
 
 // Forwards loopback connections to a daemon, and breaks them on demand.
 class Proxy {

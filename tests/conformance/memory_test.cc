@@ -240,6 +240,19 @@ TEST_F(LimitTest, OutOfMemoryGivesTheFiguresAndLeavesNothing) {
   EXPECT_OK(client().Allocate(16 * kMiB));
 }
 
+TEST_F(LimitTest, ADestructorHasReleasedWhenItReturnsOnAnyThread) {
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([this] {
+      for (int i = 0; i < 200; ++i) {
+        const std::string handle = Allocate(1).handle();
+        EXPECT_FAILS(kUnknownHandle, "released", client().Retain(handle));
+      }
+    });
+  }
+}
+
 TEST_F(LimitTest, AllocateWaitsForMemoryThatQueuedWorkStillHolds) {
   Batch batch;
   for (std::uint64_t round = 0; round < 10; ++round) {

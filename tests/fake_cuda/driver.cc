@@ -314,9 +314,9 @@ CUresult InjectedError(std::string_view name) {
        {"Release", "Destroy", "Free", "Unmap", "Unregister", "Current", "Error"}) {
     if (name.find(word) != std::string_view::npos) return kOk;
   }
-  if (control.calls_until_failure > 0 && name == control.failing_function.data() &&
-      --control.calls_until_failure == 0) {
-    return static_cast<CUresult>(control.failing_error.load());
+  if (control.calls_until_failure > 0 && name == control.failing_function.data()) {
+    if (--control.calls_until_failure == 0)
+      return static_cast<CUresult>(control.failing_error.load());
   }
   return name.starts_with("cuDevice") ? kOk : static_cast<CUresult>(control.sticky_error.load());
 }

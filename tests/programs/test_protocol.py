@@ -2,10 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import queue
 import random
 import socket
+import subprocess
+import sys
 import zlib
+from pathlib import Path
 
 import grpc
 import pytest
@@ -149,6 +153,24 @@ def test_stalled_downloads_do_not_starve_other_clients(daemon, stub):
     slow.channel.close()
 
 
+def test_a_stalled_download_does_not_hold_up_its_lease(daemon, stub):
+    handle = stub.allocate(256 * MIB)
+    program = f"""
+import os, signal, programs
+stub = programs.Stub({daemon.unix!r}, options=[("grpc.http2.lookahead_bytes", 1 << 30)])
+stub.token = {stub.token!r}
+next(download := stub.Download(handle={handle!r}, sequence=1))
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent) as reader:
+        try:
+            os.waitpid(reader.pid, os.WUNTRACED)
+            stub.Memset(handle=handle, size_bytes=1, sequence=2, future=True).result(timeout=20)
+            assert daemon.stop(seconds=5) == 0
+        finally:
+            reader.kill()
+
+
 def test_five_gib_go_there_and_back_in_bounded_memory(daemon, stub):
     if daemon.backend == "fake_cuda" or SANITIZED:
         pytest.skip("too large for a fake GPU, and sanitizers keep freed memory")
@@ -201,6 +223,10 @@ def test_a_ticket_is_good_once_and_its_mapping_ends_with_the_connection(daemon, 
         assert ask(b"map " + ticket) == (b"ok", 1)
         assert ask(b"map " + ticket)[0].startswith(b"error UNKNOWN_HANDLE")
         assert ask(b"hello")[0].startswith(b"error INVALID_ARGUMENT")
+        unused = local.Export(handles=[mapped := local.allocate(8)], writable=True).ticket.encode()
+        assert ask(b"release " + unused) == (b"ok", 0)
+        local.Release(handle=mapped)
+        assert stub.used() == 16
         local.CloseLease()
         assert stub.used() == 16
     assert eventually(lambda: stub.used() == 0)

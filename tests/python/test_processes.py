@@ -32,14 +32,15 @@ def test_a_forked_child_fails_with_advice_and_harms_nothing(address):
     assert run(source, address=address).split() == ["True"] * 4 + ["0", "True"]
 
 
-def test_a_forked_child_does_not_keep_its_parents_mappings_charged(daemon, client):
+def test_a_forked_child_does_not_keep_its_dead_parents_memory(daemon, client):
     source = """
         client = gpumemd.connect()
         mapping = client.allocate(100, device="cpu").map()
+        buffer = client.upload(bytes(1 << 20))
         if os.fork() == 0:
             print("forked")
             sys.stdin.read()
-            os._exit(0)
+        os._exit(0)
     """
     with Program(source, address=daemon.address) as program:
         assert program.read() == "forked"

@@ -56,7 +56,7 @@ def record_calls(client, monkeypatch):
 
 
 def test_every_size_goes_there_and_back_between_its_neighbours(any_client):
-    for size in (0, 1, 256 * KIB, 256 * KIB + 1, 4 * MIB + 1, 70 * MIB + 3):
+    for size in (0, 1, 128 * KIB, 128 * KIB + 1, 4 * MIB + 1, 70 * MIB + 3):
         data = random_bytes(size)
         buffer = any_client.allocate(size + 4)
         buffer.memset(0xEE)
@@ -122,7 +122,7 @@ def test_an_upload_past_the_end_touches_nothing(any_client):
 
 def test_small_transfers_take_one_call(client, monkeypatch):
     calls = record_calls(client, monkeypatch)
-    buffer = client.upload(bytes(256 * KIB))
+    buffer = client.upload(bytes(128 * KIB))
     buffer.upload(b"x")
     buffer.download()
     assert calls == ["Batch"] * 3

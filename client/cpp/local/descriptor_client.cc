@@ -1,5 +1,6 @@
 #include "client/cpp/local/descriptor_client.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <vector>
@@ -57,11 +58,14 @@ absl::Status DescriptorClient::Map(const std::string& ticket, std::size_t count,
   return status;
 }
 
-void DescriptorClient::Release(const std::string& ticket) {
+void DescriptorClient::Release(const std::string& ticket, std::chrono::milliseconds timeout) {
   if (inherited()) return;
   const std::lock_guard lock(mutex_);
   const bool sent = SendPacket(socket_.get(), "release " + ticket).ok();
-  broken_ = broken_ || !sent || !ReceivePacket(socket_.get()).ok();
+  pollfd reply{.fd = socket_.get(), .events = POLLIN};
+  broken_ = broken_ || !sent ||
+            TEMP_FAILURE_RETRY(::poll(&reply, 1, static_cast<int>(timeout.count()))) != 1 ||
+            !ReceivePacket(socket_.get()).ok();
 }
 
 }  // namespace gpumemd::internal

@@ -25,7 +25,8 @@ class DescriptorClient {
   // Redeems a ticket, and passes each of its `count` descriptors to `use`, with its index.
   absl::Status Map(const std::string& ticket, std::size_t count,
                    absl::FunctionRef<absl::Status(std::size_t, int)> use);
-  void Release(const std::string& ticket);
+  // Also cancels a ticket that was not redeemed. Waits at most `timeout` for the reply.
+  void Release(const std::string& ticket, std::chrono::milliseconds timeout);
 
   // Whether a reply went missing, after which replies cannot be matched to requests.
   bool broken() const { return broken_; }

@@ -30,7 +30,7 @@ struct MappedExport {
     // A kernel that outlived its memory would ruin this process's context.
     for (const int device : cuda_devices) FinishKernels(device).IgnoreError();
     blocks.clear();
-    descriptors->Release(ticket);
+    descriptors->Release(ticket, kBriefTimeout);
   }
 
   absl::Status Add(const v1::ExportedBlock& block, int descriptor, bool writable) {

@@ -34,6 +34,7 @@ class Batch:
 
     def __init__(self) -> None:
         self._request = message("BatchRequest")
+        self._synchronizes = False
         self._kept: set[object] = set()
         # By the index of the release: a buffer, or the index of the operation that makes one.
         self._releases: dict[int, Buffer | int] = {}
@@ -138,6 +139,7 @@ class Batch:
 
     def synchronize(self, *, stream: Stream | None = None) -> None:
         """Waits for the daemon's work only, not for this process's kernels."""
+        self._synchronizes = True
         self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
 
     def _add(self, stream: Stream | None = None, /, **operation: Message) -> Planned[Any]:

@@ -18,7 +18,6 @@ from ._batch import Batch, BatchResult
 from ._buffer import Buffer, PinnedBuffer, allocate, raise_failure, releasing_on_failure
 from ._bundle import Bundle, Tensor
 from ._connection import INLINE_BYTES, Connection
-from ._cuda import gpus_in_use
 from ._data import Data, Elements
 from ._errors import InvalidArgumentError
 from ._info import BundleInfo, DaemonInfo, DeviceInfo, TransferPath, Usage
@@ -185,6 +184,8 @@ class Client:
         operations made can be had.
         """
         self._lease.tidy()
+        if batch._synchronizes:
+            self._connection.await_own_kernels()
         result = BatchResult(self._connection, batch, self._lease.call(batch._request))
         if check:
             result._raise_failure()
@@ -213,7 +214,7 @@ class Client:
         Raises the first failure of that work, on any stream. Afterwards the daemon and other
         processes see all that either wrote, and this process's mappings do too.
         """
-        self._await_own_kernels()
+        self._connection.await_own_kernels()
         self._lease.call(message("SynchronizeRequest"))
 
     def publish(
@@ -247,7 +248,7 @@ class Client:
             expected_version=expected_version,
             copy=copy,
         )
-        self._await_own_kernels()
+        self._connection.await_own_kernels()
         self._lease.tidy()  # A writable mapping that was let go of must not stand in the way.
         with _publish.as_tensors(self._connection, tensors, device) as resident:
             parts = _publish.manifest(header, resident)
@@ -284,8 +285,3 @@ class Client:
     def close(self) -> None:
         """Ends the lease now. Mappings stay valid. Never fails, and repeating it is harmless."""
         self._connection.close()
-
-    def _await_own_kernels(self) -> None:
-        self._lease.transport.check_usable()
-        for gpu in gpus_in_use():
-            self._lease.janitor.run(gpu.synchronize)

@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass
 
 from . import _grpc_transfer
+from ._cuda import gpus_in_use
 from ._errors import UnknownDeviceError
 from ._grpc_transfer import Place
 from ._info import DeviceInfo, TransferPath, from_message
@@ -20,7 +21,7 @@ from ._protocol import Message, message
 from ._staging import NoSlotError, Staging, copy_in, copy_out
 from ._stripes import Progress
 
-INLINE_BYTES = 256 * KIB
+INLINE_BYTES = 128 * KIB
 """Transfers up to this size travel inside one unary call."""
 
 
@@ -77,6 +78,12 @@ class Connection:
     def devices(self) -> list[DeviceInfo]:
         reply = self.lease.call(message("ListDevicesRequest"))
         return [from_message(DeviceInfo, device) for device in reply.devices]
+
+    def await_own_kernels(self) -> None:
+        """Waits for this process's work on each GPU that it has mapped."""
+        self.lease.transport.check_usable()
+        for gpu in gpus_in_use():
+            self.lease.janitor.run(gpu.synchronize)
 
     def find_device(self, name: str) -> DeviceInfo:
         """By the daemon's rules, which Device in daemon.proto gives."""

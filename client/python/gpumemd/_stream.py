@@ -82,6 +82,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for the work queued so far, and raises its first failure."""
+        self._connection.await_own_kernels()
         self._connection.lease.call(message("SynchronizeRequest", stream=self.id))
 
     def release(self) -> None:

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -80,6 +81,11 @@ class Transport:
         self._stubs: dict[tuple[str, int], Any] = {}
         # Shared by all calls, so that they do not each wait out the reconnect timeout.
         self._broken_since: float | None = None
+        self._peer_name = None
+        if address.path is not None:
+            # The daemon's own name for its socket, which differs from ours in a container.
+            with connect_unix(address.path, socket.SOCK_STREAM, options.timeout) as probe:
+                self._peer_name = _peer_name(probe.fileno())
         _transports.add(self)
 
     @property
@@ -177,6 +183,17 @@ class Transport:
         for channel in self._channels.values():
             channel.close()
 
+    def drop_inherited_sockets(self) -> None:
+        """For a forked child, which would otherwise keep its parent's lease after its death."""
+        if self._peer_name is None:
+            return
+        with contextlib.suppress(OSError), Path(os.devnull).open("rb") as nothing:
+            for entry in list(Path("/proc/self/fd").iterdir()):
+                descriptor = int(entry.name)
+                # gRPC does not tell which sockets are its own, and still thinks that it owns them.
+                if _peer_name(descriptor) == self._peer_name:
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
     def _interpret(self, failure: Any) -> errors.Error:
         details = failure.details() or ""
         if reason := dict(failure.trailing_metadata() or ()).get("gpumemd-reason"):
@@ -210,6 +227,16 @@ class Transport:
         return None
 
 
+def _peer_name(descriptor: int) -> bytes | None:
+    """Through libc, as wrapping the descriptor in a `socket` could change its blocking mode."""
+    name = ctypes.create_string_buffer(128)
+    size = ctypes.c_uint(len(name))
+    if _libc.getpeername(descriptor, name, ctypes.byref(size)) != 0:
+        return None
+    return name.raw[: size.value]
+
+
+_libc = ctypes.CDLL(None)
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
 _inherited: list[Transport] = []
 
@@ -220,6 +247,7 @@ def _abandon_inherited() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))  # Outlasts even finalization.
         if not transport.closed:
             _inherited.append(transport)
+            transport.drop_inherited_sockets()
 
 
 os.register_at_fork(after_in_child=_abandon_inherited)

@@ -1,5 +1,7 @@
 #include "server/device/cuda/block.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "common/status.h"
@@ -23,9 +25,15 @@ absl::Status CudaBlock::Acquire(bool exportable) {
 }
 
 absl::StatusOr<UniqueFd> CudaBlock::Export(bool /*writable*/) const {
-  auto descriptor = memory_->Export();
-  RETURN_IF_ERROR(context_->Observe(descriptor.status()));
-  return descriptor;
+  const std::lock_guard lock(mutex_);
+  if (!descriptor_) {
+    auto exported = memory_->Export();
+    RETURN_IF_ERROR(context_->Observe(exported.status()));
+    descriptor_ = *std::move(exported);
+  }
+  UniqueFd copy(::fcntl(descriptor_.get(), F_DUPFD_CLOEXEC, 0));
+  if (!copy) return SystemError("exporting GPU memory");
+  return copy;
 }
 
 bool CudaBlock::GrantTo(CUdevice device) {
@@ -43,7 +51,7 @@ bool CudaBlock::GrantTo(CUdevice device) {
 
 absl::StatusOr<std::unique_ptr<Block>> PinnedBlock::Create(std::shared_ptr<CudaContext> context,
                                                            std::unique_ptr<Block> host) {
-  const absl::Status status = context->Call("page-locking", [&](const cuda::Driver& driver) {
+  absl::Status status = context->Call("page-locking", [&](const cuda::Driver& driver) {
     return driver.MemHostRegister(host->data(), host->size(), CU_MEMHOSTREGISTER_PORTABLE);
   });
   if (status.ok()) {

@@ -37,8 +37,10 @@ class CudaBlock final : public Block {
   std::unique_ptr<cuda::PhysicalMemory> memory_;
   std::unique_ptr<cuda::AddressRange> range_;
 
-  std::mutex mutex_;  // Guards peers_.
+  mutable std::mutex mutex_;  // Guards what follows.
   std::vector<CUdevice> peers_;
+  // Kept from the first export on: making one, and closing its last copy, each take a millisecond.
+  mutable UniqueFd descriptor_;
 };
 
 // A host block that is page-locked for all GPUs.

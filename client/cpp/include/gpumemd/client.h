@@ -80,7 +80,8 @@ class Client {
   // A buffer of this client's own, from the handle of any client's.
   absl::StatusOr<Buffer> Retain(std::string_view handle, const ViewOptions& options = {}) const;
   BatchResult Run(const Batch& batch) const;
-  // As Buffer::Map, but maps each block once, however many of the buffers lie in it.
+  // As Buffer::Map, but maps each block once, however many of the buffers lie in it. The mappings
+  // end together: while one lives, all of them do.
   absl::StatusOr<std::vector<Mapping>> Map(std::span<const Buffer> buffers,
                                            const MapOptions& options = {}) const;
 

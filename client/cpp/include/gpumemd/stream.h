@@ -52,7 +52,7 @@ class Stream {
   absl::StatusOr<Event> RecordEvent() const;
   // Makes later work wait for `event`. Does not block.
   absl::Status WaitEvent(const Event& event) const;
-  // Waits for the work queued so far, and reports its first failure.
+  // As Client::Synchronize, for this stream alone.
   absl::Status Synchronize() const;
 
  private:

@@ -32,7 +32,7 @@ class TypedBuffer {
   // Fails unless the buffer holds a whole number of elements.
   static absl::StatusOr<TypedBuffer> From(const absl::StatusOr<Buffer>& buffer) {
     if (!buffer.ok()) return buffer.status();
-    const absl::Status status = internal::ExpectWholeElements(buffer->size(), sizeof(T));
+    absl::Status status = internal::ExpectWholeElements(buffer->size(), sizeof(T));
     if (!status.ok()) return status;
     return TypedBuffer(*buffer);
   }
@@ -56,7 +56,7 @@ class TypedBuffer {
 
   absl::StatusOr<std::vector<T>> Download() const {
     std::vector<T> out(size());
-    const absl::Status status = Download(out);
+    absl::Status status = Download(out);
     if (!status.ok()) return status;
     return out;
   }
