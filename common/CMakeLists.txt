@@ -7,8 +7,7 @@ target_include_directories(gpumemd_common PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(gpumemd_common PUBLIC cxx_std_20)
 target_compile_definitions(gpumemd_common PUBLIC
-  $<BUILD_INTERFACE:GPUMEMD_VERSION="${PROJECT_VERSION}">
-  $<BUILD_INTERFACE:GPUMEMD_HAS_CUDA=$<BOOL:${GPUMEMD_HAS_CUDA}>>)
+  $<BUILD_INTERFACE:GPUMEMD_VERSION="${PROJECT_VERSION}">)
 target_link_libraries(gpumemd_common PUBLIC
   absl::flat_hash_map absl::status absl::statusor absl::strings fmt::fmt Threads::Threads)
 

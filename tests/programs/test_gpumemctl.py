@@ -93,14 +93,14 @@ def test_get_needs_little_memory_for_a_large_file(cpu_daemon):
     if SANITIZED:
         pytest.skip("sanitizers keep freed memory")
     stub = Stub(cpu_daemon.tcp).lease()
-    layout = {"dtype": "DTYPE_U8", "shape": [GIB]}
-    tensors = [{"handle": stub.allocate(GIB), "layout": layout}]
+    layout = {"dtype": "DTYPE_U8", "shape": [2 * GIB]}
+    tensors = [{"handle": stub.allocate(2 * GIB), "layout": layout}]
     stub.Publish([{"header": {"name": "x", "tensor_count": 1}, "tensors": tensors}])
     command = [BIN / "gpumemctl", "-a", cpu_daemon.tcp, "get", "x", "-"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        for _ in range(1023):
+        for _ in range(2047):
             process.stdout.read(MIB)
-        assert peak_memory(process.pid) < 512 * MIB
+        assert peak_memory(process.pid) < GIB
         assert len(process.stdout.read()) == MIB
 
 

@@ -174,9 +174,11 @@ def test_another_user_maps_from_other_namespaces(daemon, client):
     Path(daemon.address.removeprefix("unix:")).parent.chmod(0o755)
     buffers = [client.upload(b"a" * MIB, device=device) for device in ("cpu", None)]
     source = """
+        with gpumemd.connect() as first:  # Imports all, as the files may be root's alone.
+            first.upload(first.upload(bytes(1 << 20), device="cpu").map())
         os.setgroups([])
         os.setgid(65534)
-        os.setuid(65534)  # Only now, as the interpreter's files may be root's alone.
+        os.setuid(65534)
         client = gpumemd.connect()
         host, default = (client.retain(handle).map(writable=True) for handle in sys.argv[1:])
         seen = client.upload(default).download(size=1)
