@@ -20,3 +20,5 @@ if(GPUMEMD_HAS_CUDA)
     $<BUILD_INTERFACE:${GPUMEMD_CUDA_INCLUDE_DIR}>)
   target_link_libraries(gpumemd_cuda PUBLIC gpumemd_common ${CMAKE_DL_LIBS})
 endif()
+
+add_subdirectory(format)

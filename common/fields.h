@@ -1,4 +1,4 @@
-// The scalar fields of the structs in gpumemd/info.h. They have the same names in the protocol and
+// The scalar fields of the public structs. They have the same names in the protocol and
 // in gpumemctl's JSON, so each conversion applies a macro F to one of these lists.
 
 #pragma once
@@ -6,8 +6,10 @@
 // clang-format off
 #define GPUMEMD_LIMITS_FIELDS(F) \
   F(message_bytes) F(batch_operations) F(batch_download_bytes) F(queued_operations) \
-  F(bundle_tensors)
-#define GPUMEMD_DAEMON_FIELDS(F) F(version) F(instance) F(backend) F(backend_reason)
+  F(bundle_tensors) F(manifest_bytes) F(leases) F(bundles) F(calls_in_flight) F(handles) \
+  F(streams) F(events) F(plans) F(claims) F(exports) F(plan_shards)
+#define GPUMEMD_DAEMON_FIELDS(F) \
+  F(version) F(instance) F(backend) F(backend_reason) F(tenant) F(may_map)
 #define GPUMEMD_DEVICE_FIELDS(F) \
   F(id) F(name) F(uuid) F(total_bytes) F(free_bytes) F(compute_capability_major) \
   F(compute_capability_minor) F(multiprocessors) F(warp_size) F(threads_per_block) \
@@ -18,6 +20,9 @@
   F(used_bytes) F(reserved_bytes) F(exported_bytes) F(pinned_bytes) F(staging_bytes)
 #define GPUMEMD_DEVICE_USAGE_FIELDS(F) F(cached_bytes) F(limit_bytes) F(pinned_limit_bytes)
 #define GPUMEMD_USAGE_FIELDS(F) F(leases) F(handles) F(bundles)
+#define GPUMEMD_TENANT_USAGE_FIELDS(F) F(leases) F(bundles) F(bundle_bytes)
+#define GPUMEMD_LEASE_FIELDS(F) F(id) F(tenant) F(label) F(peer) F(handles) F(ended)
 #define GPUMEMD_BUFFER_FIELDS(F) F(handle) F(device) F(size_bytes) F(read_only) F(pinned)
-#define GPUMEMD_BUNDLE_FIELDS(F) F(name) F(version) F(tensor_count)
+#define GPUMEMD_BUNDLE_FIELDS(F) F(name) F(version) F(tensor_count) F(holders) F(source) F(moved)
+#define GPUMEMD_MODE_FIELDS(F) F(extent) F(stride) F(shard_count) F(block_size) F(block_stride)
 // clang-format on

@@ -49,6 +49,11 @@ constexpr auto kReasons = std::to_array<ReasonEntry>({
     {Reason::kNotLocal, "NOT_LOCAL", Code::kFailedPrecondition},
     {Reason::kUnsupported, "UNSUPPORTED", Code::kUnimplemented},
     {Reason::kSystemError, "SYSTEM_ERROR", Code::kInternal},
+    {Reason::kUnauthenticated, "UNAUTHENTICATED", Code::kUnauthenticated},
+    {Reason::kPermissionDenied, "PERMISSION_DENIED", Code::kPermissionDenied},
+    {Reason::kUnknownFile, "UNKNOWN_FILE", Code::kNotFound},
+    {Reason::kBadFile, "BAD_FILE", Code::kInvalidArgument},
+    {Reason::kLayoutMismatch, "LAYOUT_MISMATCH", Code::kFailedPrecondition},
 });
 
 const ReasonEntry& EntryFor(Reason reason) {

@@ -197,7 +197,7 @@ absl::Status Handlers::Handle(const v1::Operation& operation, v1::Result& result
     GPUMEMD_CASE(Upload, upload)
     GPUMEMD_CASE(Download, download)
 #undef GPUMEMD_CASE
-    case v1::Operation::KIND_NOT_SET:
+    default:
       break;
   }
   return Error(Reason::kInvalidArgument, "the operation is empty, or unknown to this daemon");

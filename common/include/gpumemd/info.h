@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace gpumemd {
@@ -16,7 +17,27 @@ struct Limits {
   std::uint64_t batch_download_bytes = 0;
   std::uint64_t queued_operations = 0;
   std::uint64_t bundle_tensors = 0;
+  std::uint64_t manifest_bytes = 0;
+  std::uint64_t leases = 0;
+  std::uint64_t bundles = 0;
+  std::uint64_t calls_in_flight = 0;
+  std::uint64_t handles = 0;
+  std::uint64_t streams = 0;
+  std::uint64_t events = 0;
+  std::uint64_t plans = 0;
+  std::uint64_t claims = 0;
+  std::uint64_t exports = 0;
+  std::uint64_t plan_shards = 0;
 };
+
+// The values are those of the protocol's Role. Each may do all that those before it may.
+enum class Role : std::uint8_t { kReadOnly = 1, kReadWrite, kAdmin };
+
+// "read-only", "read-write" or "admin".
+constexpr std::string_view RoleName(Role role) {
+  if (role == Role::kAdmin) return "admin";
+  return role == Role::kReadWrite ? "read-write" : "read-only";
+}
 
 struct DaemonInfo {
   std::string version;
@@ -24,6 +45,10 @@ struct DaemonInfo {
   std::string backend;
   std::string backend_reason;
   Limits limits;
+  std::string tenant;
+  Role role = Role::kReadOnly;
+  bool may_map = false;
+  std::vector<std::string> model_roots;
 };
 
 struct DeviceInfo {
@@ -65,13 +90,33 @@ struct DeviceUsage : MemoryUsage {
   std::uint64_t pinned_limit_bytes = 0;
 };
 
-// The inherited fields are the totals over all devices.
+// In both, the inherited fields are the totals over all devices.
+struct TenantUsage : MemoryUsage {
+  std::map<std::string, DeviceUsage> devices;
+  std::uint64_t leases = 0;
+  std::uint64_t bundles = 0;
+  std::uint64_t bundle_bytes = 0;
+  std::map<std::string, std::uint64_t> transferred_bytes;
+};
+
 struct Usage : MemoryUsage {
   std::map<std::string, DeviceUsage> devices;
-  std::map<std::string, MemoryUsage> tenants;
+  std::map<std::string, TenantUsage> tenants;
   std::uint64_t leases = 0;
   std::uint64_t handles = 0;
   std::uint64_t bundles = 0;
+};
+
+struct LeaseInfo {
+  std::uint64_t id = 0;
+  std::string tenant;
+  std::string label;
+  std::string peer;
+  std::chrono::system_clock::time_point opened;
+  std::uint64_t handles = 0;
+  std::map<std::string, std::uint64_t> held_bytes;
+  std::map<std::string, std::uint64_t> mapped_bytes;
+  bool ended = false;
 };
 
 struct BufferInfo {
@@ -88,6 +133,14 @@ struct BundleInfo {
   std::uint64_t tensor_count = 0;
   std::map<std::string, std::uint64_t> resident_bytes;
   std::chrono::system_clock::time_point published;
+  std::uint64_t holders = 0;
+  std::string source;
+  bool moved = false;
+};
+
+struct BundleDescription {
+  BundleInfo bundle;
+  std::vector<LeaseInfo> holders;
 };
 
 using Metadata = std::map<std::string, std::string>;

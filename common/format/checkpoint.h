@@ -1,0 +1,51 @@
+// Tensors in files: what they are, and where their bytes lie.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gpumemd/info.h"
+#include "gpumemd/tensor_layout.h"
+
+namespace gpumemd::format {
+
+class File;
+class FileTree;
+
+// A safetensors file, a sharded checkpoint or a .npy file, open and checked, with its tensors laid
+// out for one buffer at 256-byte alignment. That buffer's bytes are the "image". Thread-safe.
+class Checkpoint {
+ public:
+  struct Tensor {
+    std::string name;
+    TensorLayout layout;  // In the image.
+  };
+
+  // `path` names a file, an index or a folder in `tree`. Reads only headers.
+  static absl::StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
+  Checkpoint(Checkpoint&&) noexcept;
+  Checkpoint& operator=(Checkpoint&&) noexcept;
+  ~Checkpoint();
+
+  // In the order of their bytes, in the files and in the image.
+  const std::vector<Tensor>& tensors() const;
+  const Metadata& metadata() const;
+  std::uint64_t image_bytes() const;
+
+  // Reads part of the image, little-endian and with zeros between the tensors. `offset` is a
+  // multiple of 256.
+  absl::Status Read(std::uint64_t offset, std::span<std::byte> out) const;
+
+  // Equal for two checkpoints only if they are the same files and none was changed between.
+  const std::string& fingerprint() const;
+  // Fails if any of the files has changed since Open.
+  absl::Status ExpectUnchanged() const;
+};
+
+}  // namespace gpumemd::format

@@ -1,0 +1,4 @@
+add_library(gpumemd_store STATIC
+  bundle_table.cc export.cc id.cc lease.cc lease_table.cc
+  sequencer.cc)
+target_link_libraries(gpumemd_store PUBLIC gpumemd_memory)
