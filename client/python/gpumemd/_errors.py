@@ -25,7 +25,7 @@ class OutOfRangeError(Error, ValueError):
 
 
 class OutOfMemoryError(Error):
-    """The device, or the daemon's limit for it, is exhausted."""
+    """The device, the daemon's limit for it or the tenant's quota is exhausted."""
 
     reason = "OUT_OF_MEMORY"
 
@@ -49,7 +49,7 @@ class UnknownDeviceError(Error, LookupError):
 
 
 class UnknownHandleError(Error, LookupError):
-    """A buffer, mapping, stream or event was released or never existed."""
+    """A buffer, mapping, stream, event or plan was released or never existed."""
 
     reason = "UNKNOWN_HANDLE"
 
@@ -85,7 +85,7 @@ class ReadOnlyError(Error):
 
 
 class BusyError(Error):
-    """An open upload or a writable mapping stands in the way."""
+    """An open upload or a mapping stands in the way."""
 
     reason = "BUSY"
 
@@ -160,6 +160,36 @@ class OperatingSystemError(Error):
     """The operating system refused, here or in the daemon."""
 
     reason = "SYSTEM_ERROR"
+
+
+class UnauthenticatedError(Error):
+    """Credentials are missing or unknown, or TLS failed."""
+
+    reason = "UNAUTHENTICATED"
+
+
+class PermissionDeniedError(Error):
+    """The credentials do not allow it, or a file is outside the model roots or unreadable."""
+
+    reason = "PERMISSION_DENIED"
+
+
+class UnknownFileError(Error, LookupError):
+    """A file is missing, or a link to it dangles."""
+
+    reason = "UNKNOWN_FILE"
+
+
+class BadFileError(Error, ValueError):
+    """A file is malformed, cut short, of another format, or changed while it was read."""
+
+    reason = "BAD_FILE"
+
+
+class LayoutMismatchError(Error):
+    """A bundle cannot take the addresses of another, or does not fit a model."""
+
+    reason = "LAYOUT_MISMATCH"
 
 
 _BY_REASON = {kind.reason: kind for kind in Error.__subclasses__()}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Final, Literal, TypeVar
@@ -24,17 +26,40 @@ class Limits:
     batch_download_bytes: int
     queued_operations: int
     bundle_tensors: int
+    manifest_bytes: int
+    leases: int
+    bundles: int
+    calls_in_flight: int
+    handles: int
+    streams: int
+    events: int
+    plans: int
+    claims: int
+    exports: int
+    plan_shards: int
+
+
+class Role(enum.IntEnum):
+    """What credentials allow. Each may do all that those before it may."""
+
+    READ_ONLY = 1
+    READ_WRITE = 2
+    ADMIN = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class DaemonInfo:
-    """A daemon's release, identity, backend and limits."""
+    """A daemon's release, identity, backend and limits, and whom it takes the client for."""
 
     version: str
     instance: str
     backend: str
     backend_reason: str
     limits: Limits
+    tenant: str
+    role: Role
+    may_map: bool
+    model_roots: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +113,25 @@ class DeviceUsage(MemoryUsage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Usage(MemoryUsage):
-    """The use of a whole daemon. The inherited fields are totals over its devices."""
+class TenantUsage(MemoryUsage):
+    """The use of one tenant. The inherited fields are totals over its devices."""
 
     devices: dict[str, DeviceUsage]
-    tenants: dict[str, MemoryUsage]
+    leases: int
+    bundles: int
+    bundle_bytes: int
+    transferred_bytes: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage(MemoryUsage):
+    """The use of a daemon, in which only an admin sees other tenants.
+
+    The inherited fields are totals over its devices.
+    """
+
+    devices: dict[str, DeviceUsage]
+    tenants: dict[str, TenantUsage]
     leases: int
     handles: int
     bundles: int
@@ -118,6 +157,32 @@ class BundleInfo:
     tensor_count: int
     resident_bytes: dict[str, int]
     published: datetime
+    holders: int
+    source: str
+    moved: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaseInfo:
+    """A client of the daemon, and the memory that it holds."""
+
+    id: int
+    tenant: str
+    label: str
+    peer: str
+    opened: datetime
+    handles: int
+    held_bytes: dict[str, int]
+    mapped_bytes: dict[str, int]
+    ended: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BundleDescription:
+    """The current version of a name, and who holds it."""
+
+    bundle: BundleInfo
+    holders: list[LeaseInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,23 +198,48 @@ def from_message(kind: type[_T], source: Message, /, **given: object) -> _T:
     """Makes a dataclass. The fields that are not given come from those of the same name."""
     record: Any = kind
     names = (entry.name for entry in dataclasses.fields(record) if entry.name not in given)
-    return kind(**{name: getattr(source, name) for name in names}, **given)
+    return kind(**{name: _plain(getattr(source, name)) for name in names}, **given)
 
 
 def daemon_info(reply: Message) -> DaemonInfo:
-    return from_message(DaemonInfo, reply, limits=from_message(Limits, reply.limits))
+    # An unknown role promises no more than the least.
+    role = next((role for role in Role if role == reply.role), Role.READ_ONLY)
+    limits = from_message(Limits, reply.limits)
+    roots = list(reply.model_roots)
+    return from_message(DaemonInfo, reply, limits=limits, role=role, model_roots=roots)
 
 
 def usage(reply: Message) -> Usage:
     def memory(source: Message) -> dict[str, int]:
         return dataclasses.asdict(from_message(MemoryUsage, source))
 
-    devices = {d.device: from_message(DeviceUsage, d, **memory(d.memory)) for d in reply.devices}
-    tenants = {t.tenant: from_message(MemoryUsage, t.memory) for t in reply.tenants}
-    return from_message(Usage, reply, devices=devices, tenants=tenants, **memory(reply.total))
+    def devices(source: Message) -> dict[str, DeviceUsage]:
+        return {d.device: from_message(DeviceUsage, d, **memory(d.memory)) for d in source.devices}
+
+    tenants = {
+        t.tenant: from_message(TenantUsage, t, devices=devices(t), **memory(t.memory))
+        for t in reply.tenants
+    }
+    totals = memory(reply.total)
+    return from_message(Usage, reply, devices=devices(reply), tenants=tenants, **totals)
 
 
 def bundle_info(source: Message) -> BundleInfo:
-    published = datetime.fromtimestamp(source.published_unix_ms / 1000, timezone.utc)
-    resident = dict(source.resident_bytes)
-    return from_message(BundleInfo, source, resident_bytes=resident, published=published)
+    return from_message(BundleInfo, source, published=_time(source.published_unix_ms))
+
+
+def lease_info(source: Message) -> LeaseInfo:
+    return from_message(LeaseInfo, source, opened=_time(source.opened_unix_ms))
+
+
+def bundle_description(reply: Message) -> BundleDescription:
+    holders = [lease_info(holder) for holder in reply.holders]
+    return BundleDescription(bundle=bundle_info(reply.bundle), holders=holders)
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _time(unix_ms: int) -> datetime:
+    return datetime.fromtimestamp(unix_ms / 1000, timezone.utc)
