@@ -24,7 +24,7 @@ absl::Status Completed(const absl::Status& status, std::uint64_t size, const Pro
 }  // namespace
 
 const std::string& Buffer::handle() const { return reference_->id(); }
-const std::string& Buffer::device() const { return reference_->info().device; }
+std::string Buffer::device() const { return reference_->info().device; }
 std::uint64_t Buffer::size() const { return reference_->info().size_bytes; }
 bool Buffer::pinned() const { return reference_->info().pinned; }
 

@@ -13,12 +13,14 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "gpumemd/buffer.h"
+#include "gpumemd/copy_plan.h"
 
 namespace gpumemd {
 
-// Stands for the Buffer or Event that an operation of a batch will make.
+// Stands for the Buffer, Event or CopyPlan that an operation of a batch will make.
 template <typename T>
 struct Planned {
   std::size_t index;
@@ -37,6 +39,12 @@ class Operand {
   friend class Batch;
   const T* object_ = nullptr;
   std::size_t index_ = 0;
+};
+
+// A Shard whose buffer may be planned.
+struct ShardOperand {
+  Operand<Buffer> buffer;
+  std::uint64_t offset = 0;
 };
 
 // A list of operations for Client::Run, which does each as the method of the same name would.
@@ -62,6 +70,11 @@ class Batch {
                 const TransferOptions& options = {});
   void Memset(Operand<Buffer> buffer, std::uint32_t value, const MemsetOptions& options = {});
   void Copy(Operand<Buffer> destination, Operand<Buffer> source, const CopyOptions& options = {});
+  Planned<CopyPlan> CreateCopyPlan(const CopySpec& spec);
+  void RunCopyPlan(Operand<CopyPlan> plan, const std::vector<ShardOperand>& destination,
+                   const std::vector<ShardOperand>& source, const RunOptions& options = {});
+  // Destroys the plan, for all its copies.
+  void Release(Operand<CopyPlan> plan);
   Planned<Event> RecordEvent(const Stream* stream = nullptr);
   void WaitEvent(Operand<Event> event, const Stream* stream = nullptr);
   void Synchronize(const Stream* stream = nullptr);
@@ -86,9 +99,10 @@ class BatchResult {
   // How many operations are known to have succeeded.
   std::size_t completed() const;
 
-  // An error if the operation did not succeed, or if the batch itself released the buffer.
+  // An error if the operation did not succeed, or if the batch itself released what it made.
   absl::StatusOr<Buffer> Get(Planned<Buffer> buffer) const;
   absl::StatusOr<Event> Get(Planned<Event> event) const;
+  absl::StatusOr<CopyPlan> Get(Planned<CopyPlan> plan) const;
 
  private:
   friend struct internal::Access;

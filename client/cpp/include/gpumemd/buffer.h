@@ -25,6 +25,9 @@ struct AllocateOptions {
   std::string device = {};
   // Page-locked host memory, which GPUs reach at bus speed.
   bool pinned = false;
+  // Memory that shares its block with nothing else, however small it is. Its place in a mapping is
+  // then always the same, as BundleMapping::Remap needs.
+  bool dedicated = false;
 };
 
 struct ViewOptions {
@@ -71,10 +74,11 @@ class Buffer {
 
   // A secret: any client that is told it can Retain the memory while this buffer lives.
   const std::string& handle() const;
-  const std::string& device() const;
   std::uint64_t size() const;
+  // These two are as last heard from the daemon: Client::Move takes published memory elsewhere.
+  std::string device() const;
   bool pinned() const;
-  // Asks the daemon, as publishing can make a buffer read-only at any time.
+  // Asks the daemon, as any client can publish or move the memory at any time.
   absl::StatusOr<BufferInfo> Describe() const;
 
   // Transfers wait for earlier work and return when complete. After a failed one, the bytes of its

@@ -2,26 +2,20 @@
 
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
-#include "gpumemd/buffer.h"
+#include "gpumemd/bundle_mapping.h"
 #include "gpumemd/info.h"
-#include "gpumemd/tensor_layout.h"
+#include "gpumemd/tensor.h"
 
 namespace gpumemd {
-
-struct Tensor {
-  // All of `buffer` as one-dimensional U8.
-  static Tensor Bytes(const Buffer& buffer);
-
-  Buffer buffer;
-  TensorLayout layout;
-};
 
 using Tensors = std::map<std::string, Tensor, std::less<>>;
 
@@ -31,6 +25,37 @@ struct PublishOptions {
   std::optional<std::uint64_t> expected_version = {};
   // Publish a packed copy, and leave the originals writable.
   bool copy = false;
+  // With `copy`: as in AllocateOptions.
+  bool dedicated = false;
+};
+
+struct LoadOptions {
+  // Empty means the default device.
+  std::string device = {};
+  // Added to what the files have, and preferred to it.
+  Metadata metadata = {};
+  // As in PublishOptions.
+  std::optional<std::uint64_t> expected_version = {};
+  // Read the files even if the current version was loaded from them and they are unchanged.
+  bool force = false;
+  // The files are this process's, not the daemon's: read them here, every time, and send them.
+  bool upload = false;
+  Progress progress = {};
+  // Ends the load with Reason::kCancelled. One that was about to finish may still be published.
+  std::stop_token stop = {};
+};
+
+struct LoadResult {
+  BundleInfo bundle;
+  // Nothing was read, as the current version is what was asked for.
+  bool reused = false;
+};
+
+struct WaitOptions {
+  // Ends the wait with Reason::kTimeout. None means never, and zero asks just once.
+  std::optional<std::chrono::milliseconds> timeout = {};
+  // Ends it with Reason::kCancelled.
+  std::stop_token stop = {};
 };
 
 // One version of a published name, read-only. It stays as it is, whatever happens to the name.
@@ -40,10 +65,14 @@ class Bundle {
   Bundle(const Bundle&) = default;
   Bundle& operator=(const Bundle&) = default;
 
+  // As it was when opened.
   const BundleInfo& info() const;
   const Metadata& metadata() const;
   const Tensors& tensors() const;
   absl::StatusOr<Tensor> Find(std::string_view name) const;
+
+  // Maps all tensors, and each block only once. Needs the daemon's Unix socket.
+  absl::StatusOr<BundleMapping> Map() const;
 
  private:
   friend struct internal::Access;
@@ -51,6 +80,24 @@ class Bundle {
   explicit Bundle(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 
   std::shared_ptr<const Contents> contents_;
+};
+
+// One client's turn to build a name while others wait for it. Thread-safe. It ends when the name is
+// published, with the last copy, or with the client; unless the name exists, the next one's begins.
+class Turn {
+ public:
+  Turn(const Turn&) = default;
+  Turn& operator=(const Turn&) = default;
+
+  // Ends it now, for all copies. Repeating it is harmless.
+  absl::Status Release() const;
+
+ private:
+  friend struct internal::Access;
+  explicit Turn(std::shared_ptr<internal::Reference> reference)
+      : reference_(std::move(reference)) {}
+
+  std::shared_ptr<internal::Reference> reference_;
 };
 
 }  // namespace gpumemd

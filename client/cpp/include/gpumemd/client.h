@@ -6,20 +6,24 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "gpumemd/batch.h"
 #include "gpumemd/buffer.h"
 #include "gpumemd/bundle.h"
+#include "gpumemd/copy_plan.h"
 #include "gpumemd/error.h"
 #include "gpumemd/info.h"
 #include "gpumemd/stream.h"
+#include "gpumemd/tensor.h"
 
 namespace gpumemd {
 
@@ -28,7 +32,8 @@ class Connection;
 }
 
 struct ClientOptions {
-  // The deadline of each call. A transfer has none, but fails if it stands still for this long.
+  // The deadline of each call. A transfer or load has none, but fails if it stands still for this
+  // long. Waits have their own.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   // How long calls are retried when a TCP connection breaks. No retried call takes effect twice.
   std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(10);
@@ -39,8 +44,26 @@ struct ClientOptions {
   int connections = 12;
   // Whether large transfers may pass through memory shared with a daemon on this host.
   bool shared_memory = true;
-  // Names the client in the daemon's log. Empty means the program's name and process id.
+  // Names the client in logs and ListLeases. Empty means the program's name and process id.
   std::string label = {};
+
+  // Each of the following, unless set, comes from the environment variable of its name in capitals
+  // after GPUMEMD_, such as GPUMEMD_TOKEN_FILE.
+
+  // A tenant's bearer token, or a file that holds it and is read again when it changes.
+  std::string token = {};
+  std::string token_file = {};
+  // Use TLS over TCP. `ca` and `cert` imply it. A Unix socket never uses it.
+  std::optional<bool> tls = {};
+  // A PEM file of the authorities to trust, in place of the system's.
+  std::string ca = {};
+  // PEM files with this client's certificate and private key.
+  std::string cert = {};
+  std::string key = {};
+  // The name that the daemon's certificate must have, if not the address's host.
+  std::string server_name = {};
+  // Allow a token over TCP without TLS, even to another host.
+  std::optional<bool> plaintext_token = {};
 };
 
 enum class TransferPath : std::uint8_t { kGrpc, kSharedMemory };
@@ -68,8 +91,11 @@ class Client {
   TransferPath transfer_path() const;
   // The default device comes first.
   absl::StatusOr<std::vector<DeviceInfo>> ListDevices() const;
-  // Of the whole daemon, not only of this client.
+  // These two cover the whole tenant, or for an admin the whole daemon. Leases come oldest first.
   absl::StatusOr<Usage> GetUsage() const;
+  absl::StatusOr<std::vector<LeaseInfo>> ListLeases() const;
+  // Ends any client's lease. Only for admins. Its mappings stay until that client drops them.
+  absl::Status EndLease(std::uint64_t id) const;
 
   // Zeroed memory.
   absl::StatusOr<Buffer> Allocate(std::uint64_t size, const AllocateOptions& options = {}) const;
@@ -85,6 +111,8 @@ class Client {
   absl::StatusOr<std::vector<Mapping>> Map(std::span<const Buffer> buffers,
                                            const MapOptions& options = {}) const;
 
+  absl::StatusOr<CopyPlan> CreateCopyPlan(const CopySpec& spec) const;
+
   absl::StatusOr<Stream> CreateStream(std::string_view device = {}) const;
   // As Stream's methods of these names, for the default streams.
   absl::StatusOr<Event> RecordEvent() const;
@@ -99,7 +127,33 @@ class Client {
   // The bundle lives until its name is unpublished or published again, and its holders let go.
   absl::StatusOr<BundleInfo> Publish(std::string_view name, const Tensors& tensors,
                                      const PublishOptions& options = {}) const;
+  // Publishes a safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
+  // file. Unless it is uploaded, `path` is relative to one of info().model_roots, or absolute and
+  // inside one. After a failure the name is as it was.
+  absl::StatusOr<LoadResult> Load(std::string_view name, std::string_view path,
+                                  const LoadOptions& options = {}) const;
   absl::StatusOr<Bundle> Open(std::string_view name) const;
+  // The bundle if the name exists. Otherwise waits until it does, or until it is this caller's turn
+  // to build it.
+  absl::StatusOr<std::variant<Bundle, Turn>> Claim(std::string_view name,
+                                                   const WaitOptions& options = {}) const;
+  // Opens the name. If it does not exist, one of all who ask calls `build` and publishes the result
+  // while the others wait; should that one fail or die, the next takes over. The expected version
+  // is always kAbsent.
+  absl::StatusOr<Bundle> OpenOrBuild(std::string_view name,
+                                     const std::function<absl::StatusOr<Tensors>()>& build,
+                                     const PublishOptions& publish = {},
+                                     const WaitOptions& wait = {}) const;
+  // Waits until the name has a version later than `after`.
+  absl::StatusOr<BundleInfo> WaitForVersion(std::string_view name, std::uint64_t after = kAbsent,
+                                            const WaitOptions& options = {}) const;
+  // Moves a bundle's memory to `device`, or if that is empty back to where it was published, and
+  // frees it where it was. The version stays, and buffers follow. Fails with Reason::kBusy while
+  // any of it is mapped.
+  absl::StatusOr<BundleInfo> Move(std::string_view name, std::string_view device = {},
+                                  std::optional<std::uint64_t> expected_version = {}) const;
+  // The current version, and who holds it.
+  absl::StatusOr<BundleDescription> DescribeBundle(std::string_view name) const;
   // Sorted by name.
   absl::StatusOr<std::vector<BundleInfo>> List(std::string_view prefix = {}) const;
   absl::Status Unpublish(std::string_view name,

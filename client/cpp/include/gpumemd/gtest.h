@@ -1,8 +1,9 @@
 // A GoogleTest fixture with a private daemon. Link gpumemd::testing and GoogleTest.
 //
 //   class CacheTest : public gpumemd::DaemonTest {
-//     gpumemd::TestDaemonOptions daemon_options() const override { return {.memory_limit = 1 <<
-//     26}; }
+//     gpumemd::TestDaemonOptions daemon_options() const override {
+//       return {.memory_limit = 1 << 26};
+//     }
 //   };
 //   TEST_F(CacheTest, Evicts) { Cache cache(client()); ... }
 
@@ -33,7 +34,7 @@ class DaemonTest : public ::testing::Test {
     auto daemon = TestDaemon::Start(daemon_options());
     ASSERT_TRUE(daemon.ok()) << daemon.status();
     daemon_ = *std::move(daemon);
-    const auto client = Client::Connect(daemon_->address());
+    const auto client = Client::Connect(daemon_->address(), {.token = daemon_->token()});
     ASSERT_TRUE(client.ok()) << client.status();
     client_ = std::make_unique<Client>(*client);
   }

@@ -31,6 +31,12 @@ struct TestDaemonOptions {
   std::vector<std::string> arguments = {};
   // Added to this process's environment.
   std::map<std::string, std::string> environment = {};
+  // The folders that Client::Load may read from.
+  std::vector<std::string> model_roots = {};
+  // The text of a tenants file. Without one, nobody needs credentials.
+  std::string tenants = {};
+  // With tenants: the token for CheckNothingInUse and DaemonTest's client. An admin's sees all.
+  std::string token = {};
   // The program, unless $GPUMEMD_BINARY names one.
   std::string binary = GPUMEMD_DAEMON_PATH;
 };
@@ -48,6 +54,8 @@ class TestDaemon {
   // The Unix socket.
   const std::string& address() const { return address_; }
   const std::string& tcp_address() const { return tcp_address_; }
+  // As in the options.
+  const std::string& token() const { return token_; }
   pid_t pid() const { return pid_; }
   // All that it has written to standard error.
   std::string log() const;
@@ -68,6 +76,7 @@ class TestDaemon {
   std::string directory_;
   std::string address_;
   std::string tcp_address_;
+  std::string token_;
   pid_t pid_ = -1;
   std::optional<int> exit_status_;
 };
