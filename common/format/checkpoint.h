@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,7 +16,6 @@
 
 namespace gpumemd::format {
 
-class File;
 class FileTree;
 
 // A safetensors file, a sharded checkpoint or a .npy file, open and checked, with its tensors laid
@@ -27,7 +27,8 @@ class Checkpoint {
     TensorLayout layout;  // In the image.
   };
 
-  // `path` names a file, an index or a folder in `tree`. Reads only headers.
+  // `path` names a file, an index or a folder in `tree`. Reads only headers, and keeps the
+  // files open. If one was written a moment ago, waits until another write would change its times.
   static absl::StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
@@ -43,9 +44,17 @@ class Checkpoint {
   absl::Status Read(std::uint64_t offset, std::span<std::byte> out) const;
 
   // Equal for two checkpoints only if they are the same files and none was changed between.
+  // Writes that the kernel does not stamp, as to a page that is mapped and dirty, go unseen.
   const std::string& fingerprint() const;
   // Fails if any of the files has changed since Open.
   absl::Status ExpectUnchanged() const;
+
+ private:
+  class Contents;
+
+  explicit Checkpoint(std::unique_ptr<const Contents> contents);
+
+  std::unique_ptr<const Contents> contents_;
 };
 
 }  // namespace gpumemd::format

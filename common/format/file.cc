@@ -1,0 +1,96 @@
+#include "common/format/file.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <climits>
+#include <thread>
+
+#include "common/status.h"
+
+namespace gpumemd::format {
+namespace {
+
+using std::chrono::nanoseconds;
+using std::chrono::seconds;
+
+std::string IdentityOf(const struct stat& info) {
+  return fmt::format("{}:{}:{}:{}.{}:{}.{}", info.st_dev, info.st_ino, info.st_size,
+                     info.st_mtim.tv_sec, info.st_mtim.tv_nsec, info.st_ctim.tv_sec,
+                     info.st_ctim.tv_nsec);
+}
+
+// How long from now a write could still be stamped with the time `changed`. The kernel's clock for
+// files advances at least every 10 ms, but some file systems keep only every other second.
+nanoseconds RestOfTick(const timespec& changed) {
+  const nanoseconds tick = std::chrono::milliseconds(changed.tv_nsec == 0 ? 2020 : 20);
+  const std::chrono::duration<double> age = std::chrono::system_clock::now().time_since_epoch() -
+                                            nanoseconds(changed.tv_nsec) -
+                                            std::chrono::duration<double>(changed.tv_sec);
+  if (age >= tick) return nanoseconds(0);
+  return age <= seconds(0) ? tick : tick - std::chrono::floor<nanoseconds>(age);
+}
+
+}  // namespace
+
+absl::Status AboutPath(std::string_view path, const absl::Status& status) {
+  if (status.ok()) return status;
+  constexpr std::size_t kLongest = 190;
+  if (path.size() <= kLongest) return Annotate(status, Quote(path));
+  path.remove_prefix(path.size() - kLongest);
+  while (!path.empty() && (path.front() & 0xC0) == 0x80) path.remove_prefix(1);
+  return Annotate(status, Quote(fmt::format("...{}", path)));
+}
+
+absl::StatusOr<File> File::Adopt(UniqueFd descriptor, std::string path) {
+  struct stat info{};
+  if (::fstat(descriptor.get(), &info) != 0) return SystemError("cannot examine it");
+  File file;
+  file.descriptor_ = std::move(descriptor);
+  file.path_ = std::move(path);
+  file.size_ = info.st_size;
+  file.identity_ = IdentityOf(info);
+  const nanoseconds rest = RestOfTick(info.st_ctim);
+  file.settled_ = std::chrono::steady_clock::now() + rest;
+  return file;
+}
+
+absl::StatusOr<std::string> File::Read(std::uint64_t offset, std::size_t size) const {
+  std::string bytes(size, '\0');
+  iovec whole{bytes.data(), size};
+  RETURN_IF_ERROR(Scatter(offset, {&whole, size == 0 ? 0U : 1U}));
+  return bytes;
+}
+
+absl::Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
+  std::this_thread::sleep_until(settled_);
+  while (!parts.empty()) {
+    const int count = static_cast<int>(std::min<std::size_t>(parts.size(), IOV_MAX));
+    const ssize_t result = TEMP_FAILURE_RETRY(
+        ::preadv(descriptor_.get(), parts.data(), count, static_cast<off_t>(offset)));
+    if (result < 0) return SystemError(fmt::format("cannot read at byte {}", offset));
+    if (result == 0) {
+      return Error(Reason::kBadFile,
+                   "it changed while it was read: it had {} bytes, now at most {}", size_, offset);
+    }
+    auto read = static_cast<std::size_t>(result);
+    offset += read;
+    for (; !parts.empty() && parts.front().iov_len <= read; parts = parts.subspan(1)) {
+      read -= parts.front().iov_len;
+    }
+    if (read > 0) {
+      iovec& part = parts.front();
+      part = {static_cast<std::byte*>(part.iov_base) + read, part.iov_len - read};
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::ExpectUnchanged() const {
+  struct stat info{};
+  if (::fstat(descriptor_.get(), &info) != 0) return SystemError("cannot examine it");
+  if (IdentityOf(info) == identity_) return absl::OkStatus();
+  return Error(Reason::kBadFile, "it changed while it was read; load it again once it is complete");
+}
+
+}  // namespace gpumemd::format

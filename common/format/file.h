@@ -1,0 +1,46 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "common/format/header.h"
+#include "common/unique_fd.h"
+
+namespace gpumemd::format {
+
+// `status` with a path before its message. A long path keeps its end.
+absl::Status AboutPath(std::string_view path, const absl::Status& status);
+
+// An open regular file that can tell whether it has changed. Its errors do not name it: About does.
+// Thread-safe.
+class File final : public Source {
+ public:
+  static absl::StatusOr<File> Adopt(UniqueFd descriptor, std::string path);
+
+  absl::Status About(const absl::Status& status) const { return AboutPath(path_, status); }
+
+  std::uint64_t size() const override { return size_; }
+  absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override;
+  // Fills all of `parts`, none of which is empty, from consecutive bytes. Uses up their values.
+  absl::Status Scatter(std::uint64_t offset, std::span<iovec> parts) const;
+
+  // Device, inode, size and times. It differs once a write has followed a read of this object.
+  const std::string& identity() const { return identity_; }
+  absl::Status ExpectUnchanged() const;
+
+ private:
+  File() = default;
+
+  UniqueFd descriptor_;
+  std::string path_;
+  std::uint64_t size_ = 0;
+  std::string identity_;
+  // Until then a write might leave the file's times as they are, so reads wait.
+  std::chrono::steady_clock::time_point settled_;
+};
+
+}  // namespace gpumemd::format

@@ -1,0 +1,64 @@
+#include "common/format/file_kind.h"
+
+#include <algorithm>
+#include <array>
+
+#include "common/format/npy.h"
+#include "common/status.h"
+
+namespace gpumemd::format {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Impostor {
+  std::string_view start;
+  std::string_view what;
+};
+
+constexpr std::string_view kPickle =
+    "a pickle, which can run code and never loads; convert it to safetensors";
+
+constexpr auto kImpostors = std::to_array<Impostor>({
+    {"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+    {"PK\x03\x04",
+     "a zip archive: a PyTorch pickle (.bin, .pt), which can run code and never loads, or a .npz; "
+     "convert it to safetensors"},
+    {"\x80\x02", kPickle},
+    {"\x80\x03", kPickle},
+    {"\x80\x04", kPickle},
+    {"\x80\x05", kPickle},
+    {"GGUF", "a GGUF file; only safetensors and .npy load"},
+    {"\x89HDF", "an HDF5 file; only safetensors and .npy load"},
+    {"<!", "a web page, perhaps from a download that failed"},
+    {"<html", "a web page, perhaps from a download that failed"},
+});
+
+bool OpensObject(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  return first == std::string_view::npos || text[first] == '{';
+}
+
+}  // namespace
+
+absl::StatusOr<FileKind> KindOf(const Source& source) {
+  if (source.size() == 0) return Error(Reason::kBadFile, "it is empty, as if truncated");
+  ASSIGN_OR_RETURN(const std::string bytes,
+                   source.Read(0, std::min<std::uint64_t>(source.size(), 64)));
+  const std::string_view start = bytes;
+  // The low half of a header's length can look like anything, so this comes first.
+  if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv && OpensObject(start.substr(8))) {
+    return FileKind::kSafetensors;
+  }
+  if (start.starts_with(kNpyMagic)) return FileKind::kNpy;
+  for (const Impostor& impostor : kImpostors) {
+    if (start.starts_with(impostor.start)) {
+      return Error(Reason::kBadFile, "it is {}", impostor.what);
+    }
+  }
+  const bool is_text = start.find('\0') == std::string_view::npos;
+  // The parser of safetensors says what is wrong with anything else.
+  return is_text && OpensObject(start) ? FileKind::kShardIndex : FileKind::kSafetensors;
+}
+
+}  // namespace gpumemd::format

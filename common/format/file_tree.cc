@@ -1,0 +1,285 @@
+// The kernel is never asked to follow a link or "..". A path is walked one name at a time, each
+// opened with O_PATH in the folder before it, which opens no device and waits for no FIFO. Links
+// are read from the descriptor and walked in turn, and ".." goes back to a folder that is still
+// held. Above the roots, a path is only text. This needs no openat2, which sandboxes often lack.
+
+#include "common/format/file_tree.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <climits>
+#include <filesystem>
+#include <system_error>
+
+#include "common/format/file.h"
+#include "common/status.h"
+
+namespace gpumemd::format {
+
+namespace fs = std::filesystem;
+
+// A point on a walk.
+struct Place {
+  struct Root {
+    std::string given;  // Both are absolute and end in a slash.
+    std::string real;
+  };
+  struct Step {
+    std::shared_ptr<const UniqueFd> descriptor;
+    mode_t type;
+    std::string name;
+  };
+
+  std::vector<Root> roots;
+  // Where the walk is while it is above the roots; after that, the real path of the root it took.
+  std::string above = "/";
+  // From that root down. Empty above the roots.
+  std::vector<Step> steps;
+};
+
+namespace {
+
+constexpr int kMaxLinks = 40;
+constexpr std::size_t kMaxDepth = 128;
+
+absl::Status Refusal(int error = errno) {
+  const std::string cause = std::system_category().message(error);
+  switch (error) {
+    case ENOENT:
+    case ENOTDIR:
+    case ELOOP:
+    case ENAMETOOLONG:
+      return MakeError(Reason::kUnknownFile, cause);
+    case EACCES:
+    case EPERM:
+      return Error(Reason::kPermissionDenied, "{} for user {}", cause, ::geteuid());
+    default:
+      return MakeError(Reason::kSystemError, cause);
+  }
+}
+
+absl::Status Outside(const Place& place) {
+  std::vector<std::string> roots;
+  roots.reserve(place.roots.size());
+  for (const Place::Root& root : place.roots) roots.push_back(Quote(root.given));
+  return Error(Reason::kPermissionDenied, "it is outside the model roots ({})",
+               fmt::join(roots, ", "));
+}
+
+absl::StatusOr<Place::Step> OpenStep(int folder, const std::string& name, int flags) {
+  // O_DIRECTORY makes an automounter mount.
+  UniqueFd opened(::openat(folder, name.c_str(), O_PATH | O_CLOEXEC | O_DIRECTORY | flags));
+  if (!opened && errno == ENOTDIR) {
+    opened = UniqueFd(::openat(folder, name.c_str(), O_PATH | O_CLOEXEC | flags));
+  }
+  struct stat info{};
+  if (!opened || ::fstat(opened.get(), &info) != 0) return Refusal();
+  return Place::Step{std::make_shared<UniqueFd>(std::move(opened)), info.st_mode & S_IFMT, name};
+}
+
+class Walk {
+ public:
+  explicit Walk(Place& place) : place_(place) {}
+
+  absl::Status Follow(std::string_view path) {
+    if (path.starts_with('/')) {
+      place_.steps.clear();
+      place_.above = "/";
+      RETURN_IF_ERROR(EnterIfRoot());
+    }
+    while (!path.empty()) {
+      if (!place_.steps.empty() && place_.steps.back().type != S_IFDIR) return Refusal(ENOTDIR);
+      const std::string name(path.substr(0, path.find('/')));
+      path.remove_prefix(std::min(name.size() + 1, path.size()));
+      if (name.empty() || name == ".") continue;
+      RETURN_IF_ERROR(name == ".." ? Ascend() : Descend(name));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status EnterIfRoot() {
+    for (const Place::Root& root : place_.roots) {
+      if (place_.above != root.given && place_.above != root.real) continue;
+      ASSIGN_OR_RETURN(Place::Step step, OpenStep(AT_FDCWD, root.real, 0));
+      place_.steps = {std::move(step)};
+      place_.above = root.real;
+      break;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Ascend() {
+    if (place_.steps.size() > 1) {
+      place_.steps.pop_back();
+      return absl::OkStatus();
+    }
+    // From the top again, as the parent of one root may lie in another.
+    return Follow(fs::path(place_.above).parent_path().parent_path().string());
+  }
+
+  absl::Status Descend(const std::string& name) {
+    if (place_.steps.empty()) {
+      place_.above += name + '/';
+      const bool towards_root = std::ranges::any_of(place_.roots, [this](const Place::Root& root) {
+        return root.given.starts_with(place_.above) || root.real.starts_with(place_.above);
+      });
+      return towards_root ? EnterIfRoot() : Outside(place_);
+    }
+    if (place_.steps.size() > kMaxDepth) return Refusal(ENAMETOOLONG);
+    ASSIGN_OR_RETURN(auto step, OpenStep(place_.steps.back().descriptor->get(), name, O_NOFOLLOW));
+    if (step.type == S_IFLNK) return FollowLink(step);
+    place_.steps.push_back(std::move(step));
+    return absl::OkStatus();
+  }
+
+  absl::Status FollowLink(const Place::Step& link) {
+    if (++links_ > kMaxLinks) return Refusal(ELOOP);
+    std::string target(PATH_MAX, '\0');
+    const ssize_t size = ::readlinkat(link.descriptor->get(), "", target.data(), target.size());
+    if (size < 0) return Refusal();
+    target.resize(size);
+
+    const int links_before = links_;
+    absl::Status status = Follow(target);
+    // Of a chain of links, the last is the one to name.
+    if (status.ok() || links_ != links_before) return status;
+    const bool dangles = ReasonOf(status) == Reason::kUnknownFile;
+    const bool into_cache = target.find("../blobs/") != std::string::npos;
+    return Error(ReasonOf(status), "{} is a {}link to {}: {}{}", Quote(link.name),
+                 dangles ? "dangling " : "", Quote(target), MessageOf(status),
+                 into_cache ? "; a Hugging Face snapshot only links to its files, so mount and "
+                              "allow the whole models--* folder, with blobs/"
+                            : "");
+  }
+
+  Place& place_;
+  int links_ = 0;
+};
+
+std::string WithSlash(const fs::path& folder) { return (folder / "").string(); }
+
+// Roots are looked up anew each time, as one may be mounted or relinked while a daemon runs.
+Place::Root FindRoot(const std::string& root) {
+  std::error_code error;
+  const fs::path absolute = fs::absolute(root, error);
+  const fs::path real = fs::canonical(absolute, error);
+  return {WithSlash(absolute.lexically_normal()), WithSlash(error ? absolute : real)};
+}
+
+std::string_view TypeName(mode_t type) {
+  if (type == S_IFDIR) return "folder";
+  if (type == S_IFIFO) return "FIFO";
+  return type == S_IFSOCK ? "socket" : "device";
+}
+
+absl::StatusOr<UniqueFd> OpenForReading(const Place& place) {
+  const Place::Step& step = place.steps.back();
+  if (step.type != S_IFREG) {
+    return Error(Reason::kBadFile, "it is a {}, not a regular file", TypeName(step.type));
+  }
+  // This opens the very file that was examined, whatever its name leads to by now.
+  const std::string same_file = fmt::format("/proc/self/fd/{}", step.descriptor->get());
+  UniqueFd file(::open(same_file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (file) return file;
+  return errno == ENOENT ? SystemError("cannot open it through /proc") : Refusal();
+}
+
+}  // namespace
+
+absl::StatusOr<Entry> Entry::Resolve(Place from, std::string_view path, std::string shown) {
+  Entry entry;
+  entry.path_ = std::move(shown);
+  const absl::Status status = [&]() -> absl::Status {
+    if (path.size() >= PATH_MAX) return Refusal(ENAMETOOLONG);
+    if (path.find('\0') != std::string_view::npos) return Refusal(ENOENT);
+    const std::size_t name = path.rfind('/') + 1;
+    Walk walk(from);
+    RETURN_IF_ERROR(walk.Follow(path.substr(0, name)));
+    entry.folder_ = std::make_shared<Place>(from);
+    RETURN_IF_ERROR(walk.Follow(name == path.size() ? "." : path.substr(name)));
+    return from.steps.empty() ? Outside(from) : absl::OkStatus();
+  }();
+  RETURN_IF_ERROR(AboutPath(entry.path_, status));
+  entry.place_ = std::make_shared<Place>(std::move(from));
+  if (entry.is_folder()) entry.folder_ = entry.place_;
+  return entry;
+}
+
+bool Entry::is_folder() const { return place_->steps.back().type == S_IFDIR; }
+
+absl::StatusOr<Entry> Entry::Find(std::string_view path) const {
+  const fs::path folder = is_folder() ? fs::path(path_) : fs::path(path_).parent_path();
+  return Resolve(*folder_, path, folder / path);
+}
+
+absl::StatusOr<std::vector<std::string>> Entry::List() const {
+  const int descriptor =
+      ::openat(place_->steps.back().descriptor->get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return AboutPath(path_, Refusal());
+  const auto close = [](DIR* opened) { ::closedir(opened); };
+  const std::unique_ptr<DIR, decltype(close)> folder(::fdopendir(descriptor));
+  if (!folder) {
+    const UniqueFd unused(descriptor);
+    return AboutPath(path_, Refusal());
+  }
+  std::vector<std::string> names;
+  while (true) {
+    errno = 0;
+    const dirent* found = ::readdir(folder.get());
+    if (found == nullptr) break;
+    if (found->d_name[0] != '.') names.emplace_back(found->d_name);
+  }
+  if (errno != 0) return AboutPath(path_, Refusal());
+  std::ranges::sort(names);
+  return names;
+}
+
+absl::StatusOr<File> Entry::Open() const {
+  auto descriptor = OpenForReading(*place_);
+  auto file = descriptor.ok() ? File::Adopt(*std::move(descriptor), path_) : descriptor.status();
+  RETURN_IF_ERROR(AboutPath(path_, file.status()));
+  return file;
+}
+
+FileTree FileTree::Anywhere() { return {{"/"}, true}; }
+
+FileTree FileTree::Beneath(std::vector<std::string> roots) {
+  std::erase(roots, "");
+  return {std::move(roots), false};
+}
+
+absl::StatusOr<Entry> FileTree::Find(std::string_view path) const {
+  if (roots_.empty()) {
+    return Error(Reason::kPermissionDenied,
+                 "there is no model root to read {} from: start the daemon with --model-root DIR, "
+                 "or load with --upload",
+                 Quote(path));
+  }
+  if (path.empty()) return Error(Reason::kUnknownFile, "the path is empty");
+  Place top;
+  for (const std::string& root : roots_) top.roots.push_back(FindRoot(root));
+  if (anywhere_ || path.starts_with('/')) {
+    std::error_code error;
+    const fs::path absolute = fs::absolute(path, error);
+    if (error) return AboutPath(path, Refusal(error.value()));
+    return Entry::Resolve(top, absolute.string(), std::string(path));
+  }
+
+  std::vector<std::string> misses;
+  absl::Status refusal;
+  for (const Place::Root& root : top.roots) {
+    auto entry = Entry::Resolve(top, root.real + std::string(path), root.given + std::string(path));
+    if (entry.ok()) return entry;
+    if (ReasonOf(entry.status()) != Reason::kUnknownFile) refusal.Update(entry.status());
+    misses.push_back(MessageOf(entry.status()));
+  }
+  RETURN_IF_ERROR(refusal);
+  return Error(Reason::kUnknownFile, "{}", fmt::join(misses, "; "));
+}
+
+}  // namespace gpumemd::format

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+namespace gpumemd::format {
+
+// Reads JSON from front to back, as the caller expects it to be, and keeps nothing. A header may be
+// 100 MB of hostile text, which a general parser turns into gigabytes of tree or of error message.
+// Errors are kBadFile, and give the position.
+class JsonReader {
+ public:
+  explicit JsonReader(std::string_view text) : text_(text) {}
+
+  // The callbacks read or skip one value each time.
+  absl::Status ReadObject(absl::FunctionRef<absl::Status(std::string key)> member);
+  absl::Status ReadArray(absl::FunctionRef<absl::Status()> element);
+  // Always UTF-8.
+  absl::StatusOr<std::string> ReadString();
+  absl::StatusOr<std::uint64_t> ReadUnsigned();
+  // Whether the next value was null.
+  bool SkipNull() { return Take("null"); }
+  absl::Status SkipValue();
+  absl::Status ExpectEnd();
+
+ private:
+  absl::Status ReadList(char open, char close, absl::FunctionRef<absl::Status()> item);
+  absl::Status ReadEscape(std::string& out);
+  absl::StatusOr<char32_t> ReadCodeUnit();
+  // Empty if no number is next.
+  std::string_view TakeNumber();
+  bool TakeDigits();
+  bool TakeOneOf(std::string_view characters);
+  // Take skips white space first; the others that take do not.
+  bool Take(std::string_view token);
+  void SkipSpace();
+  absl::Status Expected(std::string_view what) const;
+
+  std::string_view text_;
+  std::size_t position_ = 0;
+  int depth_ = 0;
+};
+
+}  // namespace gpumemd::format

@@ -1,0 +1,50 @@
+#include "common/format/shard_index.h"
+
+#include <optional>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/format/json_reader.h"
+#include "common/status.h"
+
+namespace gpumemd::format {
+namespace {
+
+absl::Status ReadWeightMap(JsonReader& json, ShardIndex& index) {
+  absl::flat_hash_set<std::string> tensors;
+  return json.ReadObject([&](std::string tensor) -> absl::Status {
+    if (!tensors.insert(tensor).second) {
+      return Error(Reason::kBadFile, "{} is given twice", Quote(tensor));
+    }
+    ASSIGN_OR_RETURN(std::string shard, json.ReadString());
+    index[std::move(shard)].insert(std::move(tensor));
+    if (tensors.size() > kMaxTensors || index.size() > kMaxShards) {
+      return Error(Reason::kBadFile, "it names more than {} tensors or {} shards", kMaxTensors,
+                   kMaxShards);
+    }
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<ShardIndex> ReadShardIndex(const Source& source) {
+  if (source.size() > kMaxHeaderBytes) {
+    return Error(Reason::kBadFile, "it is JSON of {} bytes, and an index may have {}",
+                 source.size(), kMaxHeaderBytes);
+  }
+  ASSIGN_OR_RETURN(const std::string text, source.Read(0, source.size()));
+  JsonReader json(text);
+  std::optional<ShardIndex> index;
+  RETURN_IF_ERROR(json.ReadObject([&](const std::string& key) {
+    if (key != "weight_map") return json.SkipValue();
+    if (index) return Error(Reason::kBadFile, "weight_map is given twice");
+    return Annotate(ReadWeightMap(json, index.emplace()), key);
+  }));
+  RETURN_IF_ERROR(json.ExpectEnd());
+  if (!index) {
+    return Error(Reason::kBadFile, "it is JSON, but no checkpoint's index: it has no weight_map");
+  }
+  return *std::move(index);
+}
+
+}  // namespace gpumemd::format
