@@ -77,7 +77,7 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& stop_signals) 
     const DeviceInfo& info = device->info();
     Log(Level::kInfo, "{}: {}, {}", info.id, info.name, FormatSize(info.total_bytes));
   }
-  ASSIGN_OR_RETURN(const auto engine, Engine::Create(std::move(backend), options.limits));
+  ASSIGN_OR_RETURN(const auto engine, Engine::Create(std::move(backend), {options.limits}));
   ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, listeners));
 
   std::string line = "ready";

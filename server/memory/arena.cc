@@ -28,7 +28,7 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, 
   auto allocation = TryAllocate(size, timeline, interrupt);
   const bool out_of_memory =
       !allocation.ok() && ReasonOf(allocation.status()) == Reason::kOutOfMemory;
-  if (!out_of_memory || size > pool_->limit()) return allocation;
+  if (!out_of_memory || size > pool_->LimitFor(tenant_)) return allocation;
   RETURN_IF_ERROR(pool_->Reclaim(interrupt));
   return TryAllocate(size, timeline, interrupt);
 }
@@ -127,7 +127,7 @@ void Arena::RemoveGap(Gap gap) {
 
 Allocation::~Allocation() {
   arena_->Free(slab_, offset_, size_);
-  if (free_id_ != 0) arena_->pool().EndFree(free_id_);
+  if (free_id_ != 0) arena_->pool()->EndFree(free_id_);
 }
 
 }  // namespace gpumemd::server

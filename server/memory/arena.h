@@ -23,7 +23,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   Arena(std::shared_ptr<BlockPool> pool, std::string tenant)
       : pool_(std::move(pool)), tenant_(std::move(tenant)) {}
 
-  BlockPool& pool() const { return *pool_; }
+  const std::shared_ptr<BlockPool>& pool() const { return pool_; }
   const std::string& tenant() const { return tenant_; }
 
   // `size` is positive. Zeroing is queued on `timeline`; a block is zeroed whole before its first
@@ -83,13 +83,14 @@ class Allocation {
 
   Block& block() const { return *slab_.block; }
   std::byte* data() const { return block().data() + offset_; }
+  std::uint64_t offset() const { return offset_; }
   // Every use must come after this.
   const Fence& zeroed() const { return zeroed_; }
 
   // Says that another process can reach the block, so that nothing new is ever placed in it.
   void MarkExported() { arena_->MarkExported(slab_); }
   // Says that only queued work holds it now.
-  void AnnounceFree() { free_id_ = arena_->pool().BeginFree(); }
+  void AnnounceFree() { free_id_ = arena_->pool()->BeginFree(); }
 
  private:
   friend class Arena;

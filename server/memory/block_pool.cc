@@ -13,13 +13,26 @@ BlockPool::BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pin
       limit_(limit),
       reaper_([this](const std::stop_token& stop) { Reap(stop); }) {}
 
+void BlockPool::SetQuotas(Quotas quotas) {
+  const std::lock_guard lock(mutex_);
+  quotas_ = std::move(quotas);
+}
+
+std::uint64_t BlockPool::LimitFor(const std::string& tenant) const {
+  const std::lock_guard lock(mutex_);
+  return QuotaOf(tenant);
+}
+
 absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const std::string& tenant,
                                                  Interrupt interrupt) {
-  if (size > limit_) return OutOfMemory(size);
-  const std::uint64_t block_size = RoundUp(size, kBlockBytes);
+  const std::uint64_t block_size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
   const auto charge = static_cast<std::int64_t>(block_size);
 
   std::unique_lock lock(mutex_);
+  if (const std::uint64_t quota = QuotaOf(tenant);
+      quota < limit_ && tenants_[tenant].reserved_bytes + block_size > quota) {
+    return OverQuota(tenant, size);
+  }
   if (reserved_bytes_ + block_size > limit_) {
     lock.unlock();
     return OutOfMemory(size);
@@ -113,6 +126,22 @@ absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
                "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({})",
                device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested),
                free, FormatSize(free), limit_, FormatSize(limit_));
+}
+
+absl::Status BlockPool::OverQuota(const std::string& tenant, std::uint64_t requested) const {
+  const std::uint64_t quota = QuotaOf(tenant);
+  const std::uint64_t taken = std::min(quota, tenants_.at(tenant).reserved_bytes);
+  const std::uint64_t free = (quota - taken) / kBlockBytes * kBlockBytes;
+  return Error(Reason::kOutOfMemory,
+               "tenant {} is out of its quota of {}memory on {}: requested {} bytes ({}), free {} "
+               "({}), limit {} ({})",
+               Quote(tenant), pinned() ? "pinned " : "", device_->info().id, requested,
+               FormatSize(requested), free, FormatSize(free), quota, FormatSize(quota));
+}
+
+std::uint64_t BlockPool::QuotaOf(const std::string& tenant) const {
+  const auto found = quotas_.find(tenant);
+  return found == quotas_.end() ? limit_ : std::min(found->second, limit_);
 }
 
 void BlockPool::Charge(const std::string& tenant, std::int64_t delta) {

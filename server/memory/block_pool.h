@@ -15,8 +15,8 @@
 
 namespace gpumemd::server {
 
-// One device's blocks, pinned or not: their limit, their accounts by tenant, a small cache, and
-// the thread that frees them so that no caller has to. Thread-safe.
+// One device's blocks, pinned or not: their limit, their accounts and quotas by tenant, a small
+// cache, and the thread that frees them so that no caller has to. Thread-safe.
 class BlockPool {
  public:
   // Free blocks are kept only this much and this long, as other programs share the device.
@@ -33,12 +33,19 @@ class BlockPool {
     std::uint64_t cached_bytes = 0;
   };
 
+  // The most that each tenant may reserve. One that is not named has only the pool's limit.
+  using Quotas = std::map<std::string, std::uint64_t>;
+
   // With a `pinner`, that device pins each block.
   BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pinner, std::uint64_t limit);
 
   Device& device() const { return *device_; }
   bool pinned() const { return pinner_ != nullptr; }
   std::uint64_t limit() const { return limit_; }
+  // What a tenant already has beyond its new quota stays.
+  void SetQuotas(Quotas quotas);
+  // The lesser of the limit and the tenant's quota.
+  std::uint64_t LimitFor(const std::string& tenant) const;
 
   // A block of at least `size` bytes, charged to `tenant`.
   absl::StatusOr<Taken> Take(std::uint64_t size, const std::string& tenant, Interrupt interrupt);
@@ -72,6 +79,8 @@ class BlockPool {
   void Reap(const std::stop_token& stop);
 
   // These are called with mutex_ held.
+  absl::Status OverQuota(const std::string& tenant, std::uint64_t requested) const;
+  std::uint64_t QuotaOf(const std::string& tenant) const;
   void Charge(const std::string& tenant, std::int64_t delta);
   std::unique_ptr<Block> TakeCached(std::uint64_t size);
   // Hands the oldest cached blocks to the reaper, until at most `keep` bytes are left.
@@ -85,6 +94,7 @@ class BlockPool {
   std::condition_variable freed_;
   std::condition_variable_any reaper_needed_;
   std::map<std::string, MemoryUsage> tenants_;
+  Quotas quotas_;
   std::uint64_t reserved_bytes_ = 0;
   std::deque<FreeBlock> cache_;  // Oldest first.
   std::uint64_t cached_bytes_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "common/device_name.h"
 #include "common/status.h"
 
@@ -16,16 +17,39 @@ void Add(MemoryUsage& sum, const MemoryUsage& part) {
   sum.staging_bytes += part.staging_bytes;
 }
 
-void Add(Usage& usage, const BlockPool& pool) {
-  const BlockPool::Report report = pool.report();
-  DeviceUsage& device = usage.devices[pool.device().info().id];
+void Add(Usage& usage, const BlockPool& pool, const std::set<std::string>& tenants) {
+  const std::string& id = pool.device().info().id;
+  const auto limit = pool.pinned() ? &DeviceUsage::pinned_limit_bytes : &DeviceUsage::limit_bytes;
+  BlockPool::Report report = pool.report();
+  DeviceUsage& device = usage.devices[id];
   device.cached_bytes += report.cached_bytes;
-  (pool.pinned() ? device.pinned_limit_bytes : device.limit_bytes) = pool.limit();
-  for (const auto& [tenant, account] : report.tenants) {
+  device.*limit = pool.limit();
+  for (const std::string& name : tenants) {
+    const MemoryUsage& account = report.tenants[name];
+    TenantUsage& tenant = usage.tenants[name];
+    tenant.devices[id].*limit = pool.LimitFor(name);
     Add(usage, account);
     Add(device, account);
-    Add(usage.tenants[tenant], account);
+    Add(tenant, account);
+    Add(tenant.devices[id], account);
   }
+}
+
+bool IsQuotaKey(std::string_view key) {
+  if (key == "*" || key == "cuda" || key == "cpu") return true;
+  if (key.starts_with("GPU-") || key.starts_with("CPU-")) return key.size() == 40;
+  const std::string_view ordinal = key.substr(key.find(':') + 1);
+  return (key.starts_with("cuda:") || key.starts_with("cpu:")) && !ordinal.empty() &&
+         std::ranges::all_of(ordinal, absl::ascii_isdigit);
+}
+
+std::optional<std::uint64_t> QuotaOn(const DeviceInfo& device, const Quota& quota) {
+  const char* kind = device.is_cpu() ? "cpu" : "cuda";
+  for (const char* key : {device.id.c_str(), device.uuid.c_str(), kind, "*"}) {
+    const auto found = quota.device_bytes.find(key);
+    if (found != quota.device_bytes.end()) return found->second;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -67,13 +91,37 @@ absl::StatusOr<std::vector<DeviceInfo>> Pools::ListDevices() const {
   return devices;
 }
 
-Usage Pools::GetUsage() const {
+Usage Pools::GetUsage(const std::set<std::string>& tenants) const {
   Usage usage;
   for (std::size_t i = 0; i < pools_.size(); ++i) {
-    Add(usage, *pools_[i]);
-    if (pinned_pools_[i]) Add(usage, *pinned_pools_[i]);
+    Add(usage, *pools_[i], tenants);
+    if (pinned_pools_[i]) Add(usage, *pinned_pools_[i], tenants);
   }
   return usage;
+}
+
+absl::Status Pools::SetQuotas(const std::map<std::string, Quota>& quotas) {
+  for (const auto& [tenant, quota] : quotas) {
+    for (const auto& [key, bytes] : quota.device_bytes) {
+      if (IsQuotaKey(key)) continue;
+      return Error(
+          Reason::kInvalidArgument,
+          R"(tenant {} has a quota for {}, which is no device id, UUID, "cuda", "cpu" or "*")",
+          Quote(tenant), Quote(key));
+    }
+  }
+  const auto cpus = std::ranges::count_if(infos_, &DeviceInfo::is_cpu);
+  for (std::size_t i = 0; i < pools_.size(); ++i) {
+    BlockPool::Quotas plain;
+    BlockPool::Quotas pinned;
+    for (const auto& [tenant, quota] : quotas) {
+      if (const auto bytes = QuotaOn(infos_[i], quota)) plain[tenant] = pinned[tenant] = *bytes;
+      if (const auto bytes = quota.pinned_bytes) pinned[tenant] = *bytes / cpus;
+    }
+    pools_[i]->SetQuotas(std::move(plain));
+    if (pinned_pools_[i]) pinned_pools_[i]->SetQuotas(std::move(pinned));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gpumemd::server

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,6 +19,14 @@ struct MemoryLimits {
   std::uint64_t pinned_bytes = 0;
 };
 
+// The most that one tenant may reserve, in whole blocks.
+struct Quota {
+  // For each device: by its id or UUID, else by "cuda" or "cpu" for its kind, else by "*".
+  std::map<std::string, std::uint64_t> device_bytes;
+  // Split evenly between the CPU devices. Without it, each has as much again as its own quota.
+  std::optional<std::uint64_t> pinned_bytes;
+};
+
 // The devices, each with its pool; CPU devices have a second one for pinned memory. Thread-safe.
 class Pools {
  public:
@@ -26,8 +37,11 @@ class Pools {
   absl::StatusOr<std::shared_ptr<BlockPool>> FindPool(std::string_view device, bool pinned) const;
 
   absl::StatusOr<std::vector<DeviceInfo>> ListDevices() const;
-  // Fills in the figures about memory.
-  Usage GetUsage() const;
+  // Fills in the figures about memory, counting and listing only `tenants`.
+  Usage GetUsage(const std::set<std::string>& tenants) const;
+
+  // Replaces all quotas, or fails and changes none. A device that this host lacks is no error.
+  absl::Status SetQuotas(const std::map<std::string, Quota>& quotas);
 
  private:
   // All three are indexed by device.

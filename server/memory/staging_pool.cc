@@ -7,27 +7,36 @@
 namespace gpumemd::server {
 
 StagingPool::StagingPool(std::unique_ptr<Block> block)
-    : block_(std::move(block)), lendable_(block_->size() / kSlotBytes / 2) {
+    : block_(std::move(block)),
+      left_for_clients_(block_->size() / kSlotBytes / 2),
+      left_for_files_(left_for_clients_ / 2) {
   for (std::uint64_t offset = 0; offset < block_->size(); offset += kSlotBytes) {
     free_.push_back({block_->data() + offset, nullptr});
   }
 }
 
 absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::Take(Interrupt interrupt) {
-  return TakeSlot(/*lend=*/false, interrupt);
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(WaitUntil(returned_, lock, interrupt, [this] { return !free_.empty(); }));
+  return TakeFree(lock, nullptr);
 }
 
 absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::Lend(Interrupt interrupt) {
-  return TakeSlot(/*lend=*/true, interrupt);
-}
-
-absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::TakeSlot(bool lend,
-                                                                         Interrupt interrupt) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(WaitUntil(returned_, lock, interrupt, [this] { return !free_.empty(); }));
-  if (lend && lendable_ == 0) return nullptr;
-  if (lend) --lendable_;
+  return left_for_clients_ == 0 ? nullptr : TakeFree(lock, &left_for_clients_);
+}
 
+absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::TakeForFile(Interrupt interrupt) {
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(WaitUntil(returned_, lock, interrupt,
+                            [this] { return !free_.empty() && left_for_files_ > 0; }));
+  return TakeFree(lock, &left_for_files_);
+}
+
+std::shared_ptr<StagingPool::Slot> StagingPool::TakeFree(std::unique_lock<std::mutex>& lock,
+                                                         std::size_t* share) {
+  if (share != nullptr) --*share;
   // The idle slot that was used last is the likeliest to be in a CPU's cache.
   const auto idle = std::find_if(free_.rbegin(), free_.rend(), [](const Slot& slot) {
     return !slot.in_use_until || slot.in_use_until->Done().value_or(true);
@@ -35,8 +44,8 @@ absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::TakeSlot(bool le
   const bool busy = idle == free_.rend();
   const auto chosen = busy ? free_.begin() : std::next(idle).base();
   std::shared_ptr<Slot> slot(new Slot(std::move(*chosen)),
-                             [self = shared_from_this(), lend](Slot* held) {
-                               self->Return(std::move(*std::unique_ptr<Slot>(held)), lend);
+                             [self = shared_from_this(), share](Slot* held) {
+                               self->Return(std::move(*std::unique_ptr<Slot>(held)), share);
                              });
   free_.erase(chosen);
   lock.unlock();
@@ -47,10 +56,10 @@ absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::TakeSlot(bool le
   return slot;
 }
 
-void StagingPool::Return(Slot slot, bool lent) {
+void StagingPool::Return(Slot slot, std::size_t* share) {
   const std::lock_guard lock(mutex_);
   free_.push_back(std::move(slot));
-  if (lent) ++lendable_;
+  if (share != nullptr) ++*share;
   returned_.notify_all();
 }
 

@@ -14,7 +14,7 @@ namespace gpumemd::server {
 // Thread-safe. Its slots keep it alive.
 //
 // No client can starve the others: a slot from Take is held only while bytes are copied, never
-// while waiting for a client, and at most half of the slots are lent out for longer.
+// while waiting. At most half of the slots wait for clients, and at most a quarter for files.
 class StagingPool : public std::enable_shared_from_this<StagingPool> {
  public:
   static constexpr std::uint64_t kSlotBytes = 2 * kMiB;
@@ -27,24 +27,28 @@ class StagingPool : public std::enable_shared_from_this<StagingPool> {
     std::shared_ptr<Event> in_use_until;
   };
 
-  // `block` is pinned, and holds at least two slots.
+  // `block` is pinned, and holds at least four slots.
   explicit StagingPool(std::unique_ptr<Block> block);
 
   // Waits while all slots are in use.
   absl::StatusOr<std::shared_ptr<Slot>> Take(Interrupt interrupt);
   // The same, for a slot that may be held while waiting for a client. Null if too many are.
   absl::StatusOr<std::shared_ptr<Slot>> Lend(Interrupt interrupt);
+  // The same, for a slot that is held while a file is read. Waits while too many are.
+  absl::StatusOr<std::shared_ptr<Slot>> TakeForFile(Interrupt interrupt);
 
  private:
-  absl::StatusOr<std::shared_ptr<Slot>> TakeSlot(bool lend, Interrupt interrupt);
-  void Return(Slot slot, bool lent);
+  // Takes one of the free slots, out of `share` if that is not null. Gives up the lock.
+  std::shared_ptr<Slot> TakeFree(std::unique_lock<std::mutex>& lock, std::size_t* share);
+  void Return(Slot slot, std::size_t* share);
 
   const std::unique_ptr<Block> block_;
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable returned_;
   std::deque<Slot> free_;  // In the order of their return.
-  std::size_t lendable_;
+  std::size_t left_for_clients_;
+  std::size_t left_for_files_;
 };
 
 }  // namespace gpumemd::server

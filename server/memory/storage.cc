@@ -35,8 +35,8 @@ Storage::~Storage() {
 }
 
 void Storage::Count(std::int64_t delta) {
-  arena_->pool().Count(arena_->tenant(),
-                       staging_ ? &MemoryUsage::staging_bytes : &MemoryUsage::used_bytes, delta);
+  arena_->pool()->Count(arena_->tenant(),
+                        staging_ ? &MemoryUsage::staging_bytes : &MemoryUsage::used_bytes, delta);
 }
 
 absl::StatusOr<Fence> Storage::SubmitWrite(absl::FunctionRef<absl::StatusOr<Fence>()> submit) {
@@ -87,6 +87,12 @@ bool Storage::sealed() const {
   return seals_ > 0;
 }
 
+void Storage::MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset) {
+  const std::lock_guard lock(mutex_);
+  successor_ = std::move(successor);
+  offset_in_successor_ = offset;
+}
+
 std::byte* View::data() const {
   return storage_->allocation() ? storage_->allocation()->data() + offset_ : nullptr;
 }
@@ -105,6 +111,18 @@ absl::StatusOr<View> View::WritableSlice(std::uint64_t offset, std::optional<std
   if (storage_->sealed()) return SealedError();
   if (!writable_) return Error(Reason::kReadOnly, "{} needs a writable handle", action);
   return Slice(offset, size, action);
+}
+
+View View::Current() const {
+  View view = *this;
+  while (true) {
+    std::unique_lock lock(view.storage_->mutex_);
+    std::shared_ptr<Storage> successor = view.storage_->successor_;
+    if (!successor) return view;
+    view.offset_ += view.storage_->offset_in_successor_;
+    lock.unlock();
+    view.storage_ = std::move(successor);
+  }
 }
 
 View View::ReadOnly() const {

@@ -24,8 +24,10 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Storage& operator=(const Storage&) = delete;
   ~Storage();
 
-  Device& device() const { return arena_->pool().device(); }
-  bool pinned() const { return arena_->pool().pinned(); }
+  Device& device() const { return arena_->pool()->device(); }
+  const std::shared_ptr<BlockPool>& pool() const { return arena_->pool(); }
+  bool pinned() const { return arena_->pool()->pinned(); }
+  bool staging() const { return staging_; }
   std::uint64_t size() const { return size_; }
   // Null if the size is 0.
   const std::shared_ptr<Allocation>& allocation() const { return allocation_; }
@@ -44,7 +46,13 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void Unseal();
   bool sealed() const;
 
+  // Says that this sealed storage's bytes now also lie at `offset` in `successor`, to which all who
+  // hold it should change over. View::Current does so.
+  void MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset);
+
  private:
+  friend class View;
+
   Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation, std::uint64_t size,
           bool staging);
 
@@ -59,6 +67,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   int seals_ = 0;
   int writers_ = 0;
   std::vector<Fence> writes_;  // The last of each queue.
+  std::shared_ptr<Storage> successor_;
+  std::uint64_t offset_in_successor_ = 0;
 };
 
 // A range of a storage, and the right to write to it or not.
@@ -83,6 +93,8 @@ class View {
   absl::StatusOr<View> WritableSlice(std::uint64_t offset, std::optional<std::uint64_t> size,
                                      std::string_view action) const;
   View ReadOnly() const;
+  // The same bytes, wherever their storage has moved.
+  View Current() const;
 
  private:
   std::shared_ptr<Storage> storage_;

@@ -16,21 +16,22 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
   const auto read = [&] { return call.Exchange([&] { return reader.Read(&message); }); };
   if (!read()) return Error(Reason::kIncompleteUpload, "the manifest ended before its header");
   const v1::PublishHeader header = message.header();
-  if (header.tensor_count() > kLimits.bundle_tensors) {
-    return Error(Reason::kLimitExceeded, "the bundle has {} tensors, and at most {} are allowed",
-                 header.tensor_count(), kLimits.bundle_tensors);
-  }
   Publication publication{.name = header.name(),
                           .metadata = {header.metadata().begin(), header.metadata().end()},
-                          .copy = header.copy()};
-  if (header.has_expected_version()) publication.expected_version = header.expected_version();
+                          .expected_version = ExpectedVersion(header),
+                          .copy = header.copy(),
+                          .dedicated = header.dedicated()};
 
+  std::uint64_t bytes = 0;
   bool first = true;
   do {
     if (message.has_header() != std::exchange(first, false)) {
       return Error(Reason::kInvalidArgument,
                    "a manifest's first message, and no other, has a header");
     }
+    bytes += message.ByteSizeLong();
+    RETURN_IF_ERROR(
+        ValidateManifestSize(header.tensor_count(), bytes, call.caller().engine().limits()));
     for (const v1::Tensor& tensor : message.tensors()) {
       auto layout = wire::FromProto(tensor.layout());
       if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
@@ -63,7 +64,7 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
   call.LeaveSequence();
   const Manifest& manifest = *opened.manifest;
   v1::OpenResponse message;
-  *message.mutable_bundle() = wire::ToProto(manifest.info);
+  *message.mutable_bundle() = wire::ToProto(opened.info);
   message.mutable_metadata()->insert(manifest.metadata.begin(), manifest.metadata.end());
 
   std::size_t bytes = 0;

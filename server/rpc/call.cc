@@ -28,7 +28,7 @@ bool NamesLease(const grpc::ServerContextBase& context) {
   return FindMetadata(context, wire::kLeaseKey).has_value();
 }
 
-absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
+absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine, const Principal& principal,
                                                const grpc::ServerContextBase& context) {
   RETURN_IF_ERROR(engine.status());
   const auto token = FindMetadata(context, wire::kLeaseKey);
@@ -37,7 +37,11 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
                  "the call needs a lease: call OpenLease, and send its token as the metadata {}",
                  wire::kLeaseKey);
   }
-  ASSIGN_OR_RETURN(auto lease, engine.leases().Authenticate(*token));
+  ASSIGN_OR_RETURN(auto lease, engine.leases().Authenticate(*token, principal.tenant));
+  if (principal.role == Role::kReadOnly && !lease->options().read_only) {
+    return Error(Reason::kPermissionDenied,
+                 "the credentials are read-only, and the lease was opened with ones that were not");
+  }
   lease->Renew();
   return lease;
 }
@@ -50,9 +54,11 @@ void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop
   }
 }
 
-absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, grpc::ServerContext& context,
+absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, const Principal& principal,
+                                                  grpc::ServerContext& context,
                                                   std::string_view method) {
-  ASSIGN_OR_RETURN(auto lease, LeaseOf(engine, context));
+  ASSIGN_OR_RETURN(auto lease, LeaseOf(engine, principal, context));
+  RETURN_IF_ERROR(lease->BeginCall());
   std::unique_ptr<Call> call(new Call(engine, context, std::move(lease)));
   if (const auto text = FindMetadata(context, wire::kSequenceKey)) {
     ASSIGN_OR_RETURN(const Sequence sequence, Sequence::Parse(*text));
@@ -63,9 +69,7 @@ absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, grpc::ServerCo
 }
 
 Call::Call(Engine& engine, grpc::ServerContext& context, std::shared_ptr<Lease> lease)
-    : context_(context), lease_(std::move(lease)), caller_(engine, *lease_, interrupt_) {
-  lease_->Hold();
-}
+    : context_(context), lease_(std::move(lease)), caller_(engine, *lease_, interrupt_) {}
 
 bool Call::Exchange(absl::FunctionRef<bool()> read_or_write) {
   // Nothing else ends a read or write that is blocked.
@@ -99,8 +103,8 @@ absl::Status Call::Superseded() const {
 
 absl::Status Call::Interrupted() const {
   RETURN_IF_ERROR(Superseded());
-  // A call with a sequence number outlives its connection, so that a repetition can join it.
-  return !turn_ && context_.IsCancelled() ? Cancelled() : absl::OkStatus();
+  return (!turn_ || ends_with_connection_) && context_.IsCancelled() ? Cancelled()
+                                                                     : absl::OkStatus();
 }
 
 }  // namespace gpumemd::server

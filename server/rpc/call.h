@@ -13,14 +13,11 @@
 
 namespace gpumemd::server {
 
-// Until clients are authenticated there is one tenant.
-inline constexpr const char* kDefaultTenant = "default";
-
 // Makes `status` the result of the call.
 grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& status);
 
-// The lease that the call's metadata names, renewed.
-absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine,
+// The lease that the call's metadata names, if it is for `principal` to use. It is renewed.
+absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine, const Principal& principal,
                                                const grpc::ServerContextBase& context);
 bool NamesLease(const grpc::ServerContextBase& context);
 
@@ -32,13 +29,19 @@ void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop
 class Call {
  public:
   // `method` must be a constant. May wait for earlier calls of the lease.
-  static absl::StatusOr<std::unique_ptr<Call>> Begin(Engine& engine, grpc::ServerContext& context,
+  static absl::StatusOr<std::unique_ptr<Call>> Begin(Engine& engine, const Principal& principal,
+                                                     grpc::ServerContext& context,
                                                      std::string_view method);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
-  ~Call() { lease_->Unhold(); }
+  ~Call() { lease_->EndCall(); }
 
   Caller& caller() { return caller_; }
+  // Whether it can be repeated, so that Once keeps its result.
+  bool sequenced() const { return turn_ != nullptr; }
+  // A call with a sequence number outlives its connection, so that a repetition can join it. This
+  // is for those that should rather stop, and start afresh if they are repeated.
+  void EndWithConnection() { ends_with_connection_ = true; }
 
   // Runs `body`, unless this call repeats one that has run: then returns that one's result.
   template <typename T>
@@ -75,6 +78,7 @@ class Call {
   grpc::ServerContext& context_;
   const std::shared_ptr<Lease> lease_;
   std::unique_ptr<Sequencer::Turn> turn_;  // Null without a sequence number.
+  bool ends_with_connection_ = false;
   const std::function<absl::Status()> interrupt_ = [this] { return Interrupted(); };
   Caller caller_;
 };

@@ -54,9 +54,8 @@ absl::StatusOr<Extent> Handlers::ExtentOf(const Request& request) const {
 }
 
 absl::Status Handlers::Handle(const v1::AllocateRequest& request, v1::AllocateResponse& response) {
-  return Reply(
-      caller_.Allocate(request.size_bytes(), request.device(), request.pinned(), request.staging()),
-      response);
+  const StorageOptions options{request.pinned(), request.staging(), request.dedicated()};
+  return Reply(caller_.Allocate(request.size_bytes(), request.device(), options), response);
 }
 
 absl::Status Handlers::Handle(const v1::RetainRequest& request, v1::RetainResponse& response) {
@@ -152,6 +151,10 @@ absl::Status Handlers::Handle(const v1::QueryEventRequest& request,
 absl::Status Handlers::Handle(const v1::DropEventRequest& request, v1::DropEventResponse&) {
   ASSIGN_OR_RETURN(const auto event, Resolve(request.event()));
   return caller_.DropEvent(event);
+}
+
+absl::Status Handlers::Handle(const v1::DropClaimRequest& request, v1::DropClaimResponse&) {
+  return caller_.DropClaim(request.claim());
 }
 
 absl::StatusOr<Upload> Handlers::BeginUpload(const v1::UploadHeader& header) {

@@ -25,7 +25,8 @@ namespace gpumemd::server {
   F(RecordEvent, record_event)      \
   F(WaitEvent, wait_event)          \
   F(QueryEvent, query_event)        \
-  F(DropEvent, drop_event)
+  F(DropEvent, drop_event)          \
+  F(DropClaim, drop_claim)
 
 // Runs one call's operations. Not thread-safe.
 class Handlers {

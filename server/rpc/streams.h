@@ -4,6 +4,8 @@
 
 #include <grpcpp/support/sync_stream.h>
 
+#include <optional>
+
 #include "gpumemd/v1/bundle.pb.h"
 #include "server/rpc/call.h"
 
@@ -14,6 +16,11 @@ using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
 absl::Status ServeUpload(Call& call, RawStream& stream);
 absl::Status ServeDownload(Call& call, RawStream& stream);
+
+std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
+  if (!request.has_expected_version()) return std::nullopt;
+  return request.expected_version();
+}
 
 absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
                           v1::PublishResponse& response);

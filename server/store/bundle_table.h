@@ -1,70 +1,90 @@
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "gpumemd/info.h"
-#include "gpumemd/tensor_layout.h"
-#include "server/memory/storage.h"
+#include "server/store/bundle.h"
 
 namespace gpumemd::server {
 
-// What a bundle says about itself. It keeps no memory alive.
-struct Manifest {
-  struct Tensor {
-    std::string name;
-    std::size_t buffer;  // An index into the bundle's buffers.
-    TensorLayout layout;
-  };
-
-  BundleInfo info;
-  Metadata metadata;
-  std::vector<Tensor> tensors;
+// While one lives, and its name is not published, it is its owner's turn to build that name.
+struct Claim {
+  std::shared_ptr<void> turn;
 };
 
-// One version of a name. Immutable.
-struct Bundle {
-  std::shared_ptr<const Manifest> manifest;
-  std::vector<View> buffers;  // Read-only, and of sealed storage.
-};
-
-absl::Status ValidateBundleName(std::string_view name);
-
-// Each tenant's published names. Thread-safe. An expected version may be kAbsent.
+// Each tenant's published names, and whose turn it is to work on one. Thread-safe. An expected
+// version may be kAbsent.
 class BundleTable {
  public:
-  struct Page {
-    std::vector<BundleInfo> bundles;
-    bool more = false;
+  using Entry = std::shared_ptr<const Bundle>;
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  struct Key {
+    std::string tenant;
+    std::string name;
+    auto operator<=>(const Key&) const = default;
   };
 
-  // Completes the manifest's info, of which only the name need be set, and makes it current.
-  absl::StatusOr<BundleInfo> Put(const std::string& tenant, Manifest manifest,
-                                 std::vector<View> buffers, std::optional<std::uint64_t> expected);
+  struct Totals {
+    std::uint64_t bundles = 0;
+    std::uint64_t bytes = 0;
+  };
+
+  explicit BundleTable(std::uint64_t bundles_per_tenant) : limit_(bundles_per_tenant) {}
+
+  // Gives the bundle its name and a new version, and makes it current.
+  absl::StatusOr<BundleInfo> Put(const Key& key, Bundle bundle,
+                                 std::optional<std::uint64_t> expected);
   // Whether Put would be refused now.
-  absl::Status Expect(const std::string& tenant, const std::string& name,
-                      std::optional<std::uint64_t> expected) const;
-  absl::StatusOr<std::shared_ptr<const Bundle>> Get(const std::string& tenant,
-                                                    const std::string& name) const;
-  absl::Status Remove(const std::string& tenant, const std::string& name,
-                      std::optional<std::uint64_t> expected);
-  // Up to `limit` names that start with `prefix` and sort after `after`.
-  Page List(const std::string& tenant, const std::string& prefix, const std::string& after,
-            std::size_t limit) const;
-  std::size_t size() const;
+  absl::Status Expect(const Key& key, std::optional<std::uint64_t> expected) const;
+  // Puts the current version, in another place, in its own stead.
+  absl::Status Replace(const Key& key, Bundle bundle);
+  absl::Status Remove(const Key& key, std::optional<std::uint64_t> expected);
+
+  absl::StatusOr<Entry> Get(const Key& key, std::optional<std::uint64_t> expected = {}) const;
+  // The first `limit` whose names start with `prefix` and sort after `after`.
+  std::vector<Entry> List(const std::string& tenant, const std::string& prefix = {},
+                          const std::string& after = {}, std::size_t limit = SIZE_MAX) const;
+  Totals TotalsOf(const std::string& tenant) const;
+
+  // Null if there is still no later version at the deadline.
+  absl::StatusOr<Entry> WaitForVersion(const Key& key, std::uint64_t after, Deadline deadline,
+                                       Interrupt interrupt);
+  // The bundle if there is one, else a claim; neither if it is another's turn until the deadline.
+  using ClaimOutcome = std::variant<std::monostate, Entry, Claim>;
+  absl::StatusOr<ClaimOutcome> TakeClaim(const Key& key, Deadline deadline, Interrupt interrupt);
+  // Loads and moves of one name take turns, whoever has a claim: each holds the result meanwhile.
+  absl::StatusOr<std::shared_ptr<void>> TakeTurn(const Key& key, Interrupt interrupt);
 
  private:
-  using Key = std::pair<std::string, std::string>;  // Tenant and name.
+  // Whose turn it is, by a number that is never used again.
+  using Turns = std::map<Key, std::uint64_t>;
 
-  absl::Status ExpectLocked(const Key& key, std::optional<std::uint64_t> expected) const;
+  // These are called with mutex_ held.
+  Entry Find(const Key& key) const;
+  absl::Status CheckVersion(const Key& key, std::optional<std::uint64_t> expected) const;
+  absl::Status CheckPut(const Key& key, std::optional<std::uint64_t> expected) const;
+  // `entry` may be null. Returns the old one, to be dropped after the lock.
+  Entry Exchange(const Key& key, Entry entry);
+  std::shared_ptr<void> Grant(Turns& turns, const Key& key);
+
+  const std::uint64_t limit_;
 
   mutable std::mutex mutex_;  // Guards what follows.
-  std::map<Key, std::shared_ptr<const Bundle>> bundles_;
+  std::condition_variable changed_;
+  std::map<Key, Entry> bundles_;
+  std::map<std::string, Totals> totals_;
   std::uint64_t last_version_ = 0;
+  Turns claims_;
+  Turns workers_;
+  std::uint64_t last_turn_ = 0;
 };
 
 }  // namespace gpumemd::server

@@ -5,8 +5,10 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable) {
-  std::shared_ptr<Export> result(new Export(writable));
+absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable,
+                                      std::shared_ptr<Holder> holder, std::uint64_t limit) {
+  if (!holder->exports().Add(limit)) return LimitReached("lease", limit, "tickets and mappings");
+  std::shared_ptr<Export> result(new Export(writable, std::move(holder)));
   absl::flat_hash_map<const Block*, std::size_t> indices;
   for (const View& view : views) {
     Range& range = result->ranges_.emplace_back();
@@ -15,9 +17,9 @@ absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable
     if (const DeviceInfo& info = view.device().info(); !info.is_cpu() && !info.vmm_export) {
       return Error(Reason::kUnsupported, "the driver cannot export the memory of {}", info.id);
     }
-    std::shared_ptr<void>& held = result->held_.emplace_back(view.storage());
+    result->holder_->Add(Holder::By::kMapping, *result->storages_.emplace_back(view.storage()));
     if (writable) {
-      ASSIGN_OR_RETURN(held, view.storage()->OpenWriter());
+      ASSIGN_OR_RETURN(result->writers_.emplace_back(), view.storage()->OpenWriter());
     }
     const Block& block = view.storage()->allocation()->block();
     const auto [entry, is_new] = indices.emplace(&block, indices.size());
@@ -25,6 +27,11 @@ absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable
     range = {entry->second, static_cast<std::uint64_t>(view.data() - block.data()), view.size()};
   }
   return result;
+}
+
+Export::~Export() {
+  for (const auto& storage : storages_) holder_->Remove(Holder::By::kMapping, *storage);
+  holder_->exports().Remove();
 }
 
 absl::StatusOr<UniqueFd> Export::OpenBlock(std::size_t index) const {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "server/memory/storage.h"
+#include "server/store/holder.h"
 
 namespace gpumemd::server {
 
@@ -17,9 +17,14 @@ class Export {
     std::uint64_t size = 0;
   };
 
-  // The views' zeroing must have finished.
+  // The views' zeroing must have finished. `holder` may have `limit` exports.
   static absl::StatusOr<std::shared_ptr<const Export>> Create(std::span<const View> views,
-                                                              bool writable);
+                                                              bool writable,
+                                                              std::shared_ptr<Holder> holder,
+                                                              std::uint64_t limit);
+  Export(const Export&) = delete;
+  Export& operator=(const Export&) = delete;
+  ~Export();
 
   // A storage in each distinct block.
   const std::vector<const Storage*>& blocks() const { return blocks_; }
@@ -29,10 +34,13 @@ class Export {
   absl::StatusOr<UniqueFd> OpenBlock(std::size_t index) const;
 
  private:
-  explicit Export(bool writable) : writable_(writable) {}
+  Export(bool writable, std::shared_ptr<Holder> holder)
+      : writable_(writable), holder_(std::move(holder)) {}
 
   const bool writable_;
-  std::vector<std::shared_ptr<void>> held_;
+  const std::shared_ptr<Holder> holder_;
+  std::vector<std::shared_ptr<Storage>> storages_;
+  std::vector<Storage::Writer> writers_;
   std::vector<const Storage*> blocks_;
   std::vector<Range> ranges_;
 };

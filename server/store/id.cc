@@ -45,6 +45,10 @@ std::string_view KindName(Id::Kind kind) {
       return "event";
     case Id::Kind::kTicket:
       return "ticket";
+    case Id::Kind::kPlan:
+      return "plan";
+    case Id::Kind::kClaim:
+      return "claim";
   }
   return "id";
 }

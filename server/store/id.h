@@ -21,7 +21,9 @@ struct Id {
     kHandle = 'h',
     kStream = 's',
     kEvent = 'e',
-    kTicket = 't'
+    kTicket = 't',
+    kPlan = 'p',
+    kClaim = 'c'
   };
 
   // Fails unless `text` is an id of `kind` from the daemon `instance`. Ids are secrets, so no

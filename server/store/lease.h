@@ -13,9 +13,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "server/device/error_latch.h"
 #include "server/memory/storage.h"
+#include "server/store/bundle_table.h"
 #include "server/store/export.h"
 #include "server/store/id.h"
 #include "server/store/sequencer.h"
+#include "server/store/tenant.h"
 
 namespace gpumemd::server {
 
@@ -24,7 +26,13 @@ struct LeaseOptions {
   std::string label;
   std::chrono::milliseconds ttl{0};
   bool end_on_disconnect = false;
+  std::string peer = {};
+  // It may write only to staging storage of its own.
+  bool read_only = false;
 };
+
+class CopyPlan;
+using Plan = std::shared_ptr<const CopyPlan>;
 
 // A stream that a client made.
 struct UserStream {
@@ -37,18 +45,29 @@ template <typename T>
 constexpr Id::Kind kKindOf = std::is_same_v<T, View>     ? Id::Kind::kHandle
                              : std::is_same_v<T, Fence>  ? Id::Kind::kEvent
                              : std::is_same_v<T, Ticket> ? Id::Kind::kTicket
+                             : std::is_same_v<T, Plan>   ? Id::Kind::kPlan
+                             : std::is_same_v<T, Claim>  ? Id::Kind::kClaim
                                                          : Id::Kind::kStream;
 
 // A client's lifetime, and all that it owns: handles (View), streams (UserStream), events
-// (Fence) and tickets. Thread-safe.
+// (Fence), tickets, plans and claims. Thread-safe.
 class Lease {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Lease(Id token, LeaseOptions options, Device& default_device, Executor& executor);
+  // What all leases share. All of it outlives them.
+  struct Surroundings {
+    Device& default_device;
+    Executor& executor;
+    const Limits& limits;
+  };
+
+  Lease(Id token, LeaseOptions options, Tenant& tenant, const Surroundings& surroundings);
 
   const Id& token() const { return token_; }
   const LeaseOptions& options() const { return options_; }
+  Tenant& tenant() const { return tenant_; }
+  const std::shared_ptr<Holder>& holder() const { return holder_; }
   Sequencer& sequencer() { return sequencer_; }
   const std::shared_ptr<Timeline>& default_timeline() const { return default_timeline_; }
 
@@ -59,8 +78,11 @@ class Lease {
   void Unhold();
   bool Expired(Clock::time_point now) const;
   // The same, for KeepLease calls. Detach tells whether the lease should now end.
-  void Attach();
+  absl::Status Attach();
   bool Detach();
+  // The same, for other calls. A lease may have an eighth of its tenant's.
+  absl::Status BeginCall();
+  void EndCall();
 
   // Gives up all that the lease owns. `reason` is the error of every later call.
   void End(const absl::Status& reason);
@@ -76,6 +98,8 @@ class Lease {
   template <typename T>
   std::optional<T> Remove(Secret secret);
   std::size_t handle_count() const;
+  // Makes the handles to storage that has moved refer to where it is now.
+  void FollowMoves();
 
   absl::StatusOr<std::shared_ptr<Arena>> ArenaFor(const std::shared_ptr<BlockPool>& pool);
   // Waits for all of the lease's streams, destroyed ones too, and reports their first failure.
@@ -86,19 +110,25 @@ class Lease {
   using Table = absl::flat_hash_map<Secret, T>;
 
   struct Possessions {
-    std::tuple<Table<View>, Table<UserStream>, Table<Fence>, Table<Ticket>> tables;
+    std::tuple<Table<View>, Table<UserStream>, Table<Fence>, Table<Ticket>, Table<Plan>,
+               Table<Claim>>
+        tables;
     std::vector<std::shared_ptr<Timeline>> destroyed_streams;  // Until they have settled.
     absl::flat_hash_map<BlockPool*, std::shared_ptr<Arena>> arenas;
   };
 
   const Id token_;
   const LeaseOptions options_;
+  Tenant& tenant_;
+  const Limits& limits_;
+  const std::shared_ptr<Holder> holder_;
   const std::shared_ptr<Timeline> default_timeline_;
   Sequencer sequencer_;
   ErrorLatch end_;
   std::atomic<Clock::time_point> renewed_ = Clock::now();
   std::atomic<int> holds_ = 0;
-  std::atomic<int> attachments_ = 0;
+  Tally attachments_;
+  Tally calls_;
 
   mutable std::mutex mutex_;  // Guards what follows.
   SecretSource secrets_;

@@ -8,9 +8,8 @@
 
 namespace gpumemd::server {
 
-LeaseTable::LeaseTable(Device& default_device, Executor& executor)
-    : default_device_(default_device),
-      executor_(executor),
+LeaseTable::LeaseTable(const Lease::Surroundings& surroundings)
+    : surroundings_(surroundings),
       expirer_([this](const std::stop_token& stop) { ExpireLeases(stop); }) {}
 
 absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Open(LeaseOptions options) {
@@ -24,24 +23,31 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Open(LeaseOptions options) {
 
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(status());
-  const Id token{Id::Kind::kLease, instance_, secrets_.Next64(), secrets_.Next()};
-  auto lease = std::make_shared<Lease>(token, std::move(options), default_device_, executor_);
+  Tenant& tenant = tenants_[options.tenant];
+  if (const std::uint64_t limit = surroundings_.limits.leases; !tenant.leases.Add(limit)) {
+    return LimitReached("tenant", limit, "leases");
+  }
+  const Id token{Id::Kind::kLease, instance_, ++last_number_, secrets_.Next()};
+  auto lease = std::make_shared<Lease>(token, std::move(options), tenant, surroundings_);
+  holders_.emplace(token.lease, lease->holder());
   leases_.emplace(token.lease, lease);
   return lease;
 }
 
-absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Authenticate(std::string_view token) const {
+absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Authenticate(std::string_view token,
+                                                                const std::string& tenant) const {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(token, Id::Kind::kLease, instance_));
-  std::shared_ptr<Lease> lease = OwnerOf(id);
+  std::shared_ptr<Lease> lease = Find(id.lease);
   // One comparison of the whole secret: its time tells nothing about where the two differ.
-  if (lease && (lease->token().secret ^ id.secret) == 0) return lease;
+  if (lease && (lease->token().secret ^ id.secret) == 0 && lease->options().tenant == tenant)
+    return lease;
   return Error(Reason::kLeaseEnded,
                "the lease has ended: it was closed, or its client was silent or disconnected");
 }
 
-std::shared_ptr<Lease> LeaseTable::OwnerOf(const Id& id) const {
+std::shared_ptr<Lease> LeaseTable::Find(std::uint64_t number) const {
   const std::lock_guard lock(mutex_);
-  const auto found = leases_.find(id.lease);
+  const auto found = leases_.find(number);
   return found == leases_.end() ? nullptr : found->second;
 }
 
@@ -53,9 +59,30 @@ std::vector<std::shared_ptr<Lease>> LeaseTable::List() const {
   return leases;
 }
 
+std::vector<std::shared_ptr<const Holder>> LeaseTable::Holders(
+    const std::optional<std::string>& tenant) const {
+  std::vector<std::shared_ptr<const Holder>> holders;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, weak] : holders_) {
+    std::shared_ptr<Holder> holder = weak.lock();
+    if (holder && (!tenant || holder->identity().tenant == *tenant) &&
+        (leases_.contains(number) || holder->exports().count() > 0)) {
+      holders.push_back(std::move(holder));
+    }
+  }
+  return holders;
+}
+
+std::map<std::string, const Tenant*> LeaseTable::Tenants() const {
+  std::map<std::string, const Tenant*> tenants;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, tenant] : tenants_) tenants.emplace(name, &tenant);
+  return tenants;
+}
+
 absl::StatusOr<Ticket> LeaseTable::Redeem(std::string_view ticket) {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(ticket, Id::Kind::kTicket, instance_));
-  const std::shared_ptr<Lease> owner = OwnerOf(id);
+  const std::shared_ptr<Lease> owner = Find(id.lease);
   if (auto found = owner ? owner->Remove<Ticket>(id.secret) : std::nullopt)
     return *std::move(found);
   return Error(Reason::kUnknownHandle, "the ticket was used already, or its lease has ended");
@@ -66,6 +93,7 @@ void LeaseTable::End(const std::shared_ptr<Lease>& lease, std::string_view why) 
     const std::lock_guard lock(mutex_);
     if (leases_.erase(lease->token().lease) == 0) return;
   }
+  lease->tenant().leases.Remove();
   if (const std::size_t handles = lease->handle_count(); handles > 0) {
     Log(Level::kInfo, "the lease of {} ended with {} handle(s) because {}",
         Quote(lease->options().label), handles, why);
@@ -90,10 +118,12 @@ void LeaseTable::ExpireLeases(const std::stop_token& stop) {
     for (const auto& lease : List()) {
       if (!lease->Expired(next_look)) continue;
       // On another thread, as a large lease takes a while and others may expire meanwhile.
-      executor_.Run([this, lease] {
+      surroundings_.executor.Run([this, lease] {
         End(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));
       });
     }
+    const std::lock_guard lock(mutex_);
+    std::erase_if(holders_, [](const auto& entry) { return entry.second.expired(); });
   }
 }
 

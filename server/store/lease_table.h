@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -18,18 +20,25 @@ class LeaseTable {
   static constexpr std::chrono::milliseconds kShortestTtl{200};
   static constexpr std::chrono::milliseconds kLongestTtl = std::chrono::hours(1);
 
-  LeaseTable(Device& default_device, Executor& executor);
+  explicit LeaseTable(const Lease::Surroundings& surroundings);
 
   // Tells this daemon's ids from all others.
   std::uint64_t instance() const { return instance_; }
 
   // The TTL is brought within the bounds above.
   absl::StatusOr<std::shared_ptr<Lease>> Open(LeaseOptions options);
-  // The lease that `token` proves.
-  absl::StatusOr<std::shared_ptr<Lease>> Authenticate(std::string_view token) const;
-  // The lease that `id` is from; null if it has ended.
-  std::shared_ptr<Lease> OwnerOf(const Id& id) const;
+  // The lease that `token` proves. Another tenant's is as good as ended.
+  absl::StatusOr<std::shared_ptr<Lease>> Authenticate(std::string_view token,
+                                                      const std::string& tenant) const;
+  // Null if it has ended.
+  std::shared_ptr<Lease> Find(std::uint64_t number) const;
   std::vector<std::shared_ptr<Lease>> List() const;
+  // Of one tenant or of all, oldest first; those whose lease has ended too, while they have
+  // mappings.
+  std::vector<std::shared_ptr<const Holder>> Holders(
+      const std::optional<std::string>& tenant) const;
+  // All that have had a lease. They live as long as the table.
+  std::map<std::string, const Tenant*> Tenants() const;
   // Takes a ticket from its lease.
   absl::StatusOr<Ticket> Redeem(std::string_view ticket);
 
@@ -44,14 +53,16 @@ class LeaseTable {
  private:
   void ExpireLeases(const std::stop_token& stop);
 
-  Device& default_device_;
-  Executor& executor_;
+  const Lease::Surroundings surroundings_;
   const std::uint64_t instance_ = SecretSource().Next64();
   ErrorLatch closed_;
 
   mutable std::mutex mutex_;  // Guards what follows.
   SecretSource secrets_;
+  std::map<std::string, Tenant> tenants_;
   absl::flat_hash_map<std::uint64_t, std::shared_ptr<Lease>> leases_;
+  std::map<std::uint64_t, std::weak_ptr<Holder>> holders_;
+  std::uint64_t last_number_ = 0;
 
   std::jthread expirer_;
 };

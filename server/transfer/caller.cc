@@ -14,6 +14,11 @@ BufferInfo InfoOf(std::string handle, const View& view) {
           .pinned = view.storage()->pinned()};
 }
 
+Path PathOfCopy(const Storage& to, const Storage& from) {
+  if (to.staging() == from.staging()) return Path::kCopy;
+  return from.staging() ? Path::kSharedUpload : Path::kSharedDownload;
+}
+
 }  // namespace
 
 template <typename T>
@@ -35,7 +40,7 @@ absl::StatusOr<T> Caller::FindOwn(std::string_view text) const {
 template <typename T>
 absl::StatusOr<T> Caller::FindInTenant(std::string_view text) const {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(text, kKindOf<T>, lease_.token().instance));
-  const std::shared_ptr<Lease> owner = engine_.leases().OwnerOf(id);
+  const std::shared_ptr<Lease> owner = engine_.leases().Find(id.lease);
   if (owner && owner->options().tenant == lease_.options().tenant) return owner->Find<T>(id.secret);
   return Error(Reason::kUnknownHandle, "the {}'s lease has ended", KindName(id.kind));
 }
@@ -49,6 +54,8 @@ absl::Status Caller::Remove(std::string_view text) {
 
 absl::StatusOr<View> Caller::FindHandle(std::string_view handle) { return FindOwn<View>(handle); }
 
+absl::StatusOr<Plan> Caller::FindPlan(std::string_view plan) const { return FindOwn<Plan>(plan); }
+
 absl::StatusOr<UserStream> Caller::FindStream(std::string_view stream) const {
   if (stream.empty()) return UserStream{nullptr, lease_.default_timeline()};
   return FindOwn<UserStream>(stream);
@@ -60,18 +67,22 @@ absl::StatusOr<BufferInfo> Caller::AddHandle(View view) {
   return info;
 }
 
-absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view device, bool pinned,
-                                        bool staging) {
-  ASSIGN_OR_RETURN(const auto pool, engine_.pools().FindPool(device, pinned));
+absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view device,
+                                        StorageOptions options) {
+  if (lease_.options().read_only && !options.staging) {
+    return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
+  }
+  ASSIGN_OR_RETURN(const auto pool, engine_.pools().FindPool(device, options.pinned));
   ASSIGN_OR_RETURN(auto arena, lease_.ArenaFor(pool));
-  ASSIGN_OR_RETURN(auto storage, Storage::Create(std::move(arena), size, staging,
+  if (options.dedicated) arena = std::make_shared<Arena>(pool, arena->tenant());
+  ASSIGN_OR_RETURN(auto storage, Storage::Create(std::move(arena), size, options.staging,
                                                  *lease_.default_timeline(), interrupt_));
   return View(std::move(storage));
 }
 
 absl::StatusOr<BufferInfo> Caller::Allocate(std::uint64_t size, std::string_view device,
-                                            bool pinned, bool staging) {
-  ASSIGN_OR_RETURN(View view, NewStorage(size, device, pinned, staging));
+                                            StorageOptions options) {
+  ASSIGN_OR_RETURN(View view, NewStorage(size, device, options));
   // Large ones take long enough to be given up, and nobody would then learn the handle.
   if (size > kBlockBytes) RETURN_IF_ERROR(interrupt_());
   return AddHandle(std::move(view));
@@ -80,6 +91,7 @@ absl::StatusOr<BufferInfo> Caller::Allocate(std::uint64_t size, std::string_view
 absl::StatusOr<BufferInfo> Caller::Retain(const Extent& extent, bool read_only) {
   ASSIGN_OR_RETURN(const View whole, FindInTenant<View>(extent.handle));
   ASSIGN_OR_RETURN(View view, whole.Slice(extent.offset, extent.size, "view"));
+  read_only |= lease_.options().read_only && !ParseOwn<View>(extent.handle).ok();
   return AddHandle(read_only ? view.ReadOnly() : std::move(view));
 }
 
@@ -100,14 +112,16 @@ absl::StatusOr<Upload> Caller::BeginUpload(const Extent& extent, std::string_vie
   ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
   ASSIGN_OR_RETURN(View target, whole.WritableSlice(extent.offset, extent.size, "upload"));
   RETURN_IF_ERROR(AwaitEarlierWork(target, stream));
-  return Upload::Begin(std::move(target), engine_.staging().get());
+  return Upload::Begin(std::move(target), engine_.staging().get(),
+                       lease_.tenant().transferred(Path::kUpload));
 }
 
 absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string_view stream) {
   ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
   ASSIGN_OR_RETURN(View source, whole.Slice(extent.offset, extent.size, "download"));
   RETURN_IF_ERROR(AwaitEarlierWork(source, stream));
-  return Download::Begin(std::move(source), engine_.staging().get());
+  return Download::Begin(std::move(source), engine_.staging().get(),
+                         lease_.tenant().transferred(Path::kDownload));
 }
 
 absl::Status Caller::SubmitWrite(const View& target, Timeline& timeline, Device& device,
@@ -141,7 +155,9 @@ absl::Status Caller::Copy(std::string_view to, std::uint64_t to_offset, const Ex
   ASSIGN_OR_RETURN(const View source, whole_source.Slice(from.offset, from.size, "copy source"));
   ASSIGN_OR_RETURN(const View target,
                    whole_target.WritableSlice(to_offset, source.size(), "copy destination"));
-  return CopyViews(target, source, ordering);
+  RETURN_IF_ERROR(CopyViews(target, source, ordering));
+  Count(PathOfCopy(*target.storage(), *source.storage()), source.size());
+  return absl::OkStatus();
 }
 
 absl::Status Caller::CopyViews(const View& to, const View& from, Ordering ordering) {
@@ -171,7 +187,10 @@ absl::StatusOr<IssuedTicket> Caller::Export(const std::vector<std::string_view>&
     views.push_back(std::move(view));
   }
   IssuedTicket issued;
-  ASSIGN_OR_RETURN(issued.ticket, Export::Create(views, writable));
+  const std::shared_lock placement(engine_.placement());
+  for (View& view : views) view = view.Current();
+  ASSIGN_OR_RETURN(issued.ticket,
+                   Export::Create(views, writable, lease_.holder(), engine_.limits().exports));
   ASSIGN_OR_RETURN(issued.id, lease_.Add(issued.ticket));
   return issued;
 }
@@ -206,13 +225,41 @@ absl::StatusOr<bool> Caller::QueryEvent(std::string_view event, bool wait) {
 
 absl::Status Caller::DropEvent(std::string_view event) { return Remove<Fence>(event); }
 
+absl::Status Caller::DestroyCopyPlan(std::string_view plan) { return Remove<Plan>(plan); }
+
 absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
-  ASSIGN_OR_RETURN(const auto bundle, engine_.bundles().Get(lease_.options().tenant, name));
-  OpenedBundle opened{bundle->manifest};
+  ASSIGN_OR_RETURN(const auto bundle, engine_.bundles().Get(KeyOf(name)));
+  OpenedBundle opened{bundle->info, bundle->manifest};
   for (const View& buffer : bundle->buffers) {
-    ASSIGN_OR_RETURN(opened.buffers.emplace_back(), AddHandle(buffer));
+    absl::StatusOr<BufferInfo> added = AddHandle(buffer);
+    if (!added.ok()) {
+      for (const BufferInfo& earlier : opened.buffers) Release(earlier.handle).IgnoreError();
+      return added.status();
+    }
+    opened.buffers.push_back(*std::move(added));
   }
   return opened;
+}
+
+absl::StatusOr<Claimed> Caller::TakeClaim(const std::string& name, BundleTable::Deadline deadline) {
+  RETURN_IF_ERROR(ValidateBundleName(name));
+  ASSIGN_OR_RETURN(auto outcome, engine_.bundles().TakeClaim(KeyOf(name), deadline, interrupt_));
+  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome)) return (*bundle)->info;
+  auto* claim = std::get_if<Claim>(&outcome);
+  if (claim == nullptr) return Claimed();
+  RETURN_IF_ERROR(interrupt_());  // A claim that nobody learns of would hold up all others.
+  return lease_.Add(std::move(*claim));
+}
+
+absl::Status Caller::DropClaim(std::string_view claim) { return Remove<Claim>(claim); }
+
+absl::StatusOr<std::optional<BundleInfo>> Caller::WaitForVersion(const std::string& name,
+                                                                 std::uint64_t after,
+                                                                 BundleTable::Deadline deadline) {
+  RETURN_IF_ERROR(ValidateBundleName(name));
+  ASSIGN_OR_RETURN(const auto bundle,
+                   engine_.bundles().WaitForVersion(KeyOf(name), after, deadline, interrupt_));
+  return bundle ? std::optional(bundle->info) : std::nullopt;
 }
 
 }  // namespace gpumemd::server

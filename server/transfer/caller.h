@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "server/transfer/download.h"
@@ -24,6 +25,13 @@ struct Ordering {
   bool wait = false;
 };
 
+// AllocateRequest documents these.
+struct StorageOptions {
+  bool pinned = false;
+  bool staging = false;
+  bool dedicated = false;
+};
+
 struct CreatedStream {
   std::string id;
   std::string device;
@@ -35,9 +43,13 @@ struct IssuedTicket {
 };
 
 struct OpenedBundle {
+  BundleInfo info;
   std::shared_ptr<const Manifest> manifest;
   std::vector<BufferInfo> buffers;
 };
+
+// A claim's id, or the bundle that makes one needless, or neither.
+using Claimed = std::variant<std::monostate, std::string, BundleInfo>;
 
 // What one call may do on behalf of a lease. Each method is the core of the RPC of its name, which
 // service.proto documents. Not thread-safe, but a lease may have many callers at once.
@@ -52,7 +64,7 @@ class Caller {
   Interrupt interrupt() const { return interrupt_; }
 
   absl::StatusOr<BufferInfo> Allocate(std::uint64_t size, std::string_view device,
-                                      bool pinned = false, bool staging = false);
+                                      StorageOptions options = {});
   absl::StatusOr<BufferInfo> Retain(const Extent& extent, bool read_only);
   absl::Status Release(std::string_view handle);
   absl::StatusOr<BufferInfo> Describe(std::string_view handle);
@@ -73,12 +85,25 @@ class Caller {
   absl::StatusOr<bool> QueryEvent(std::string_view event, bool wait);
   absl::Status DropEvent(std::string_view event);
 
+  absl::Status DestroyCopyPlan(std::string_view plan);
+
   absl::StatusOr<OpenedBundle> Open(const std::string& name);
+  absl::StatusOr<Claimed> TakeClaim(const std::string& name, BundleTable::Deadline deadline);
+  absl::Status DropClaim(std::string_view claim);
+  absl::StatusOr<std::optional<BundleInfo>> WaitForVersion(const std::string& name,
+                                                           std::uint64_t after,
+                                                           BundleTable::Deadline deadline);
 
   // The parts that the methods above are made of, for larger operations.
   absl::StatusOr<View> FindHandle(std::string_view handle);
-  absl::StatusOr<View> NewStorage(std::uint64_t size, std::string_view device, bool pinned = false,
-                                  bool staging = false);
+  absl::StatusOr<View> NewStorage(std::uint64_t size, std::string_view device,
+                                  StorageOptions options = {});
+  // The default streams have no device.
+  absl::StatusOr<UserStream> FindStream(std::string_view stream) const;
+  absl::StatusOr<std::string> AddPlan(Plan plan) { return lease_.Add(std::move(plan)); }
+  absl::StatusOr<Plan> FindPlan(std::string_view plan) const;
+  BundleTable::Key KeyOf(const std::string& name) const { return {lease_.options().tenant, name}; }
+  void Count(Path path, std::uint64_t bytes) const { lease_.tenant().transferred(path) += bytes; }
   absl::Status CopyViews(const View& to, const View& from, Ordering ordering);
 
  private:
@@ -91,8 +116,6 @@ class Caller {
   template <typename T>
   absl::Status Remove(std::string_view text);
 
-  // The default streams have no device.
-  absl::StatusOr<UserStream> FindStream(std::string_view stream) const;
   absl::StatusOr<BufferInfo> AddHandle(View view);
   absl::Status AwaitEarlierWork(const View& view, std::string_view stream);
   absl::Status SubmitWrite(const View& target, Timeline& timeline, Device& device,

@@ -7,8 +7,8 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging) {
-  Download download(std::move(source), staging);
+absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging, ByteCounter& counter) {
+  Download download(std::move(source), staging, counter);
   if (!download.done() && !download.source_.device().is_cpu()) {
     ASSIGN_OR_RETURN(download.lane_, Lane::Open(download.source_.device()));
   }
@@ -19,6 +19,7 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   const std::uint64_t offset = delivered_;
   const std::uint64_t size = PieceSizeAt(offset);
   delivered_ += size;
+  *counter_ += size;
   if (!lane_) return Piece{{source_.data() + offset, size}, source_.storage()};
 
   Slot slot = std::move(ahead_);

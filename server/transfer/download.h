@@ -4,6 +4,7 @@
 
 #include "common/chunk.h"
 #include "server/memory/storage.h"
+#include "server/store/tenant.h"
 #include "server/transfer/lane.h"
 
 namespace gpumemd::server {
@@ -18,7 +19,7 @@ class Download {
   };
 
   // Earlier work on the view must have finished. `staging` is needed for a GPU.
-  static absl::StatusOr<Download> Begin(View source, StagingPool* staging);
+  static absl::StatusOr<Download> Begin(View source, StagingPool* staging, ByteCounter& counter);
 
   std::uint64_t size() const { return source_.size(); }
   bool done() const { return delivered_ == source_.size(); }
@@ -28,7 +29,8 @@ class Download {
  private:
   using Slot = std::shared_ptr<StagingPool::Slot>;
 
-  Download(View source, StagingPool* staging) : source_(std::move(source)), staging_(staging) {}
+  Download(View source, StagingPool* staging, ByteCounter& counter)
+      : source_(std::move(source)), staging_(staging), counter_(&counter) {}
 
   std::uint64_t PieceSizeAt(std::uint64_t offset) const;
   // Starts to copy the piece at `offset` into a lent slot. Null if none can be had.
@@ -37,6 +39,7 @@ class Download {
 
   View source_;
   StagingPool* staging_;
+  ByteCounter* counter_;
   std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before source_ lets go.
   Slot ahead_;                  // The next piece, on its way while the last is being sent.
   std::uint64_t delivered_ = 0;

@@ -6,21 +6,23 @@
 namespace gpumemd::server {
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
-                                                       const MemoryLimits& limits) {
+                                                       const EngineOptions& options) {
   std::shared_ptr<StagingPool> staging;
   if (Device& first = *backend.devices.front(); !first.is_cpu()) {
     ASSIGN_OR_RETURN(auto block, HostBlock::Create(StagingPool::kPoolBytes));
     ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
     staging = std::make_shared<StagingPool>(std::move(block));
   }
-  return std::unique_ptr<Engine>(new Engine(std::move(backend), std::move(staging), limits));
+  return std::unique_ptr<Engine>(new Engine(std::move(backend), std::move(staging), options));
 }
 
-Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, const MemoryLimits& limits)
-    : backend_(std::move(backend)),
+Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options)
+    : limits_(options.limits),
+      backend_(std::move(backend)),
       staging_(std::move(staging)),
-      pools_(backend_.devices, limits),
-      leases_(*backend_.devices.front(), executor_) {}
+      pools_(backend_.devices, options.memory),
+      bundles_(limits_.bundles),
+      leases_({*backend_.devices.front(), executor_, limits_}) {}
 
 Engine::~Engine() {
   Close();
@@ -38,21 +40,39 @@ absl::Status Engine::status() const {
   return leases_.status();
 }
 
-DaemonInfo Engine::GetInfo() const {
+DaemonInfo Engine::GetInfo(const Principal& principal) const {
   return {.version = GPUMEMD_VERSION,
           .instance = fmt::format("{:016x}", leases_.instance()),
           .backend = backend_.name,
           .backend_reason = backend_.reason,
-          .limits = kLimits};
+          .limits = limits_,
+          .tenant = principal.tenant,
+          .role = principal.role,
+          .may_map = principal.may_map,
+          .model_roots = principal.model_roots};
 }
 
-Usage Engine::GetUsage() const {
-  Usage usage = pools_.GetUsage();
-  for (const auto& lease : leases_.List()) {
-    ++usage.leases;
-    usage.handles += lease->handle_count();
+Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
+  const std::map<std::string, const Tenant*> known = leases_.Tenants();
+  std::set<std::string> names;
+  for (const auto& [name, activity] : known) names.insert(name);
+  if (tenant) names = {*tenant};
+
+  Usage usage = pools_.GetUsage(names);
+  for (auto& [name, own] : usage.tenants) {
+    const BundleTable::Totals totals = bundles_.TotalsOf(name);
+    usage.bundles += own.bundles = totals.bundles;
+    own.bundle_bytes = totals.bytes;
+    const auto activity = known.find(name);
+    if (activity == known.end()) continue;
+    usage.leases += own.leases = activity->second->leases.count();
+    for (std::size_t path = 0; path < kPathNames.size(); ++path) {
+      own.transferred_bytes.emplace(kPathNames.at(path), activity->second->by_path.at(path));
+    }
   }
-  usage.bundles = bundles_.size();
+  for (const auto& lease : leases_.List()) {
+    if (names.contains(lease->options().tenant)) usage.handles += lease->handle_count();
+  }
   return usage;
 }
 

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
+#include <shared_mutex>
+#include <string>
 
 #include "gpumemd/info.h"
 #include "server/device/backend.h"
@@ -8,22 +12,20 @@
 #include "server/memory/staging_pool.h"
 #include "server/store/bundle_table.h"
 #include "server/store/lease_table.h"
+#include "server/store/principal.h"
 
 namespace gpumemd::server {
 
-inline constexpr Limits kLimits{
-    .message_bytes = 4 * kMiB,
-    .batch_operations = 16384,
-    .batch_download_bytes = 1 * kMiB,
-    .queued_operations = Queue::kMaxOperations,
-    .bundle_tensors = 1 << 20,
+struct EngineOptions {
+  MemoryLimits memory;
+  Limits limits = kLimits;
 };
 
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
 class Engine {
  public:
   static absl::StatusOr<std::unique_ptr<Engine>> Create(Backend backend,
-                                                        const MemoryLimits& limits);
+                                                        const EngineOptions& options);
 
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -36,8 +38,15 @@ class Engine {
   // An error once the engine is closed or a device is lost.
   absl::Status status() const;
 
-  DaemonInfo GetInfo() const;
-  Usage GetUsage() const;
+  DaemonInfo GetInfo(const Principal& principal) const;
+  // Of one tenant, or of all that have had a lease.
+  Usage GetUsage(const std::optional<std::string>& tenant = {}) const;
+  // By tenant. See Pools::SetQuotas.
+  absl::Status SetQuotas(const std::map<std::string, Quota>& quotas) {
+    return pools_.SetQuotas(quotas);
+  }
+
+  const Limits& limits() const { return limits_; }
 
   Executor& executor() { return executor_; }
   const Pools& pools() const { return pools_; }
@@ -45,14 +54,18 @@ class Engine {
   const std::shared_ptr<StagingPool>& staging() const { return staging_; }
   BundleTable& bundles() { return bundles_; }
   LeaseTable& leases() { return leases_; }
+  // Storage moves only while this is held exclusively. Whoever maps or publishes storage shares it.
+  std::shared_mutex& placement() { return placement_; }
 
  private:
-  Engine(Backend backend, std::shared_ptr<StagingPool> staging, const MemoryLimits& limits);
+  Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options);
 
   // Destroyed from the last to the first, which is the order of shutdown.
+  const Limits limits_;
   const Backend backend_;
   const std::shared_ptr<StagingPool> staging_;
-  const Pools pools_;
+  Pools pools_;
+  std::shared_mutex placement_;
   BundleTable bundles_;
   Executor executor_;
   LeaseTable leases_;

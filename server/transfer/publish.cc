@@ -5,53 +5,29 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "common/status.h"
 
 namespace gpumemd::server {
 namespace {
-
-constexpr std::size_t kMaxTensorNameBytes = 4096;
-constexpr std::size_t kMaxMetadataBytes = 1 * kMiB;
 
 struct Draft {
   Manifest manifest;
   std::vector<View> buffers;  // One for each distinct handle.
 };
 
-absl::Status ValidateMetadata(const Metadata& metadata) {
-  std::size_t bytes = 0;
-  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
-  if (bytes <= kMaxMetadataBytes) return absl::OkStatus();
-  return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed",
-               bytes, kMaxMetadataBytes);
-}
-
-absl::Status CheckTensor(const Publication::Tensor& tensor, const View& buffer) {
-  if (tensor.name.size() > kMaxTensorNameBytes) {
-    return Error(Reason::kInvalidArgument, "its name is longer than {} bytes", kMaxTensorNameBytes);
-  }
-  const TensorLayout& layout = tensor.layout;
-  return buffer.Slice(layout.begin_byte(), layout.end_byte() - layout.begin_byte(), "its layout")
-      .status();
-}
-
 absl::StatusOr<Draft> Resolve(Caller& caller, Publication& publication) {
   RETURN_IF_ERROR(ValidateBundleName(publication.name));
-  RETURN_IF_ERROR(ValidateMetadata(publication.metadata));
-  Draft draft{{.info = {.name = publication.name}, .metadata = std::move(publication.metadata)}};
-  absl::flat_hash_set<std::string> names;
+  Draft draft{{.metadata = std::move(publication.metadata)}};
   absl::flat_hash_map<std::string, std::size_t> buffer_by_handle;
   const auto add = [&](Publication::Tensor& tensor) -> absl::Status {
-    if (!names.insert(tensor.name).second) {
-      return Error(Reason::kInvalidArgument, "the name is used twice");
-    }
     const auto [entry, is_new] = buffer_by_handle.emplace(tensor.handle, draft.buffers.size());
     if (is_new) {
       ASSIGN_OR_RETURN(View buffer, caller.FindHandle(tensor.handle));
       draft.buffers.push_back(std::move(buffer));
     }
-    RETURN_IF_ERROR(CheckTensor(tensor, draft.buffers[entry->second]));
+    const std::uint64_t begin = tensor.layout.begin_byte();
+    RETURN_IF_ERROR(
+        draft.buffers[entry->second].Slice(begin, tensor.layout.end_byte() - begin, "its layout"));
     draft.manifest.tensors.push_back({tensor.name, entry->second, std::move(tensor.layout)});
     return absl::OkStatus();
   };
@@ -60,12 +36,13 @@ absl::StatusOr<Draft> Resolve(Caller& caller, Publication& publication) {
       return Annotate(status, "tensor " + Quote(tensor.name));
     }
   }
+  RETURN_IF_ERROR(ValidateManifest(draft.manifest, caller.engine().limits()));
   return draft;
 }
 
 // Points the draft at copies of its tensors, packed into one new storage for each device.
 // Tensors that overlap are copied together, so that they stay aliased.
-absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
+absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
   struct Run {
     View source;  // The whole storage.
     std::uint64_t begin;
@@ -80,9 +57,13 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
   std::vector<Manifest::Tensor*> by_place;
   by_place.reserve(draft.manifest.tensors.size());
   for (Manifest::Tensor& tensor : draft.manifest.tensors) by_place.push_back(&tensor);
-  std::ranges::sort(by_place, {}, [&draft](const Manifest::Tensor* tensor) {
+  // Storages are taken in the order of their first use, so that equal requests are packed alike.
+  absl::flat_hash_map<const Storage*, std::size_t> ranks;
+  for (const View& buffer : draft.buffers) ranks.emplace(buffer.storage().get(), ranks.size());
+  std::ranges::stable_sort(by_place, {}, [&](const Manifest::Tensor* tensor) {
     const View& buffer = draft.buffers[tensor->buffer];
-    return std::pair(buffer.storage().get(), buffer.offset() + tensor->layout.begin_byte());
+    return std::pair(ranks.at(buffer.storage().get()),
+                     buffer.offset() + tensor->layout.begin_byte());
   });
 
   struct Packing {
@@ -119,7 +100,8 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft) {
     RETURN_IF_ERROR(buffer.storage()->AwaitWrites(caller.interrupt()));
   std::map<std::size_t, View> copies;
   for (const auto& [device, packing] : packings) {
-    ASSIGN_OR_RETURN(const View copy, caller.NewStorage(packing.size, device));
+    ASSIGN_OR_RETURN(const View copy,
+                     caller.NewStorage(packing.size, device, {.dedicated = dedicated}));
     for (const Run& run : packing.runs) {
       ASSIGN_OR_RETURN(const View from, run.source.Slice(run.begin, run.end - run.begin, "copy"));
       ASSIGN_OR_RETURN(const View to, copy.Slice(run.destination, from.size(), "copy"));
@@ -155,11 +137,11 @@ absl::Status SealAll(const Draft& draft, Interrupt interrupt, std::vector<View>&
 
 absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   BundleTable& bundles = caller.engine().bundles();
-  const std::string& tenant = caller.lease().options().tenant;
+  const BundleTable::Key key = caller.KeyOf(publication.name);
   ASSIGN_OR_RETURN(Draft draft, Resolve(caller, publication));
-  RETURN_IF_ERROR(bundles.Expect(tenant, publication.name, publication.expected_version));
+  RETURN_IF_ERROR(bundles.Expect(key, publication.expected_version));
   RETURN_IF_ERROR(caller.Synchronize({}));
-  if (publication.copy) RETURN_IF_ERROR(ReplaceWithCopies(caller, draft));
+  if (publication.copy) RETURN_IF_ERROR(ReplaceWithCopies(caller, draft, publication.dedicated));
 
   std::vector<View> sealed;
   absl::Cleanup unseal = [&sealed] {
@@ -167,9 +149,13 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   };
   RETURN_IF_ERROR(SealAll(draft, caller.interrupt(), sealed));
   RETURN_IF_ERROR(caller.interrupt()());
+
+  const std::shared_lock placement(caller.engine().placement());
+  for (View& buffer : draft.buffers) buffer = buffer.Current();
+  Bundle bundle{.manifest = std::make_shared<Manifest>(std::move(draft.manifest))};
+  bundle.Place(draft.buffers);
   ASSIGN_OR_RETURN(BundleInfo info,
-                   bundles.Put(tenant, std::move(draft.manifest), std::move(draft.buffers),
-                               publication.expected_version));
+                   bundles.Put(key, std::move(bundle), publication.expected_version));
   std::move(unseal).Cancel();
   return info;
 }

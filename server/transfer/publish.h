@@ -20,6 +20,7 @@ struct Publication {
   Metadata metadata;
   std::optional<std::uint64_t> expected_version;
   bool copy = false;
+  bool dedicated = false;
   std::vector<Tensor> tensors;
 };
 

@@ -32,9 +32,9 @@ class Gatherer {
 
 }  // namespace
 
-absl::StatusOr<Upload> Upload::Begin(View target, StagingPool* staging) {
+absl::StatusOr<Upload> Upload::Begin(View target, StagingPool* staging, ByteCounter& counter) {
   ASSIGN_OR_RETURN(Storage::Writer writer, target.storage()->OpenWriter());
-  Upload upload(std::move(target), std::move(writer), staging);
+  Upload upload(std::move(target), std::move(writer), staging, counter);
   if (upload.target_.size() > 0 && !upload.target_.device().is_cpu()) {
     ASSIGN_OR_RETURN(upload.lane_, Lane::Open(upload.target_.device()));
   }
@@ -48,6 +48,7 @@ absl::Status Upload::Write(std::span<const Bytes> pieces, Interrupt interrupt) {
     return Error(Reason::kIncompleteUpload, "the upload declared {} bytes but sent at least {}",
                  target_.size(), end);
   }
+  *counter_ += end - written_;
   Gatherer source(pieces);
   if (!lane_) {
     source.CopyTo(target_.data() + written_, end - written_);

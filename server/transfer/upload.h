@@ -5,6 +5,7 @@
 
 #include "common/chunk.h"
 #include "server/memory/storage.h"
+#include "server/store/tenant.h"
 #include "server/transfer/lane.h"
 
 namespace gpumemd::server {
@@ -14,7 +15,7 @@ namespace gpumemd::server {
 class Upload {
  public:
   // Earlier work on the view must have finished. `staging` is needed for a GPU.
-  static absl::StatusOr<Upload> Begin(View target, StagingPool* staging);
+  static absl::StatusOr<Upload> Begin(View target, StagingPool* staging, ByteCounter& counter);
 
   // Appends the pieces. Returns when they have been read, perhaps before they have landed.
   absl::Status Write(std::span<const Bytes> pieces, Interrupt interrupt);
@@ -22,12 +23,16 @@ class Upload {
   absl::Status Finish();
 
  private:
-  Upload(View target, Storage::Writer writer, StagingPool* staging)
-      : target_(std::move(target)), writer_(std::move(writer)), staging_(staging) {}
+  Upload(View target, Storage::Writer writer, StagingPool* staging, ByteCounter& counter)
+      : target_(std::move(target)),
+        writer_(std::move(writer)),
+        staging_(staging),
+        counter_(&counter) {}
 
   View target_;
   Storage::Writer writer_;
   StagingPool* staging_;
+  ByteCounter* counter_;
   std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before the members above let go.
   std::uint64_t written_ = 0;
 };

@@ -52,7 +52,7 @@ class EngineTest : public testing::Test {
           {.choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu,
            .cpu_devices = 2,
            .host_bytes = kGiB})),
-      {.pinned_bytes = kGiB}));
+      {.memory = {.pinned_bytes = kGiB}}));
   std::vector<DeviceInfo> devices_ = Must(engine_->pools().ListDevices());
 };
 
@@ -120,7 +120,7 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
     writing.get();
     EXPECT_TRUE(SameBytes(seen, Filled(100'000, accepted % 256)));
   }
-  EXPECT_OK(engine_->bundles().Remove("default", "x", {}));
+  EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));
 }
 
 TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {

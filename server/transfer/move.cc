@@ -1,0 +1,169 @@
+// Published storage never changes, so it is copied while readers go on, and only the change-over
+// is exclusive. It moves block by block, each storage keeping its offset, so that a worker can map
+// the result at the addresses that it had before.
+
+#include "server/transfer/move.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "server/transfer/operations.h"
+#include "server/transfer/parallel.h"
+
+namespace gpumemd::server {
+namespace {
+
+// Enough to fill the bus through staging slots.
+constexpr int kWorkers = 8;
+constexpr std::uint64_t kPieceBytes = 64 * kMiB;
+
+// The bundle's storages in one block, and what takes their place.
+struct Shipment {
+  std::shared_ptr<BlockPool> destination;
+  std::vector<std::shared_ptr<Storage>> storages = {};
+  std::uint64_t size = 0;
+  std::shared_ptr<Storage> successor = nullptr;
+};
+
+std::uint64_t OffsetInBlock(const Storage& storage) {
+  return storage.allocation() ? storage.allocation()->offset() : 0;
+}
+
+// Without a `target`, each buffer goes home.
+std::vector<Shipment> PlanShipments(const Bundle& bundle,
+                                    const std::shared_ptr<BlockPool>& target) {
+  std::vector<Shipment> shipments;
+  absl::flat_hash_map<const void*, std::size_t> by_block;
+  StorageSet seen;
+  for (std::size_t i = 0; i < bundle.buffers.size(); ++i) {
+    const std::shared_ptr<Storage>& storage = bundle.buffers[i].storage();
+    const std::shared_ptr<BlockPool>& pool = target ? target : bundle.homes[i];
+    if (&pool->device() == &storage->device() || !seen.insert(storage.get()).second) continue;
+    const void* block = storage.get();  // Empty storage has none.
+    if (storage->allocation()) block = &storage->allocation()->block();
+    const auto [entry, is_new] = by_block.emplace(block, shipments.size());
+    if (is_new) shipments.push_back({pool});
+    Shipment& shipment = shipments[entry->second];
+    shipment.storages.push_back(storage);
+    shipment.size = std::max(shipment.size, OffsetInBlock(*storage) + storage->size());
+  }
+  return shipments;
+}
+
+absl::Status ExpectMovable(Engine& engine, const BundleTable::Key& key,
+                           const std::vector<Shipment>& shipments) {
+  StorageSet moving;
+  for (const Shipment& shipment : shipments) {
+    for (const auto& storage : shipment.storages) moving.insert(storage.get());
+  }
+  for (const auto& holder : engine.leases().Holders(key.tenant)) {
+    if (const auto info = holder->Describe(moving); info && !info->mapped_bytes.empty()) {
+      return Error(Reason::kBusy, "{} cannot move while lease {} ({}) has it mapped",
+                   Quote(key.name), info->id, Quote(info->label));
+    }
+  }
+  const auto is_moving = [&moving](const Storage* storage) { return moving.contains(storage); };
+  for (const auto& other : engine.bundles().List(key.tenant)) {
+    if (other->info.name != key.name && std::ranges::any_of(other->storages, is_moving)) {
+      return Error(Reason::kBusy, "{} cannot move, as it shares storage with {}", Quote(key.name),
+                   Quote(other->info.name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Makes the successors, and fills and seals them.
+absl::Status Deliver(Caller& caller, std::vector<Shipment>& shipments) {
+  std::vector<std::pair<View, View>> pieces;  // To and from.
+  for (Shipment& shipment : shipments) {
+    const BlockPool& pool = *shipment.destination;
+    ASSIGN_OR_RETURN(const View block,
+                     caller.NewStorage(shipment.size, pool.device().info().id,
+                                       {.pinned = pool.pinned(), .dedicated = true}));
+    shipment.successor = block.storage();
+    RETURN_IF_ERROR(shipment.successor->Seal());
+    RETURN_IF_ERROR(Await(shipment.successor->zeroed(), caller.interrupt()));
+    for (const auto& storage : shipment.storages) {
+      for (std::uint64_t offset = 0; offset < storage->size(); offset += kPieceBytes) {
+        const std::uint64_t size = std::min(kPieceBytes, storage->size() - offset);
+        ASSIGN_OR_RETURN(View to, block.Slice(OffsetInBlock(*storage) + offset, size, "move"));
+        ASSIGN_OR_RETURN(View from, View(storage).Slice(offset, size, "move"));
+        pieces.emplace_back(std::move(to), std::move(from));
+      }
+    }
+  }
+
+  Engine& engine = caller.engine();
+  std::array<std::unique_ptr<Timeline>, kWorkers> timelines;
+  const auto copy = [&](int worker, std::uint64_t index, Interrupt stop) -> absl::Status {
+    const auto& [to, from] = pieces[index];
+    Device& device = CopyDevice(to, from);
+    std::unique_ptr<Timeline>& timeline = timelines.at(worker);
+    if (!timeline) timeline = std::make_unique<Timeline>(device, engine.executor());
+    ASSIGN_OR_RETURN(const Fence done,
+                     timeline->Submit(device, CopyOperation(to, from, device, engine.staging())));
+    caller.Count(Path::kMove, from.size());
+    return Await(done, stop);
+  };
+  return InParallel(kWorkers, pieces.size(), copy, caller.interrupt());
+}
+
+absl::StatusOr<BundleInfo> ChangeOver(Engine& engine, const BundleTable::Key& key, Bundle bundle,
+                                      const std::vector<Shipment>& shipments) {
+  absl::flat_hash_map<const Storage*, const Shipment*> shipment_of;
+  for (const Shipment& shipment : shipments) {
+    for (const auto& storage : shipment.storages) shipment_of[storage.get()] = &shipment;
+  }
+  std::vector<View> buffers = bundle.buffers;
+  for (View& buffer : buffers) {
+    const auto found = shipment_of.find(buffer.storage().get());
+    if (found == shipment_of.end()) continue;
+    const std::uint64_t offset = OffsetInBlock(*buffer.storage()) + buffer.offset();
+    ASSIGN_OR_RETURN(buffer, View(found->second->successor).Slice(offset, buffer.size(), "move"));
+  }
+  bundle.Place(buffers);
+  BundleInfo info = bundle.info;
+
+  const std::lock_guard placement(engine.placement());
+  RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
+  RETURN_IF_ERROR(engine.bundles().Replace(key, std::move(bundle)));
+  for (const Shipment& shipment : shipments) {
+    for (const auto& storage : shipment.storages) {
+      storage->MoveTo(shipment.successor, OffsetInBlock(*storage));
+    }
+  }
+  return info;
+}
+
+}  // namespace
+
+absl::StatusOr<BundleInfo> Move(Caller& caller, const std::string& name, std::string_view device,
+                                std::optional<std::uint64_t> expected_version) {
+  Engine& engine = caller.engine();
+  const BundleTable::Key key = caller.KeyOf(name);
+  std::shared_ptr<BlockPool> target;
+  if (!device.empty()) {
+    ASSIGN_OR_RETURN(target, engine.pools().FindPool(device, /*pinned=*/false));
+  }
+  ASSIGN_OR_RETURN(const auto turn, engine.bundles().TakeTurn(key, caller.interrupt()));
+  ASSIGN_OR_RETURN(auto bundle, engine.bundles().Get(key, expected_version));
+  std::vector<Shipment> shipments = PlanShipments(*bundle, target);
+  if (shipments.empty()) return bundle->info;
+  RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
+  RETURN_IF_ERROR(Deliver(caller, shipments));
+  RETURN_IF_ERROR(caller.interrupt()());
+  ASSIGN_OR_RETURN(BundleInfo info, ChangeOver(engine, key, *bundle, shipments));
+  for (const auto& lease : engine.leases().List()) {
+    if (lease->options().tenant == key.tenant) lease->FollowMoves();
+  }
+
+  // Whoever asked for the room may want it as soon as they hear back.
+  absl::flat_hash_set<std::shared_ptr<BlockPool>> vacated;
+  for (const Shipment& shipment : shipments) vacated.insert(shipment.storages.front()->pool());
+  shipments.clear();
+  bundle.reset();
+  for (const auto& pool : vacated) pool->Reclaim(caller.interrupt()).IgnoreError();
+  return info;
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,40 @@
+#include "server/transfer/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "server/device/error_latch.h"
+
+namespace gpumemd::server {
+
+absl::Status InParallel(int workers, std::uint64_t count,
+                        absl::FunctionRef<absl::Status(int, std::uint64_t, Interrupt)> step,
+                        Interrupt interrupt) {
+  ErrorLatch failure;
+  std::atomic<std::uint64_t> next = 0;
+  std::mutex mutex;
+  std::condition_variable ended;
+  std::size_t ended_count = 0;
+
+  const auto stop = [&failure] { return failure.status(); };
+  const auto work = [&](int worker) {
+    for (std::uint64_t index = next++; index < count && stop().ok(); index = next++) {
+      failure.Update(step(worker, index, stop));
+    }
+    const std::lock_guard lock(mutex);
+    ++ended_count;
+    ended.notify_one();
+  };
+  {
+    std::vector<std::jthread> threads(std::min<std::uint64_t>(workers, count));
+    for (std::size_t i = 0; i < threads.size(); ++i) threads[i] = std::jthread(work, i);
+    std::unique_lock lock(mutex);
+    failure.Update(
+        WaitUntil(ended, lock, interrupt, [&] { return ended_count == threads.size(); }));
+  }
+  return failure.status();
+}
+
+}  // namespace gpumemd::server
