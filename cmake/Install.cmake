@@ -2,7 +2,7 @@
 
 include(CMakePackageConfigHelpers)
 
-set(libraries client common proto testing wire)
+set(libraries client common format proto testing wire)
 if(GPUMEMD_HAS_CUDA)
   list(APPEND libraries cuda)
 endif()
