@@ -2,6 +2,7 @@
 
 #include "common/wire/messages.h"
 #include "server/rpc/streams.h"
+#include "server/transfer/load.h"
 #include "server/transfer/publish.h"
 
 namespace gpumemd::server {
@@ -86,6 +87,34 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
     *entry.mutable_layout() = wire::ToProto(tensor.layout);
     RETURN_IF_ERROR(send_if_full(entry));
   }
+  writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+absl::Status ServeLoad(Call& call, const Principal& who, const v1::LoadRequest& request,
+                       grpc::ServerWriter<v1::LoadResponse>& writer) {
+  call.EndWithConnection();
+  const LoadOrder order{.name = request.name(),
+                        .path = request.path(),
+                        .model_roots = who.model_roots,
+                        .device = request.device(),
+                        .expected_version = ExpectedVersion(request),
+                        .metadata = {request.metadata().begin(), request.metadata().end()},
+                        .force = request.force()};
+  v1::LoadResponse message;
+  const auto report = [&](std::uint64_t done, std::uint64_t total) {
+    message.set_done_bytes(done);
+    message.set_total_bytes(total);
+    return call.Exchange([&] { return writer.Write(message); }) ? absl::OkStatus()
+                                                                : call.StreamError();
+  };
+  ASSIGN_OR_RETURN(const Loaded loaded,
+                   call.Once<Loaded>([&] { return Load(call.caller(), order, report); }));
+  call.LeaveSequence();
+  message.set_done_bytes(loaded.total_bytes);
+  message.set_total_bytes(loaded.total_bytes);
+  message.set_reused(loaded.reused);
+  *message.mutable_bundle() = wire::ToProto(loaded.bundle);
   writer.WriteLast(message, {});
   return absl::OkStatus();
 }

@@ -223,6 +223,13 @@ class Service final : public v1::DaemonService::Service {
         });
   }
 
+  grpc::Status Load(ServerContext* context, const v1::LoadRequest* request,
+                    grpc::ServerWriter<v1::LoadResponse>* writer) override {
+    return WithCall({*context, "Load", Role::kReadWrite}, [&](Call& call, const Principal& who) {
+      return ServeLoad(call, who, *request, *writer);
+    });
+  }
+
   grpc::Status Claim(ServerContext* context, const v1::ClaimRequest* request,
                      v1::ClaimResponse* response) override {
     return Unary({*context, "Claim", Role::kReadWrite}, *response,

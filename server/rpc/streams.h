@@ -26,5 +26,7 @@ absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& re
                           v1::PublishResponse& response);
 absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer);
+absl::Status ServeLoad(Call& call, const Principal& who, const v1::LoadRequest& request,
+                       grpc::ServerWriter<v1::LoadResponse>& writer);
 
 }  // namespace gpumemd::server
