@@ -11,7 +11,10 @@
 #include "absl/synchronization/mutex.h"
 #include "common/status.h"
 #include "server/device/log.h"
+#include "server/notify.h"
 #include "server/options.h"
+#include "server/rpc/metrics.h"
+#include "server/rpc/metrics_listener.h"
 #include "server/rpc/server.h"
 
 namespace gpumemd::server {
@@ -24,11 +27,10 @@ constexpr int kDeviceLost = 3;
 
 // Must come before any thread starts, as threads inherit the signal mask.
 sigset_t PrepareProcess() {
-  sigset_t stop_signals;
-  ::sigemptyset(&stop_signals);
-  ::sigaddset(&stop_signals, SIGINT);
-  ::sigaddset(&stop_signals, SIGTERM);
-  ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) ::sigaddset(&signals, signal);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
 
   // Each host block is an open file.
@@ -38,17 +40,19 @@ sigset_t PrepareProcess() {
   }
   // Distributions build Abseil with a debugging aid that takes one global lock for each of gRPC's.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  return stop_signals;
+  return signals;
 }
 
-// Returns the status to exit with.
-int WaitForEnd(Engine& engine, const sigset_t& stop_signals) {
+// Keeps the certificates and tenants up to date meanwhile. Returns the status to exit with.
+int WaitForEnd(Engine& engine, Access& access, const sigset_t& signals) {
   const timespec interval{.tv_nsec = 500'000'000};
   while (engine.status().ok()) {
-    if (const int signal = ::sigtimedwait(&stop_signals, nullptr, &interval); signal > 0) {
+    const int signal = ::sigtimedwait(&signals, nullptr, &interval);
+    if (signal == SIGINT || signal == SIGTERM) {
       Log(Level::kInfo, "stopping on SIG{}", ::sigabbrev_np(signal));
       return EXIT_SUCCESS;
     }
+    for (const auto& files : access.files()) signal == SIGHUP ? files->Reload() : files->Poll();
     // Notices the loss of a device that nobody is using.
     engine.pools().ListDevices().IgnoreError();
   }
@@ -66,26 +70,55 @@ void ExitByDeadline(int status) {
   }).detach();
 }
 
-absl::StatusOr<int> Serve(const Options& options, const sigset_t& stop_signals) {
-  std::vector<std::unique_ptr<Listener>> listeners;
+absl::StatusOr<Listeners> Listen(const Options& options) {
+  Listeners listeners;
   for (const std::string& address : options.addresses) {
-    ASSIGN_OR_RETURN(listeners.emplace_back(), Listener::Open(address, options.listen));
+    ASSIGN_OR_RETURN(listeners.service.emplace_back(), Listener::Open(address, options.listen));
   }
+  if (!options.health_address.empty()) {
+    ASSIGN_OR_RETURN(listeners.health, Listener::Open(options.health_address, {}));
+  }
+  return listeners;
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options) {
   ASSIGN_OR_RETURN(Backend backend, OpenBackend(options.backend));
   Log(Level::kInfo, "gpumemd {}, backend {}: {}", GPUMEMD_VERSION, backend.name, backend.reason);
   for (const auto& device : backend.devices) {
     const DeviceInfo& info = device->info();
     Log(Level::kInfo, "{}: {}, {}", info.id, info.name, FormatSize(info.total_bytes));
   }
-  ASSIGN_OR_RETURN(const auto engine, Engine::Create(std::move(backend), {options.limits}));
-  ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, listeners));
+  return Engine::Create(std::move(backend), options.engine);
+}
 
+void AnnounceReady(const Listeners& listeners, const MetricsListener* metrics) {
   std::string line = "ready";
-  for (const auto& listener : listeners) line += " " + listener->address().ToString();
+  for (const auto& listener : listeners.service) line += " " + listener->address().ToString();
+  if (listeners.health) line += " " + listeners.health->address().ToString();
+  if (metrics != nullptr) line += " " + metrics->address().ToString();
   std::puts(line.c_str());
   std::ignore = std::fflush(stdout);
+  NotifySupervisor("READY=1");
+}
 
-  const int status = WaitForEnd(*engine, stop_signals);
+absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
+  ConfigureLog(options.log);
+  for (const std::string& warning : options.warnings) WriteLog(Level::kWarning, warning);
+  ASSIGN_OR_RETURN(const Listeners listeners, Listen(options));
+  ASSIGN_OR_RETURN(const auto engine, StartEngine(options));
+  ASSIGN_OR_RETURN(const auto access, Access::Open(options.access, *engine));
+  std::shared_ptr<Metrics> metrics;
+  std::unique_ptr<MetricsListener> metrics_listener;
+  if (!options.metrics_address.empty()) {
+    metrics = std::make_shared<Metrics>(*engine, *access);
+    ASSIGN_OR_RETURN(metrics_listener, MetricsListener::Open(options.metrics_address,
+                                                             options.metrics_listen, metrics));
+  }
+  ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, listeners, *access, metrics.get()));
+  AnnounceReady(listeners, metrics_listener.get());
+
+  const int status = WaitForEnd(*engine, *access, signals);
+  NotifySupervisor("STOPPING=1");
   ExitByDeadline(status);
   return status;
 }
@@ -95,12 +128,12 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& stop_signals) 
 
 int main(int argc, char** argv) {
   namespace server = gpumemd::server;
-  const sigset_t stop_signals = server::PrepareProcess();
+  const sigset_t signals = server::PrepareProcess();
   const auto parsed = server::ParseOptions(argc, argv);
   const auto* options = std::get_if<server::Options>(&parsed);
   if (options == nullptr) return *std::get_if<int>(&parsed);
 
-  const absl::StatusOr<int> status = server::Serve(*options, stop_signals);
+  const absl::StatusOr<int> status = server::Serve(*options, signals);
   if (!status.ok()) server::WriteLog(server::Level::kError, gpumemd::MessageOf(status.status()));
   return status.value_or(server::kCannotStart);
 }

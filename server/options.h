@@ -1,4 +1,4 @@
-// The daemon's command line.
+// The daemon's settings, from its command line, its environment and its configuration file.
 
 #pragma once
 
@@ -7,16 +7,26 @@
 #include <vector>
 
 #include "server/device/backend.h"
-#include "server/memory/pools.h"
+#include "server/device/log.h"
+#include "server/rpc/access.h"
 #include "server/rpc/listener.h"
+#include "server/transfer/engine.h"
 
 namespace gpumemd::server {
 
 struct Options {
   std::vector<std::string> addresses;
   ListenOptions listen;
+  // Both are empty for none.
+  std::string health_address;
+  std::string metrics_address;
+  ListenOptions metrics_listen;
+  AccessOptions access;
   BackendOptions backend;
-  MemoryLimits limits;
+  EngineOptions engine;
+  LogOptions log;
+  // To be logged, once the log is set up.
+  std::vector<std::string> warnings;
 };
 
 // The options, or the status to exit with after help or an error has been printed.

@@ -11,8 +11,18 @@
 
 namespace gpumemd::server {
 
-enum class Level : std::uint8_t { kInfo, kWarning, kError };
+enum class Level : std::uint8_t { kDebug, kInfo, kWarning, kError };
 
+struct LogOptions {
+  // The least that is written.
+  Level level = Level::kInfo;
+  bool json = false;
+};
+
+// Must come before any thread starts.
+void ConfigureLog(const LogOptions& options);
+
+// Writes one line, whatever bytes `message` holds.
 void WriteLog(Level level, std::string_view message);
 
 template <typename... Args>

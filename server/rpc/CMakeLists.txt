@@ -1,5 +1,12 @@
+find_package(OpenSSL 3 REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+
 add_library(gpumemd_rpc STATIC
-  acceptor.cc bundle_streams.cc byte_streams.cc call.cc
-  descriptor_service.cc handlers.cc health.cc listener.cc server.cc service.cc)
+  bundle_streams.cc byte_streams.cc call.cc descriptor_service.cc handlers.cc health.cc service.cc
+  acceptor.cc anonymous_calls.cc credentials.cc grpc_log.cc listener.cc server.cc strangers.cc
+  access.cc certificates.cc spelling.cc tenants.cc tenants_file.cc watched_files.cc
+  metrics.cc metrics_listener.cc)
 target_link_libraries(gpumemd_rpc
-  PUBLIC gpumemd_transfer PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection)
+  PUBLIC gpumemd_transfer prometheus-cpp::core
+  PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+          OpenSSL::SSL prometheus-cpp::pull)

@@ -17,13 +17,19 @@ ino_t InodeOf(int socket) {
 
 }  // namespace
 
+SocketWatch::SocketWatch(int socket) : socket_(socket), inode_(InodeOf(socket)) {}
+
+bool SocketWatch::IsOpen() const { return InodeOf(socket_) == inode_; }
+
+void SocketWatch::Sever() const {
+  if (IsOpen()) ::shutdown(socket_, SHUT_RDWR);
+}
+
 Acceptor::Acceptor(std::vector<Source> sources)
     : sources_(std::move(sources)), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
 void Acceptor::SeverAll() const {
-  for (const auto& [socket, inode] : accepted_) {
-    if (InodeOf(socket) == inode) ::shutdown(socket, SHUT_RDWR);
-  }
+  for (const auto& [socket, watch] : accepted_) watch.Sever();
 }
 
 void Acceptor::Run(const std::stop_token& stop) {
@@ -39,7 +45,7 @@ void Acceptor::Run(const std::stop_token& stop) {
     for (const Source& source : sources_) {
       const int socket = ::accept4(source.listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
       if (socket >= 0) {
-        accepted_[socket] = InodeOf(socket);
+        accepted_.insert_or_assign(socket, SocketWatch(socket));
         source.serve(socket);
       } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
         WriteLog(Level::kWarning, MessageOf(SystemError("cannot accept a connection")));

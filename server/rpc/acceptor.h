@@ -9,6 +9,20 @@
 
 namespace gpumemd::server {
 
+// Refers to a socket that another owns, and may close at any time.
+class SocketWatch {
+ public:
+  explicit SocketWatch(int socket);
+
+  bool IsOpen() const;
+  // Shuts it down if it is open, which makes its owner close it.
+  void Sever() const;
+
+ private:
+  int socket_;
+  ino_t inode_;  // Tells whether the descriptor is still the same socket.
+};
+
 // A thread that accepts connections.
 class Acceptor {
  public:
@@ -29,8 +43,7 @@ class Acceptor {
   void Run(const std::stop_token& stop);
 
   const std::vector<Source> sources_;
-  // By descriptor; the inode tells whether that is still the same socket.
-  std::map<int, ino_t> accepted_;
+  std::map<int, SocketWatch> accepted_;  // By descriptor.
   std::jthread thread_;
 };
 

@@ -42,7 +42,8 @@ absl::StatusOr<UniqueFd> Lock(const std::string& path) {
 }
 
 // Replaces a stale socket, and nothing else.
-absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type, mode_t mode) {
+absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type,
+                                    const ListenOptions& options) {
   ASSIGN_OR_RETURN(const sockaddr_un address, UnixSocketAddress(path));
   std::error_code ignored;
   if (const auto status = fs::symlink_status(path, ignored); fs::exists(status)) {
@@ -52,9 +53,15 @@ absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type, mode_t mo
     ::unlink(path.c_str());
   }
   UniqueFd socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      ::chmod(path.c_str(), mode) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     return SystemError("cannot bind " + path);
+  }
+  // Nobody can connect before it listens.
+  if (options.socket_group && ::lchown(path.c_str(), -1, *options.socket_group) != 0) {
+    return SystemError(fmt::format("cannot give {} to group {}", path, *options.socket_group));
+  }
+  if (::chmod(path.c_str(), options.socket_mode) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+    return SystemError("cannot open " + path + " to clients");
   }
   return socket;
 }
@@ -92,9 +99,9 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(std::string_view addres
                                                          const ListenOptions& options) {
   ASSIGN_OR_RETURN(const Address parsed, Address::Parse(address));
   std::unique_ptr<Listener> listener(new Listener(parsed));
-  RETURN_IF_ERROR(Annotate(parsed.is_unix() ? listener->OpenUnix(options.socket_mode)
-                                            : listener->OpenTcp(options.insecure),
-                           "cannot listen on " + parsed.ToString()));
+  RETURN_IF_ERROR(
+      Annotate(parsed.is_unix() ? listener->OpenUnix(options) : listener->OpenTcp(options),
+               "cannot listen on " + parsed.ToString()));
   return listener;
 }
 
@@ -103,18 +110,18 @@ Listener::~Listener() {
   if (descriptor_socket_) ::unlink(DescriptorSocketPath(address_.path()).c_str());
 }
 
-absl::Status Listener::OpenUnix(mode_t mode) {
+absl::Status Listener::OpenUnix(const ListenOptions& options) {
   const std::string& path = address_.path();
   RETURN_IF_ERROR(MakeDirectory(fs::path(path).parent_path()));
   ASSIGN_OR_RETURN(lock_, Lock(path + ".lock"));
-  ASSIGN_OR_RETURN(UniqueFd socket, ListenUnix(path, SOCK_STREAM, mode));
+  ASSIGN_OR_RETURN(UniqueFd socket, ListenUnix(path, SOCK_STREAM, options));
   sockets_.push_back(std::move(socket));
   ASSIGN_OR_RETURN(descriptor_socket_,
-                   ListenUnix(DescriptorSocketPath(path), SOCK_SEQPACKET, mode));
+                   ListenUnix(DescriptorSocketPath(path), SOCK_SEQPACKET, options));
   return absl::OkStatus();
 }
 
-absl::Status Listener::OpenTcp(bool insecure) {
+absl::Status Listener::OpenTcp(const ListenOptions& options) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = ::getaddrinfo(address_.host().c_str(), nullptr, &hints, &found)) {
@@ -126,10 +133,9 @@ absl::Status Listener::OpenTcp(bool insecure) {
   for (addrinfo* info = found; info != nullptr; info = info->ai_next) {
     if (!seen.emplace(reinterpret_cast<const char*>(info->ai_addr), info->ai_addrlen).second)
       continue;
-    if (!insecure && !IsLoopback(*info)) {
-      return Error(Reason::kInvalidArgument,
-                   "it is not a loopback address, and anyone who reached it could read and replace "
-                   "all that is published; pass --insecure to accept that");
+    if (!options.loopback_only.empty() && !IsLoopback(*info)) {
+      return Error(Reason::kInvalidArgument, "it is not a loopback address, and {}",
+                   options.loopback_only);
     }
     UniqueFd socket(::socket(info->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     ConfigureTcp(socket.get());

@@ -3,6 +3,8 @@
 #include <sys/types.h>
 
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,9 +13,11 @@
 namespace gpumemd::server {
 
 struct ListenOptions {
-  // Allow addresses that are not loopback.
-  bool insecure = false;
+  // If set, an address that is not loopback is refused, and this says why.
+  std::string loopback_only;
   mode_t socket_mode = 0660;
+  // Otherwise sockets get the group that any new file in their directory does.
+  std::optional<gid_t> socket_group;
 };
 
 // The listening sockets of one address. The daemon binds them itself, where gRPC would take a
@@ -36,8 +40,8 @@ class Listener {
  private:
   explicit Listener(Address address) : address_(std::move(address)) {}
 
-  absl::Status OpenUnix(mode_t mode);
-  absl::Status OpenTcp(bool insecure);
+  absl::Status OpenUnix(const ListenOptions& options);
+  absl::Status OpenTcp(const ListenOptions& options);
 
   Address address_;
   UniqueFd lock_;

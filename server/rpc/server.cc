@@ -13,52 +13,105 @@
 #include "common/sleep.h"
 #include "common/status.h"
 #include "common/wire/transport.h"
+#include "server/device/log.h"
 #include "server/rpc/acceptor.h"
+#include "server/rpc/anonymous_calls.h"
+#include "server/rpc/credentials.h"
 #include "server/rpc/descriptor_service.h"
+#include "server/rpc/grpc_log.h"
+#include "server/rpc/metrics.h"
 #include "server/rpc/service.h"
 
 namespace gpumemd::server {
+namespace {
+
+// Where the server takes over accepted sockets, which it treats with one kind of credentials.
+using Entrance = grpc::experimental::ExternalConnectionAcceptor;
+
+constexpr int kHandshakeMilliseconds = 20'000;
+constexpr std::size_t kAnonymousCalls = 128;
+
+Hooks MakeHooks(Access& access, Metrics* metrics) {
+  return {
+      .identify = [&access](const grpc::ServerContext& call) { return access.Identify(call); },
+      .observe =
+          [metrics](std::string_view method, const absl::Status& status, auto duration) {
+            if (metrics != nullptr) metrics->Observe(method, status, duration);
+            if (status.ok()) return;
+            // Not its message, which may name a handle.
+            Log(Level::kDebug, "{} failed with {}", method, ReasonName(ReasonOf(status)));
+          },
+  };
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  for (const auto& [name, value] : wire::TransportArguments()) {
+    builder.AddChannelArgument(name, value);
+  }
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);  // The listeners see to that.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  builder.SetMaxReceiveMessageSize(kLimits.message_bytes);
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(LimitAnonymousCalls(kAnonymousCalls));
+  builder.experimental().SetInterceptorCreators(std::move(interceptors));
+}
+
+std::shared_ptr<Entrance> AddEntrance(grpc::ServerBuilder& builder,
+                                      std::shared_ptr<grpc::ServerCredentials> credentials) {
+  return builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      std::move(credentials));
+}
+
+void AddSources(const Listener& listener, const std::shared_ptr<Entrance>& entrance,
+                Strangers& strangers, std::vector<Acceptor::Source>& sources) {
+  const auto serve = [entrance, &strangers, is_tcp = !listener.address().is_unix()](int accepted) {
+    if (is_tcp) strangers.Add(accepted);
+    Entrance::NewConnectionParameters connection{.fd = accepted};
+    entrance->HandleNewConnection(&connection);
+  };
+  for (const UniqueFd& socket : listener.sockets()) sources.push_back({socket.get(), serve});
+}
+
+}  // namespace
 
 struct Server::Parts {
   std::shared_ptr<grpc::Service> service;
   std::shared_ptr<grpc::Service> health;
   std::unique_ptr<grpc::Server> grpc;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance;
   std::unique_ptr<Acceptor> acceptor;
 };
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(
-    Engine& engine, const std::vector<std::unique_ptr<Listener>>& listeners) {
-  auto parts = std::make_unique<Parts>(Parts{MakeService(engine), MakeHealthService(engine)});
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Listeners& listeners,
+                                                      Access& access, Metrics* metrics) {
+  CaptureGrpcLog();
+  auto parts = std::make_unique<Parts>(
+      Parts{MakeService(engine, MakeHooks(access, metrics)), MakeHealthService(engine)});
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  for (const auto& [name, value] : wire::TransportArguments())
-    builder.AddChannelArgument(name, value);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);  // The listeners see to that.
-  builder.SetMaxReceiveMessageSize(kLimits.message_bytes);
+  Configure(builder);
   builder.RegisterService(parts->service.get()).RegisterService(parts->health.get());
-  parts->entrance = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      grpc::InsecureServerCredentials());
-  parts->grpc = builder.BuildAndStart();
-  if (!parts->grpc) return Error(Reason::kSystemError, "gRPC failed to start");
 
+  const TlsOptions& tls = access.options().tls;
+  const auto plain = AddEntrance(builder, grpc::InsecureServerCredentials());
+  const auto tcp =
+      tls.enabled() ? AddEntrance(builder, MakeTlsCredentials(tls, access.certificates())) : plain;
   std::vector<Acceptor::Source> sources;
-  for (const auto& listener : listeners) {
-    for (const UniqueFd& socket : listener->sockets()) {
-      sources.push_back(
-          {socket.get(), [entrance = parts->entrance.get()](int accepted) {
-             grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection{
-                 .fd = accepted};
-             entrance->HandleNewConnection(&connection);
-           }});
-    }
+  for (const auto& listener : listeners.service) {
+    AddSources(*listener, listener->address().is_unix() ? plain : tcp, access.strangers(), sources);
     if (const UniqueFd& socket = listener->descriptor_socket()) {
       sources.push_back({socket.get(), [&engine](int accepted) {
                            ServeDescriptors(engine, UniqueFd(accepted));
                          }});
     }
   }
+  if (listeners.health) {
+    AddSources(*listeners.health, AddEntrance(builder, MakeHealthOnlyCredentials()),
+               access.strangers(), sources);
+  }
+
+  parts->grpc = builder.BuildAndStart();
+  if (!parts->grpc) return Error(Reason::kSystemError, "gRPC failed to start");
   parts->acceptor = std::make_unique<Acceptor>(std::move(sources));
   return std::unique_ptr<Server>(new Server(engine, std::move(parts)));
 }

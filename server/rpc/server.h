@@ -3,17 +3,27 @@
 #include <memory>
 #include <vector>
 
+#include "server/rpc/access.h"
 #include "server/rpc/listener.h"
 #include "server/transfer/engine.h"
 
 namespace gpumemd::server {
 
+class Metrics;
+
+struct Listeners {
+  std::vector<std::unique_ptr<Listener>> service;
+  // Answers only health checks, and without TLS, which Kubernetes' probes do not speak. May be
+  // null.
+  std::unique_ptr<Listener> health;
+};
+
 // Serves an engine, with gRPC's standard health and reflection services beside it.
 class Server {
  public:
-  // The engine and the listeners must outlive the server.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(
-      Engine& engine, const std::vector<std::unique_ptr<Listener>>& listeners);
+  // All arguments must outlive the server. `metrics` may be null.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Engine& engine, const Listeners& listeners,
+                                                       Access& access, Metrics* metrics);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Closes the engine, and returns when no call is in progress.
