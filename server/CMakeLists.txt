@@ -5,8 +5,10 @@ add_subdirectory(store)
 add_subdirectory(transfer)
 add_subdirectory(rpc)
 
+find_package(tomlplusplus CONFIG REQUIRED)
 add_executable(gpumemd config.cc main.cc notify.cc options.cc)
-target_link_libraries(gpumemd PRIVATE gpumemd_cli gpumemd_rpc absl::synchronization)
+target_link_libraries(gpumemd
+  PRIVATE gpumemd_cli gpumemd_rpc absl::synchronization tomlplusplus::tomlplusplus)
 gpumemd_install_documents(gpumemd 8)
 # gRPC allocates a buffer for each read and frees it on another thread. glibc either gives such
 # buffers back, to fault them in again, or keeps a peak of them for each thread.

@@ -1,5 +1,6 @@
 #include "server/config.h"
 
+#include <toml++/toml.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -36,6 +37,40 @@ void Apply(CLI::Option& flag, const std::vector<std::string>& values, const std:
   }
 }
 
+// CLI11 has a reader of its own, which misreads arrays of several lines and strings with a "#".
+toml::table ReadToml(const std::string& path) {
+  std::ifstream file(path);
+  std::string text;
+  std::getline(file, text, '\0');
+  if (!file.is_open() || file.bad()) {
+    throw CLI::FileError(MessageOf(SystemError("cannot read " + path)));
+  }
+  try {
+    return toml::parse(text);
+  } catch (const toml::parse_error& error) {
+    throw CLI::ValidationError(fmt::format("{}:{}", path, error.source().begin.line),
+                               std::string(error.description()));
+  }
+}
+
+// As it would be written on the command line.
+std::string ToText(const toml::node& value, const std::string& source) {
+  if (const auto* text = value.as_string()) return text->get();
+  if (const auto* truth = value.as_boolean()) return truth->get() ? "true" : "false";
+  if (const auto* number = value.as_integer()) {
+    const bool is_mode = number->flags() == toml::value_flags::format_as_octal;
+    return is_mode ? fmt::format("{:o}", number->get()) : std::to_string(number->get());
+  }
+  throw CLI::ValidationError(source, "a value must be a string, a whole number, true or false");
+}
+
+std::vector<std::string> ToTexts(const toml::node& value, const std::string& source) {
+  if (!value.is_array()) return {ToText(value, source)};
+  std::vector<std::string> texts;
+  for (const toml::node& item : *value.as_array()) texts.push_back(ToText(item, source));
+  return texts;
+}
+
 }  // namespace
 
 std::vector<std::string> ApplyEnvironment(CLI::App& app) {
@@ -64,25 +99,15 @@ std::vector<std::string> ApplyEnvironment(CLI::App& app) {
 }
 
 void ApplyConfigFile(CLI::App& app, const std::string& path) {
-  std::ifstream file(path);
-  file.peek();  // A directory opens, and fails only when read.
-  if (file.fail()) throw CLI::FileError(MessageOf(SystemError("cannot read " + path)));
   Flags flags = SettingsOf(app);
   flags.erase("config");
   std::set<std::string> seen;
-  for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(file)) {
-    if (!item.parents.empty()) {
-      throw CLI::ValidationError(
-          path, "there are no sections, and " + Quote(item.parents.front()) + " would be one");
-    }
-    const std::string key = absl::StrReplaceAll(item.name, {{"_", "-"}});
-    const auto found = flags.find(key);
-    if (found == flags.end())
-      throw CLI::ValidationError(path, UnknownKey(item.name, KeysOf(flags)));
-    if (!seen.insert(key).second) throw CLI::ValidationError(path, Quote(key) + " is set twice");
-    std::vector<std::string> values = item.inputs;
-    if (found->second->get_items_expected_max() > 1) std::erase(values, "");  // As in "[a, b,]".
-    Apply(*found->second, values, path);
+  for (const auto& [key, value] : ReadToml(path)) {
+    const std::string source = fmt::format("{}:{}", path, key.source().begin.line);
+    const std::string name = absl::StrReplaceAll(std::string(key.str()), {{"_", "-"}});
+    if (!flags.contains(name)) throw CLI::ValidationError(source, UnknownKey(key, KeysOf(flags)));
+    if (!seen.insert(name).second) throw CLI::ValidationError(source, name + " is set twice");
+    Apply(*flags[name], ToTexts(value, source), source);
   }
 }
 

@@ -164,7 +164,8 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
           "The GPUs to use, as ordinals or UUIDs separated by commas (default: all)")
       ->delimiter(',');
   app.add_option("--cpu-devices", backend.cpu_devices, "How many CPU devices (default: 1)")
-      ->check(CLI::Range(1, 64));
+      ->type_name("N")
+      ->check(CLI::Range(1, 64).description(""));
   Add(app, "--memory-limit", "SIZE", ParseBlocks, memory.device_bytes,
       "The most to use of each device (default: all that it has)");
   Add(app, "--host-memory", "SIZE", ParseBlocks, backend.host_bytes,
@@ -277,7 +278,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   CLI::App app("Owns this host's GPU memory and serves it over gRPC.", "gpumemd");
   app.footer(
       "Each --some-flag is also the variable GPUMEMD_SOME_FLAG and the key some-flag of the "
-      "--config file. The command line comes first, then the environment, then the file.");
+      "--config file.\nThe command line comes first, then the environment, then the file.\n");
   AddFlags(app, options, requests);
   try {
     app.parse(argc, argv);

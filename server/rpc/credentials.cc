@@ -49,8 +49,9 @@ struct CertificateFetcher {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     }
     const grpc_ssl_pem_key_cert_pair pair{latest->key.c_str(), latest->chain.c_str()};
-    const char* client_ca = latest->client_ca.empty() ? nullptr : latest->client_ca.c_str();
-    *config = grpc_ssl_server_certificate_config_create(client_ca, &pair, 1);
+    // gRPC 1.51 aborts without roots, even if it asks no client for a certificate.
+    const std::string& roots = latest->client_ca.empty() ? latest->chain : latest->client_ca;
+    *config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
