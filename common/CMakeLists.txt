@@ -1,6 +1,6 @@
 add_library(gpumemd_common STATIC
-  address.cc chunk.cc descriptor_socket.cc device_name.cc host.cc range.cc size.cc status.cc
-  tensor_layout.cc)
+  address.cc chunk.cc descriptor_socket.cc device_name.cc host.cc process.cc range.cc size.cc
+  status.cc tensor_layout.cc unix_listener.cc)
 target_include_directories(gpumemd_common PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

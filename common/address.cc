@@ -96,6 +96,13 @@ std::string DefaultConnectAddress() {
   return "unix:" + SocketIn(use_own && !only_system ? directory : kSystemDirectory);
 }
 
+absl::StatusOr<std::string> SocketPathOf(std::string_view text) {
+  ASSIGN_OR_RETURN(
+      const Address address,
+      Address::Parse(fmt::format("{}{}", text.starts_with("unix:") ? "" : "unix:", text)));
+  return address.path();
+}
+
 absl::StatusOr<sockaddr_un> UnixSocketAddress(const std::string& path) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path) {

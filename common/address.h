@@ -49,6 +49,9 @@ std::string DefaultListenAddress();
 // $GPUMEMD_ADDRESS, else this user's default socket, unless only root's exists.
 std::string DefaultConnectAddress();
 
+// The absolute path in "PATH" or "unix:PATH".
+absl::StatusOr<std::string> SocketPathOf(std::string_view text);
+
 absl::StatusOr<sockaddr_un> UnixSocketAddress(const std::string& path);
 
 // Connects a socket of `type`. The error tells a missing, a stale and a forbidden socket apart.

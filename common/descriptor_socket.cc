@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -72,6 +73,33 @@ absl::StatusOr<Packet> ReceivePacket(int socket) {
   }
   packet.text.resize(size);
   return packet;
+}
+
+std::string ErrorPacket(const absl::Status& status) {
+  return fmt::format("error {} {}", ReasonName(ReasonOf(status)), MessageOf(status));
+}
+
+absl::Status ErrorIn(const Packet& reply) {
+  const auto [verdict, rest] = SplitWord(reply.text);
+  if (verdict == "ok") return absl::OkStatus();
+  const auto [reason, message] = SplitWord(rest);
+  return MakeError(ParseReason(reason), message);
+}
+
+std::pair<std::string_view, std::string_view> SplitWord(std::string_view text) {
+  const std::size_t space = std::min(text.find(' '), text.size());
+  return {text.substr(0, space), text.substr(std::min(space + 1, text.size()))};
+}
+
+absl::Status ExpectOwnUser(int socket, std::string_view peer) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) {
+    return SocketError(errno);
+  }
+  if (credentials.uid == ::geteuid()) return absl::OkStatus();
+  return Error(Reason::kPermissionDenied, "{} must run as user {}, not {}", peer, ::geteuid(),
+               credentials.uid);
 }
 
 }  // namespace gpumemd

@@ -1,10 +1,12 @@
-// Packets of text and file descriptors. ExportResponse in memory.proto gives the protocol.
+// Packets of text and file descriptors, for the descriptor socket (see ExportResponse in
+// memory.proto) and the keeper's.
 
 #pragma once
 
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,5 +28,16 @@ absl::Status SendPacket(int socket, std::string_view text,
                         std::span<const UniqueFd> descriptors = {});
 // Fails with kUnreachable when the peer has gone, and kTimeout after the socket's own timeout.
 absl::StatusOr<Packet> ReceivePacket(int socket);
+
+// "error REASON MESSAGE".
+std::string ErrorPacket(const absl::Status& status);
+// The inverse of that; any packet that starts with "ok" is none.
+absl::Status ErrorIn(const Packet& reply);
+
+// What comes before the first space, and what after.
+std::pair<std::string_view, std::string_view> SplitWord(std::string_view text);
+
+// Fails unless the socket's other end, which is `peer`, has this process's user.
+absl::Status ExpectOwnUser(int socket, std::string_view peer);
 
 }  // namespace gpumemd

@@ -21,6 +21,7 @@ DEFINE_COPIES(MemoryUsage, MemoryUsage, GPUMEMD_MEMORY_FIELDS)
 DEFINE_COPIES(DeviceUsage, DeviceUsage, GPUMEMD_DEVICE_USAGE_FIELDS)
 DEFINE_COPIES(Usage, GetUsageResponse, GPUMEMD_USAGE_FIELDS)
 DEFINE_COPIES(TenantUsage, TenantUsage, GPUMEMD_TENANT_USAGE_FIELDS)
+DEFINE_COPIES(StrandedBundle, StrandedBundle, GPUMEMD_STRANDED_FIELDS)
 DEFINE_COPIES(LeaseInfo, LeaseInfo, GPUMEMD_LEASE_FIELDS)
 DEFINE_COPIES(Mode, Mode, GPUMEMD_MODE_FIELDS)
 DEFINE_COPIES(BufferInfo, Buffer, GPUMEMD_BUFFER_FIELDS)
@@ -84,6 +85,7 @@ std::int64_t UnixMs(std::chrono::system_clock::time_point time) {
   return std::chrono::floor<std::chrono::milliseconds>(time).time_since_epoch().count();
 }
 
+static_assert(static_cast<int>(KeeperState::kAway) == v1::KeeperState_MAX);
 static_assert(static_cast<int>(Role::kAdmin) == v1::Role_MAX);
 static_assert(static_cast<int>(Dtype::kF4) == v1::Dtype_MAX);
 
@@ -112,6 +114,8 @@ DeviceInfo FromProto(const v1::Device& message) { return ReadAs<DeviceInfo>(mess
 v1::GetUsageResponse ToProto(const Usage& usage) {
   auto message = Written<v1::GetUsageResponse>(usage);
   Write(usage, *message.mutable_total());
+  message.set_keeper(static_cast<v1::KeeperState>(usage.keeper));
+  for (const StrandedBundle& bundle : usage.stranded) Write(bundle, *message.add_stranded());
   WriteDevices(usage.devices, *message.mutable_devices());
   for (const auto& [name, tenant] : usage.tenants) {
     v1::TenantUsage& entry = *message.add_tenants();
@@ -127,6 +131,8 @@ v1::GetUsageResponse ToProto(const Usage& usage) {
 Usage FromProto(const v1::GetUsageResponse& message) {
   auto usage = ReadAs<Usage>(message);
   Read(message.total(), usage);
+  usage.keeper = static_cast<KeeperState>(message.keeper());
+  for (const auto& entry : message.stranded()) Read(entry, usage.stranded.emplace_back());
   usage.devices = ReadDevices(message.devices());
   for (const v1::TenantUsage& entry : message.tenants()) {
     TenantUsage& tenant = usage.tenants[entry.tenant()];

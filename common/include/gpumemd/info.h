@@ -90,6 +90,21 @@ struct DeviceUsage : MemoryUsage {
   std::uint64_t pinned_limit_bytes = 0;
 };
 
+// The values are those of the protocol's KeeperState.
+enum class KeeperState : std::uint8_t { kNone = 1, kAttached, kAway };
+
+// "none", "attached" or "away".
+constexpr std::string_view KeeperStateName(KeeperState state) {
+  if (state == KeeperState::kAttached) return "attached";
+  return state == KeeperState::kAway ? "away" : "none";
+}
+
+struct StrandedBundle {
+  std::string tenant;
+  std::string name;
+  std::string cause;
+};
+
 // In both, the inherited fields are the totals over all devices.
 struct TenantUsage : MemoryUsage {
   std::map<std::string, DeviceUsage> devices;
@@ -105,6 +120,9 @@ struct Usage : MemoryUsage {
   std::uint64_t leases = 0;
   std::uint64_t handles = 0;
   std::uint64_t bundles = 0;
+  KeeperState keeper = KeeperState::kNone;
+  std::uint64_t unprotected_bundles = 0;
+  std::vector<StrandedBundle> stranded;
 };
 
 struct LeaseInfo {
@@ -136,6 +154,7 @@ struct BundleInfo {
   std::uint64_t holders = 0;
   std::string source;
   bool moved = false;
+  bool kept = false;
 };
 
 struct BundleDescription {
