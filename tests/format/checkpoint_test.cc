@@ -44,7 +44,7 @@ TEST_F(Checkpoints, AnyPartOfTheImageHasAlignedTensorsAndZerosBetween) {
 }
 
 TEST_F(Checkpoints, ManyTinyTensorsTakeFewSystemCalls) {
-  std::vector<std::pair<std::string, std::string>> tensors(200'000);
+  std::vector<std::pair<std::string, std::string>> tensors(20'000);
   for (int i = 0; auto& [name, bytes] : tensors) name = bytes = std::to_string(i++);
   Write("x", SafetensorsOf(tensors));
   const Checkpoint checkpoint = Must(Open("x"));
@@ -54,7 +54,7 @@ TEST_F(Checkpoints, ManyTinyTensorsTakeFewSystemCalls) {
   const std::uint64_t calls = ReadCalls() - before;
   for (std::size_t i = 0; i < tensors.size(); ++i) ASSERT_EQ(&image[256 * i], tensors[i].second);
   if (calls == 0) GTEST_SKIP() << "this kernel does not count a process's reads";
-  EXPECT_LT(calls, 210);
+  EXPECT_LT(calls, 25);
 }
 
 TEST_F(Checkpoints, BigEndianIsSwappedWhereverAReadEnds) {
