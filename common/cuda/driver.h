@@ -47,6 +47,10 @@
   F(MemsetD8Async, 3020)                 \
   F(MemsetD16Async, 3020)                \
   F(MemsetD32Async, 3020)                \
+  F(ModuleLoadData, 2000)                \
+  F(ModuleUnload, 2000)                  \
+  F(ModuleGetFunction, 2000)             \
+  F(LaunchKernel, 4000)                  \
   F(StreamCreate, 2000)                  \
   F(StreamDestroy, 4000)                 \
   F(StreamSynchronize, 2000)             \

@@ -74,7 +74,7 @@ absl::StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(const Driver
 }
 
 AddressRange::~AddressRange() {
-  if (mapped_) driver_.MemUnmap(address_, size_);
+  Unmap();
   driver_.MemAddressFree(address_, size_);
 }
 
@@ -91,6 +91,11 @@ absl::Status AddressRange::Grant(CUdevice device, bool writable) {
       .flags = writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ};
   return driver_.Check(driver_.MemSetAccess(address_, size_, &access, 1),
                        "granting access to GPU memory");
+}
+
+void AddressRange::Unmap() {
+  if (mapped_) driver_.MemUnmap(address_, size_);
+  mapped_ = false;
 }
 
 std::byte* AddressRange::data() const { return std::bit_cast<std::byte*>(address_); }

@@ -52,6 +52,8 @@ class AddressRange {
   // Maps all of `memory`, which has the range's size. No device has access until it is granted.
   absl::Status Map(const PhysicalMemory& memory);
   absl::Status Grant(CUdevice device, bool writable);
+  // Does nothing if nothing is mapped. The addresses stay reserved, and Map may follow again.
+  void Unmap();
 
   // Not for the CPU to dereference.
   std::byte* data() const;

@@ -1,10 +1,13 @@
 add_library(gpumemd_device STATIC
-  backend.cc log.cc wait.cc cpu/cpu_device.cc cpu/host_block.cc)
-target_link_libraries(gpumemd_device PUBLIC gpumemd_common PRIVATE spdlog::spdlog)
+  backend.cc log.cc strided_copy.cc wait.cc cpu/cpu_device.cc cpu/host_block.cc cpu/strided.cc)
+target_link_libraries(gpumemd_device PUBLIC gpumemd_common
+  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 if(GPUMEMD_HAS_CUDA)
   target_sources(gpumemd_device PRIVATE
-    cuda/block.cc cuda/context.cc cuda/cuda_device.cc cuda/stream.cc)
+    cuda/block.cc cuda/context.cc cuda/copy_kernels.cc cuda/cuda_device.cc cuda/stream.cc
+    cuda/kernels/image.cc cuda/kernels/launch.cc cuda/kernels/tiling.cc)
   target_link_libraries(gpumemd_device PRIVATE gpumemd_cuda)
+  gpumemd_embed_kernels(cuda/kernels/kernels.cu cuda/kernels/image.cc)
 else()
   target_sources(gpumemd_device PRIVATE cuda/not_built.cc)
 endif()

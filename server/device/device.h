@@ -10,6 +10,7 @@
 #include "common/size.h"
 #include "common/unique_fd.h"
 #include "gpumemd/info.h"
+#include "server/device/strided_copy.h"
 
 namespace gpumemd::server {
 
@@ -49,6 +50,10 @@ class Stream {
                               int width) = 0;
   // The ranges may overlap only on a CPU.
   virtual absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) = 0;
+  // Both ends must be on the host for a CPU, and on itself or its peers for a GPU. It may read the
+  // bytes between the source's elements, and up to 15 around them, but never outside their block.
+  // After an error, no earlier work is still running.
+  virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
   // After an error, no earlier work is still running.
   virtual absl::StatusOr<std::shared_ptr<Event>> Record() = 0;
 };
@@ -68,6 +73,10 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) = 0;
   // Whether this device's streams can use `block` directly. Opens the way if there is one.
   virtual bool Reach(Block& block) = 0;
+  // Whether its strided copies can use the memory of `other`, once that is Reached.
+  virtual bool IsPeer(const Device& other) const = 0;
+  // Why its streams cannot run strided copies, if they cannot.
+  virtual absl::Status CanCopyStrided() const = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
 

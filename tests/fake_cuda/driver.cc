@@ -8,6 +8,7 @@
 #include <span>
 
 #include "common/cuda/driver.h"
+#include "tests/fake_cuda/kernels.h"
 #include "tests/fake_cuda/machine.h"
 
 namespace fake_cuda {
@@ -82,6 +83,7 @@ CUresult DevicePrimaryCtxRelease(CUdevice device) {
   const auto belongs = [context](const auto& entry) { return entry.second->context == context; };
   Require(std::ranges::none_of(M().streams, belongs), "a stream outlives its context");
   Require(std::ranges::none_of(M().events, belongs), "an event outlives its context");
+  Require(std::ranges::none_of(M().modules, belongs), "a module outlives its context");
   return kOk;
 }
 
@@ -304,6 +306,41 @@ CUresult EventQuery(CUevent event) {
   return event->stream->finished >= event->position ? kOk : CUDA_ERROR_NOT_READY;
 }
 
+CUresult ModuleLoadData(CUmodule* module, const void* image) {
+  constexpr std::uint32_t kFatbinMagic = 0xBA55ED50;
+  if (std::memcmp(image, &kFatbinMagic, sizeof kFatbinMagic) != 0) return CUDA_ERROR_INVALID_IMAGE;
+  return Create(module, M().modules);
+}
+
+CUresult ModuleUnload(CUmodule module) {
+  const auto is_busy = [](const auto& entry) {
+    return entry.second->context == Machine::Current() && !entry.second->queue.empty();
+  };
+  Require(std::ranges::none_of(M().streams, is_busy) || M().control.sticky_error != 0,
+          "a module is unloaded with work queued");
+  Require(M().modules.contains(module) && module->context == Machine::Current(),
+          "a module is unloaded twice, or with the wrong context current");
+  M().modules.erase(module);
+  return kOk;
+}
+
+CUresult ModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if (!HasKernel(name)) return CUDA_ERROR_NOT_FOUND;
+  return Give(function, &module->functions.emplace_back(CUfunc_st{module, name}));
+}
+
+CUresult LaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                      unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                      CUstream stream, void** arguments, void** /*extra*/) {
+  CUcontext context = M().Use(stream).context;
+  Require(function->module->context == context, "a kernel is launched outside its context");
+  Require(grid_y * grid_z * block_y * block_z == 1, "a launch has more than one dimension");
+  if (grid_x == 0 || grid_x >> 31 != 0 || shared_bytes > 48 * 1024) return CUDA_ERROR_INVALID_VALUE;
+  const Grid grid{context->device, grid_x, block_x, shared_bytes};
+  M().Enqueue(*stream, {Control::kNothing, BindKernel(function->name, grid, *arguments)});
+  return kOk;
+}
+
 // What a call should fail with, if anything. Calls that give something up never fail, so that the
 // checks for leaks still hold after a failure.
 CUresult InjectedError(std::string_view name) {
@@ -311,7 +348,7 @@ CUresult InjectedError(std::string_view name) {
   Require(M().initialised || name == "cuInit" || name.starts_with("cuGetError"),
           "cuInit is missing");
   for (const char* word :
-       {"Release", "Destroy", "Free", "Unmap", "Unregister", "Current", "Error"}) {
+       {"Release", "Destroy", "Free", "Unmap", "Unload", "Unregister", "Current", "Error"}) {
     if (name.find(word) != std::string_view::npos) return kOk;
   }
   if (control.calls_until_failure > 0 && name == control.failing_function.data()) {

@@ -15,6 +15,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +26,16 @@
 struct CUctx_st {
   int device = 0;
   int references = 0;
+};
+
+struct CUfunc_st {
+  CUmodule module;
+  std::string name;
+};
+
+struct CUmod_st {
+  CUcontext context;
+  std::deque<CUfunc_st> functions;
 };
 
 struct CUstream_st {
@@ -98,6 +109,7 @@ struct Machine {
   std::array<CUctx_st, kMaxDevices> contexts;
   std::map<CUstream, std::unique_ptr<CUstream_st>> streams;
   std::map<CUevent, std::unique_ptr<CUevent_st>> events;
+  std::map<CUmodule, std::unique_ptr<CUmod_st>> modules;
   std::set<const Physical*> physicals;
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> handles;
   CUmemGenericAllocationHandle last_handle = 0;

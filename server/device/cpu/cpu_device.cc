@@ -6,9 +6,13 @@
 #include "common/host.h"
 #include "common/status.h"
 #include "server/device/cpu/host_block.h"
+#include "server/device/cpu/strided.h"
 
 namespace gpumemd::server {
 namespace {
+
+// More would add little to the memory bandwidth, and take processors from other calls.
+constexpr std::uint32_t kMaxCopyThreads = 8;
 
 class PastEvent final : public Event {
  public:
@@ -17,6 +21,8 @@ class PastEvent final : public Event {
 
 class CpuStream final : public Stream {
  public:
+  explicit CpuStream(unsigned threads) : threads_(threads) {}
+
   absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
                       int width) override {
     if (width == 1) {
@@ -39,9 +45,15 @@ class CpuStream final : public Stream {
     return absl::OkStatus();
   }
 
+  absl::Status CopyStrided(const StridedCopy& copy) override {
+    CopyOnCpu(copy, threads_);
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<std::shared_ptr<Event>> Record() override { return past_; }
 
  private:
+  const unsigned threads_;
   std::shared_ptr<Event> past_ = std::make_shared<PastEvent>();
 };
 
@@ -60,9 +72,11 @@ class CpuDevice final : public Device {
     return block;
   }
   bool Reach(Block& block) override { return block.on_host(); }
+  bool IsPeer(const Device& other) const override { return other.is_cpu(); }
+  absl::Status CanCopyStrided() const override { return absl::OkStatus(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
-    return std::make_unique<CpuStream>();
+    return std::make_unique<CpuStream>(std::min(info_.multiprocessors, kMaxCopyThreads));
   }
 
  private:

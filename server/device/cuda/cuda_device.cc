@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "server/device/cuda/block.h"
+#include "server/device/cuda/copy_kernels.h"
 #include "server/device/cuda/stream.h"
 
 namespace gpumemd::server {
@@ -61,7 +62,9 @@ absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, int ordinal) {
 class CudaDevice final : public Device {
  public:
   CudaDevice(DeviceInfo info, std::shared_ptr<CudaContext> context)
-      : info_(std::move(info)), context_(std::move(context)) {}
+      : info_(std::move(info)),
+        context_(std::move(context)),
+        kernels_(CopyKernels::Load(context_)) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -87,13 +90,25 @@ class CudaDevice final : public Device {
     return dynamic_cast<CudaBlock&>(block).GrantTo(context_->device());
   }
 
+  bool IsPeer(const Device& other) const override {
+    const auto* gpu = dynamic_cast<const CudaDevice*>(&other);
+    if (gpu == nullptr || gpu == this) return gpu == this;
+    int can_access = 0;
+    context_->driver().DeviceCanAccessPeer(&can_access, context_->device(),
+                                           gpu->context_->device());
+    return can_access != 0;
+  }
+
+  absl::Status CanCopyStrided() const override { return kernels_->status(); }
+
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
-    return MakeCudaStream(context_);
+    return MakeCudaStream(context_, kernels_);
   }
 
  private:
   const DeviceInfo info_;
   const std::shared_ptr<CudaContext> context_;
+  const std::shared_ptr<const CopyKernels> kernels_;
 };
 
 }  // namespace

@@ -45,8 +45,9 @@ class CudaEvent final : public Event {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(std::shared_ptr<CudaContext> context, CUstream stream)
-      : context_(std::move(context)), stream_(stream) {}
+  CudaStream(std::shared_ptr<CudaContext> context, std::shared_ptr<const CopyKernels> kernels,
+             CUstream stream)
+      : context_(std::move(context)), kernels_(std::move(kernels)), stream_(stream) {}
   CudaStream(const CudaStream&) = delete;
   CudaStream& operator=(const CudaStream&) = delete;
   ~CudaStream() override { context_->Return(stream_); }
@@ -67,6 +68,10 @@ class CudaStream final : public Stream {
     });
   }
 
+  absl::Status CopyStrided(const StridedCopy& copy) override {
+    return DrainIfFailed(*context_, stream_, copy.contiguous() ? Copy(copy.to(), copy.from(), copy.bytes()) : kernels_->Launch(copy, stream_));
+  }
+
   absl::StatusOr<std::shared_ptr<Event>> Record() override {
     auto event = TryRecord();
     RETURN_IF_ERROR(DrainIfFailed(*context_, stream_, event.status()));
@@ -84,14 +89,16 @@ class CudaStream final : public Stream {
   }
 
   std::shared_ptr<CudaContext> context_;
+  std::shared_ptr<const CopyKernels> kernels_;
   CUstream stream_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context) {
+absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context,
+                                                       std::shared_ptr<const CopyKernels> kernels) {
   ASSIGN_OR_RETURN(CUstream stream, context->TakeStream());
-  return std::make_unique<CudaStream>(std::move(context), stream);
+  return std::make_unique<CudaStream>(std::move(context), std::move(kernels), stream);
 }
 
 }  // namespace gpumemd::server

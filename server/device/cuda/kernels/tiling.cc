@@ -1,0 +1,291 @@
+#include "server/device/cuda/kernels/tiling.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+#include <utility>
+
+#include "server/device/cuda/kernels/tiled.h"
+
+namespace gpumemd::kernels {
+namespace {
+
+using std::int64_t;
+
+// Both images and their tables. Several blocks fit a multiprocessor, and hide each other's waits.
+constexpr int64_t kSharedBytes = 40 * 1024;
+// How many times longer than the source's the destination's rows should be, in percent.
+constexpr int64_t kDestinationWeight = 100;
+constexpr int64_t kTilesPerBlock = 2;
+constexpr int64_t kChunk = kChunkBytes;
+// A cache line, and also one word from each bank of shared memory.
+constexpr int64_t kLineBytes = 128;
+
+constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
+constexpr int64_t RoundUp(int64_t value, int64_t to) { return DivideUp(value, to) * to; }
+
+// For a pitch modulo a line, the fewest whole chunks to add that spread a warp, which reads one
+// word of each row, as evenly over the banks as any number would.
+constexpr auto kBankPadding = [] {
+  const auto conflicts = [](int64_t pitch) {
+    std::array<int, 32> users{};
+    for (int64_t lane = 0; lane < 32; ++lane) ++users[lane * pitch % kLineBytes / 4];
+    return *std::ranges::max_element(users);
+  };
+  std::array<std::uint8_t, kLineBytes> padding{};
+  for (int64_t pitch = 0; pitch < kLineBytes; ++pitch) {
+    for (int64_t more = kChunk; more < kLineBytes; more += kChunk) {
+      if (conflicts(pitch + more) < conflicts(pitch + padding[pitch])) padding[pitch] = more;
+    }
+  }
+  return padding;
+}();
+
+enum End : std::uint8_t { kTo, kFrom };
+
+struct TileAxis {
+  int64_t extent;
+  std::array<int64_t, 2> global;  // Strides, by End.
+  int64_t size = 1;               // The tile's extent.
+  std::array<int64_t, 2> shared{};
+  std::array<bool, 2> within_row{};
+};
+
+// What an image takes of shared memory.
+struct Footprint {
+  int64_t row_bytes;
+  int64_t rows = 1;
+  int64_t span;
+  bool aligned;
+
+  // The image starts as far into its first chunk as the tile does.
+  int64_t buffer_bytes() const { return RoundUp(span, kChunk) + kChunk; }
+  int64_t table_bytes() const { return RoundUp(rows * static_cast<int64_t>(sizeof(Row)), kChunk); }
+  int64_t bytes() const { return buffer_bytes() + table_bytes(); }
+};
+
+class Tiler {
+ public:
+  Tiler(const server::StridedCopy& copy, int word_bytes, const server::Axes& axes)
+      : word_(word_bytes),
+        address_{std::bit_cast<int64_t>(copy.to()), std::bit_cast<int64_t>(copy.from())} {
+    for (const server::Axis& axis : axes) axes_.push_back({axis.extent, {axis.to, axis.from}});
+    for (TileAxis& axis : axes_) order_[kTo].push_back(&axis);
+    order_[kFrom] = order_[kTo];
+    // Growing along a broadcast axis lengthens none of the source's rows.
+    std::ranges::sort(order_[kFrom], {}, [](const TileAxis* axis) {
+      const int64_t stride = std::abs(axis->global[kFrom]);
+      return std::pair(stride == 0, stride);
+    });
+  }
+  Tiler(const Tiler&) = delete;
+  Tiler& operator=(const Tiler&) = delete;
+
+  Launch Plan() {
+    Grow();
+    const Footprint to = LayOut(kTo);
+    const Footprint from = LayOut(kFrom);
+    TiledArguments arguments{.tiles = 1,
+                             .to = Image(kTo, to, 0),
+                             .from = Image(kFrom, from, to.bytes()),
+                             .shuffle = Shuffle(to)};
+    // Tiles that share cache lines, at either end, run close together in time.
+    Order order = order_[kTo];
+    std::ranges::stable_sort(order, {},
+                             [](const TileAxis* axis) { return axis->size * Nearer(*axis); });
+    for (const TileAxis* axis : order) {
+      const int64_t count = DivideUp(axis->extent, axis->size);
+      if (count == 1) continue;
+      arguments.tiles *= count;
+      arguments.radix.Add({Divisor(count), static_cast<std::uint32_t>(axis->size),
+                           static_cast<std::uint32_t>(axis->extent - axis->size), axis->global[kTo],
+                           axis->global[kFrom]});
+    }
+    return {static_cast<int>(word_),
+            static_cast<std::uint32_t>(DivideUp(arguments.tiles, kTilesPerBlock)),
+            static_cast<std::uint32_t>(to.bytes() + from.bytes()), arguments};
+  }
+
+ private:
+  using Order = absl::InlinedVector<TileAxis*, 8>;
+
+  static int64_t Nearer(const TileAxis& axis) {
+    const int64_t from = std::abs(axis.global[kFrom]);
+    return from == 0 ? axis.global[kTo] : std::min(axis.global[kTo], from);
+  }
+
+  // A somewhat larger size that covers the axis with little overlap, and that keeps tiles on cache
+  // lines if the extent allows.
+  static int64_t NextSize(const TileAxis& axis) {
+    const int64_t wanted = axis.size + DivideUp(axis.size, 8);
+    const int64_t count = std::max<int64_t>(1, axis.extent / wanted);
+    int64_t unit = 1;
+    while (axis.extent % (2 * unit) == 0 && unit <= axis.size &&
+           unit * Nearer(axis) % kLineBytes != 0) {
+      unit *= 2;
+    }
+    return RoundUp(DivideUp(axis.extent, count), unit);
+  }
+
+  // The innermost axis at `end` that the tile does not cover, if any, and the words up to there.
+  std::pair<TileAxis*, int64_t> Frontier(End end) const {
+    int64_t words = 1;
+    for (TileAxis* axis : order_[end]) {
+      words *= axis->size;
+      if (axis->size < axis->extent) return {axis, words};
+    }
+    return {nullptr, words};
+  }
+
+  // Lengthens whichever end's rows are shorter, for as long as the tile fits.
+  void Grow() {
+    std::array<bool, 2> open{true, true};
+    while (open[kTo] || open[kFrom]) {
+      const bool to_is_shorter =
+          Frontier(kTo).second * 100 <= Frontier(kFrom).second * kDestinationWeight;
+      const End end = open[kTo] && (to_is_shorter || !open[kFrom]) ? kTo : kFrom;
+      TileAxis* axis = Frontier(end).first;
+      if (axis == nullptr) return;
+      const int64_t before = std::exchange(axis->size, NextSize(*axis));
+      if (LayOut(kTo).bytes() + LayOut(kFrom).bytes() > kSharedBytes) {
+        axis->size = before;
+        open[end] = false;
+      }
+    }
+  }
+
+  // Whether a row of `bytes` so far should also span an axis of `stride`.
+  static bool Continues(End end, int64_t bytes, int64_t stride) {
+    // Fetching small holes costs nothing, as memory is read in sectors.
+    if (end == kFrom) return stride <= bytes + kChunk;
+    // Rows that are a multiple of half a line would meet in the same banks, unless padded.
+    return stride == bytes && bytes % (kLineBytes / 2) != 0;
+  }
+
+  // Sets the axes' strides in the image of `end`.
+  Footprint LayOut(End end) {
+    Footprint image{.row_bytes = word_};
+    int64_t starts = Corner(end) | Steps(end);  // Has the low bits of all rows' addresses.
+    for (TileAxis* axis : order_[end]) {
+      const int64_t stride = std::abs(axis->global[end]);
+      axis->within_row[end] = axis->size == 1 || stride == 0 ||
+                              (image.rows == 1 && Continues(end, image.row_bytes, stride));
+      if (axis->within_row[end]) {
+        axis->shared[end] = axis->size == 1 ? 0 : axis->global[end];
+        image.row_bytes += (axis->size - 1) * stride;
+      } else {
+        image.rows *= axis->size;
+        starts |= stride;
+      }
+    }
+    image.aligned = (starts | image.row_bytes) % kChunk == 0;
+    // Whole chunks are fetched, so two rows must not share one.
+    const int64_t gap = end == kFrom && !image.aligned ? kChunk - word_ : 0;
+    image.span = image.row_bytes;
+    for (TileAxis* axis : order_[end]) {
+      if (axis->within_row[end]) continue;
+      int64_t pitch = image.span + gap;
+      pitch += (std::abs(axis->global[end]) - pitch) & (kChunk - 1);
+      pitch += kBankPadding[pitch % kLineBytes];
+      axis->shared[end] = axis->global[end] < 0 ? -pitch : pitch;
+      image.span += (axis->size - 1) * pitch;
+    }
+    return image;
+  }
+
+  // The lowest address of the first tile.
+  int64_t Corner(End end) const {
+    int64_t address = address_[end];
+    for (const TileAxis& axis : axes_) {
+      address += (axis.size - 1) * std::min<int64_t>(axis.global[end], 0);
+    }
+    return address;
+  }
+
+  // Has the low bits of the distances between all tiles.
+  int64_t Steps(End end) const {
+    int64_t bits = 0;
+    for (const TileAxis& axis : axes_) {
+      if (axis.size < axis.extent) {
+        bits |= (axis.size * axis.global[end]) | (axis.extent * axis.global[end]);
+      }
+    }
+    return bits;
+  }
+
+  TileImage Image(End end, const Footprint& footprint, int64_t offset) const {
+    const int64_t lead = footprint.aligned ? 0 : kChunk - word_;
+    const int64_t chunks =
+        end == kFrom ? DivideUp(lead + footprint.row_bytes, kChunk) : footprint.row_bytes / kChunk;
+    TileImage image{.address = static_cast<std::uint64_t>(Corner(end)),
+                    .buffer = static_cast<std::uint32_t>(offset),
+                    .table = static_cast<std::uint32_t>(offset + footprint.buffer_bytes()),
+                    .row_bytes = static_cast<std::uint32_t>(footprint.row_bytes),
+                    .rows = static_cast<std::uint32_t>(footprint.rows),
+                    .row_chunks = static_cast<std::uint32_t>(chunks),
+                    .by_row_chunks = Divisor(std::max<int64_t>(chunks, 1)),
+                    .aligned = footprint.aligned};
+    for (const TileAxis* axis : order_[end]) {
+      if (axis->within_row[end]) continue;
+      image.radix.Add({Divisor(axis->size), static_cast<std::uint32_t>(std::abs(axis->shared[end])),
+                       std::abs(axis->global[end])});
+    }
+    return image;
+  }
+
+  // A warp's threads lie along the source's innermost axis, so lines run along another if a long
+  // one exists.
+  const TileAxis* LineAxis() const {
+    const auto merit = [this](const TileAxis* axis) {
+      return axis == order_[kFrom].front() ? std::min<int64_t>(axis->size, 8) - 1 : axis->size;
+    };
+    return *std::ranges::max_element(order_[kTo], {}, merit);
+  }
+
+  TileShuffle Shuffle(const Footprint& to) const {
+    const TileAxis* inner = order_[kTo].front();
+    const bool gathers = word_ <= 4 && to.aligned && inner != order_[kFrom].front() &&
+                         inner->size * word_ % kChunk == 0;
+    const TileAxis* line = gathers ? inner : LineAxis();
+    const int64_t step_words = gathers ? kChunk / word_ : 1;
+    int64_t lines = 1;
+    int64_t origin = 0;
+    for (const TileAxis& axis : axes_) {
+      if (&axis != line) lines *= axis.size;
+      origin -= (axis.size - 1) * std::min<int64_t>(axis.shared[kFrom], 0);
+    }
+    const int64_t steps = line->size / step_words;
+    const int64_t spacing = std::clamp<int64_t>(kThreads / lines, 1, steps);
+    const auto narrow = [](int64_t value) { return static_cast<std::int32_t>(value); };
+    TileShuffle shuffle{.strands = static_cast<std::uint32_t>(lines * spacing),
+                        .line_steps = static_cast<std::uint32_t>(steps),
+                        .spacing = static_cast<std::uint32_t>(spacing),
+                        .to_stride = narrow(spacing * step_words * line->shared[kTo]),
+                        .from_stride = narrow(spacing * step_words * line->shared[kFrom]),
+                        .from_origin = narrow(origin),
+                        .gathers = gathers,
+                        .gather_stride = narrow(line->shared[kFrom])};
+    for (const TileAxis* axis : order_[kFrom]) {
+      const int64_t extent = axis == line ? spacing : axis->size;
+      const int64_t words = axis == line ? step_words : 1;
+      if (extent == 1) continue;
+      shuffle.radix.Add({Divisor(extent), narrow(words * axis->shared[kTo]),
+                         narrow(words * axis->shared[kFrom]), axis == line ? 1U : 0U});
+    }
+    return shuffle;
+  }
+
+  const int64_t word_;
+  const std::array<int64_t, 2> address_;
+  absl::InlinedVector<TileAxis, 8> axes_;
+  std::array<Order, 2> order_;  // Innermost first, by End.
+};
+
+}  // namespace
+
+Launch TiledLaunch(const server::StridedCopy& copy, int word_bytes, const server::Axes& axes) {
+  return Tiler(copy, word_bytes, axes).Plan();
+}
+
+}  // namespace gpumemd::kernels

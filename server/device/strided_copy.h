@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+
+namespace gpumemd::server {
+
+// One loop of a copy, with its strides in bytes.
+struct Axis {
+  std::int64_t extent;
+  std::int64_t to;
+  std::int64_t from;
+};
+
+using Axes = absl::InlinedVector<Axis, 8>;
+
+// A copy between two strided arrays, in its simplest form: the first axis is the run of bytes that
+// are adjacent at both ends, the others follow by rising destination stride, and no two can be
+// fused. The destination overlaps neither itself nor the source.
+class StridedCopy {
+ public:
+  // Picks the axis along which to cut. Its extent must be more than 1.
+  using Knife = absl::FunctionRef<std::size_t(const Axes&)>;
+  using Visitor = absl::FunctionRef<absl::Status(const StridedCopy&)>;
+
+  // `axes` come in any order, with positive extents and any strides.
+  StridedCopy(std::byte* to, const std::byte* from, std::int64_t element_bytes, Axes axes);
+
+  std::byte* to() const { return to_; }
+  const std::byte* from() const { return from_; }
+  const Axes& axes() const { return axes_; }
+  std::int64_t run_bytes() const { return axes_.front().extent; }
+  std::int64_t bytes() const { return bytes_; }
+  bool contiguous() const { return axes_.size() == 1; }
+
+  // Cuts the copy into parts of at most `max_bytes`, and visits them until one fails. Cuts fall on
+  // powers of two, and so keep what alignment there is.
+  absl::Status Split(std::int64_t max_bytes, Knife knife, Visitor visit) const;
+
+  // Knives that keep the runs of one end whole.
+  static std::size_t OutermostInDestination(const Axes& axes) { return axes.size() - 1; }
+  static std::size_t OutermostInSource(const Axes& axes);
+
+ private:
+  std::byte* to_;
+  const std::byte* from_;
+  std::int64_t bytes_;
+  Axes axes_;
+};
+
+}  // namespace gpumemd::server
