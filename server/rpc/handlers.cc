@@ -22,12 +22,13 @@ absl::Status Reply(const absl::StatusOr<BufferInfo>& buffer, Response& response)
   return buffer.status();
 }
 
-// The handle, stream or event that an operation made; null if none.
+// The handle, stream, event or plan that an operation made; null if none.
 const std::string* ProductOf(const v1::Result& result) {
   if (result.has_allocate()) return &result.allocate().buffer().handle();
   if (result.has_retain()) return &result.retain().buffer().handle();
   if (result.has_create_stream()) return &result.create_stream().stream();
   if (result.has_record_event()) return &result.record_event().event();
+  if (result.has_create_copy_plan()) return &result.create_copy_plan().plan();
   return nullptr;
 }
 
@@ -42,15 +43,26 @@ absl::StatusOr<std::string_view> Handlers::Resolve(const std::string& id) const 
   if (const std::string* product = earlier ? ProductOf(batch_->results(index)) : nullptr) {
     return *product;
   }
-  return Error(Reason::kInvalidArgument,
-               "{} does not refer to an earlier operation that made a handle, stream or event",
-               Quote(id));
+  return Error(
+      Reason::kInvalidArgument,
+      "{} does not refer to an earlier operation that made a handle, stream, event or plan",
+      Quote(id));
 }
 
 template <typename Request>
 absl::StatusOr<Extent> Handlers::ExtentOf(const Request& request) const {
   ASSIGN_OR_RETURN(const std::string_view handle, Resolve(request.handle()));
   return Extent{handle, request.offset_bytes(), SizeOf(request)};
+}
+
+absl::StatusOr<std::vector<ShardHandle>> Handlers::ShardsOf(
+    const google::protobuf::RepeatedPtrField<v1::Shard>& shards) const {
+  std::vector<ShardHandle> handles;
+  for (const v1::Shard& shard : shards) {
+    ASSIGN_OR_RETURN(const auto handle, Resolve(shard.handle()));
+    handles.push_back({handle, shard.offset_bytes()});
+  }
+  return handles;
 }
 
 absl::Status Handlers::Handle(const v1::AllocateRequest& request, v1::AllocateResponse& response) {
@@ -151,6 +163,31 @@ absl::Status Handlers::Handle(const v1::QueryEventRequest& request,
 absl::Status Handlers::Handle(const v1::DropEventRequest& request, v1::DropEventResponse&) {
   ASSIGN_OR_RETURN(const auto event, Resolve(request.event()));
   return caller_.DropEvent(event);
+}
+
+absl::Status Handlers::Handle(const v1::CreateCopyPlanRequest& request,
+                              v1::CreateCopyPlanResponse& response) {
+  ASSIGN_OR_RETURN(CreatedPlan plan, CreateCopyPlan(caller_, wire::FromProto(request)));
+  response = wire::ToProto(plan.info);
+  response.set_plan(std::move(plan.id));
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::RunCopyPlanRequest& request, v1::RunCopyPlanResponse&) {
+  PlanRun run{.wait = request.wait()};
+  ASSIGN_OR_RETURN(run.plan, Resolve(request.plan()));
+  ASSIGN_OR_RETURN(run.destination, ShardsOf(request.destination()));
+  ASSIGN_OR_RETURN(run.source, ShardsOf(request.source()));
+  for (const std::string& stream : request.streams()) {
+    ASSIGN_OR_RETURN(run.streams.emplace_back(), Resolve(stream));
+  }
+  return RunCopyPlan(caller_, run);
+}
+
+absl::Status Handlers::Handle(const v1::DestroyCopyPlanRequest& request,
+                              v1::DestroyCopyPlanResponse&) {
+  ASSIGN_OR_RETURN(const auto plan, Resolve(request.plan()));
+  return caller_.DestroyCopyPlan(plan);
 }
 
 absl::Status Handlers::Handle(const v1::DropClaimRequest& request, v1::DropClaimResponse&) {

@@ -8,24 +8,28 @@
 
 #include "gpumemd/v1/batch.pb.h"
 #include "server/transfer/caller.h"
+#include "server/transfer/plan/calls.h"
 
 namespace gpumemd::server {
 
 // Name and field of each operation that is a unary call.
-#define GPUMEMD_UNARY_OPERATIONS(F) \
-  F(Allocate, allocate)             \
-  F(Retain, retain)                 \
-  F(Release, release)               \
-  F(Describe, describe)             \
-  F(Memset, memset)                 \
-  F(Copy, copy)                     \
-  F(Synchronize, synchronize)       \
-  F(CreateStream, create_stream)    \
-  F(DestroyStream, destroy_stream)  \
-  F(RecordEvent, record_event)      \
-  F(WaitEvent, wait_event)          \
-  F(QueryEvent, query_event)        \
-  F(DropEvent, drop_event)          \
+#define GPUMEMD_UNARY_OPERATIONS(F)     \
+  F(Allocate, allocate)                 \
+  F(Retain, retain)                     \
+  F(Release, release)                   \
+  F(Describe, describe)                 \
+  F(Memset, memset)                     \
+  F(Copy, copy)                         \
+  F(Synchronize, synchronize)           \
+  F(CreateStream, create_stream)        \
+  F(DestroyStream, destroy_stream)      \
+  F(RecordEvent, record_event)          \
+  F(WaitEvent, wait_event)              \
+  F(QueryEvent, query_event)            \
+  F(DropEvent, drop_event)              \
+  F(CreateCopyPlan, create_copy_plan)   \
+  F(RunCopyPlan, run_copy_plan)         \
+  F(DestroyCopyPlan, destroy_copy_plan) \
   F(DropClaim, drop_claim)
 
 // Runs one call's operations. Not thread-safe.
@@ -53,6 +57,8 @@ class Handlers {
   absl::StatusOr<std::string_view> Resolve(const std::string& id) const;
   template <typename Request>
   absl::StatusOr<Extent> ExtentOf(const Request& request) const;
+  absl::StatusOr<std::vector<ShardHandle>> ShardsOf(
+      const google::protobuf::RepeatedPtrField<v1::Shard>& shards) const;
 
   Caller& caller_;
   const v1::BatchResponse* batch_ = nullptr;

@@ -69,7 +69,9 @@ class CudaStream final : public Stream {
   }
 
   absl::Status CopyStrided(const StridedCopy& copy) override {
-    return DrainIfFailed(*context_, stream_, copy.contiguous() ? Copy(copy.to(), copy.from(), copy.bytes()) : kernels_->Launch(copy, stream_));
+    return DrainIfFailed(*context_, stream_,
+                         copy.contiguous() ? Copy(copy.to(), copy.from(), copy.bytes())
+                                           : kernels_->Launch(copy, stream_));
   }
 
   absl::StatusOr<std::shared_ptr<Event>> Record() override {

@@ -118,14 +118,19 @@ class Tiler {
   // A somewhat larger size that covers the axis with little overlap, and that keeps tiles on cache
   // lines if the extent allows.
   static int64_t NextSize(const TileAxis& axis) {
-    const int64_t wanted = axis.size + DivideUp(axis.size, 8);
-    const int64_t count = std::max<int64_t>(1, axis.extent / wanted);
     int64_t unit = 1;
     while (axis.extent % (2 * unit) == 0 && unit <= axis.size &&
            unit * Nearer(axis) % kLineBytes != 0) {
       unit *= 2;
     }
-    return RoundUp(DivideUp(axis.extent, count), unit);
+    const int64_t wanted = axis.size + DivideUp(axis.size, 8);
+    for (int64_t count = axis.extent / wanted; count > 1; --count) {
+      const int64_t even = DivideUp(axis.extent, count);
+      for (const int64_t size : {RoundUp(even, unit), even}) {
+        if (RoundUp(axis.extent, size) - axis.extent <= axis.extent / 10) return size;
+      }
+    }
+    return axis.extent;
   }
 
   // The innermost axis at `end` that the tile does not cover, if any, and the words up to there.
