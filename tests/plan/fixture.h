@@ -1,0 +1,71 @@
+// An engine with one lease: on GPUs, real or fake, if $GPUMEMD_TEST_BACKEND is "cuda".
+
+#pragma once
+
+#include "server/transfer/plan/calls.h"
+#include "tests/plan/reference.h"
+#include "tests/support/testing.h"
+
+namespace gpumemd::server {
+
+class PlanFixture : public testing::Test {
+ protected:
+  static bool OnGpus() {
+    const char* backend = std::getenv("GPUMEMD_TEST_BACKEND");
+    return backend != nullptr && std::string_view(backend) == "cuda";
+  }
+  static bool OnFakeGpus() { return std::getenv("FAKE_CUDA") != nullptr; }
+
+  std::string Allocate(std::uint64_t size, std::string_view device, bool pinned = false) {
+    return Must(caller_.Allocate(size, device, {.pinned = pinned})).handle;
+  }
+
+  void Write(const std::string& handle, Bytes data) {
+    Upload upload = Must(caller_.BeginUpload({handle, 0, data.size()}, {}));
+    ASSERT_OK(upload.Write({&data, 1}, Uninterrupted));
+    ASSERT_OK(upload.Finish());
+  }
+
+  ByteVector Read(const Extent& extent, std::string_view stream = {}) {
+    Download download = Must(caller_.BeginDownload(extent, stream));
+    ByteVector bytes;
+    while (!download.done()) {
+      const Download::Piece piece = Must(download.Next(Uninterrupted));
+      bytes.insert(bytes.end(), piece.bytes.begin(), piece.bytes.end());
+    }
+    return bytes;
+  }
+
+  // Makes a plan, queues it once and destroys it.
+  absl::Status Copy(const CopySpec& spec, PlanRun run) {
+    ASSIGN_OR_RETURN(const CreatedPlan plan, CreateCopyPlan(caller_, spec));
+    run.plan = plan.id;
+    absl::Status status = RunCopyPlan(caller_, run);
+    status.Update(caller_.DestroyCopyPlan(plan.id));
+    return status;
+  }
+
+  std::vector<std::string> DeviceIds() const {
+    std::vector<std::string> ids;
+    for (const DeviceInfo& device : Must(engine_->pools().ListDevices())) ids.push_back(device.id);
+    return ids;
+  }
+
+  void TearDown() override {
+    EXPECT_OK(caller_.Synchronize({}));
+    engine_->leases().End(lease_, "the test ended");
+    EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
+  }
+
+  std::unique_ptr<Engine> engine_ = Must(Engine::Create(
+      Must(OpenBackend({.choice = OnGpus() ? BackendChoice::kCuda : BackendChoice::kCpu,
+                        .cpu_devices = 2,
+                        .host_bytes = 10 * kGiB})),
+      {.memory = {.pinned_bytes = kGiB}}));
+  std::shared_ptr<Lease> lease_ = Must(engine_->leases().Open({.tenant = "default"}));
+  Caller caller_{*engine_, *lease_, Uninterrupted};
+  const std::vector<std::string> devices_ = DeviceIds();
+  const std::string first_ = devices_.front();
+};
+
+}  // namespace gpumemd::server
