@@ -1,12 +1,18 @@
+find_package(OpenSSL REQUIRED)
+
 add_library(gpumemd_client STATIC
-  batch.cc buffer.cc bundle.cc client.cc connection.cc grpc_transfer.cc private_socket.cc
-  reference.cc requests.cc sequence_numbers.cc stream.cc stripes.cc transport.cc
-  typed_buffer.cc
-  local/descriptor_client.cc local/mapper.cc local/staging.cc local/transfer.cc)
+  batch.cc buffer.cc bundle.cc bundle_mapping.cc client.cc connection.cc copy_plan.cc credentials.cc
+  grpc_transfer.cc load.cc manifest.cc private_socket.cc reference.cc requests.cc
+  sequence_numbers.cc small_file.cc stream.cc stripes.cc tls.cc transport.cc typed_buffer.cc
+  waits.cc
+  local/descriptor_client.cc local/export.cc local/mapper.cc local/reservation.cc local/staging.cc
+  local/transfer.cc
+  tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)
 add_library(gpumemd::client ALIAS gpumemd_client)
 target_include_directories(gpumemd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-target_link_libraries(gpumemd_client PUBLIC gpumemd_common PRIVATE gpumemd_wire)
+target_link_libraries(gpumemd_client PUBLIC gpumemd_common
+  PRIVATE gpumemd_format gpumemd_wire OpenSSL::SSL)
 if(GPUMEMD_HAS_CUDA)
   target_sources(gpumemd_client PRIVATE local/gpu.cc)
   target_link_libraries(gpumemd_client PRIVATE gpumemd_cuda)

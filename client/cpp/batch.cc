@@ -26,8 +26,8 @@ struct Batch::Plan {
   std::set<std::shared_ptr<internal::Reference>> kept;
   // By the index of the operation.
   absl::flat_hash_map<std::size_t, MutableBytes> downloads;
-  // By the index of the release: what it releases.
-  std::vector<std::pair<std::size_t, std::variant<Buffer, std::size_t>>> releases;
+  // By the index of the release: what it releases, which is kept or was planned.
+  std::vector<std::pair<std::size_t, std::variant<internal::Reference*, std::size_t>>> releases;
 };
 
 struct BatchResult::Contents {
@@ -48,7 +48,7 @@ struct BatchResult::Contents {
   std::shared_ptr<internal::Connection> connection;
   absl::Status status;
   std::size_t completed = 0;
-  std::map<std::size_t, std::variant<Buffer, Event>> made;
+  std::map<std::size_t, std::variant<Buffer, Event, CopyPlan>> made;
 };
 
 Batch::Batch() : plan_(std::make_unique<Plan>()) {}
@@ -70,6 +70,15 @@ std::string Batch::Name(Operand<T> operand) {
   return reference->id();
 }
 
+template <typename T>
+void Batch::NoteRelease(Operand<T> operand) {
+  if (operand.object_ == nullptr) {
+    plan_->releases.emplace_back(plan_->last(), operand.index_);
+  } else {
+    plan_->releases.emplace_back(plan_->last(), Access::ReferenceOf(*operand.object_).get());
+  }
+}
+
 void Batch::Keep(const Stream* stream) {
   if (stream != nullptr) plan_->kept.insert(Access::ReferenceOf(*stream));
 }
@@ -86,11 +95,7 @@ Planned<Buffer> Batch::View(Operand<Buffer> buffer, const ViewOptions& options) 
 
 void Batch::Release(Operand<Buffer> buffer) {
   *plan_->Add().mutable_release() = internal::ReleaseRequest(Name(buffer));
-  if (buffer.object_ == nullptr) {
-    plan_->releases.emplace_back(plan_->last(), buffer.index_);
-  } else {
-    plan_->releases.emplace_back(plan_->last(), *buffer.object_);
-  }
+  NoteRelease(buffer);
 }
 
 void Batch::Upload(Operand<Buffer> buffer, Bytes data, const TransferOptions& options) {
@@ -115,6 +120,29 @@ void Batch::Memset(Operand<Buffer> buffer, std::uint32_t value, const MemsetOpti
 void Batch::Copy(Operand<Buffer> destination, Operand<Buffer> source, const CopyOptions& options) {
   Keep(options.stream);
   *plan_->Add().mutable_copy() = internal::CopyRequest(Name(destination), Name(source), options);
+}
+
+Planned<CopyPlan> Batch::CreateCopyPlan(const CopySpec& spec) {
+  *plan_->Add().mutable_create_copy_plan() = wire::ToProto(spec);
+  return {plan_->last()};
+}
+
+void Batch::RunCopyPlan(Operand<CopyPlan> plan, const std::vector<ShardOperand>& destination,
+                        const std::vector<ShardOperand>& source, const RunOptions& options) {
+  for (const Stream& stream : options.streams) Keep(&stream);
+  v1::RunCopyPlanRequest& request = *plan_->Add().mutable_run_copy_plan();
+  request = internal::RunCopyPlanRequest(Name(plan), options);
+  for (const ShardOperand& shard : destination) {
+    *request.add_destination() = internal::ShardMessage(Name(shard.buffer), shard.offset);
+  }
+  for (const ShardOperand& shard : source) {
+    *request.add_source() = internal::ShardMessage(Name(shard.buffer), shard.offset);
+  }
+}
+
+void Batch::Release(Operand<CopyPlan> plan) {
+  plan_->Add().mutable_destroy_copy_plan()->set_plan(Name(plan));
+  NoteRelease(plan);
 }
 
 Planned<Event> Batch::RecordEvent(const Stream* stream) {
@@ -145,6 +173,10 @@ absl::StatusOr<Event> BatchResult::Get(Planned<Event> event) const {
   return contents_->Get<Event>(event.index);
 }
 
+absl::StatusOr<CopyPlan> BatchResult::Get(Planned<CopyPlan> plan) const {
+  return contents_->Get<CopyPlan>(plan.index);
+}
+
 namespace {
 
 BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, const Batch& batch,
@@ -167,20 +199,23 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   std::vector<bool> released(result->completed);
   for (const auto& [index, what] : plan.releases) {
     if (index >= result->completed) continue;
-    if (const Buffer* buffer = std::get_if<Buffer>(&what)) {
-      Access::ReferenceOf(*buffer)->Disown();
+    if (const auto* reference = std::get_if<internal::Reference*>(&what)) {
+      (*reference)->Disown();
     } else {
       released.at(std::get<std::size_t>(what)) = true;
     }
   }
   for (std::size_t index = 0; index < result->completed; ++index) {
     const v1::Result& entry = response.results(static_cast<int>(index));
-    if ((entry.has_allocate() || entry.has_retain()) && !released[index]) {
+    if (released[index]) continue;
+    if (entry.has_allocate() || entry.has_retain()) {
       const v1::Buffer& made =
           entry.has_allocate() ? entry.allocate().buffer() : entry.retain().buffer();
       result->made.emplace(index, AdoptBuffer(connection, made));
     } else if (entry.has_record_event()) {
       result->made.emplace(index, AdoptEvent(connection, entry.record_event().event()));
+    } else if (entry.has_create_copy_plan()) {
+      result->made.emplace(index, AdoptPlan(connection, entry.create_copy_plan()));
     } else if (const auto out = plan.downloads.find(index); out != plan.downloads.end()) {
       entry.download().data().copy(reinterpret_cast<char*>(out->second.data()), out->second.size());
     }

@@ -24,16 +24,18 @@ absl::Status Completed(const absl::Status& status, std::uint64_t size, const Pro
 }  // namespace
 
 const std::string& Buffer::handle() const { return reference_->id(); }
-std::string Buffer::device() const { return reference_->info().device; }
-std::uint64_t Buffer::size() const { return reference_->info().size_bytes; }
-bool Buffer::pinned() const { return reference_->info().pinned; }
+std::string Buffer::device() const { return reference_->device(); }
+std::uint64_t Buffer::size() const { return reference_->size(); }
+bool Buffer::pinned() const { return reference_->pinned(); }
 
 absl::StatusOr<BufferInfo> Buffer::Describe() const {
   v1::DescribeRequest request;
   request.set_handle(handle());
   ASSIGN_OR_RETURN(const auto response,
                    reference_->connection()->Call<v1::DescribeResponse>(request));
-  return wire::FromProto(response.buffer());
+  BufferInfo info = wire::FromProto(response.buffer());
+  reference_->Update(info);
+  return info;
 }
 
 absl::Status Buffer::Upload(Bytes data, const TransferOptions& options) const {
@@ -92,7 +94,8 @@ absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
   const auto client = Access::Make<Client>(reference_->connection());
   ASSIGN_OR_RETURN(const auto devices, client.ListDevices());
   ASSIGN_OR_RETURN(const std::size_t index, FindDevice(devices, device));
-  if (devices[index].id == this->device()) return View();
+  ASSIGN_OR_RETURN(const BufferInfo info, Describe());  // It may have been moved.
+  if (devices[index].id == info.device) return View();
   ASSIGN_OR_RETURN(Buffer copy, client.Allocate(size(), {.device = devices[index].id}));
   RETURN_IF_ERROR(copy.CopyFrom(*this));
   return copy;

@@ -3,9 +3,9 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "absl/container/flat_hash_map.h"
+#include "client/cpp/manifest.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/transport.h"
-#include "common/size.h"
 #include "common/wire/messages.h"
 
 namespace gpumemd {
@@ -24,41 +24,8 @@ struct Bundle::Contents {
   Tensors tensors;
 };
 
-namespace {
-
-// A manifest's messages are sent once they have grown to this.
-constexpr std::size_t kMessageBytes = 256 * kKiB;
-
-std::vector<v1::PublishRequest> Manifest(std::string_view name, const Tensors& tensors,
-                                         const PublishOptions& options) {
-  std::vector<v1::PublishRequest> messages(1);
-  v1::PublishHeader& header = *messages.front().mutable_header();
-  header.set_name(std::string(name));
-  header.set_tensor_count(tensors.size());
-  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
-  if (options.expected_version) header.set_expected_version(*options.expected_version);
-  header.set_copy(options.copy);
-
-  std::size_t bytes = 0;
-  for (const auto& [tensor_name, tensor] : tensors) {
-    if (bytes >= kMessageBytes) {
-      messages.emplace_back();
-      bytes = 0;
-    }
-    v1::Tensor& entry = *messages.back().add_tensors();
-    entry.set_name(tensor_name);
-    entry.set_handle(tensor.buffer.handle());
-    *entry.mutable_layout() = wire::ToProto(tensor.layout);
-    bytes += entry.ByteSizeLong();
-  }
-  return messages;
-}
-
-}  // namespace
-
-Tensor Tensor::Bytes(const Buffer& buffer) {
-  // Cannot fail: no memory comes near the size at which a layout overflows.
-  return {buffer, *TensorLayout::Make(Dtype::kU8, {static_cast<std::int64_t>(buffer.size())})};
+const std::shared_ptr<internal::Connection>& internal::ConnectionOf(const Bundle& bundle) {
+  return Access::ContentsOf(bundle).connection;
 }
 
 const BundleInfo& Bundle::info() const { return contents_->info; }
@@ -73,27 +40,12 @@ absl::StatusOr<Tensor> Bundle::Find(std::string_view name) const {
 
 absl::StatusOr<BundleInfo> Client::Publish(std::string_view name, const Tensors& tensors,
                                            const PublishOptions& options) const {
-  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  ASSIGN_OR_RETURN(auto manifest, internal::Manifest::Start(name, options));
   for (const auto& [tensor_name, tensor] : tensors) {
-    RETURN_IF_ERROR(ExpectUtf8("a tensor's name", tensor_name));
-  }
-  for (const auto& [key, value] : options.metadata) {
-    RETURN_IF_ERROR(ExpectUtf8("a metadata key", key));
-    RETURN_IF_ERROR(ExpectUtf8("a metadata value", value));
+    RETURN_IF_ERROR(manifest.Add(tensor_name, tensor.buffer, tensor.layout));
   }
   RETURN_IF_ERROR(connection_->mapper().FinishKernels());
-  const std::vector<v1::PublishRequest> messages = Manifest(name, tensors, options);
-  v1::PublishResponse response;
-  RETURN_IF_ERROR(connection_->CallStreaming([&](Attempt& attempt) {
-    const auto writer =
-        attempt.Writer<v1::PublishRequest>("/gpumemd.v1.DaemonService/Publish", response);
-    for (const v1::PublishRequest& message : messages) {
-      if (!writer->Write(message)) break;
-    }
-    writer->WritesDone();
-    return writer->Finish();
-  }));
-  return wire::FromProto(response.bundle());
+  return manifest.Publish(*connection_);
 }
 
 absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
@@ -123,6 +75,26 @@ absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
                               Tensor{buffers.at(tensor.handle()), *std::move(layout)});
   }
   return Access::Make<Bundle>(contents);
+}
+
+absl::StatusOr<BundleInfo> Client::Move(std::string_view name, std::string_view device,
+                                        std::optional<std::uint64_t> expected_version) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  RETURN_IF_ERROR(ExpectUtf8("the device", device));
+  v1::MoveRequest request;
+  request.set_name(std::string(name));
+  request.set_device(std::string(device));
+  if (expected_version) request.set_expected_version(*expected_version);
+  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::MoveResponse>(request));
+  return wire::FromProto(response.bundle());
+}
+
+absl::StatusOr<BundleDescription> Client::DescribeBundle(std::string_view name) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  v1::DescribeBundleRequest request;
+  request.set_name(std::string(name));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::DescribeBundleResponse>(request));
+  return wire::FromProto(response);
 }
 
 absl::StatusOr<std::vector<BundleInfo>> Client::List(std::string_view prefix) const {

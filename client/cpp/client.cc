@@ -42,6 +42,23 @@ absl::StatusOr<Usage> Client::GetUsage() const {
   return wire::FromProto(response);
 }
 
+absl::StatusOr<std::vector<LeaseInfo>> Client::ListLeases() const {
+  std::vector<LeaseInfo> leases;
+  v1::ListLeasesRequest request;
+  do {
+    ASSIGN_OR_RETURN(const auto page, connection_->Call<v1::ListLeasesResponse>(request));
+    for (const v1::LeaseInfo& lease : page.leases()) leases.push_back(wire::FromProto(lease));
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return leases;
+}
+
+absl::Status Client::EndLease(std::uint64_t id) const {
+  v1::EndLeaseRequest request;
+  request.set_id(id);
+  return connection_->Call<v1::EndLeaseResponse>(request).status();
+}
+
 absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOptions& options) const {
   RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::AllocateResponse>(

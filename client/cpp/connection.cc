@@ -33,13 +33,14 @@ std::string PathFor(const google::protobuf::Message& request) {
 }  // namespace
 
 absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options) {
-  ASSIGN_OR_RETURN(const auto transport, Transport::Create(address, options));
+  ASSIGN_OR_RETURN(const auto transport, Transport::Create(address, options, /*with_token=*/false));
   // On the wire these two equal grpc.health.v1's messages, which gRPC for C++ does not ship.
   const google::protobuf::Empty whole_server;
   google::protobuf::Int32Value status;
-  RETURN_IF_ERROR(transport->Run({.timeout = options.timeout}, [&](Attempt& attempt) {
-    return attempt.Unary("/grpc.health.v1.Health/Check", whole_server, status);
-  }));
+  RETURN_IF_ERROR(
+      transport->Run({.timeout = options.timeout, .first = true}, [&](Attempt& attempt) {
+        return attempt.Unary("/grpc.health.v1.Health/Check", whole_server, status);
+      }));
   constexpr int kServing = 1;
   return status.value() == kServing;
 }
@@ -52,7 +53,7 @@ struct Connection::Attachment {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              const ClientOptions& options) {
-  ASSIGN_OR_RETURN(auto transport, Transport::Create(address, options));
+  ASSIGN_OR_RETURN(auto transport, Transport::Create(address, options, /*with_token=*/true));
   const auto destroy = [](Connection* connection) {
     // A forked child has none of the threads, and shares the parent's sockets.
     if (connection->process_ == ::getpid()) delete connection;
@@ -77,7 +78,7 @@ const Address& Connection::address() const { return transport_->address(); }
 
 absl::Status Connection::OpenLease() {
   const auto call = [this](const google::protobuf::Message& request, auto& response) {
-    return transport_->Run({.timeout = options_.timeout}, [&](Attempt& attempt) {
+    return transport_->Run({.timeout = options_.timeout, .first = true}, [&](Attempt& attempt) {
       return attempt.Unary(PathFor(request), request, response);
     });
   };
@@ -108,6 +109,7 @@ absl::Status Connection::OpenLease() {
 absl::Status Connection::Attach() {
   ASSIGN_OR_RETURN(const auto channel, transport_->Channel(0));
   std::unique_ptr<Attachment> attachment(new Attachment{{channel}});
+  transport_->Authorize(attachment->attempt);
   Identify(attachment->attempt, nullptr);
   attachment->reader = attachment->attempt.Reader<v1::KeepLeaseResponse>(
       "/gpumemd.v1.DaemonService/KeepLease", v1::KeepLeaseRequest());
@@ -145,20 +147,23 @@ void Connection::Identify(Attempt& attempt, const SequenceNumbers::Ticket* ticke
 }
 
 absl::Status Connection::Call(const google::protobuf::Message& request,
-                              google::protobuf::Message& response) {
+                              google::protobuf::Message& response, const Patience& patience) {
   return CallStreaming(
-      [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); });
+      [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); },
+      patience);
 }
 
-absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body) {
+absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body,
+                                       const Patience& patience) {
   RETURN_IF_ERROR(CheckUsable());
   const SequenceNumbers::Ticket ticket(sequence_);
-  RETURN_IF_ERROR(
-      transport_->Run({.timeout = options_.timeout, .retry = true}, [&](Attempt& attempt) {
-        Identify(attempt, &ticket);
-        return body(attempt);
-      }));
-  if (unanswered_) SendDrops({});
+  Transport::Route route{.retry = true, .stop = patience.stop};
+  if (patience.extra) route.timeout = std::min(options_.timeout, kForever) + *patience.extra;
+  RETURN_IF_ERROR(transport_->Run(route, [&](Attempt& attempt) {
+    Identify(attempt, &ticket);
+    return body(attempt);
+  }));
+  if (unanswered_ || HasUnsentDrops()) SendDrops({});
   return absl::OkStatus();
 }
 
@@ -214,9 +219,11 @@ void Connection::SendDrops(std::vector<v1::Operation> drops) {
     v1::BatchRequest request;
     request.mutable_operations()->Add(first, drops.end());
     v1::BatchResponse response;
-    const Reason reason = ReasonOf(CallBriefly(request, response));
+    const absl::Status status = CallBriefly(request, response);
+    const Reason reason = ReasonOf(status);
     unanswered_ = reason == Reason::kUnreachable || reason == Reason::kTimeout;
-    if (unanswered_) break;
+    // Unless the lease has gone, whatever refused them may pass: a limit, or a stale token.
+    if (!status.ok() && reason != Reason::kLeaseEnded && reason != Reason::kOtherDaemon) break;
     drops.erase(first, drops.end());
   } while (!drops.empty());
   KeepDrops(drops);
@@ -225,6 +232,11 @@ void Connection::SendDrops(std::vector<v1::Operation> drops) {
 void Connection::KeepDrops(const std::vector<v1::Operation>& drops) {
   const std::lock_guard lock(mutex_);
   unsent_drops_.insert(unsent_drops_.end(), drops.begin(), drops.end());
+}
+
+bool Connection::HasUnsentDrops() {
+  const std::lock_guard lock(mutex_);
+  return !unsent_drops_.empty();
 }
 
 absl::Status Connection::Close() {

@@ -31,6 +31,14 @@ inline constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(
 
 absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options);
 
+// For a call that is expected to take long.
+struct Patience {
+  // Added to the client's timeout. None means no deadline.
+  std::optional<std::chrono::milliseconds> extra = std::chrono::milliseconds::zero();
+  // Cancels the call.
+  std::stop_token stop = {};
+};
+
 // A lease, kept alive, and the calls made under it. Thread-safe.
 class Connection {
  public:
@@ -55,9 +63,11 @@ class Connection {
     RETURN_IF_ERROR(Call(request, response));
     return response;
   }
-  absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response);
+  absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
+                    const Patience& patience = {});
   // The same for a streaming call, which `body` makes from start to end each time.
-  absl::Status CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body);
+  absl::Status CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body,
+                             const Patience& patience = {});
   // A call for bulk data, without a deadline, on one of the options' connections. It may take
   // effect again when it is retried, but never after a later call.
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
@@ -83,6 +93,7 @@ class Connection {
   // Sends these and the unsent ones; even with none, that renews the lease.
   void SendDrops(std::vector<v1::Operation> drops);
   void KeepDrops(const std::vector<v1::Operation>& drops);
+  bool HasUnsentDrops();
   // One try, with a short deadline and no sequence number.
   absl::Status CallBriefly(const google::protobuf::Message& request,
                            google::protobuf::Message& response);

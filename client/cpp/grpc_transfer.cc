@@ -36,21 +36,29 @@ void TeachMallocToKeepBuffers() {
 }
 
 absl::Status MoveStripes(Connection& connection, std::uint64_t size, const Progress& progress,
-                         absl::FunctionRef<grpc::Status(Attempt&, const Stripe&)> move) {
+                         const std::stop_token& stop,
+                         absl::FunctionRef<absl::Status(const Stripe&)> move) {
   const ClientOptions& options = connection.options();
   const std::uint64_t share = RoundUp((size / options.connections) + 1, kShortestStripe);
-  const StripePlan plan{size, std::min(share, kLongestStripe), options.connections, options.timeout,
-                        [&connection] { connection.SeverTransfers(); }};
-  absl::Status status = RunStripes(plan, progress, [&](const Stripe& stripe) {
-    return connection.Transfer(stripe.worker, [&](Attempt& attempt) {
-      const std::stop_callback cancel(stripe.stop, [&attempt] { attempt.context.TryCancel(); });
-      return move(attempt, stripe);
-    });
-  });
-  if (ReasonOf(status) != Reason::kCancelled) return status;
+  const StripePlan plan{size,
+                        std::min(share, kLongestStripe),
+                        options.connections,
+                        options.timeout,
+                        [&connection] { connection.SeverTransfers(); },
+                        stop};
+  absl::Status status = RunStripes(plan, progress, move);
+  if (ReasonOf(status) != Reason::kCancelled || stop.stop_requested()) return status;
   // The daemon cannot say why it cancels a stream, but the next call tells.
   RETURN_IF_ERROR(connection.Call<v1::BatchResponse>(v1::BatchRequest()));
   return status;
+}
+
+absl::Status CallFor(Connection& connection, const Stripe& stripe,
+                     absl::FunctionRef<grpc::Status(Attempt&)> body) {
+  return connection.Transfer(stripe.worker, [&](Attempt& attempt) {
+    const std::stop_callback cancel(stripe.stop, [&attempt] { attempt.context.TryCancel(); });
+    return body(attempt);
+  });
 }
 
 grpc::Status SendStripe(Attempt& attempt, const Stripe& stripe, const v1::UploadRequest& header,
@@ -109,23 +117,40 @@ absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, B
     returned->get_future().wait();
   };
 
-  return MoveStripes(
-      connection, data.size(), options.progress, [&](Attempt& attempt, const Stripe& stripe) {
-        const v1::UploadRequest header =
-            UploadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
-        return SendStripe(attempt, stripe, header, data.subspan(stripe.offset, stripe.size), loan);
-      });
+  return MoveStripes(connection, data.size(), options.progress, {}, [&](const Stripe& stripe) {
+    const v1::UploadRequest header =
+        UploadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
+    return CallFor(connection, stripe, [&](Attempt& attempt) {
+      return SendStripe(attempt, stripe, header, data.subspan(stripe.offset, stripe.size), loan);
+    });
+  });
 }
 
 absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle, MutableBytes out,
                               const TransferOptions& options) {
   TeachMallocToKeepBuffers();
-  return MoveStripes(
-      connection, out.size(), options.progress, [&](Attempt& attempt, const Stripe& stripe) {
-        const v1::DownloadRequest request =
-            DownloadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
-        return ReceiveStripe(attempt, stripe, request, out.subspan(stripe.offset, stripe.size));
-      });
+  return MoveStripes(connection, out.size(), options.progress, {}, [&](const Stripe& stripe) {
+    const v1::DownloadRequest request =
+        DownloadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
+    return CallFor(connection, stripe, [&](Attempt& attempt) {
+      return ReceiveStripe(attempt, stripe, request, out.subspan(stripe.offset, stripe.size));
+    });
+  });
+}
+
+absl::Status FillOverGrpc(Connection& connection, const Buffer& buffer, const Source& source) {
+  return MoveStripes(connection, buffer.size(), source.progress, source.stop,
+                     [&](const Stripe& stripe) {
+                       // Shared with gRPC, which may still read it after a failed call.
+                       const std::shared_ptr<std::byte[]> memory(new std::byte[stripe.size]);
+                       const MutableBytes data(memory.get(), stripe.size);
+                       RETURN_IF_ERROR(source.read(stripe.offset, data));
+                       const v1::UploadRequest header =
+                           UploadRequest(buffer.handle(), stripe.offset, stripe.size, nullptr);
+                       return CallFor(connection, stripe, [&](Attempt& attempt) {
+                         return SendStripe(attempt, stripe, header, data, memory);
+                       });
+                     });
 }
 
 }  // namespace gpumemd::internal

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/cpp/connection.h"
+#include "client/cpp/source.h"
 #include "common/chunk.h"
 
 namespace gpumemd::internal {
@@ -11,5 +12,6 @@ absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, B
                             const TransferOptions& options);
 absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle, MutableBytes out,
                               const TransferOptions& options);
+absl::Status FillOverGrpc(Connection& connection, const Buffer& buffer, const Source& source);
 
 }  // namespace gpumemd::internal

@@ -16,10 +16,40 @@ Reference::~Reference() {
     case Kind::kEvent:
       release.mutable_drop_event()->set_event(id());
       break;
+    case Kind::kPlan:
+      release.mutable_destroy_copy_plan()->set_plan(id());
+      break;
+    case Kind::kClaim:
+      release.mutable_drop_claim()->set_claim(id());
+      break;
     case Kind::kBorrowed:
       return;
   }
   connection_->Drop(std::move(release));
+}
+
+std::string Reference::device() const {
+  const std::lock_guard lock(mutex_);
+  return device_;
+}
+
+bool Reference::pinned() const {
+  const std::lock_guard lock(mutex_);
+  return pinned_;
+}
+
+void Reference::Update(const BufferInfo& info) {
+  const std::lock_guard lock(mutex_);
+  device_ = info.device;
+  pinned_ = info.pinned;
+}
+
+CopyPlan AdoptPlan(std::shared_ptr<Connection> connection,
+                   const v1::CreateCopyPlanResponse& message) {
+  return Access::Make<CopyPlan>(
+      std::make_shared<Reference>(std::move(connection), Reference::Kind::kPlan,
+                                  BufferInfo{message.plan()}),
+      wire::FromProto(message));
 }
 
 Buffer AdoptBuffer(std::shared_ptr<Connection> connection, const v1::Buffer& message) {

@@ -4,27 +4,38 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "client/cpp/connection.h"
 
 namespace gpumemd::internal {
 
-// One handle, stream or event in the daemon, given back when this is destroyed. Thread-safe.
+// One handle, stream, event, plan or claim in the daemon, given back when this is destroyed.
+// Thread-safe.
 class Reference {
  public:
-  enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kBorrowed };
+  enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kPlan, kClaim, kBorrowed };
 
-  // A stream or event fills in only `info.handle`, with its id.
+  // All but a handle fill in only `info.handle`, with its id.
   Reference(std::shared_ptr<Connection> connection, Kind kind, BufferInfo info)
-      : connection_(std::move(connection)), kind_(kind), info_(std::move(info)) {}
+      : connection_(std::move(connection)),
+        kind_(kind),
+        id_(std::move(info.handle)),
+        size_(info.size_bytes),
+        device_(std::move(info.device)),
+        pinned_(info.pinned) {}
   Reference(const Reference&) = delete;
   Reference& operator=(const Reference&) = delete;
   ~Reference();
 
   const std::shared_ptr<Connection>& connection() const { return connection_; }
-  const std::string& id() const { return info_.handle; }
-  const BufferInfo& info() const { return info_; }
+  const std::string& id() const { return id_; }
+  std::uint64_t size() const { return size_; }
+  std::string device() const;
+  bool pinned() const;
+  // Notes where the daemon says that the memory is now.
+  void Update(const BufferInfo& info);
 
   bool owned() const { return kind_ != Kind::kBorrowed; }
   // Says that the daemon has let go of it already.
@@ -33,7 +44,12 @@ class Reference {
  private:
   const std::shared_ptr<Connection> connection_;
   std::atomic<Kind> kind_;
-  const BufferInfo info_;
+  const std::string id_;
+  const std::uint64_t size_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  std::string device_;
+  bool pinned_;
 };
 
 struct Access {
@@ -49,10 +65,18 @@ struct Access {
   static auto NewContents() {
     return std::make_shared<typename T::Contents>();
   }
+  static const auto& ContentsOf(const auto& object) { return *object.contents_; }
   static const auto& OwnerOf(const Mapping& mapping) { return mapping.owner_; }
   static const auto& PlanOf(const auto& batch) { return *batch.plan_; }
 };
 
+const std::shared_ptr<Connection>& ConnectionOf(const Bundle& bundle);
+inline const std::shared_ptr<Connection>& ConnectionOf(const Tensor& tensor) {
+  return Access::ReferenceOf(tensor.buffer)->connection();
+}
+
+CopyPlan AdoptPlan(std::shared_ptr<Connection> connection,
+                   const v1::CreateCopyPlanResponse& message);
 Buffer AdoptBuffer(std::shared_ptr<Connection> connection, const v1::Buffer& message);
 Event AdoptEvent(std::shared_ptr<Connection> connection, std::string id,
                  Reference::Kind kind = Reference::Kind::kEvent);

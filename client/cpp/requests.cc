@@ -27,6 +27,7 @@ v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& o
   request.set_size_bytes(size);
   request.set_device(options.device);
   request.set_pinned(options.pinned);
+  request.set_dedicated(options.dedicated);
   return request;
 }
 
@@ -74,6 +75,21 @@ v1::CopyRequest CopyRequest(std::string destination, std::string source,
   if (options.size) request.set_size_bytes(*options.size);
   request.set_wait(options.wait);
   return OnStream(std::move(request), options.stream);
+}
+
+v1::RunCopyPlanRequest RunCopyPlanRequest(std::string plan, const RunOptions& options) {
+  v1::RunCopyPlanRequest request;
+  request.set_plan(std::move(plan));
+  for (const Stream& stream : options.streams) request.add_streams(stream.id());
+  request.set_wait(options.wait);
+  return request;
+}
+
+v1::Shard ShardMessage(std::string handle, std::uint64_t offset) {
+  v1::Shard shard;
+  shard.set_handle(std::move(handle));
+  shard.set_offset_bytes(offset);
+  return shard;
 }
 
 v1::SynchronizeRequest SynchronizeRequest(const Stream* stream) {

@@ -5,7 +5,9 @@
 #include <string>
 
 #include "gpumemd/buffer.h"
+#include "gpumemd/copy_plan.h"
 #include "gpumemd/v1/memory.pb.h"
+#include "gpumemd/v1/plan.pb.h"
 
 namespace gpumemd::internal {
 
@@ -24,6 +26,9 @@ v1::MemsetRequest MemsetRequest(std::string handle, std::uint32_t value,
                                 const MemsetOptions& options);
 v1::CopyRequest CopyRequest(std::string destination, std::string source,
                             const CopyOptions& options);
+// Without the shards.
+v1::RunCopyPlanRequest RunCopyPlanRequest(std::string plan, const RunOptions& options);
+v1::Shard ShardMessage(std::string handle, std::uint64_t offset);
 v1::SynchronizeRequest SynchronizeRequest(const Stream* stream);
 v1::RecordEventRequest RecordEventRequest(const Stream* stream);
 v1::WaitEventRequest WaitEventRequest(std::string event, const Stream* stream);

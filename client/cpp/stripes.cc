@@ -25,11 +25,14 @@ class Run {
     std::vector<std::jthread> workers;
     // Should `progress` throw, the workers stop before they are joined.
     const absl::Cleanup stop_workers = [this] { stop_.request_stop(); };
+    const std::stop_callback cancel(
+        plan_.stop, [this] { Fail(Error(Reason::kCancelled, "the transfer was stopped")); });
     workers.reserve(count);
     for (int worker = 0; worker < count; ++worker) {
       workers.emplace_back([this, worker] { Work(worker); });
     }
     Watch(progress);
+    const std::lock_guard lock(mutex_);
     return status_;
   }
 

@@ -28,6 +28,8 @@ struct StripePlan {
   std::chrono::milliseconds stall_timeout = std::chrono::milliseconds::max();
   // Called after a stall has stopped the stripes.
   std::function<void()> on_stall = {};
+  // Ends the transfer with Reason::kCancelled.
+  std::stop_token stop = {};
 };
 
 // Has up to `plan.workers` threads take stripes in turn, while the calling thread reports progress

@@ -23,7 +23,8 @@ grpc::Status Attempt::Unary(const std::string& path, const google::protobuf::Mes
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view address,
-                                                             const ClientOptions& options) {
+                                                             const ClientOptions& options,
+                                                             bool with_token) {
   constexpr int kMaxConnections = 64;
   if (options.connections < 1 || options.connections > kMaxConnections) {
     return Error(Reason::kInvalidArgument, "connections must be from 1 to {}, not {}",
@@ -35,11 +36,20 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view ad
   }
   ASSIGN_OR_RETURN(Address parsed,
                    Address::Parse(address.empty() ? DefaultConnectAddress() : address));
-  return std::unique_ptr<Transport>(new Transport(std::move(parsed), options));
+  ASSIGN_OR_RETURN(std::optional<TlsSettings> tls, TlsSettingsFor(parsed, options));
+  std::unique_ptr<BearerToken> token;
+  if (with_token) {
+    ASSIGN_OR_RETURN(token, BearerToken::For(parsed, tls.has_value(), options));
+  }
+  return std::unique_ptr<Transport>(
+      new Transport(std::move(parsed), options, std::move(tls), std::move(token)));
 }
 
-Transport::Transport(Address address, const ClientOptions& options)
+Transport::Transport(Address address, const ClientOptions& options, std::optional<TlsSettings> tls,
+                     std::unique_ptr<BearerToken> token)
     : address_(std::move(address)),
+      tls_(std::move(tls)),
+      token_(std::move(token)),
       reconnect_timeout_(options.reconnect_timeout),
       links_(1 + options.connections) {}
 
@@ -65,8 +75,19 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Transport::Channel(int index) {
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);             // gRPC's own would buffer uploads.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  return link.channel = grpc::CreateCustomChannel("dns:///" + address_.ToString(),
-                                                  grpc::InsecureChannelCredentials(), arguments);
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (tls_) {
+    ASSIGN_OR_RETURN(const TlsFiles files, ReadTlsFiles(*tls_));
+    credentials = grpc::SslCredentials(
+        {.pem_root_certs = files.ca, .pem_private_key = files.key, .pem_cert_chain = files.cert});
+    if (tls_->server_name != address_.host()) arguments.SetSslTargetNameOverride(tls_->server_name);
+  }
+  return link.channel =
+             grpc::CreateCustomChannel("dns:///" + address_.ToString(), credentials, arguments);
+}
+
+void Transport::Authorize(Attempt& attempt) {
+  if (token_) attempt.context.AddMetadata("authorization", "Bearer " + token_->Get());
 }
 
 void Transport::SeverBulkChannels() {
@@ -84,13 +105,13 @@ void Transport::Forget(int index, const std::shared_ptr<grpc::Channel>& failed) 
 }
 
 absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body) {
-  // Also keeps a timeout of "forever" from overflowing the clock.
-  static constexpr std::chrono::milliseconds kForever = std::chrono::days(3650);
   const auto deadline = Clock::now() + std::min(route.timeout.value_or(kForever), kForever);
   for (int tries = 1;; ++tries) {
     ASSIGN_OR_RETURN(const auto channel, Channel(route.channel));
     Attempt attempt{channel};
     if (route.timeout) attempt.context.set_deadline(deadline);
+    Authorize(attempt);
+    const std::stop_callback cancel(route.stop, [&attempt] { attempt.context.TryCancel(); });
     absl::Status status = Interpret(body(attempt), attempt.context);
     if (status.ok() || ReasonOf(status) != Reason::kUnreachable) {
       broken_since_ = Clock::time_point();
@@ -102,14 +123,27 @@ absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(A
       if (route.retry && tries == 1) continue;
       return status;
     }
+    // The certificates may have been renewed since the channel read them.
+    if (tls_) Forget(route.channel, channel);
+    if (route.first || (tls_ && route.retry)) RETURN_IF_ERROR(DiagnoseTls(address_, tls_));
     Clock::time_point since;
     if (const auto now = Clock::now(); broken_since_.compare_exchange_strong(since, now)) {
       since = now;
     }
     const auto give_up = std::min(deadline, since + std::min(reconnect_timeout_, kForever));
-    if (!route.retry || Clock::now() >= give_up) return status;
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    channel->WaitForConnected(give_up);
+    if (!route.retry || route.stop.stop_requested() || Clock::now() >= give_up) return status;
+    AwaitReconnection(route, give_up);
+  }
+}
+
+void Transport::AwaitReconnection(const Route& route, Clock::time_point give_up) {
+  constexpr std::chrono::milliseconds kStep(100);
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  while (!route.stop.stop_requested() && Clock::now() < give_up) {
+    const auto channel = Channel(route.channel);
+    if (!channel.ok() || (*channel)->WaitForConnected(std::min(give_up, Clock::now() + kStep))) {
+      return;
+    }
   }
 }
 
@@ -130,6 +164,8 @@ absl::Status Transport::Interpret(const grpc::Status& status,
       return Error(Reason::kTimeout, "{} did not answer within the client's timeout", daemon);
     case grpc::StatusCode::CANCELLED:
       return Error(Reason::kCancelled, "the call to {} was cancelled", daemon);
+    case grpc::StatusCode::UNAUTHENTICATED:
+      return Error(Reason::kUnauthenticated, "{} refused the credentials", daemon);
     case grpc::StatusCode::RESOURCE_EXHAUSTED:
       return MakeError(Reason::kLimitExceeded, status.error_message());
     case grpc::StatusCode::UNIMPLEMENTED:

@@ -10,10 +10,12 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/credentials.h"
 #include "client/cpp/private_socket.h"
 #include "common/address.h"
 #include "gpumemd/client.h"
@@ -23,6 +25,9 @@ class MessageLite;
 }
 
 namespace gpumemd::internal {
+
+// Stands for longer timeouts, which would overflow the clock.
+inline constexpr std::chrono::milliseconds kForever = std::chrono::days(3650);
 
 // One try at a call.
 struct Attempt {
@@ -50,8 +55,8 @@ struct Attempt {
   grpc::ClientContext context;
 };
 
-// The gRPC channels to one daemon: deadlines, retries, and errors in the library's terms.
-// Thread-safe.
+// The gRPC channels to one daemon: credentials, deadlines, retries, and errors in the library's
+// terms. Thread-safe.
 class Transport {
  public:
   using Clock = std::chrono::system_clock;
@@ -63,11 +68,16 @@ class Transport {
     // None means no deadline.
     std::optional<std::chrono::milliseconds> timeout;
     bool retry = false;
+    // Nothing has yet shown that the daemon and the client agree on TLS.
+    bool first = false;
+    // Cancels the call.
+    std::stop_token stop = {};
   };
 
   // Connects to nothing yet.
   static absl::StatusOr<std::unique_ptr<Transport>> Create(std::string_view address,
-                                                           const ClientOptions& options);
+                                                           const ClientOptions& options,
+                                                           bool with_token);
 
   const Address& address() const { return address_; }
   // Makes the channel if need be.
@@ -76,6 +86,8 @@ class Transport {
   // cancelled, and unlike TCP a Unix socket never times out.
   void SeverBulkChannels();
 
+  // Adds the token, if there is one. Run does so itself.
+  void Authorize(Attempt& attempt);
   // Calls `body`, and again while the daemon is out of reach and `route` allows.
   absl::Status Run(const Route& route, absl::FunctionRef<grpc::Status(Attempt&)> body);
   // What a finished attempt's status means.
@@ -87,12 +99,17 @@ class Transport {
     std::unique_ptr<PrivateSocket> socket;  // Null for TCP, where gRPC connects and reconnects.
   };
 
-  Transport(Address address, const ClientOptions& options);
+  Transport(Address address, const ClientOptions& options, std::optional<TlsSettings> tls,
+            std::unique_ptr<BearerToken> token);
 
-  // Makes the next call on a Unix channel connect afresh.
+  // Makes the next call on a channel connect afresh.
   void Forget(int index, const std::shared_ptr<grpc::Channel>& failed);
+  // Waits for a TCP channel to connect again, unless the route's stop or `give_up` comes first.
+  void AwaitReconnection(const Route& route, Clock::time_point give_up);
 
   const Address address_;
+  const std::optional<TlsSettings> tls_;
+  const std::unique_ptr<BearerToken> token_;  // May be null.
   const std::chrono::milliseconds reconnect_timeout_;
   // Shared by all calls, so that they do not each wait out the reconnect timeout.
   std::atomic<Clock::time_point> broken_since_;

@@ -22,10 +22,32 @@ absl::StatusOr<CUdevice> FindByUuid(const Driver& driver, const std::string& uui
   return Error(Reason::kUnknownDevice, "it is not among the {} that CUDA shows", count);
 }
 
+class GpuReservation final : public Reservation {
+ public:
+  GpuReservation(const Driver& driver, CUdevice device, std::unique_ptr<cuda::AddressRange> range)
+      : driver_(driver), device_(device), range_(std::move(range)) {}
+
+  std::byte* data() const override { return range_->data(); }
+  std::optional<int> cuda_device() const override { return device_; }
+
+  absl::Status Map(int descriptor, bool writable) override {
+    // The mapping keeps the memory alive without the handle.
+    ASSIGN_OR_RETURN(const auto memory, cuda::PhysicalMemory::Import(driver_, descriptor));
+    RETURN_IF_ERROR(range_->Map(*memory));
+    return range_->Grant(device_, writable);
+  }
+
+  void Unmap() override { range_->Unmap(); }
+
+ private:
+  const Driver& driver_;
+  const CUdevice device_;
+  const std::unique_ptr<cuda::AddressRange> range_;
+};
+
 }  // namespace
 
-absl::StatusOr<MappedBlock> MapGpuBlock(const v1::ExportedBlock& block, int descriptor,
-                                        bool writable) {
+absl::StatusOr<std::unique_ptr<Reservation>> ReserveOnGpu(const v1::ExportedBlock& block) {
   const absl::StatusOr<const Driver*> loaded = Driver::Load();
   const auto device = loaded.ok() ? FindByUuid(**loaded, block.device_uuid()) : loaded.status();
   if (!device.ok()) {
@@ -34,13 +56,8 @@ absl::StatusOr<MappedBlock> MapGpuBlock(const v1::ExportedBlock& block, int desc
                  block.device_uuid(), block.device(), MessageOf(device.status()),
                  visible != nullptr ? "; CUDA_VISIBLE_DEVICES is " + Quote(visible) : "");
   }
-  // The mapping keeps the memory alive without the handle.
-  ASSIGN_OR_RETURN(const auto memory, cuda::PhysicalMemory::Import(**loaded, descriptor));
-  ASSIGN_OR_RETURN(const std::shared_ptr<cuda::AddressRange> range,
-                   cuda::AddressRange::Reserve(**loaded, block.size_bytes()));
-  RETURN_IF_ERROR(range->Map(*memory));
-  RETURN_IF_ERROR(range->Grant(*device, writable));
-  return MappedBlock{{range, range->data()}, *device};
+  ASSIGN_OR_RETURN(auto range, cuda::AddressRange::Reserve(**loaded, block.size_bytes()));
+  return std::make_unique<GpuReservation>(**loaded, *device, std::move(range));
 }
 
 absl::Status FinishKernels(int cuda_device) {

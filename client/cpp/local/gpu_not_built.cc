@@ -5,8 +5,7 @@
 
 namespace gpumemd::internal {
 
-absl::StatusOr<MappedBlock> MapGpuBlock(const v1::ExportedBlock& block, int /*descriptor*/,
-                                        bool /*writable*/) {
+absl::StatusOr<std::unique_ptr<Reservation>> ReserveOnGpu(const v1::ExportedBlock& block) {
   return Error(Reason::kUnsupported,
                "cannot map memory of {}: this library was built without the CUDA Toolkit",
                block.device());

@@ -1,8 +1,6 @@
 #include "client/cpp/local/mapper.h"
 
-#include <sys/mman.h>
-
-#include "client/cpp/local/descriptor_client.h"
+#include "client/cpp/local/export.h"
 #include "client/cpp/local/gpu.h"
 #include "client/cpp/reference.h"
 
@@ -11,58 +9,6 @@ namespace {
 
 // Keeps Export's messages well below gRPC's limit.
 constexpr std::size_t kHandlesPerExport = 16384;
-
-absl::StatusOr<MappedBlock> MapHostBlock(std::uint64_t size, int descriptor, bool writable) {
-  void* data =
-      ::mmap(nullptr, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, descriptor, 0);
-  if (data == MAP_FAILED) return SystemError("cannot map host memory");
-  return MappedBlock{
-      {static_cast<std::byte*>(data), [size](void* mapped) { ::munmap(mapped, size); }}};
-}
-
-// The blocks of one ticket.
-struct MappedExport {
-  MappedExport(std::shared_ptr<DescriptorClient> descriptors, std::string ticket)
-      : descriptors(std::move(descriptors)), ticket(std::move(ticket)) {}
-  MappedExport(const MappedExport&) = delete;
-  MappedExport& operator=(const MappedExport&) = delete;
-  ~MappedExport() {
-    // A kernel that outlived its memory would ruin this process's context.
-    for (const int device : cuda_devices) FinishKernels(device).IgnoreError();
-    blocks.clear();
-    descriptors->Release(ticket, kBriefTimeout);
-  }
-
-  absl::Status Add(const v1::ExportedBlock& block, int descriptor, bool writable) {
-    ASSIGN_OR_RETURN(MappedBlock mapped,
-                     block.device().starts_with("cpu")
-                         ? MapHostBlock(block.size_bytes(), descriptor, writable)
-                         : MapGpuBlock(block, descriptor, writable));
-    if (mapped.cuda_device) cuda_devices.insert(*mapped.cuda_device);
-    blocks.push_back(std::move(mapped));
-    return absl::OkStatus();
-  }
-
-  std::shared_ptr<DescriptorClient> descriptors;
-  std::string ticket;
-  std::vector<MappedBlock> blocks;
-  std::set<int> cuda_devices;
-};
-
-absl::StatusOr<std::shared_ptr<MappedExport>> Redeem(
-    const std::shared_ptr<DescriptorClient>& descriptors, const v1::ExportResponse& response,
-    bool writable) {
-  const auto destroy = [](MappedExport* mapped) {
-    // CUDA does not survive a fork.
-    if (!mapped->descriptors->inherited()) delete mapped;
-  };
-  std::shared_ptr<MappedExport> mapped(new MappedExport(descriptors, response.ticket()), destroy);
-  RETURN_IF_ERROR(descriptors->Map(
-      response.ticket(), response.blocks_size(), [&](std::size_t index, int descriptor) {
-        return mapped->Add(response.blocks(static_cast<int>(index)), descriptor, writable);
-      }));
-  return mapped;
-}
 
 }  // namespace
 
@@ -84,27 +30,46 @@ absl::StatusOr<std::shared_ptr<DescriptorClient>> Mapper::Descriptors() {
   return descriptors_;
 }
 
-absl::StatusOr<std::vector<Mapping>> Mapper::Map(const std::vector<std::string>& handles,
-                                                 bool writable) {
+absl::StatusOr<std::vector<std::shared_ptr<Export>>> Mapper::Ask(
+    const std::vector<std::string>& handles, bool writable) {
   ASSIGN_OR_RETURN(const auto descriptors, Descriptors());
-  std::vector<Mapping> mappings;
+  std::vector<std::shared_ptr<Export>> exports;
   for (std::size_t first = 0; first < handles.size(); first += kHandlesPerExport) {
     v1::ExportRequest request;
     request.set_writable(writable);
     const auto some =
         std::span(handles).subspan(first, std::min(kHandlesPerExport, handles.size() - first));
     request.mutable_handles()->Add(some.begin(), some.end());
-    ASSIGN_OR_RETURN(const auto response, connection_.Call<v1::ExportResponse>(request));
-    ASSIGN_OR_RETURN(const auto mapped, Redeem(descriptors, response, writable));
+    ASSIGN_OR_RETURN(auto response, connection_.Call<v1::ExportResponse>(request));
+    exports.push_back(Export::Adopt(descriptors, std::move(response), writable));
+  }
+  return exports;
+}
 
-    for (const v1::ExportedRange& range : response.ranges()) {
-      const MappedBlock block =
-          range.size_bytes() > 0 ? mapped->blocks.at(range.block()) : MappedBlock();
-      const MutableBytes bytes(block.data.get() + range.offset_bytes(), range.size_bytes());
-      mappings.push_back(Access::Make<Mapping>(mapped, bytes, writable, block.cuda_device));
+absl::Status Mapper::Redeem(Export& offered, std::span<const std::shared_ptr<Reservation>> places) {
+  RETURN_IF_ERROR(offered.Map(places));
+  const std::lock_guard lock(mutex_);
+  cuda_devices_.insert(offered.cuda_devices().begin(), offered.cuda_devices().end());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Mapping>> Mapper::Map(const std::vector<std::string>& handles,
+                                                 bool writable) {
+  ASSIGN_OR_RETURN(const auto exports, Ask(handles, writable));
+  std::vector<Mapping> mappings;
+  for (const std::shared_ptr<Export>& part : exports) {
+    ASSIGN_OR_RETURN(const Reservations places, part->Reserve());
+    RETURN_IF_ERROR(Redeem(*part, places));
+    for (const v1::ExportedRange& range : part->response().ranges()) {
+      MutableBytes bytes;
+      std::optional<int> cuda_device;
+      if (range.size_bytes() > 0) {
+        const Reservation& place = *places.at(range.block());
+        bytes = {place.data() + range.offset_bytes(), range.size_bytes()};
+        cuda_device = place.cuda_device();
+      }
+      mappings.push_back(Access::Make<Mapping>(part, bytes, writable, cuda_device));
     }
-    const std::lock_guard lock(mutex_);
-    cuda_devices_.insert(mapped->cuda_devices.begin(), mapped->cuda_devices.end());
   }
   return mappings;
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,9 @@ namespace gpumemd::internal {
 
 class Connection;
 class DescriptorClient;
+class Export;
 class Reference;
+class Reservation;
 
 // Maps a connection's buffers, and remembers what ordering and transfers need to know of them.
 // Thread-safe.
@@ -32,6 +35,11 @@ class Mapper {
 
   // Fails, saying why, unless descriptors can pass.
   absl::StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
+  // Has the daemon hold the handles' memory ready. The exports' ranges, joined, are the handles'.
+  absl::StatusOr<std::vector<std::shared_ptr<Export>>> Ask(const std::vector<std::string>& handles,
+                                                           bool writable);
+  absl::Status Redeem(Export& offered, std::span<const std::shared_ptr<Reservation>> places);
+  // Both steps, at new addresses.
   absl::StatusOr<std::vector<Mapping>> Map(const std::vector<std::string>& handles, bool writable);
   // Waits for this process's kernels on each GPU whose memory was ever mapped.
   absl::Status FinishKernels();

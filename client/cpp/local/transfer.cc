@@ -16,6 +16,13 @@ namespace {
 constexpr unsigned kMaxWorkers = 12;
 constexpr std::uint64_t kShortestStripe = 2 * kMiB;
 
+// Each copy has the client's deadline, so nothing else need watch for a stall.
+StripePlan StripesFor(std::uint64_t size) {
+  static const unsigned workers = std::min(AvailableCpus(), kMaxWorkers);
+  const std::uint64_t share = RoundUp(size / workers, kShortestStripe);
+  return {size, std::clamp(share, kShortestStripe, Staging::kSlotBytes), static_cast<int>(workers)};
+}
+
 class LocalTransfer {
  public:
   // One of `from` and `to` is the caller's memory, and the other is null.
@@ -30,26 +37,31 @@ class LocalTransfer {
 
   std::optional<absl::Status> Run() {
     // A copy, unlike a transfer, needs a stream of the buffer's device.
-    const Stream* stream = options_.stream;
-    if (size_ == 0 || (stream != nullptr && stream->device() != buffer_.device()))
-      return std::nullopt;
+    const auto stream_fits = [this] {
+      return options_.stream == nullptr || options_.stream->device() == buffer_.device();
+    };
+    if (!stream_fits()) return std::nullopt;
+    std::optional<absl::Status> status = Move();
+    // The buffer may have been moved since its device was last heard of.
+    const bool refused = status && ReasonOf(*status) == Reason::kInvalidArgument;
+    if (refused && buffer_.Describe().ok() && !stream_fits()) return std::nullopt;
+    return status;
+  }
+
+ private:
+  std::optional<absl::Status> Move() {
+    if (size_ == 0) return std::nullopt;
     if (const auto pinned = connection_.mapper().FindPinned({from_ ? from_ : to_, size_})) {
       return Copy(pinned->buffer->id(), pinned->offset, 0, size_);
     }
     if (size_ <= kInlineBytes || !CanTransferLocally(connection_)) return std::nullopt;
     if (size_ <= Staging::kSlotBytes) return MoveThroughSlot(0, size_);
 
-    static const unsigned workers = std::min(AvailableCpus(), kMaxWorkers);
-    const std::uint64_t stripe_bytes =
-        std::clamp(RoundUp(size_ / workers, kShortestStripe), kShortestStripe, Staging::kSlotBytes);
-    // Each copy has the client's deadline, so nothing else need watch for a stall.
-    const StripePlan plan{size_, stripe_bytes, static_cast<int>(workers)};
-    return RunStripes(plan, options_.progress, [this](const Stripe& stripe) {
+    return RunStripes(StripesFor(size_), options_.progress, [this](const Stripe& stripe) {
       return MoveThroughSlot(stripe.offset, stripe.size);
     });
   }
 
- private:
   absl::Status MoveThroughSlot(std::uint64_t offset, std::uint64_t size) {
     ASSIGN_OR_RETURN(auto slot, connection_.staging().Take());
     if (from_ != nullptr) std::memcpy(slot->mapping.data(), from_ + offset, size);
@@ -81,7 +93,10 @@ class LocalTransfer {
 }  // namespace
 
 bool CanTransferLocally(Connection& connection) {
-  if (!connection.address().is_unix() || !connection.options().shared_memory) return false;
+  if (!connection.address().is_unix() || !connection.options().shared_memory ||
+      !connection.info().may_map) {
+    return false;
+  }
   auto slot = connection.staging().Take();
   if (!slot.ok()) return false;
   connection.staging().Return(*std::move(slot), /*reusable=*/true);
@@ -96,6 +111,22 @@ std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& 
 std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer& buffer,
                                             MutableBytes out, const TransferOptions& options) {
   return LocalTransfer(connection, buffer, nullptr, out.data(), out.size(), options).Run();
+}
+
+absl::Status FillLocally(Connection& connection, const Buffer& buffer, const Source& source) {
+  StripePlan plan = StripesFor(buffer.size());
+  plan.stop = source.stop;
+  return RunStripes(plan, source.progress, [&](const Stripe& stripe) -> absl::Status {
+    ASSIGN_OR_RETURN(auto slot, connection.staging().Take());
+    absl::Status status = source.read(stripe.offset, {slot->mapping.data(), stripe.size});
+    if (status.ok()) {
+      const CopyOptions copy{.offset = stripe.offset, .size = stripe.size, .wait = true};
+      status = connection.Call<v1::CopyResponse>(CopyRequest(buffer.handle(), slot->handle, copy))
+                   .status();
+    }
+    connection.staging().Return(std::move(slot), /*reusable=*/status.ok());
+    return status;
+  });
 }
 
 }  // namespace gpumemd::internal

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "client/cpp/connection.h"
+#include "client/cpp/source.h"
 #include "common/chunk.h"
 
 namespace gpumemd::internal {
@@ -17,5 +18,7 @@ std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& 
                                           const TransferOptions& options);
 std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer& buffer,
                                             MutableBytes out, const TransferOptions& options);
+// Only if CanTransferLocally. The source reads straight into staging.
+absl::Status FillLocally(Connection& connection, const Buffer& buffer, const Source& source);
 
 }  // namespace gpumemd::internal

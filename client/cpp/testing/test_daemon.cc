@@ -34,6 +34,8 @@ std::vector<std::string> CommandFor(const TestDaemonOptions& options,
       "--listen=unix:" + directory + "/gpumemd.sock", "--listen=127.0.0.1:0"};
   if (options.memory_limit)
     command.push_back(fmt::format("--memory-limit={}", *options.memory_limit));
+  for (const std::string& root : options.model_roots) command.push_back("--model-root=" + root);
+  if (!options.tenants.empty()) command.push_back("--tenants=" + directory + "/tenants.json");
   command.insert(command.end(), options.arguments.begin(), options.arguments.end());
   return command;
 }
@@ -82,6 +84,11 @@ absl::StatusOr<std::unique_ptr<TestDaemon>> TestDaemon::Start(const TestDaemonOp
 }
 
 absl::Status TestDaemon::Launch(const TestDaemonOptions& options) {
+  token_ = options.token;
+  if (!options.tenants.empty() &&
+      !(std::ofstream(directory_ + "/tenants.json") << options.tenants << std::flush)) {
+    return SystemError("cannot write the tenants file");
+  }
   std::vector<std::string> command = CommandFor(options, directory_);
   std::vector<std::string> environment = EnvironmentFor(options);
   const std::vector<char*> argv = Pointers(command);
@@ -126,7 +133,7 @@ std::string TestDaemon::log() const {
 }
 
 absl::Status TestDaemon::CheckNothingInUse() const {
-  ASSIGN_OR_RETURN(const Client client, Client::Connect(address_));
+  ASSIGN_OR_RETURN(const Client client, Client::Connect(address_, {.token = token_}));
   // The daemon takes a moment to notice that a client or a mapping has gone.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
   ASSIGN_OR_RETURN(Usage usage, client.GetUsage());

@@ -85,6 +85,8 @@ class Batch {
 
   template <typename T>
   std::string Name(Operand<T> operand);
+  template <typename T>
+  void NoteRelease(Operand<T> operand);
   void Keep(const Stream* stream);
 
   std::unique_ptr<Plan> plan_;

@@ -1,0 +1,239 @@
+#include "gpumemd/bundle_mapping.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/cpp/local/export.h"
+#include "client/cpp/reference.h"
+
+namespace gpumemd {
+namespace {
+
+using Exports = std::vector<std::shared_ptr<internal::Export>>;
+
+// Where a bundle's tensors lie. Blocks are numbered by the first tensor in each, so bundles that
+// lie alike have equal placements.
+struct Placement {
+  struct Spot {
+    std::size_t block;
+    std::uint64_t offset;
+    bool operator==(const Spot&) const = default;
+  };
+
+  std::vector<v1::ExportedBlock> blocks;
+  // For each tensor, by name. An empty tensor has none.
+  std::vector<std::optional<Spot>> spots;
+};
+
+// A bundle that the daemon holds ready for mapping.
+struct Offer {
+  Exports exports;
+  Placement placement;
+};
+
+absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
+  std::vector<std::string> handles;
+  absl::flat_hash_map<std::string, std::size_t> index_of;
+  for (const auto& [name, tensor] : bundle.tensors()) {
+    const std::string& handle = tensor.buffer.handle();
+    if (tensor.layout.size_bytes() > 0 && index_of.try_emplace(handle, handles.size()).second) {
+      handles.push_back(handle);
+    }
+  }
+  Offer offer;
+  ASSIGN_OR_RETURN(offer.exports,
+                   internal::ConnectionOf(bundle)->mapper().Ask(handles, /*writable=*/false));
+
+  auto& [blocks, spots] = offer.placement;
+  std::vector<Placement::Spot> starts;  // Of the handles.
+  for (const auto& part : offer.exports) {
+    for (const v1::ExportedRange& range : part->response().ranges()) {
+      starts.push_back({blocks.size() + range.block(), range.offset_bytes()});
+    }
+    blocks.insert(blocks.end(), part->response().blocks().begin(), part->response().blocks().end());
+  }
+  for (const auto& [name, tensor] : bundle.tensors()) {
+    std::optional<Placement::Spot>& spot = spots.emplace_back();
+    if (tensor.layout.size_bytes() == 0) continue;
+    spot = starts.at(index_of.at(tensor.buffer.handle()));
+    spot->offset += tensor.layout.offset_bytes();
+  }
+  return offer;
+}
+
+absl::Status Mismatch(std::string_view tensor, std::string_view difference) {
+  return Error(Reason::kLayoutMismatch, "tensor {} {}", Quote(tensor), difference);
+}
+
+absl::Status CompareLayouts(const MappedTensors& expected, const Tensors& found) {
+  auto old = expected.begin();
+  for (const auto& [name, tensor] : found) {
+    if (old == expected.end() || name < old->first) return Mismatch(name, "is not in the mapping");
+    if (name > old->first) break;
+    const MappedTensor& mapped = (old++)->second;
+    const TensorLayout& layout = tensor.layout;
+    if (layout.dtype() != mapped.dtype) {
+      return Mismatch(
+          name, fmt::format("is {}, not {}", DtypeName(layout.dtype()), DtypeName(mapped.dtype)));
+    }
+    if (layout.shape() != mapped.shape) {
+      return Mismatch(name, fmt::format("has shape [{}], not [{}]", fmt::join(layout.shape(), ", "),
+                                        fmt::join(mapped.shape, ", ")));
+    }
+    if (layout.strides() != mapped.strides) {
+      return Mismatch(name,
+                      fmt::format("has strides [{}], not [{}]", fmt::join(layout.strides(), ", "),
+                                  fmt::join(mapped.strides, ", ")));
+    }
+  }
+  return old == expected.end() ? absl::OkStatus() : Mismatch(old->first, "is missing");
+}
+
+// Daemons may number their GPUs differently.
+const std::string& DeviceOf(const v1::ExportedBlock& block) {
+  return block.device().starts_with("cpu") ? block.device() : block.device_uuid();
+}
+
+// The layouts are equal.
+absl::Status ComparePlacements(const MappedTensors& tensors, const Placement& expected,
+                               const Placement& found) {
+  auto tensor = tensors.begin();
+  for (std::size_t i = 0; i < tensors.size(); ++i, ++tensor) {
+    if (!found.spots[i]) continue;
+    const Placement::Spot& spot = *found.spots[i];
+    const Placement::Spot& old_spot = *expected.spots[i];
+    const v1::ExportedBlock& block = found.blocks[spot.block];
+    const v1::ExportedBlock& old_block = expected.blocks[old_spot.block];
+    if (DeviceOf(block) != DeviceOf(old_block)) {
+      const bool same_id = block.device() == old_block.device();
+      return Mismatch(tensor->first,
+                      fmt::format("is on {}, not {}", same_id ? DeviceOf(block) : block.device(),
+                                  same_id ? DeviceOf(old_block) : old_block.device()));
+    }
+    if (spot != old_spot || block.size_bytes() != old_block.size_bytes()) {
+      return Mismatch(
+          tensor->first,
+          fmt::format("is at byte {} of {} in block {}, not at byte {} of {} in block {}; publish "
+                      "each version alike, in dedicated memory",
+                      spot.offset, block.size_bytes(), spot.block, old_spot.offset,
+                      old_block.size_bytes(), old_spot.block));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+class BundleMapping::Contents {
+ public:
+  static absl::StatusOr<std::shared_ptr<Contents>> Map(const Bundle& bundle) {
+    ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
+    const std::shared_ptr<Contents> contents(new Contents, [](Contents* doomed) {
+      // CUDA does not survive a fork.
+      if (doomed->process_ == ::getpid()) delete doomed;
+    });
+    for (const auto& part : offer.exports) {
+      ASSIGN_OR_RETURN(const internal::Reservations places, part->Reserve());
+      contents->places_.insert(contents->places_.end(), places.begin(), places.end());
+    }
+    contents->placement_ = std::move(offer.placement);
+    contents->ListTensors(bundle);
+    RETURN_IF_ERROR(contents->Replace(bundle, std::move(offer.exports)));
+    return contents;
+  }
+
+  const MappedTensors& tensors() const { return tensors_; }
+
+  std::optional<std::uint64_t> version() const {
+    const std::lock_guard lock(mutex_);
+    return version_;
+  }
+
+  absl::Status Unmap() {
+    RETURN_IF_ERROR(ExpectOwnProcess());
+    const std::lock_guard lock(mutex_);
+    exports_.clear();
+    version_.reset();
+    return absl::OkStatus();
+  }
+
+  absl::Status Remap(const Bundle& bundle) {
+    RETURN_IF_ERROR(ExpectOwnProcess());
+    const std::string context = fmt::format("version {} of {} does not fit the mapping",
+                                            bundle.info().version, Quote(bundle.info().name));
+    RETURN_IF_ERROR(Annotate(CompareLayouts(tensors_, bundle.tensors()), context));
+    ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
+    RETURN_IF_ERROR(Annotate(ComparePlacements(tensors_, placement_, offer.placement), context));
+    return Replace(bundle, std::move(offer.exports));
+  }
+
+ private:
+  absl::Status ExpectOwnProcess() const {
+    if (process_ == ::getpid()) return absl::OkStatus();
+    return Error(Reason::kForked, "this mapping belongs to process {}", process_);
+  }
+
+  void ListTensors(const Bundle& bundle) {
+    auto spot = placement_.spots.begin();
+    for (const auto& [name, tensor] : bundle.tensors()) {
+      MappedTensor mapped{.dtype = tensor.layout.dtype(),
+                          .shape = tensor.layout.shape(),
+                          .strides = tensor.layout.strides()};
+      if (const std::optional<Placement::Spot>& own = *spot++) {
+        mapped.data = places_[own->block]->data() + own->offset;
+        mapped.cuda_device = places_[own->block]->cuda_device();
+      }
+      tensors_.emplace_hint(tensors_.end(), name, std::move(mapped));
+    }
+  }
+
+  // `offered` has a block for each place.
+  absl::Status Replace(const Bundle& bundle, Exports offered) {
+    const std::lock_guard lock(mutex_);
+    exports_.clear();
+    version_.reset();
+    Exports exports = std::move(offered);  // A failure unmaps them while the lock is still held.
+    std::span places(places_);
+    for (const auto& part : exports) {
+      const std::size_t count = part->response().blocks_size();
+      RETURN_IF_ERROR(internal::ConnectionOf(bundle)->mapper().Redeem(*part, places.first(count)));
+      places = places.subspan(count);
+    }
+    exports_ = std::move(exports);
+    version_ = bundle.info().version;
+    return absl::OkStatus();
+  }
+
+  const pid_t process_ = ::getpid();
+  MappedTensors tensors_;
+  Placement placement_;
+  internal::Reservations places_;  // One for each block.
+
+  mutable std::mutex mutex_;  // Guards what follows, and what is mapped at the places.
+  Exports exports_;
+  std::optional<std::uint64_t> version_;
+};
+
+absl::StatusOr<BundleMapping> Bundle::Map() const {
+  ASSIGN_OR_RETURN(auto contents, BundleMapping::Contents::Map(*this));
+  return BundleMapping(std::move(contents));
+}
+
+const MappedTensors& BundleMapping::tensors() const { return contents_->tensors(); }
+
+absl::StatusOr<MappedTensor> BundleMapping::Find(std::string_view name) const {
+  if (const auto found = tensors().find(name); found != tensors().end()) return found->second;
+  return Error(Reason::kInvalidArgument, "the mapping has no tensor {}", Quote(name));
+}
+
+std::optional<std::uint64_t> BundleMapping::version() const { return contents_->version(); }
+
+absl::Status BundleMapping::Unmap() const { return contents_->Unmap(); }
+
+absl::Status BundleMapping::Remap(const Bundle& bundle) const { return contents_->Remap(bundle); }
+
+}  // namespace gpumemd

@@ -1,0 +1,118 @@
+// Waiting for a name: for its next version, or for the turn to build it.
+
+#include <algorithm>
+
+#include "client/cpp/reference.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd {
+namespace {
+
+using internal::Access;
+using internal::Reference;
+using std::chrono::milliseconds;
+
+// Each poll that ends shows that the daemon still answers.
+constexpr milliseconds kLongestPoll = std::chrono::seconds(10);
+// A claim that is cancelled just as it is granted would block all others, with nobody to drop it.
+// So those calls are never cancelled, and are kept short where they may have to stop.
+constexpr milliseconds kStoppableClaimPoll(100);
+
+// Calls `poll` with how long it may wait, until it has a result or the options end the wait.
+template <typename T>
+absl::StatusOr<T> Await(std::string_view what, const WaitOptions& options, milliseconds longest,
+                        absl::FunctionRef<absl::StatusOr<std::optional<T>>(milliseconds)> poll) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  const milliseconds timeout =
+      std::max(options.timeout.value_or(milliseconds::max()), milliseconds::zero());
+  const auto left = [&] {
+    return timeout - std::chrono::floor<milliseconds>(Clock::now() - start);
+  };
+  while (!options.stop.stop_requested()) {
+    auto result = poll(std::clamp(left(), milliseconds::zero(), longest));
+    if (result.ok() && result->has_value()) return **std::move(result);
+    if (options.stop.stop_requested()) break;
+    RETURN_IF_ERROR(result);
+    if (left() <= milliseconds::zero()) {
+      return Error(Reason::kTimeout, "waited {} ms in vain for {}", timeout.count(), what);
+    }
+  }
+  return Error(Reason::kCancelled, "the wait for {} was stopped", what);
+}
+
+}  // namespace
+
+absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name, std::uint64_t after,
+                                                  const WaitOptions& options) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  v1::WaitForVersionRequest request;
+  request.set_name(std::string(name));
+  request.set_after_version(after);
+  const std::string what =
+      after == kAbsent ? Quote(name) : fmt::format("a version of {} after {}", Quote(name), after);
+  return Await<BundleInfo>(
+      what, options, kLongestPoll,
+      [&](milliseconds wait) -> absl::StatusOr<std::optional<BundleInfo>> {
+        request.set_wait_ms(wait.count());
+        v1::WaitForVersionResponse response;
+        RETURN_IF_ERROR(connection_->Call(request, response, {wait, options.stop}));
+        if (!response.has_bundle()) return std::nullopt;
+        return wire::FromProto(response.bundle());
+      });
+}
+
+absl::StatusOr<std::variant<Bundle, Turn>> Client::Claim(std::string_view name,
+                                                         const WaitOptions& options) const {
+  using Claimed = std::variant<Bundle, Turn>;
+  v1::ClaimRequest request;
+  request.set_name(std::string(name));
+  // Opening comes first: it is the usual case, and read-only credentials may do it.
+  bool may_exist = true;
+  const auto poll = [&](milliseconds wait) -> absl::StatusOr<std::optional<Claimed>> {
+    while (true) {
+      if (std::exchange(may_exist, false)) {
+        const absl::StatusOr<Bundle> bundle = Open(name);
+        if (bundle.ok()) return *bundle;
+        if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
+      }
+      request.set_wait_ms(wait.count());
+      v1::ClaimResponse response;
+      RETURN_IF_ERROR(connection_->Call(request, response, {wait}));
+      if (response.outcome_case() == v1::ClaimResponse::kClaim) {
+        return Access::Make<Turn>(std::make_shared<Reference>(connection_, Reference::Kind::kClaim,
+                                                              BufferInfo{response.claim()}));
+      }
+      if (!response.has_bundle()) return std::nullopt;
+      may_exist = true;
+    }
+  };
+  return Await<Claimed>("another client to build " + Quote(name), options,
+                        options.stop.stop_possible() ? kStoppableClaimPoll : kLongestPoll, poll);
+}
+
+absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
+                                           const std::function<absl::StatusOr<Tensors>()>& build,
+                                           const PublishOptions& publish,
+                                           const WaitOptions& wait) const {
+  ASSIGN_OR_RETURN(const auto claimed, Claim(name, wait));
+  if (const Bundle* bundle = std::get_if<Bundle>(&claimed)) return *bundle;
+  ASSIGN_OR_RETURN(Tensors tensors, build());
+  PublishOptions if_absent = publish;
+  if_absent.expected_version = kAbsent;
+  const absl::Status published = Publish(name, tensors, if_absent).status();
+  connection_->DropTogether([&tensors] { tensors.clear(); });
+  // A turn keeps nobody from publishing, and then theirs serves.
+  if (ReasonOf(published) != Reason::kVersionMismatch) RETURN_IF_ERROR(published);
+  return Open(name);
+}
+
+absl::Status Turn::Release() const {
+  v1::DropClaimRequest request;
+  request.set_claim(reference_->id());
+  RETURN_IF_ERROR(reference_->connection()->Call<v1::DropClaimResponse>(request));
+  reference_->Disown();
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd
