@@ -43,8 +43,12 @@ VERSIONS = {
     "cuCtxPushCurrent": 4000,
     "cuDevicePrimaryCtxRetain": 7000,
     "cuInit": 2000,
+    "cuMemHostRegister": 6050,
+    "cuMemHostUnregister": 4000,
+    "cuMemcpyAsync": 4000,
     "cuMemsetD8Async": 3020,
     "cuStreamCreate": 2000,
+    "cuStreamSynchronize": 2000,
 }
 
 
@@ -59,6 +63,16 @@ def use_device(ordinal):
     context = get("cuDevicePrimaryCtxRetain", ordinal)
     call("cuCtxPushCurrent", context)
     return context.value
+
+
+def read(ordinal, address, size):
+    use_device(ordinal)
+    stream, out = get("cuStreamCreate", 1), ctypes.create_string_buffer(size)
+    call("cuMemHostRegister", out, c_size_t(size), 1)
+    call("cuMemcpyAsync", out, c_uint64(address), c_size_t(size), stream)
+    call("cuStreamSynchronize", stream)
+    call("cuMemHostUnregister", out)
+    return out.raw
 
 
 @functools.cache

@@ -98,8 +98,7 @@ class Relay:
         else:
             self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
             self.address = f"unix:{path}"
-        host, port = target.rsplit(":", 1)
-        self._target = (host, int(port))
+        self.redirect(target)
         self._triggers = {}
         self._lock = threading.Lock()
         self.connections = 0
@@ -112,6 +111,11 @@ class Relay:
     def __exit__(self, *exception):
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+    def redirect(self, target):
+        """For later connections."""
+        host, port = target.rsplit(":", 1)
+        self._target = (host, int(port))
 
     def cut_once(self, direction, when):
         """Swallows the first data "up" or "down" that `when` accepts, and breaks its connection."""

@@ -58,7 +58,7 @@ def test_resident_tensors_are_sealed_in_place_with_their_layouts(client):
 
 def test_an_array_under_two_names_is_stored_once(client):
     weights = np.ones(MIB, np.uint8)
-    info = client.publish("b", {"a": weights, "b": weights}, device="cpu")
+    info = client.publish("b", {"a": weights, "b": weights[:]}, device="cpu")
     client.unpublish("b")
     assert info.resident_bytes == {"cpu:0": MIB}
 

@@ -150,3 +150,28 @@ def test_gpu_mappings_leave_no_descriptors_behind(run_on_gpu):
         print(len(os.listdir("/proc/self/fd")) - before)
     """
     assert run_on_gpu(source) == "0"
+
+
+def test_a_bundle_sleeps_on_the_host_and_wakes_at_its_addresses(run_on_gpu):
+    source = """
+        client.publish("b", {"pad": bytes(5), "x": b"one"})
+        mapping = client.open("b").map()
+        address = mapping["x"].address
+        mapping.unmap()
+        client.move("b", "cpu")
+        print(client.usage().devices["cuda:2"].used_bytes)
+        try:
+            mapping.remap()
+        except gpumemd.LayoutMismatchError as error:
+            print("move it back" in str(error))
+        client.move("b")
+        mapping.remap()
+        print(fake_gpu.read(2, address, 3).decode())
+        client.publish("b", {"pad": bytes(5), "x": b"two"})
+        mapping.remap()
+        print(fake_gpu.read(2, address, 3).decode())
+        client.unpublish("b")
+        mapping.release()
+        print(client.usage().used_bytes)
+    """
+    assert run_on_gpu(source).split() == ["0", "True", "one", "two", "0"]

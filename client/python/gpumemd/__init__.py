@@ -9,7 +9,8 @@ Start with `connect`:
 
 from ._batch import Batch, BatchResult, Planned
 from ._buffer import Buffer, PinnedBuffer
-from ._bundle import Bundle, Tensor
+from ._bundle import Bundle
+from ._bundle_mapping import BundleMapping
 from ._client import Client, check_health, connect
 from ._errors import (
     BadFileError,
@@ -52,18 +53,23 @@ from ._info import (
     DaemonInfo,
     DeviceInfo,
     DeviceUsage,
+    KeeperState,
     LeaseInfo,
     Limits,
     MemoryUsage,
     Role,
+    StrandedBundle,
     TenantUsage,
     TransferPath,
     Usage,
 )
 from ._layout import Dtype
 from ._mapping import Mapping
+from ._plan import CopyLayout, CopyPlan, Mode
 from ._stream import Event, Stream
 from ._stripes import Progress
+from ._tensor import ShardedTensor, Tensor
+from ._waiting import Claim
 
 __version__ = "0.1.0"
 
@@ -77,9 +83,13 @@ __all__ = [
     "Bundle",
     "BundleDescription",
     "BundleInfo",
+    "BundleMapping",
     "BusyError",
     "CancelledError",
+    "Claim",
     "Client",
+    "CopyLayout",
+    "CopyPlan",
     "DaemonInfo",
     "DeviceError",
     "DeviceInfo",
@@ -91,6 +101,7 @@ __all__ = [
     "ForkedError",
     "IncompleteUploadError",
     "InvalidArgumentError",
+    "KeeperState",
     "LayoutMismatchError",
     "LeaseEndedError",
     "LeaseInfo",
@@ -98,6 +109,7 @@ __all__ = [
     "Limits",
     "Mapping",
     "MemoryUsage",
+    "Mode",
     "NotLocalError",
     "OperatingSystemError",
     "OtherDaemonError",
@@ -111,7 +123,9 @@ __all__ = [
     "Progress",
     "ReadOnlyError",
     "Role",
+    "ShardedTensor",
     "ShuttingDownError",
+    "StrandedBundle",
     "Stream",
     "TenantUsage",
     "Tensor",

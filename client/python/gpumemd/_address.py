@@ -43,6 +43,15 @@ class Address:
         return self.path is not None
 
     @property
+    def host(self) -> str:
+        """Only for TCP, as is `port`."""
+        return self.text.rpartition(":")[0].strip("[]")
+
+    @property
+    def port(self) -> int:
+        return int(self.text.rpartition(":")[2])
+
+    @property
     def grpc_target(self) -> str:
         if self.path is None:
             return f"dns:///{self.text}"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-from . import _requests
+from . import _plan, _requests
 from ._buffer import Buffer
 from ._connection import Connection
 from ._data import Data, Elements
 from ._errors import Error, InvalidArgumentError, UnknownHandleError, error_for
+from ._plan import CopyLayout, CopyPlan, Labels
 from ._protocol import Message, message
 from ._stream import Event, Stream, stream_id
 
@@ -24,6 +26,9 @@ class Planned(Generic[_T]):
     index: int
 
 
+_Shard: TypeAlias = Buffer | Planned[Buffer] | tuple[Buffer | Planned[Buffer], int]
+
+
 class Batch:
     """A list of operations for `Client.run`, which does each as the method of the same name would.
 
@@ -36,16 +41,18 @@ class Batch:
         self._request = message("BatchRequest")
         self._synchronizes = False
         self._kept: set[object] = set()
-        # By the index of the release: a buffer, or the index of the operation that makes one.
-        self._releases: dict[int, Buffer | int] = {}
+        # By the index of the release: what it ends, or the index of the operation that makes that.
+        self._releases: dict[int, Buffer | CopyPlan | int] = {}
 
     def __len__(self) -> int:
         return len(self._request.operations)
 
     def allocate(
-        self, size: int, *, device: str | None = None, pinned: bool = False
+        self, size: int, *, device: str | None = None, pinned: bool = False, dedicated: bool = False
     ) -> Planned[Buffer]:
-        return self._add(allocate=_requests.allocate(size, device, pinned))
+        return self._add(
+            allocate=_requests.allocate(size, device, pinned=pinned, dedicated=dedicated)
+        )
 
     def view(
         self,
@@ -57,9 +64,17 @@ class Batch:
     ) -> Planned[Buffer]:
         return self._add(retain=_requests.retain(self._name(buffer), offset, size, read_only))
 
-    def release(self, buffer: Buffer | Planned[Buffer]) -> None:
-        release = self._add(release=message("ReleaseRequest", handle=self._name(buffer)))
-        self._releases[release.index] = buffer.index if isinstance(buffer, Planned) else buffer
+    def release(self, what: Buffer | CopyPlan | Planned[Buffer] | Planned[CopyPlan]) -> None:
+        name = self._name(what)
+        if isinstance(what, Planned):
+            is_plan = self._request.operations[what.index].HasField("create_copy_plan")
+        else:
+            is_plan = isinstance(what, CopyPlan)
+        if is_plan:
+            release = self._add(destroy_copy_plan=message("DestroyCopyPlanRequest", plan=name))
+        else:
+            release = self._add(release=message("ReleaseRequest", handle=name))
+        self._releases[release.index] = what.index if isinstance(what, Planned) else what
 
     def upload(
         self,
@@ -129,6 +144,33 @@ class Batch:
         )
         self._add(stream, copy=request)
 
+    def create_copy_plan(
+        self,
+        destination: CopyLayout,
+        source: CopyLayout,
+        *,
+        destination_labels: Labels | None = None,
+        source_labels: Labels | None = None,
+    ) -> Planned[CopyPlan]:
+        request = _plan.create_request(destination, source, destination_labels, source_labels)
+        return self._add(create_copy_plan=request)
+
+    def run_copy_plan(
+        self,
+        plan: CopyPlan | Planned[CopyPlan],
+        destination: Iterable[_Shard],
+        source: Iterable[_Shard],
+        *,
+        streams: Iterable[Stream] = (),
+        wait: bool = False,
+    ) -> None:
+        """As `plan.run(destination, source)`."""
+        streams = list(streams)
+        self._kept.update(streams)
+        name = self._name
+        request = _plan.run_request(name(plan), destination, source, streams, wait, name)
+        self._add(run_copy_plan=request)
+
     def record_event(self, *, stream: Stream | None = None) -> Planned[Event]:
         request = message("RecordEventRequest", stream=stream_id(stream))
         return self._add(stream, record_event=request)
@@ -147,11 +189,11 @@ class Batch:
         self._request.operations.add(**operation)
         return Planned(self, len(self) - 1)
 
-    def _name(self, operand: Buffer | Event | Planned[Any]) -> str:
+    def _name(self, operand: Buffer | Event | CopyPlan | Planned[Any]) -> str:
         if isinstance(operand, Planned):
             return f"${self._index_of(operand)}"
         self._kept.add(operand)
-        return operand._reference.name
+        return operand.handle if isinstance(operand, Buffer) else operand._reference.name
 
     def _index_of(self, planned: Planned[Any]) -> int:
         if planned.batch is not self:
@@ -160,7 +202,7 @@ class Batch:
 
 
 class BatchResult:
-    """What a batch did. Index it with a `Planned` to get the buffer, event or bytes.
+    """What a batch did. Index it with a `Planned` to get the buffer, event, plan or bytes.
 
     It owns all that was made; what nobody takes goes with it.
     """
@@ -180,13 +222,15 @@ class BatchResult:
 
         released = {what for index, what in batch._releases.items() if index < self.completed}
         for what in released:
-            if isinstance(what, Buffer):
+            if not isinstance(what, int):
                 what._reference.disown()
         self._made: dict[int, object] = {}
         for index, result in enumerate(reply.results):
             match kind := result.WhichOneof("kind"):
                 case "allocate" | "retain" if index not in released:
                     self._made[index] = Buffer(connection, getattr(result, kind).buffer)
+                case "create_copy_plan" if index not in released:
+                    self._made[index] = CopyPlan(connection, result.create_copy_plan)
                 case "record_event":
                     self._made[index] = Event(connection, result.record_event.event)
                 case "download":

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -13,23 +13,28 @@ import numpy.typing as npt
 from . import _requests
 from ._connection import INLINE_BYTES, Connection, Pin, Reference
 from ._data import Data, Elements
-from ._errors import InvalidArgumentError, OutOfRangeError, UnknownHandleError, error_for
+from ._errors import (
+    InvalidArgumentError,
+    OutOfRangeError,
+    UnknownBundleError,
+    UnknownHandleError,
+    error_for,
+)
 from ._grpc_transfer import Place
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
-from ._mapping import Mapping, convert, map_all
+from ._lease import Lease
+from ._mapping import Mapping, convert, map_buffers
 from ._memory import Array, Bytes, array_at, blank_bytes
 from ._protocol import Message, message
+from ._resource import Resource
 from ._stream import Stream, stream_id
 from ._stripes import Progress
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _Out = TypeVar("_Out")
 
 
-class Buffer:
+class Buffer(Resource):
     """A handle to a range of memory that the daemon owns, made by a `Client`. Thread-safe.
 
     The handle is released by `release`, at the end of a `with` block, or when the buffer is
@@ -42,18 +47,13 @@ class Buffer:
     def __init__(self, connection: Connection, described: Message) -> None:
         self._connection = connection
         self._lease = connection.lease
-        self._reference = Reference(connection, "handle", described.handle)
-        self._info = from_message(BufferInfo, described)
+        self._loss = ""
+        """Why it could not be opened again after a restart, if so."""
+        self._bind(described)
 
     def __repr__(self) -> str:
         state = "" if self._reference.owned else ", released"
-        return f"<gpumemd.{type(self).__name__} of {self.size} bytes on {self.device}{state}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+        return f"<gpumemd.{type(self).__name__} of {self.size} bytes on {self._device}{state}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer belongs to its client; send its handle, and retain that")
@@ -61,11 +61,14 @@ class Buffer:
     @property
     def handle(self) -> str:
         """A secret: any client that is told it can retain the memory while this buffer lives."""
-        return self._info.handle
+        if self._loss:
+            raise UnknownBundleError(self._loss)
+        return self._reference.name
 
     @property
     def device(self) -> str:
-        return self._info.device
+        """Published memory can be moved. After another client's move, `describe` updates this."""
+        return self._recent_info().device
 
     @property
     def size(self) -> int:
@@ -74,12 +77,11 @@ class Buffer:
 
     @property
     def pinned(self) -> bool:
-        return self._info.pinned
+        return self._recent_info().pinned
 
     def describe(self) -> BufferInfo:
-        """Asks the daemon, as publishing can make a buffer read-only at any time."""
-        reply = self._lease.call(message("DescribeRequest", handle=self.handle))
-        return from_message(BufferInfo, reply.buffer)
+        """Asks the daemon, as any client can publish or move the memory at any time."""
+        return self._learn(self._lease.call(message("DescribeRequest", handle=self.handle)).buffer)
 
     def upload(
         self,
@@ -210,7 +212,7 @@ class Buffer:
     def to(self, device: str) -> Buffer:
         """A new handle to the same memory if that is on `device`, and otherwise a copy there."""
         target = self._connection.find_device(device).id
-        if target == self.device:
+        if target == self.describe().device:
             return self.view()
         copy = Buffer(self._connection, allocate(self._connection, self.size, target))
         with releasing_on_failure(copy):
@@ -222,12 +224,33 @@ class Buffer:
 
         Needs a Unix socket. To map it with a dtype and shape, make a `Tensor` of it.
         """
-        item = (self.handle, self.device, Layout.make(Dtype.U8, (self.size,)))
-        return map_all(self._connection, [item], writable=writable)[0]
+        regions = map_buffers(self._connection, [self], writable=writable)
+        return Mapping(self._lease, regions[self], Layout.make(Dtype.U8, (self.size,)))
 
     def release(self) -> None:
         """Releases the handle now. Views and mappings stay valid. Repeating it is harmless."""
-        self._reference.end(message("ReleaseRequest", handle=self.handle))
+        self._reference.end(message("ReleaseRequest", handle=self._reference.name))
+
+    @property
+    def _device(self) -> str:
+        """As last heard, with no call."""
+        return self._info.device
+
+    def _bind(self, described: Message) -> None:
+        self._reference = Reference(self._connection, "handle", described.handle)
+        self._learn(described)
+
+    def _learn(self, described: Message) -> BufferInfo:
+        self._info = from_message(BufferInfo, described)
+        self._moves_seen = self._connection.moves
+        return self._info
+
+    def _recent_info(self) -> BufferInfo:
+        moved = self._moves_seen != self._connection.moves
+        alive = (
+            self._reference.owned and self._reference.current and not self._lease.transport.closed
+        )
+        return self.describe() if moved and alive else self._info
 
     def _download(
         self, target: Bytes, offset: int, stream: Stream | None, progress: Progress | None
@@ -248,7 +271,7 @@ class Buffer:
 
     def _can_copy_on(self, stream: Stream | None) -> bool:
         """A transfer may follow any stream, but a Copy only one of its own devices."""
-        return stream is None or stream.device == self.device
+        return stream is None or stream.device == self.describe().device
 
     def _run_inline(self, **operation: Message) -> Message:
         reply = self._lease.call(message("BatchRequest", operations=[operation]))
@@ -304,11 +327,22 @@ def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
         raise
 
 
-def allocate(
-    connection: Connection, size: int, device: str | None, *, pinned: bool = False
-) -> Message:
+def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Message:
+    """`flags` are fields of AllocateRequest."""
     connection.lease.tidy()  # What the program has let go of may be what makes room.
-    return connection.lease.call(_requests.allocate(size, device, pinned)).buffer
+    return connection.lease.call(_requests.allocate(size, device, **flags)).buffer
+
+
+def current_devices(lease: Lease, buffers: Sequence[Buffer]) -> dict[Buffer, str]:
+    """Where the buffers are now, in one round trip."""
+    distinct = list(dict.fromkeys(buffers))
+    operations = [{"describe": {"handle": buffer.handle}} for buffer in distinct]
+    reply = lease.call(message("BatchRequest", operations=operations))
+    raise_failure(reply)
+    return {
+        buffer: buffer._learn(result.describe.buffer).device
+        for buffer, result in zip(distinct, reply.results, strict=True)
+    }
 
 
 def check_range(action: str, capacity: int, offset: int, size: int | None) -> int:

@@ -6,31 +6,44 @@ import builtins
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _info, _publish, _requests
+from . import _info, _load, _plan, _publish, _recovery, _requests, _waiting
 from ._address import Address
 from ._batch import Batch, BatchResult
 from ._buffer import Buffer, PinnedBuffer, allocate, raise_failure, releasing_on_failure
-from ._bundle import Bundle, Tensor
+from ._bundle import Bundle, open_bundle
 from ._connection import INLINE_BYTES, Connection
+from ._credentials import CredentialOptions
 from ._data import Data, Elements
-from ._errors import InvalidArgumentError
-from ._info import BundleInfo, DaemonInfo, DeviceInfo, TransferPath, Usage
+from ._errors import InvalidArgumentError, UnknownBundleError, VersionMismatchError
+from ._info import (
+    ABSENT,
+    BundleDescription,
+    BundleInfo,
+    DaemonInfo,
+    DeviceInfo,
+    LeaseInfo,
+    TransferPath,
+    Usage,
+)
 from ._layout import Dtype, Layout
 from ._lease import Lease
-from ._protocol import message, parse
-from ._stop import Stop
+from ._plan import CopyLayout, CopyPlan, Labels
+from ._protocol import Message, message
 from ._stream import Event, Stream
 from ._stripes import Progress
+from ._tensor import Tensor, allocate_tensor
 from ._transport import Options, Transport
+from ._waiting import Claim
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, Unpack
 
 _SERVING = b"\x08\x01"  # An encoded grpc.health.v1.HealthCheckResponse.
 
@@ -44,6 +57,7 @@ def connect(
     connections: int = 8,
     shared_memory: bool = True,
     label: str | None = None,
+    **credentials: Unpack[CredentialOptions],
 ) -> Client:
     """Connects to a daemon. Times are in seconds.
 
@@ -51,18 +65,29 @@ def connect(
         address: "unix:PATH" or "HOST:PORT". By default $GPUMEMD_ADDRESS, or the default socket.
         timeout: The deadline of each call. A transfer has none, but fails if it stands still for
             this long.
-        reconnect_timeout: How long calls are retried when a TCP connection breaks. No retried call
-            takes effect twice.
+        reconnect_timeout: How long calls are retried when a TCP connection breaks, and how long a
+            daemon that restarts is waited for. No retried call takes effect twice.
         ttl: How long the daemon keeps a silent TCP client's memory; by default it decides. Over a
             Unix socket, it keeps it exactly as long as the client's process lives.
         connections: The most connections that a large transfer over gRPC is spread over.
         shared_memory: Whether large transfers may pass through memory shared with a local daemon.
-        label: Names the client in the daemon's log. By default the program's name and process id.
+        label: Names the client in logs and `list_leases`. By default the program's name and
+            process id.
+
+    Each of these, unless given, comes from the environment variable of its name in capitals after
+    GPUMEMD_, such as GPUMEMD_TOKEN_FILE:
+        token: A tenant's bearer token.
+        token_file: A file that holds it, and is read again when it changes.
+        tls: Use TLS over TCP. `ca` and `cert` imply it. A Unix socket never uses it.
+        ca: A PEM file of the authorities to trust, in place of the system's.
+        cert, key: PEM files with this client's certificate and private key.
+        server_name: The name that the daemon's certificate must have, if not the address's host.
+        plaintext_token: Allow a token over TCP without TLS, even to another host.
     """
     if ttl is not None and not 0 < ttl < math.inf:
         raise InvalidArgumentError(f"ttl must be positive and finite, not {ttl}")
     options = Options(timeout=timeout, reconnect_timeout=reconnect_timeout, connections=connections)
-    transport = Transport(Address.parse(address), options)
+    transport = Transport(Address.parse(address), options, credentials)
     try:
         lease = Lease(transport, ttl=ttl, label=label)
     except BaseException:
@@ -71,10 +96,18 @@ def connect(
     return Client(Connection(lease, shared_memory=shared_memory))
 
 
-def check_health(address: str | os.PathLike[str] | None = None, *, timeout: float = 60) -> bool:
-    """Whether the daemon is fit to serve, by gRPC's health protocol. Raises if none answers."""
+def check_health(
+    address: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float = 60,
+    **credentials: Unpack[CredentialOptions],
+) -> bool:
+    """Whether the daemon is fit to serve, by gRPC's health protocol. Raises if none answers.
+
+    It needs no token, but `connect`'s options for TLS apply.
+    """
     options = Options(timeout=timeout)
-    with contextlib.closing(Transport(Address.parse(address), options)) as transport:
+    with contextlib.closing(Transport(Address.parse(address), options, credentials)) as transport:
         check: Any = transport.channel(0).unary_unary("/grpc.health.v1.Health/Check")
         return transport.attempt(lambda: bool(check(b"", timeout=options.timeout) == _SERVING))
 
@@ -111,7 +144,7 @@ class Client:
         return self._lease.transport.address.text
 
     def info(self) -> DaemonInfo:
-        """The daemon's version, backend and limits."""
+        """The daemon's version, backend and limits, and this client's rights when it connected."""
         return self._lease.info
 
     def devices(self) -> builtins.list[DeviceInfo]:
@@ -119,7 +152,7 @@ class Client:
         return self._connection.devices()
 
     def usage(self) -> Usage:
-        """Of the whole daemon, not only of this client."""
+        """Of this client's whole tenant, or for an admin of the whole daemon."""
         self._lease.tidy()
         return _info.usage(self._lease.call(message("GetUsageRequest")))
 
@@ -127,15 +160,48 @@ class Client:
         """The way that a large upload or download would take now, found by trying."""
         return self._connection.transfer_path()
 
-    def allocate(self, size: int, *, device: str | None = None, pinned: bool = False) -> Buffer:
-        """`size` zeroed bytes. With `pinned`, host memory that GPUs reach at bus speed."""
-        return Buffer(self._connection, allocate(self._connection, size, device, pinned=pinned))
+    def list_leases(self) -> builtins.list[LeaseInfo]:
+        """The tenant's clients and what they hold, or for an admin everyone's, oldest first."""
+        self._lease.tidy()
+        pages = self._pages("ListLeasesRequest")
+        return [_info.lease_info(lease) for page in pages for lease in page.leases]
+
+    def end_lease(self, lease: LeaseInfo | int) -> None:
+        """Ends any client's lease. Only for admins. Its mappings stay until it drops them."""
+        lease_id = lease.id if isinstance(lease, LeaseInfo) else lease
+        self._lease.call(message("EndLeaseRequest", id=lease_id))
+
+    def allocate(
+        self, size: int, *, device: str | None = None, pinned: bool = False, dedicated: bool = False
+    ) -> Buffer:
+        """`size` zeroed bytes.
+
+        Args:
+            pinned: Host memory that GPUs reach at bus speed.
+            dedicated: Start a block of its own, however small it is. Its place in a mapping is then
+                always the same, as `BundleMapping.remap` needs.
+        """
+        described = allocate(self._connection, size, device, pinned=pinned, dedicated=dedicated)
+        return Buffer(self._connection, described)
+
+    def allocate_tensor(
+        self,
+        shape: int | Iterable[int],
+        dtype: Dtype | npt.DTypeLike,
+        *,
+        device: str | None = None,
+        dedicated: bool = False,
+    ) -> Tensor:
+        """A zeroed, row-major tensor in a buffer of its own."""
+        return allocate_tensor(
+            self._connection, _row_major(shape, dtype), device, dedicated=dedicated
+        )
 
     def allocate_pinned(
         self, shape: int | Iterable[int], dtype: Dtype | npt.DTypeLike = np.uint8
     ) -> PinnedBuffer:
         """Zeroed, pinned memory that this process sees as an array. Needs a Unix socket."""
-        layout = Layout.make(Dtype.of(dtype), shape if isinstance(shape, Iterable) else (shape,))
+        layout = _row_major(shape, dtype)
         self._connection.mapper.connect()
         described = allocate(self._connection, layout.nbytes, None, pinned=True)
         return PinnedBuffer(self._connection, described, layout)
@@ -146,17 +212,22 @@ class Client:
         *,
         device: str | None = None,
         pinned: bool = False,
+        dedicated: bool = False,
         progress: Progress | None = None,
     ) -> Buffer:
         """Allocates a buffer and fills it, as `Buffer.upload` does."""
         source = Elements.to_read(data).packed()
         if source.size > INLINE_BYTES:
-            buffer = self.allocate(source.size, device=device, pinned=pinned)
+            buffer = self.allocate(source.size, device=device, pinned=pinned, dedicated=dedicated)
             with releasing_on_failure(buffer):
                 buffer.upload(source, progress=progress)
             return buffer
         operations = [
-            {"allocate": _requests.allocate(source.size, device, pinned)},
+            {
+                "allocate": _requests.allocate(
+                    source.size, device, pinned=pinned, dedicated=dedicated
+                )
+            },
             {"upload": _requests.upload("$0", source.tobytes(), 0, None)},
         ]
         self._lease.tidy()
@@ -169,6 +240,15 @@ class Client:
             if progress:
                 progress(source.size, source.size)
         return buffer
+
+    def upload_tensor(
+        self, data: Data, *, device: str | None = None, progress: Progress | None = None
+    ) -> Tensor:
+        """As `upload`, keeping the dtype and shape."""
+        elements = Elements.to_read(data)
+        layout = elements.layout(0)
+        buffer = self.upload(elements.packed(), device=device, progress=progress)
+        return Tensor(buffer, layout.dtype, layout.shape)
 
     def retain(
         self, handle: str, *, offset: int = 0, size: int | None = None, read_only: bool = False
@@ -190,6 +270,23 @@ class Client:
         if check:
             result._raise_failure()
         return result
+
+    def create_copy_plan(
+        self,
+        destination: CopyLayout,
+        source: CopyLayout,
+        *,
+        destination_labels: Labels | None = None,
+        source_labels: Labels | None = None,
+    ) -> CopyPlan:
+        """Checks a copy between two layouts once, and chooses its kernels and transfers.
+
+        Each mode has a label, a number or a letter of a string such as "nchw", and modes with equal
+        labels pair up. By default they are numbered from zero.
+        """
+        self._lease.tidy()
+        request = _plan.create_request(destination, source, destination_labels, source_labels)
+        return CopyPlan(self._connection, self._lease.call(request))
 
     def create_stream(self, *, device: str | None = None) -> Stream:
         """A queue of work that runs beside the default streams."""
@@ -226,6 +323,7 @@ class Client:
         device: str | None = None,
         expected_version: int | None = None,
         copy: bool = False,
+        dedicated: bool = True,
     ) -> BundleInfo:
         """Synchronizes, makes the tensors read-only for everyone, and names them, all or nothing.
 
@@ -239,49 +337,179 @@ class Client:
                 version, which may be `ABSENT`.
             copy: Publish a copy, and leave the originals writable. Without it, a writable mapping
                 of them raises `BusyError`.
+            dedicated: As for `allocate`, of what is uploaded or copied. Without it, small bundles
+                share 2 MiB blocks, and their versions may not fit each other's mappings.
         """
-        header = message(
-            "PublishHeader",
-            name=name,
-            tensor_count=len(tensors),
-            metadata=dict(metadata or {}),
+        return _publish.publish(
+            self._connection,
+            name,
+            tensors,
+            metadata=metadata,
+            device=device,
             expected_version=expected_version,
             copy=copy,
+            dedicated=dedicated,
         )
-        self._connection.await_own_kernels()
-        self._lease.tidy()  # A writable mapping that was let go of must not stand in the way.
-        with _publish.as_tensors(self._connection, tensors, device) as resident:
-            parts = _publish.manifest(header, resident)
-            reply = self._lease.exchange(
-                "Publish", lambda stub, **options: stub(iter(parts), **options)
-            )
-        return _info.bundle_info(parse("PublishResponse", reply).bundle)
+
+    def load(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        expected_version: int | None = None,
+        force: bool = False,
+        upload: bool = False,
+        progress: Progress | None = None,
+    ) -> BundleInfo:
+        """Publishes a checkpoint. After a failure, the name is as it was.
+
+        So it is after Ctrl-C, unless the load was about to finish.
+
+        Args:
+            path: A safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
+                file. It is relative to one of `info().model_roots`, or absolute and inside one.
+            metadata: Added to what the files have, and preferred to it.
+            expected_version: As for `publish`.
+            force: Read the files even if the current version was loaded from them and they are
+                unchanged. Otherwise that version is returned.
+            upload: The files are this process's, not the daemon's: read them here, every time.
+        """
+        self._lease.tidy()
+        request = message(
+            "LoadRequest",
+            name=name,
+            path=None if upload else os.fspath(path),
+            device=device,
+            metadata=dict(metadata or {}),
+            expected_version=expected_version,
+            force=force,
+        )
+        if upload:
+            return _load.upload(self._connection, request, Path(path), progress)
+        return _load.load(self._lease, request, progress)
 
     def open(self, name: str) -> Bundle:
         """The current version of a published name."""
-        request = message("OpenRequest", name=name).SerializeToString()
+        return open_bundle(self._connection, name)
 
-        def receive(stub: Any, **options: object) -> builtins.list[Any]:
-            call = stub(request, **options)
-            with Stop().covering(call):
-                return [parse("OpenResponse", part) for part in call]
+    def claim(self, name: str, *, timeout: float | None = None) -> Claim:
+        """Waits until the name exists, or until it is this client's turn to build it.
 
-        return Bundle(self._connection, self._lease.exchange("Open", receive))
+            with client.claim("weights") as claim:
+                if claim.granted:
+                    client.publish("weights", build())
+
+        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
+        """
+        return _waiting.claim(self._connection, name, timeout)
+
+    def open_or_build(
+        self,
+        name: str,
+        build: Callable[[], Mapping[str, Tensor | Buffer | Data] | BundleInfo],
+        *,
+        metadata: Mapping[str, str] | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Bundle:
+        """Opens the name. If it is absent, one of all who ask builds it while the others wait.
+
+        Should that one fail or die, the next takes over.
+
+        Args:
+            build: Returns the tensors to publish, with `metadata` and `device`. Or it publishes or
+                loads the name itself, and returns what that does.
+            timeout: As for `claim`.
+        """
+        while True:
+            with contextlib.suppress(UnknownBundleError):
+                return self.open(name)
+            with self.claim(name, timeout=timeout) as claim:
+                if not claim.granted:
+                    continue
+                if not isinstance(built := build(), BundleInfo):
+                    # A claim keeps nobody from publishing, and what they published will do.
+                    with contextlib.suppress(VersionMismatchError):
+                        self.publish(
+                            name, built, metadata=metadata, device=device, expected_version=ABSENT
+                        )
+                return self.open(name)
+
+    def wait_for_version(
+        self, name: str, after: int = ABSENT, *, timeout: float | None = None
+    ) -> BundleInfo:
+        """Waits until the name has a version later than `after`; by default, any.
+
+        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
+        """
+        return _waiting.wait_for_version(self._connection, name, after, timeout)
+
+    def move(
+        self, name: str, device: str | None = None, *, expected_version: int | None = None
+    ) -> BundleInfo:
+        """Moves a bundle's memory to `device`, or by default back to where it was published.
+
+        The version stays, and open bundles follow. It takes as long as it takes, whatever the
+        client's timeout, and raises `BusyError` while any process has the bundle mapped.
+        """
+        self._lease.tidy()
+        request = message(
+            "MoveRequest", name=name, device=device, expected_version=expected_version
+        )
+        try:
+            return _info.bundle_info(self._lease.call(request, timeout=math.inf).bundle)
+        finally:
+            self._connection.moves += 1
+
+    def describe_bundle(self, name: str) -> BundleDescription:
+        """The current version of a name, and who holds it."""
+        self._lease.tidy()
+        reply = self._lease.call(message("DescribeBundleRequest", name=name))
+        return _info.bundle_description(reply)
 
     def list(self, prefix: str = "") -> builtins.list[BundleInfo]:
         """The bundles whose names start with `prefix`, sorted by name."""
-        bundles: builtins.list[BundleInfo] = []
-        token = None
-        while token != "":
-            page = self._lease.call(message("ListRequest", prefix=prefix, page_token=token))
-            bundles += map(_info.bundle_info, page.bundles)
-            token = page.next_page_token
-        return bundles
+        pages = self._pages("ListRequest", prefix=prefix)
+        return [_info.bundle_info(bundle) for page in pages for bundle in page.bundles]
 
-    def unpublish(self, name: str, *, expected_version: int | None = None) -> None:
-        """Removes a name. Those who have the bundle open or mapped keep it."""
-        self._lease.call(message("UnpublishRequest", name=name, expected_version=expected_version))
+    def unpublish(self, name: str, *, expected_version: int | None = None) -> bool:
+        """Removes a name. Those who have the bundle open or mapped keep it.
+
+        Returns whether a keeper has let go of it. If the keeper is away, and the daemon ends before
+        it is back, the name may return.
+        """
+        request = message("UnpublishRequest", name=name, expected_version=expected_version)
+        return bool(self._lease.call(request).kept)
+
+    def reconnect(self, *, timeout: float | None = None) -> None:
+        """Goes on after the daemon has restarted, or the lease has ended. Otherwise does nothing.
+
+        The client gets a new lease, and its open bundles and their tensors work again if their
+        version is still published. All else that it had in the daemon is gone; mappings never
+        stopped working. After a restart, `open`, `claim`, `wait_for_version`, and mapping or
+        remapping a bundle do this by themselves.
+
+        Args:
+            timeout: How many seconds to wait for the daemon; by default `reconnect_timeout`.
+        """
+        patience = self._lease.options.reconnect_timeout if timeout is None else timeout
+        if not patience >= 0:
+            raise InvalidArgumentError(f"timeout must not be negative, but is {patience}")
+        _recovery.reconnect(self._connection, patience)
 
     def close(self) -> None:
         """Ends the lease now. Mappings stay valid. Never fails, and repeating it is harmless."""
         self._connection.close()
+
+    def _pages(self, request: str, **fields: object) -> Iterator[Message]:
+        token = None
+        while token != "":
+            page = self._lease.call(message(request, page_token=token, **fields))
+            yield page
+            token = page.next_page_token
+
+
+def _row_major(shape: int | Iterable[int], dtype: Dtype | npt.DTypeLike) -> Layout:
+    return Layout.make(Dtype.of(dtype), shape if isinstance(shape, Iterable) else (shape,))

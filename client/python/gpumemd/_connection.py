@@ -7,10 +7,11 @@ import functools
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import _grpc_transfer
 from ._cuda import gpus_in_use
-from ._errors import UnknownDeviceError
+from ._errors import LeaseEndedError, OtherDaemonError, UnknownDeviceError
 from ._grpc_transfer import Place
 from ._info import DeviceInfo, TransferPath, from_message
 from ._janitor import on_collection
@@ -21,26 +22,36 @@ from ._protocol import Message, message
 from ._staging import NoSlotError, Staging, copy_in, copy_out
 from ._stripes import Progress
 
+if TYPE_CHECKING:
+    from ._buffer import Buffer
+
 INLINE_BYTES = 128 * KIB
 """Transfers up to this size travel inside one unary call."""
 
 
 class Reference:
-    """The name of a handle, stream or event. If owned, that ends when this is collected."""
+    """The name of something that a lease has. If owned, that ends when this is collected."""
 
     def __init__(self, connection: Connection, kind: Kind, name: str, *, owned: bool = True):
         self.connection = connection
         self.name = name
         self.owned = owned
-        self._drop = functools.partial(connection.lease.drop, kind, name)
+        self._generation = connection.lease.generation
+        self._drop = functools.partial(connection.lease.drop, kind, name, self._generation)
         if owned:
             self._detach = on_collection(self, self._drop)
+
+    @property
+    def current(self) -> bool:
+        """False once the client has another lease than the one that this was made under."""
+        return self._generation == self.connection.lease.generation
 
     def end(self, request: Message) -> None:
         """Ends it now, by `request`. Harmless if it, or its lease, has ended."""
         transport = self.connection.lease.transport
-        if self.owned and not (transport.closed or transport.inherited):
-            self.connection.lease.call(request)
+        if self.owned and self.current and not (transport.closed or transport.inherited):
+            with contextlib.suppress(LeaseEndedError, OtherDaemonError):
+                self.connection.lease.call(request)
         self.disown()
 
     def drop(self) -> None:
@@ -63,15 +74,27 @@ class Pin:
     region: Region
 
 
+class Origin(NamedTuple):
+    """Where a buffer was opened from: it is the one that holds this tensor."""
+
+    name: str
+    version: int
+    tensor: str
+
+
 class Connection:
     """Thread-safe. The lease ends at `close`, or when this is collected."""
 
     def __init__(self, lease: Lease, *, shared_memory: bool) -> None:
         self.lease = lease
         self.mapper = Mapper(lease)
+        self.moves = 0
+        """Changes when this client moves a bundle, which its buffers may have followed."""
         self._staging = Staging(lease, self.mapper) if shared_memory else None
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
-        self._pins_lock = threading.RLock()
+        self._origins: weakref.WeakKeyDictionary[Buffer, Origin] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()  # Guards those two.
+        self.reconnecting = threading.RLock()
         self.close = functools.partial(_close, lease, self.mapper, self._staging)
         lease.janitor.watch(self, self.close)
 
@@ -96,8 +119,23 @@ class Connection:
         raise UnknownDeviceError(f"there is no device {name!r}; the devices are {known}")
 
     def add_pin(self, pin: Pin) -> None:
-        with self._pins_lock:
+        with self._lock:
             self._pins.add(pin)
+
+    def remember(self, buffer: Buffer, origin: Origin) -> None:
+        with self._lock:
+            self._origins[buffer] = origin
+
+    def remembered(self) -> list[tuple[Buffer, Origin]]:
+        with self._lock:
+            return list(self._origins.items())
+
+    def replace_ended_lease(self, timeout: float) -> None:
+        """Waits for a daemon. If the lease is no good there, takes a new one."""
+        if self.lease.replace_if_ended(timeout):
+            self.mapper.close()
+            if self._staging:
+                self._staging.give_back()
 
     def transfer_path(self) -> TransferPath:
         self.lease.transport.check_usable()
@@ -135,10 +173,11 @@ class Connection:
     def _find_pinned(self, memory: Bytes) -> tuple[str, int] | None:
         """The handle and offset of `memory`, if it lies in a pinned buffer."""
         address = address_of(memory)
-        with self._pins_lock:
+        with self._lock:
             for pin in self._pins:
                 offset = address - pin.region.address
-                if pin.reference.owned and 0 <= offset <= pin.region.size - memory.size:
+                usable = pin.reference.owned and pin.reference.current
+                if usable and 0 <= offset <= pin.region.size - memory.size:
                     return pin.reference.name, offset
         return None
 

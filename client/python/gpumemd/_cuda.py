@@ -93,6 +93,7 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._driver = _driver()
+        self.uuid = self._driver.uuids[ordinal]
         self._device = self._driver.get("cuDeviceGet", c_int, ordinal)
         self._context = self._driver.get("cuDevicePrimaryCtxRetain", c_void_p, self._device)
 
@@ -101,29 +102,39 @@ class Gpu:
         with self._current():
             self._driver.call("cuCtxSynchronize")
 
-    def map(self, descriptor: int, size: int, *, writable: bool) -> int:
-        """Maps an exported block, and returns its address."""
-        driver = self._driver
-        access = _ACCESS_READ_WRITE if writable else _ACCESS_READ
-        with self._current(), contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
-            memory = driver.get(
+    def import_memory(self, descriptor: int) -> int:
+        """The driver's handle for an exported block."""
+        with self._current():
+            return self._driver.get(
                 "cuMemImportFromShareableHandle", c_uint64, descriptor, _POSIX_FILE_DESCRIPTOR
             )
-            always.callback(driver.call, "cuMemRelease", memory)  # The mapping keeps it alive.
-            address = driver.get("cuMemAddressReserve", c_uint64, size, 0, 0, 0)
-            undo.callback(driver.call, "cuMemAddressFree", address, size)
-            driver.call("cuMemMap", address, size, 0, memory, 0)
-            undo.callback(driver.call, "cuMemUnmap", address, size)
+
+    def release_memory(self, memory: int) -> None:
+        with self._current():
+            self._driver.call("cuMemRelease", memory)
+
+    def reserve(self, size: int) -> int:
+        """Addresses with no memory behind them."""
+        with self._current():
+            return self._driver.get("cuMemAddressReserve", c_uint64, size, 0, 0, 0)
+
+    def free(self, address: int, size: int) -> None:
+        with self._current():
+            self._driver.call("cuMemAddressFree", address, size)
+
+    def map(self, address: int, size: int, memory: int, *, writable: bool) -> None:
+        access = _ACCESS_READ_WRITE if writable else _ACCESS_READ
+        with self._current(), contextlib.ExitStack() as undo:
+            self._driver.call("cuMemMap", address, size, 0, memory, 0)
+            undo.callback(self._driver.call, "cuMemUnmap", address, size)
             grant = (c_int * 3)(_LOCATION_DEVICE, self._device, access)  # A CUmemAccessDesc.
-            driver.call("cuMemSetAccess", address, size, grant, 1)
+            self._driver.call("cuMemSetAccess", address, size, grant, 1)
             undo.pop_all()
-        return address
 
     def unmap(self, address: int, size: int) -> None:
-        """No kernel may still use the block."""
+        """No kernel may still use the memory."""
         with self._current():
             self._driver.call("cuMemUnmap", address, size)
-            self._driver.call("cuMemAddressFree", address, size)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         """Copies between any two addresses, after the work of the legacy default stream."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -102,6 +102,17 @@ class Elements:
     def _packed_dtype(self) -> np.dtype[Any]:
         dtype = self.array.dtype
         return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("<")
+
+
+def identity(data: Data) -> Hashable:
+    """Equal for living objects that show the same memory in the same way, as tied weights do."""
+    torch = sys.modules.get("torch")
+    if isinstance(data, np.ndarray):
+        return address_of(data), data.dtype, data.shape, data.strides
+    if torch is not None and type(data) in (torch.Tensor, torch.nn.Parameter):
+        signs = data.is_conj(), data.is_neg()
+        return data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), signs
+    return id(data)
 
 
 def _as_array(data: Data) -> Array | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Iterable
 
 
 class Error(Exception):
@@ -55,13 +56,13 @@ class UnknownHandleError(Error, LookupError):
 
 
 class UnknownBundleError(Error, LookupError):
-    """Nothing is published under the name."""
+    """Nothing is published under the name, or an open version was lost in a restart."""
 
     reason = "UNKNOWN_BUNDLE"
 
 
 class OtherDaemonError(Error):
-    """An object is from another daemon, or from before a restart."""
+    """An object is from another daemon, or from before a restart; see `Client.reconnect`."""
 
     reason = "OTHER_DAEMON"
 
@@ -200,3 +201,10 @@ def error_for(reason: str, message: str) -> Error:
     error = _BY_REASON.get(reason, Error)(message)
     error.reason = reason
     return error
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    every = list(names)
+    rest = [f"{len(every)} in all"] if len(every) > 8 else []
+    return ", ".join([*map(repr, every[:8]), *rest])

@@ -123,6 +123,23 @@ class TenantUsage(MemoryUsage):
     transferred_bytes: dict[str, int]
 
 
+class KeeperState(enum.Enum):
+    """Whether published bundles would outlive the daemon."""
+
+    NONE = 1
+    ATTACHED = 2
+    AWAY = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrandedBundle:
+    """A bundle that the keeper holds, and that this daemon could not adopt."""
+
+    tenant: str
+    name: str
+    cause: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Usage(MemoryUsage):
     """The use of a daemon, in which only an admin sees other tenants.
@@ -135,6 +152,9 @@ class Usage(MemoryUsage):
     leases: int
     handles: int
     bundles: int
+    keeper: KeeperState
+    unprotected_bundles: int
+    stranded: list[StrandedBundle]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,9 +177,11 @@ class BundleInfo:
     tensor_count: int
     resident_bytes: dict[str, int]
     published: datetime
-    holders: int
+    holders: int = field(compare=False)
+    """Counted only by `Client.list` and `Client.describe_bundle`."""
     source: str
     moved: bool
+    kept: bool = field(compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,8 +242,15 @@ def usage(reply: Message) -> Usage:
         t.tenant: from_message(TenantUsage, t, devices=devices(t), **memory(t.memory))
         for t in reply.tenants
     }
-    totals = memory(reply.total)
-    return from_message(Usage, reply, devices=devices(reply), tenants=tenants, **totals)
+    return from_message(
+        Usage,
+        reply,
+        devices=devices(reply),
+        tenants=tenants,
+        keeper=next((s for s in KeeperState if s.value == reply.keeper), KeeperState.NONE),
+        stranded=[from_message(StrandedBundle, bundle) for bundle in reply.stranded],
+        **memory(reply.total),
+    )
 
 
 def bundle_info(source: Message) -> BundleInfo:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import math
 import operator
@@ -85,7 +86,11 @@ class Dtype(enum.Enum):
 _BY_NUMPY_NAME = {dtype._numpy_name: dtype for dtype in Dtype if dtype._numpy_name}
 
 
-@dataclass(frozen=True)
+ALIGNMENT = 256
+"""Of storage, and of the tensors that are packed into it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Layout:
     """Strides count elements. `offset` is the byte at which all indices are zero."""
 
@@ -104,22 +109,25 @@ class Layout:
     ) -> Layout:
         """No strides mean row-major."""
         shape = tuple(map(operator.index, shape))
-        if any(extent < 0 for extent in shape):
-            raise InvalidArgumentError(f"the shape {shape} is negative")
-        row_major = tuple(
-            math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape))
-        )
+        row_major = _row_major(shape)
         strides = row_major if strides is None else tuple(map(operator.index, strides))
         if len(strides) != len(shape):
             raise InvalidArgumentError(f"the strides {strides} do not match the shape {shape}")
-        if dtype.bits % 8:
-            axes = zip(shape, strides, row_major, strict=True)
-            scattered = any(extent > 1 and step != packed for extent, step, packed in axes)
-            if scattered or math.prod(shape) * dtype.bits % 8:
-                raise InvalidArgumentError(
-                    f"a tensor of {dtype.name} must be row-major and fill whole bytes"
-                )
-        return cls(dtype, shape, strides, operator.index(offset))
+        layout = cls(dtype, shape, strides, operator.index(offset))
+        if dtype.bits % 8 and (not layout.contiguous or math.prod(shape) * dtype.bits % 8):
+            raise InvalidArgumentError(
+                f"a tensor of {dtype.name} must be row-major and fill whole bytes"
+            )
+        return layout
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)} with strides {list(self.strides)}"
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether the elements are packed in row-major order."""
+        axes = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
+        return 0 in self.shape or all(n == 1 or step == packed for n, step, packed in axes)
 
     @property
     def nbytes(self) -> int:
@@ -131,8 +139,47 @@ class Layout:
         """The bytes that the elements lie in."""
         if self.nbytes == 0:
             return range(self.offset, self.offset)
+        if self.strides == _row_major(self.shape):
+            return range(self.offset, self.offset + self.nbytes)
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
         first = sum(reach for reach in reaches if reach < 0)
         end = sum(reach for reach in reaches if reach > 0) + 1
         bits = self.dtype.bits
         return range(self.offset + first * bits // 8, self.offset + end * bits // 8)
+
+
+class LaidOut:
+    """What tensors and their mappings tell of their elements."""
+
+    _layout: Layout
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._layout.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._layout.strides
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements if they were packed."""
+        return self._layout.nbytes
+
+
+@functools.lru_cache(maxsize=1024)  # A model has many tensors and few shapes.
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if any(extent < 0 for extent in shape):
+        raise InvalidArgumentError(f"the shape {shape} is negative")
+    return tuple(
+        math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape))
+    )

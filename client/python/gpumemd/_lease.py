@@ -15,20 +15,33 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from . import _errors as errors
+from ._credentials import Metadata
 from ._info import daemon_info
 from ._janitor import Janitor
 from ._protocol import Message, message, method_of, parse
 from ._stop import Stop
-from ._transport import Transport
+from ._transport import FOREVER, Transport
 
 _T = TypeVar("_T")
 
-Metadata: TypeAlias = tuple[tuple[str, str], ...]
-Kind: TypeAlias = Literal["handle", "stream", "event"]
+Kind: TypeAlias = Literal["handle", "stream", "event", "plan", "claim"]
 
 _BRIEF_TIMEOUT = 2.0  # The most that clean-up waits for the daemon.
+_RETRY_PAUSE = 0.01
 _MAX_IN_FLIGHT = 256  # Bounds the size of `gpumemd-sequence`.
-_ENDED_BY = {"handle": "release", "stream": "destroy_stream", "event": "drop_event"}
+_ENDED_BY = {
+    "handle": "release",
+    "stream": "destroy_stream",
+    "event": "drop_event",
+    "plan": "destroy_copy_plan",
+    "claim": "drop_claim",
+}
+_PASSING_FAILURES = (
+    errors.UnreachableError,
+    errors.TimeoutError,
+    errors.LimitExceededError,
+    errors.UnauthenticatedError,
+)
 
 
 class _SequenceNumbers:
@@ -66,33 +79,34 @@ class Lease:
         self.options = transport.options
         self._sequence = _SequenceNumbers()
         self._settled_at = 0
-        self._drops: collections.deque[tuple[Kind, str]] = collections.deque()
+        self._drops: collections.deque[tuple[Kind, str, int]] = collections.deque()
         self._sending_drops = threading.RLock()
         self._close_lock = threading.RLock()
         self._closing = threading.Event()
-        self._identity: Metadata = ()
-
-        self.info = daemon_info(self._call_once(message("GetInfoRequest"), self.options.timeout))
-        request = message(
+        self._token: Metadata = ()
+        self.generation = 0
+        """Changes when a new lease takes the place of one that has ended."""
+        self._request = message(
             "OpenLeaseRequest",
             ttl_ms=None if ttl is None else round(ttl * 1000),
             end_on_disconnect=transport.address.is_unix,
             label=label or _default_label(),
         )
-        granted = self._call_once(request, self.options.timeout)
-        self._identity = (("gpumemd-lease", granted.token),)
-        if transport.address.is_unix:
-            transport.attempt(self._attach)
-        else:
+        self._open()
+        if not transport.address.is_unix:
             # Over TCP, calls prove life better than an open stream does: a vanished client's lease
             # then ends within its TTL, not a ping timeout later.
-            renew = functools.partial(self._renew, granted.ttl_ms / 1000 / 4)
-            threading.Thread(target=renew, name="gpumemd-renewer", daemon=True).start()
+            threading.Thread(target=self._renew, name="gpumemd-renewer", daemon=True).start()
         self.janitor = Janitor()
         atexit.register(self.close)
 
-    def call(self, request: Message, stop: Stop | None = None) -> Message:
-        """Makes a unary call. It takes effect once, however often it is retried."""
+    def call(
+        self, request: Message, stop: Stop | None = None, *, timeout: float | None = None
+    ) -> Message:
+        """Makes a unary call. It takes effect once, however often it is retried.
+
+        `timeout` takes the place of the client's, and may be infinite.
+        """
         method, encoded = method_of(request), request.SerializeToString()
 
         def send(stub: Any, **options: object) -> Any:
@@ -102,12 +116,21 @@ class Lease:
             with stop.covering(call):
                 return call.result()
 
-        return parse(f"{method}Response", self.exchange(method, send, stop))
+        return parse(f"{method}Response", self.exchange(method, send, stop, timeout=timeout))
 
-    def exchange(self, method: str, send: Callable[..., _T], stop: Stop | None = None) -> _T:
+    def exchange(
+        self,
+        method: str,
+        send: Callable[..., _T],
+        stop: Stop | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> _T:
         """Like `call`, for any method. `send` gets the stub, and the keywords to call it with."""
         self.transport.check_usable()
-        deadline = time.monotonic() + self.options.timeout
+        deadline = time.monotonic() + (
+            self.options.timeout if timeout is None else min(timeout, FOREVER)
+        )
         stub = self.transport.stub(method)
         with self._numbered() as metadata:
             return self.transport.retry(
@@ -125,6 +148,22 @@ class Lease:
 
         self.transport.retry(attempt, channel=channel, stop=stop)
 
+    def replace_if_ended(self, timeout: float) -> bool:
+        """Waits for a daemon, and takes a new lease if this one is no good there. One at a time."""
+        deadline = time.monotonic() + timeout
+        generation = self.generation
+        while True:
+            try:
+                if not self._is_alive():
+                    self.transport.forget_bulk_channels()
+                    self._open()
+                return self.generation != generation
+            except (errors.UnreachableError, errors.ShuttingDownError, errors.DeviceLostError):
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_RETRY_PAUSE)
+            self.transport.await_connection()
+
     def settle(self) -> None:
         """Waits for the lease's queued work, if it has made any call since the last time."""
         finished = self._sequence.finished
@@ -140,9 +179,9 @@ class Lease:
             self.call(message("SynchronizeRequest"))
         self._settled_at = finished + 1
 
-    def drop(self, kind: Kind, name: str) -> None:
-        """Ends a handle, stream or event soon. Safe in a finalizer."""
-        self._drops.append((kind, name))
+    def drop(self, kind: Kind, name: str, generation: int) -> None:
+        """Soon ends something that that generation's lease has. Safe in a finalizer."""
+        self._drops.append((kind, name, generation))
         self.janitor.defer(self._send_drops_if_connected)
 
     def tidy(self) -> None:
@@ -165,29 +204,54 @@ class Lease:
                 self.transport.close()
                 atexit.unregister(self.close)
 
+    @property
+    def _identity(self) -> Metadata:
+        return (*self.transport.credentials.metadata(), *self._token)
+
     @contextlib.contextmanager
     def _numbered(self) -> Iterator[Metadata]:
         with self._sequence.take() as numbers:
             yield (*self._identity, ("gpumemd-sequence", numbers))
 
-    def _call_once(self, request: Message, timeout: float) -> Message:
+    def _call_once(self, request: Message, timeout: float, *, leased: bool = True) -> Message:
         method = method_of(request)
         send = functools.partial(
             self.transport.stub(method),
             request.SerializeToString(),
-            metadata=self._identity,
+            metadata=self._identity if leased else self.transport.credentials.metadata(),
             timeout=min(timeout, self.options.timeout),
         )
         return parse(f"{method}Response", self.transport.attempt(send))
 
-    def _attach(self) -> None:
+    def _open(self) -> None:
+        info = self._call_once(message("GetInfoRequest"), FOREVER, leased=False)
+        granted = self._call_once(self._request, FOREVER, leased=False)
+        token = (("gpumemd-lease", granted.token),)
+        if self.transport.address.is_unix:
+            self.transport.attempt(lambda: self._attach(token))
+        self.info = daemon_info(info)
+        self._renewal_interval: float = granted.ttl_ms / 1000 / 4
+        self.generation += 1
+        self._token = token
+
+    def _is_alive(self) -> bool:
+        try:
+            self._call_once(message("BatchRequest"), FOREVER)
+        except (errors.LeaseEndedError, errors.OtherDaemonError):
+            return False
+        return True
+
+    def _attach(self, token: Metadata) -> None:
         """Opens KeepLease. Nobody goes on reading it: the daemon only needs to see it end."""
-        call = self.transport.stub("KeepLease")(b"", metadata=self._identity)
-        self.transport.held_calls.append(call)
+        metadata = (*self.transport.credentials.metadata(), *token)
+        call = self.transport.stub("KeepLease")(b"", metadata=metadata)
+        self.transport.held_calls[:] = [call]
         next(call)
 
-    def _renew(self, interval: float) -> None:
-        while not self._closing.wait(0.01 if self.transport.broken else interval):
+    def _renew(self) -> None:
+        while not self._closing.wait(
+            _RETRY_PAUSE if self.transport.broken else self._renewal_interval
+        ):
             with contextlib.suppress(errors.LeaseEndedError):
                 if self.transport.broken:
                     self.transport.await_connection()
@@ -201,15 +265,18 @@ class Lease:
         """Sends one batch, which renews the lease even if empty. False if it did not arrive."""
         with self._sending_drops:
             count = min(len(self._drops), self.info.limits.batch_operations)
-            drops = [self._drops.popleft() for _ in range(count)]
-            operations = [{_ENDED_BY[kind]: {kind: name}} for kind, name in drops]
+            taken = (self._drops.popleft() for _ in range(count))
+            drops = [drop for drop in taken if drop[2] == self.generation]
+            operations = [{_ENDED_BY[kind]: {kind: name}} for kind, name, _ in drops]
+            request = message("BatchRequest", operations=operations)
             try:
-                self._call_once(message("BatchRequest", operations=operations), _BRIEF_TIMEOUT)
-            except (errors.UnreachableError, errors.TimeoutError):
+                reply = self._call_once(request, _BRIEF_TIMEOUT)
+            except _PASSING_FAILURES:
                 self._drops.extend(drops)
                 return False
             except errors.Error:
-                pass  # The lease has ended, and all that it owned with it.
+                return True  # The lease has ended, and all that it owned with it.
+            self._drops.extend(drops[len(reply.results) + 1 :])  # Those after a failure.
             return True
 
 

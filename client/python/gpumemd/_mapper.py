@@ -3,73 +3,118 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import mmap
-import os
 import threading
-from collections.abc import Sequence
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ._cuda import Gpu, find_gpu
+from ._blocks import Block
+from ._cuda import Gpu
 from ._descriptor_socket import DescriptorSocket
-from ._errors import DeviceError, NotLocalError, OperatingSystemError
+from ._errors import DeviceError, NotLocalError
 from ._lease import Lease
 from ._memory import Bytes, array_at
 from ._protocol import Message, message
 
-# Python's mmap would keep a descriptor open for each mapping.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
-_libc.mmap.restype = c_void_p
-_libc.munmap.argtypes = [c_void_p, c_size_t]
-_MAP_FAILED = c_void_p(-1).value
+
+class _Contents:
+    """A reservation's state, which outlives it until the janitor has come by."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.release_ticket: Callable[[], None] | None = None
+
+    def await_kernels(self) -> None:
+        for gpu in {block.gpu for block in self.blocks if block.gpu and block.address}:
+            # A failed context runs no more kernels, and its owner will hear of the failure.
+            with contextlib.suppress(DeviceError):
+                gpu.synchronize()
+
+    def replace(self, release_ticket: Callable[[], None]) -> None:
+        """Installs what the blocks have received. After a failure, nothing is mapped."""
+        release_old, self.release_ticket = self.release_ticket, release_ticket
+        try:
+            self.await_kernels()
+            for block in self.blocks:
+                if block.has_received:
+                    block.install()
+                else:
+                    block.unmap()
+        except BaseException:
+            self.unmap()
+            raise
+        finally:
+            if release_old:
+                release_old()
+
+    def discard(self) -> None:
+        self._for_each(lambda block: block.discard())
+
+    def unmap(self) -> None:
+        release_ticket, self.release_ticket = self.release_ticket, None
+        if release_ticket:
+            try:
+                self.discard()
+                self.await_kernels()
+                self._for_each(lambda block: block.unmap())
+            finally:
+                release_ticket()
+
+    def free(self) -> None:
+        self.unmap()
+        self._for_each(lambda block: block.free())
+
+    def _for_each(self, clean_up: Callable[[Block], None]) -> None:
+        for block in self.blocks:
+            with contextlib.suppress(DeviceError):
+                clean_up(block)
 
 
-@dataclass(frozen=True)
+class Reservation:
+    """Blocks of address space, which are unmapped and given up once this is collected.
+
+    Not thread-safe.
+    """
+
+    def __init__(self, lease: Lease, export: Message, *, writable: bool) -> None:
+        self._contents = _Contents()
+        self._contents.blocks += (Block.for_export(b, writable=writable) for b in export.blocks)
+        self._janitor = lease.janitor
+        lease.janitor.watch(self, self._contents.free)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self._contents.blocks
+
+    @property
+    def mapped(self) -> bool:
+        return self._contents.release_ticket is not None
+
+    def await_kernels(self) -> None:
+        """Changing the memory waits for them too, but deaf to Ctrl-C."""
+        self._janitor.run(self._contents.await_kernels)
+
+    def unmap(self) -> None:
+        """Waits for this process's kernels, and lets go of the memory but not the addresses."""
+        self.await_kernels()
+        self._contents.unmap()
+
+
+@dataclass(frozen=True, eq=False)
 class Region:
-    """A handle's range in this process. It is mapped for as long as `owner` lives."""
+    """A handle's range in this process. An empty one has no block, device or GPU."""
 
-    owner: object
+    reservation: Reservation
+    block: Block | None
     address: int
     size: int
+    device: str
     gpu: Gpu | None
     writable: bool
 
     def as_bytes(self) -> Bytes:
         """Only for host memory."""
         return array_at(self.address, (self.size,), owner=self, writable=self.writable)
-
-
-@dataclass(frozen=True)
-class _Block:
-    address: int
-    size: int
-    gpu: Gpu | None
-
-    @classmethod
-    def map(cls, exported: Message, descriptor: int, *, writable: bool) -> _Block:
-        size = exported.size_bytes
-        if not exported.device.startswith("cpu"):
-            gpu = find_gpu(exported.device, exported.device_uuid)
-            return cls(gpu.map(descriptor, size, writable=writable), size, gpu)
-        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        address = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
-        if address == _MAP_FAILED:
-            cause = os.strerror(ctypes.get_errno())
-            raise OperatingSystemError(f"cannot map {size} bytes: {cause}")
-        return cls(address, size, None)
-
-    def unmap(self) -> None:
-        if self.gpu:
-            self.gpu.unmap(self.address, self.size)
-        else:
-            _libc.munmap(self.address, self.size)
-
-
-class _Owner:
-    """Stands for one ticket's blocks, which are unmapped once it is collected."""
 
 
 class Mapper:
@@ -95,48 +140,58 @@ class Mapper:
             return self._socket
 
     def map(self, handles: Sequence[str], *, writable: bool) -> list[Region]:
-        """A region for each handle. An empty one has no address and no GPU."""
-        self.connect()  # First, so that no ticket is made that cannot be traded.
-        request = message("ExportRequest", handles=handles, writable=writable)
-        export = self._lease.call(request)
-        blocks: list[_Block] = []
-
-        def map_next(descriptor: int) -> None:
-            blocks.append(_Block.map(export.blocks[len(blocks)], descriptor, writable=writable))
-
-        owner = _Owner()
-        with self._lock:
-            socket = self.connect()  # Again, as another thread's failure may have spoilt it.
-            unmap = functools.partial(_unmap, blocks, socket, export.ticket)
-            try:
-                socket.trade(export.ticket, len(export.blocks), map_next)
-            except BaseException:
-                self._lease.janitor.defer(unmap)
-                raise
-            self._lease.janitor.watch(owner, unmap)
+        """A region for each handle, all in one new reservation."""
+        with self._exporting(handles, writable=writable) as export:
+            reservation = Reservation(self._lease, export, writable=writable)
+            self._fill(reservation._contents, export.ticket, reservation.blocks)
 
         def region(place: Message) -> Region:
             if place.size_bytes == 0:
-                return Region(owner, 0, 0, None, writable)
-            block = blocks[place.block]
-            address = block.address + place.offset_bytes
-            return Region(owner, address, place.size_bytes, block.gpu, writable)
+                return Region(reservation, None, 0, 0, "", None, writable)
+            block = reservation.blocks[place.block]
+            address, size = block.address + place.offset_bytes, place.size_bytes
+            return Region(reservation, block, address, size, block.device, block.gpu, writable)
 
         return [region(place) for place in export.ranges]
 
+    def remap(
+        self,
+        reservation: Reservation,
+        handles: Sequence[str],
+        match: Callable[[Message], Sequence[Block]],
+    ) -> None:
+        """Maps `handles` read-only, in place of what is in `reservation`.
+
+        `match` gives the reservation's block for each block of an ExportResponse, or raises.
+        """
+        with self._exporting(handles, writable=False) as export:
+            reservation.await_kernels()
+            self._fill(reservation._contents, export.ticket, match(export))
+
     def close(self) -> None:
-        """The socket closes with the last mapping."""
+        """The socket closes with the last mapping. A later one gets a new socket."""
         self._socket = None
 
+    @contextlib.contextmanager
+    def _exporting(self, handles: Sequence[str], *, writable: bool) -> Iterator[Message]:
+        """Cancels the ticket if the block fails before `_fill`."""
+        socket = self.connect()  # First, so that no ticket is made that cannot be traded.
+        export = self._lease.call(message("ExportRequest", handles=handles, writable=writable))
+        try:
+            yield export
+        except BaseException:
+            self._lease.janitor.defer(functools.partial(socket.release, export.ticket))
+            raise
 
-def _unmap(blocks: list[_Block], socket: DescriptorSocket, ticket: str) -> None:
-    try:
-        for gpu in {block.gpu for block in blocks if block.gpu}:
-            # A failed context runs no more kernels, and its owner will hear of the failure.
-            with contextlib.suppress(DeviceError):
-                gpu.synchronize()
-        for block in blocks:
-            with contextlib.suppress(DeviceError):
-                block.unmap()
-    finally:
-        socket.release(ticket)
+    def _fill(self, contents: _Contents, ticket: str, blocks: Sequence[Block]) -> None:
+        waiting = iter(blocks)
+        with self._lock:
+            socket = self.connect()  # Again, as another thread's failure may have spoilt it.
+            release = functools.partial(socket.release, ticket)
+            try:
+                socket.trade(ticket, len(blocks), lambda file: next(waiting).receive(file))
+            except BaseException:
+                contents.discard()
+                self._lease.janitor.defer(release)
+                raise
+        contents.replace(release)

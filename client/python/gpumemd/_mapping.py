@@ -13,18 +13,19 @@ from . import _dlpack
 from ._connection import Connection
 from ._cuda import find_gpu
 from ._errors import UnknownHandleError, UnsupportedError
-from ._layout import Dtype, Layout
+from ._layout import LaidOut, Layout
 from ._lease import Lease
 from ._mapper import Region
 from ._memory import Array, array_at
+from ._resource import Resource
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from ._buffer import Buffer
 
 _NO_SYNCHRONIZATION = -1
 
 
-class Mapping:
+class Mapping(LaidOut, Resource):
     """A buffer or tensor in this process's address space, made by their `map`.
 
     Pass it to `torch.from_dlpack`, `cupy.from_dlpack` or `jax.numpy.from_dlpack`, or call `numpy`
@@ -32,10 +33,10 @@ class Mapping:
     stays until the mapping and all that was made from it have gone, even if the client is closed.
     """
 
-    def __init__(self, lease: Lease, region: Region, device: str, layout: Layout) -> None:
+    def __init__(self, lease: Lease, region: Region, layout: Layout) -> None:
         self._lease = lease
         self._region: Region | None = region
-        self._device = device
+        self._device = region.device
         self._layout = layout
         self._writable = region.writable
 
@@ -44,33 +45,10 @@ class Mapping:
         state = access if self._region else "released"
         return f"<gpumemd.Mapping {self.dtype.name}{list(self.shape)} on {self.device}, {state}>"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
-
     @property
     def device(self) -> str:
         """As the daemon names it. `__dlpack_device__` gives this process's ordinal."""
         return self._device
-
-    @property
-    def dtype(self) -> Dtype:
-        return self._layout.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._layout.shape
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """In elements."""
-        return self._layout.strides
-
-    @property
-    def nbytes(self) -> int:
-        return self._layout.nbytes
 
     @property
     def writable(self) -> bool:
@@ -160,6 +138,8 @@ class Mapping:
     def _live_region(self) -> Region:
         if (region := self._region) is None:
             raise UnknownHandleError("the mapping was released")
+        if not region.reservation.mapped:
+            raise UnknownHandleError("the bundle is unmapped; remap it first")
         return region
 
     def _address_in(self, region: Region) -> int:
@@ -174,21 +154,17 @@ def convert(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> Arr
     return result
 
 
-def map_all(
-    connection: Connection, items: Sequence[tuple[str, str, Layout]], *, writable: bool
-) -> list[Mapping]:
-    """Maps each handle, device and layout, all by one Export."""
-    devices = {handle: device for handle, device, _ in items}
-    if not devices:
-        return []
-    regions = dict(
-        zip(devices, connection.mapper.map(list(devices), writable=writable), strict=True)
-    )
-    for handle, device in devices.items():
-        if regions[handle].size == 0 and not device.startswith("cpu"):
-            gpu = find_gpu(device, connection.find_device(device).uuid)
-            regions[handle] = dataclasses.replace(regions[handle], gpu=gpu)
-    return [
-        Mapping(connection.lease, regions[handle], device, layout)
-        for handle, device, layout in items
-    ]
+def map_buffers(
+    connection: Connection, buffers: Sequence[Buffer], *, writable: bool
+) -> dict[Buffer, Region]:
+    """Maps distinct buffers, all by one Export."""
+    if not buffers:
+        return {}
+    mapped = connection.mapper.map([buffer.handle for buffer in buffers], writable=writable)
+    regions = dict(zip(buffers, mapped, strict=True))
+    for buffer, region in regions.items():
+        if region.block is None:  # An export does not tell where an empty range is.
+            device = connection.find_device(buffer.describe().device)
+            gpu = None if device.is_cpu else find_gpu(device.id, device.uuid)
+            regions[buffer] = dataclasses.replace(region, device=device.id, gpu=gpu)
+    return regions

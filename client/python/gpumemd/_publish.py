@@ -1,58 +1,99 @@
-"""Turning what a caller publishes into a manifest."""
+"""Publishing: uploading the caller's own data, and sending the manifest."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
 from ._buffer import Buffer, PinnedBuffer, allocate
-from ._bundle import Tensor
 from ._connection import INLINE_BYTES, Connection
-from ._data import Data, Elements
-from ._layout import Dtype, Layout
+from ._data import Data, Elements, identity
+from ._errors import VersionMismatchError
+from ._info import ABSENT, BundleInfo, bundle_info
+from ._layout import ALIGNMENT, Dtype, Layout
 from ._memory import KIB, MIB
-from ._protocol import Message, message
+from ._protocol import Message, message, parse
 from ._stripes import round_up
+from ._tensor import Tensor
 
-_ALIGNMENT = 256
 _GATHER_BYTES = 16 * MIB  # Small arrays are uploaded together, about this much at a time.
 _MESSAGE_BYTES = 256 * KIB  # A manifest's messages are sent once they have grown to this.
 
 
+def publish(
+    connection: Connection,
+    name: str,
+    values: Mapping[str, Data],
+    *,
+    metadata: Mapping[str, str] | None,
+    expected_version: int | None,
+    device: str | None = None,
+    copy: bool = False,
+    dedicated: bool = True,
+) -> BundleInfo:
+    """As documented by `Client.publish`."""
+    header = message(
+        "PublishHeader",
+        name=name,
+        tensor_count=len(values),
+        metadata=dict(metadata or {}),
+        expected_version=expected_version,
+        copy=copy,
+        dedicated=copy and dedicated,
+    )
+    connection.await_own_kernels()
+    connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
+    with _as_tensors(connection, values, device, dedicated) as tensors:
+        parts = _manifest(header, tensors)
+        reply = connection.lease.exchange(
+            "Publish", lambda stub, **options: stub(iter(parts), **options)
+        )
+    return bundle_info(parse("PublishResponse", reply).bundle)
+
+
+def expect_version(connection: Connection, name: str, expected: int | None) -> None:
+    """Raises now what publishing would raise after long work."""
+    if expected is None:
+        return
+    page = connection.lease.call(message("ListRequest", prefix=name, page_size=1))
+    found = next((bundle.version for bundle in page.bundles if bundle.name == name), ABSENT)
+    if found != expected:
+        is_now, should_be = (f"at version {v}" if v else "absent" for v in (found, expected))
+        raise VersionMismatchError(f"{name!r} is {is_now}, and was expected to be {should_be}")
+
+
 @contextlib.contextmanager
-def as_tensors(
-    connection: Connection, values: Mapping[str, Data], device: str | None
+def _as_tensors(
+    connection: Connection, values: Mapping[str, Data], device: str | None, dedicated: bool
 ) -> Iterator[dict[str, Tensor]]:
     """Uploads the caller's own data into one buffer, which is released after the block."""
-    # By identity, so that an array under two names is stored once.
-    placed: dict[int, tuple[Elements, Layout]] = {}
     values = dict(values)  # A mapping may make its values anew each time.
+    keys = {name: identity(value) for name, value in values.items() if not _is_resident(value)}
+    placed: dict[Hashable, tuple[Elements, Layout]] = {}
     size = 0
-    for value in values.values():
-        if not _is_resident(value) and id(value) not in placed:
-            elements = Elements.to_read(value)
-            layout = elements.layout(round_up(size, _ALIGNMENT))
-            placed[id(value)] = elements, layout
+    for name, key in keys.items():
+        if key not in placed:
+            elements = Elements.to_read(values[name])
+            layout = elements.layout(round_up(size, ALIGNMENT))
+            placed[key] = elements, layout
             size = layout.offset + layout.nbytes
 
-    tensors = {name: _as_tensor(value) for name, value in values.items() if _is_resident(value)}
+    tensors = {name: _as_tensor(value) for name, value in values.items() if name not in keys}
     if not placed:
         yield tensors
         return
-    buffer = Buffer(connection, allocate(connection, size, device))
+    buffer = Buffer(connection, allocate(connection, size, device, dedicated=dedicated))
     try:
         _fill(buffer, list(placed.values()))
-        for name in values.keys() - tensors.keys():
-            _, layout = placed[id(values[name])]
-            tensors[name] = Tensor(buffer, layout.dtype, layout.shape, offset=layout.offset)
+        tensors |= {name: Tensor._trusted(buffer, placed[key][1]) for name, key in keys.items()}
         yield {name: tensors[name] for name in values}
     finally:
         buffer._reference.drop()
 
 
-def manifest(header: Message, tensors: Mapping[str, Tensor]) -> list[bytes]:
+def _manifest(header: Message, tensors: Mapping[str, Tensor]) -> list[bytes]:
     """The encoded messages of a Publish call."""
     parts = [message("PublishRequest", header=header)]
     size = header.ByteSize()

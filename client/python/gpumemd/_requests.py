@@ -6,8 +6,8 @@ from ._protocol import Message, message
 from ._stream import Stream, stream_id
 
 
-def allocate(size: int, device: str | None, pinned: bool) -> Message:
-    return message("AllocateRequest", size_bytes=size, device=device, pinned=pinned)
+def allocate(size: int, device: str | None, **flags: bool) -> Message:
+    return message("AllocateRequest", size_bytes=size, device=device, **flags)
 
 
 def retain(handle: str, offset: int, size: int | None, read_only: bool) -> Message:

@@ -30,6 +30,7 @@ _REFUSALS = (
     errors.NotLocalError,
     errors.OperatingSystemError,
     errors.OutOfMemoryError,
+    errors.PermissionDeniedError,
     errors.PinningRefusedError,
     errors.LimitExceededError,
     errors.UnsupportedError,
@@ -64,6 +65,7 @@ def copy_out(place: Place, offset: int, target: str, target_offset: int, size: i
 class _Slot:
     handle: str
     memory: Bytes
+    generation: int
 
 
 class Staging:
@@ -146,6 +148,9 @@ class Staging:
             self._discard(slot)
             raise
         with self._changed:
+            if slot.generation != self._lease.generation:
+                self._discard(slot)
+                return
             self._free.append(slot)
             self._last_used = time.monotonic()
             self._changed.notify()
@@ -186,17 +191,20 @@ class Staging:
     def _allocate(self) -> _Slot:
         """Not stopped with its transfer: a cancelled call could leave a slot that nobody owns."""
         self._mapper.connect()
+        if not self._lease.info.may_map:
+            raise errors.PermissionDeniedError("the client's credentials may not map memory")
         request = message("AllocateRequest", size_bytes=_SLOT_BYTES, pinned=True, staging=True)
+        generation = self._lease.generation
         handle = self._lease.call(request).buffer.handle
         try:
             (region,) = self._mapper.map([handle], writable=True)
         except BaseException:
-            self._lease.drop("handle", handle)
+            self._lease.drop("handle", handle, generation)
             raise
-        return _Slot(handle, region.as_bytes())
+        return _Slot(handle, region.as_bytes(), generation)
 
     def _discard(self, slot: _Slot) -> None:
-        self._lease.drop("handle", slot.handle)
+        self._lease.drop("handle", slot.handle, slot.generation)
         with self._changed:
             self._count -= 1
             self._changed.notify()

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ._connection import Connection, Reference
 from ._protocol import message
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from ._resource import Resource
 
 
-class Event:
+class Event(Resource):
     """A point in a stream, made by `record_event`. It is dropped when collected."""
 
     def __init__(self, connection: Connection, name: str, *, owned: bool = True) -> None:
         self._lease = connection.lease
         self._reference = Reference(connection, "event", name, owned=owned)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
 
     @property
     def id(self) -> str:
@@ -42,7 +32,7 @@ class Event:
         self._reference.end(message("DropEventRequest", event=self.id))
 
 
-class Stream:
+class Stream(Resource):
     """An ordered queue of work on one device, made by `Client.create_stream`.
 
     Only events order it against other streams, the default ones included. It is destroyed when
@@ -56,12 +46,6 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<gpumemd.Stream on {self.device}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
 
     @property
     def id(self) -> str:

@@ -18,16 +18,18 @@ import grpc
 
 from . import _errors as errors
 from ._address import Address, connect_unix
+from ._credentials import CredentialOptions, Credentials
 from ._protocol import SERVICE
 from ._stop import Stop
+from ._tls import diagnose_plaintext
 
 _T = TypeVar("_T")
 
 _MAX_CONNECTIONS = 64
-_FOREVER = 3650 * 86400.0  # Longer waits overflow clocks.
+FOREVER = 3650 * 86400.0  # Longer waits overflow clocks.
 _RECONNECT_STEP = 0.1
 _STREAMS_IN = {"Upload", "Publish"}
-_STREAMS_OUT = {"Download", "Open", "KeepLease"}
+_STREAMS_OUT = {"Download", "Open", "Load", "KeepLease"}
 
 _CHANNEL_ARGUMENTS = {
     "grpc.http2.max_frame_size": 4 << 20,
@@ -61,17 +63,18 @@ class Options:
             )
         if not self.timeout > 0:
             raise errors.InvalidArgumentError(f"timeout must be positive, not {self.timeout}")
-        object.__setattr__(self, "timeout", min(self.timeout, _FOREVER))
+        object.__setattr__(self, "timeout", min(self.timeout, FOREVER))
 
 
 class Transport:
     """Thread-safe. Channel 0 is for calls; the others are for bulk data and open on first use."""
 
-    def __init__(self, address: Address, options: Options) -> None:
+    def __init__(self, address: Address, options: Options, credentials: CredentialOptions) -> None:
         for parents in _inherited:
             parents.check_process()
         self.address = address
         self.options = options
+        self.credentials = Credentials(address, credentials)
         self.closed = False
         self.held_calls: list[grpc.RpcContext] = []
         """Calls that stay open until `close`."""
@@ -81,6 +84,7 @@ class Transport:
         self._stubs: dict[tuple[str, int], Any] = {}
         # Shared by all calls, so that they do not each wait out the reconnect timeout.
         self._broken_since: float | None = None
+        self._reached = False
         self._peer_name = None
         if address.path is not None:
             # The daemon's own name for its socket, which differs from ours in a container.
@@ -115,20 +119,23 @@ class Transport:
         with self._lock:
             self.check_usable()
             if index not in self._channels:
-                arguments = _CHANNEL_ARGUMENTS | ({} if self.address.is_unix else _TCP_ARGUMENTS)
-                self._channels[index] = grpc.insecure_channel(
-                    self.address.grpc_target, list(arguments.items())
-                )
+                self._channels[index] = self._open_channel()
             return self._channels[index]
 
     def stub(self, method: str, channel: int = 0) -> Any:
         """What calls `method` with encoded messages."""
-        if (method, channel) not in self._stubs:
+        if (stub := self._stubs.get((method, channel))) is None:
             sends = "stream" if method in _STREAMS_IN else "unary"
             receives = "stream" if method in _STREAMS_OUT else "unary"
             make = getattr(self.channel(channel), f"{sends}_{receives}")
-            self._stubs[method, channel] = make(f"/{SERVICE.full_name}/{method}")
-        return self._stubs[method, channel]
+            stub = self._stubs[method, channel] = make(f"/{SERVICE.full_name}/{method}")
+        return stub
+
+    def forget_bulk_channels(self) -> None:
+        """One that has failed to connect would go on failing calls until its next attempt."""
+        with self._lock:
+            self._channels = {index: each for index, each in self._channels.items() if not index}
+            self._stubs = {}
 
     def attempt(self, call: Callable[[], _T]) -> _T:
         """Makes `call` once, and translates what gRPC raises."""
@@ -144,6 +151,7 @@ class Transport:
             error = self._interpret(failure.with_traceback(None))
         else:
             self._broken_since = None
+            self._reached = True
             return result
         if not isinstance(error, errors.UnreachableError):
             self._broken_since = None
@@ -173,7 +181,12 @@ class Transport:
     def await_connection(self, channel: int = 0) -> None:
         """Waits a moment: a channel makes no progress on connecting unless a call waits for it."""
         with contextlib.suppress(grpc.RpcError, ValueError):
-            self.stub("GetInfo", channel)(b"", timeout=_RECONNECT_STEP, wait_for_ready=True)
+            self.stub("GetInfo", channel)(
+                b"",
+                metadata=self.credentials.metadata(),
+                timeout=_RECONNECT_STEP,
+                wait_for_ready=True,
+            )
 
     def close(self) -> None:
         with self._lock:
@@ -193,6 +206,17 @@ class Transport:
                 # gRPC does not tell which sockets are its own, and still thinks that it owns them.
                 if _peer_name(descriptor) == self._peer_name:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+    def _open_channel(self) -> grpc.Channel:
+        target = self.address.grpc_target
+        arguments: list[tuple[str, object]] = [*_CHANNEL_ARGUMENTS.items()]
+        if not self.address.is_unix:
+            arguments += _TCP_ARGUMENTS.items()
+        if not (tls := self.credentials.tls):
+            return grpc.insecure_channel(target, arguments)
+        if tls.server_name:
+            arguments.append(("grpc.ssl_target_name_override", tls.server_name))
+        return grpc.secure_channel(target, tls.credentials, arguments)
 
     def _interpret(self, failure: Any) -> errors.Error:
         details = failure.details() or ""
@@ -218,10 +242,13 @@ class Transport:
         return errors.Error(f"{daemon} failed with {failure.code().name}: {details}")
 
     def _diagnose(self) -> errors.Error | None:
-        """gRPC does not say what is wrong with a socket; trying it does."""
+        """gRPC does not say what is wrong with a socket or a handshake; trying it does."""
+        if self.credentials.tls:
+            return self.credentials.tls.diagnose(self.address)
+        if self.address.path is None:
+            return None if self._reached else diagnose_plaintext(self.address)
         try:
-            if self.address.path is not None:
-                connect_unix(self.address.path, socket.SOCK_STREAM, timeout=1).close()
+            connect_unix(self.address.path, socket.SOCK_STREAM, timeout=1).close()
         except errors.UnreachableError as error:
             return error.with_traceback(None)
         return None

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from ._client import Client, connect
+from ._client import Client
 from .testing import Daemon
 
 _DAEMON = pytest.StashKey[Daemon]()
@@ -25,8 +25,8 @@ _CHECKED = pytest.StashKey[bool]()
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "gpumemd(memory_limit, backend, arguments, environment, binary, allow_leaks): "
-        "sets up the test's private gpumemd",
+        "gpumemd(memory_limit, backend, model_roots, tenants, keeper, arguments, environment, "
+        "binary, allow_leaks): sets up the test's private gpumemd",
     )
 
 
@@ -52,8 +52,8 @@ def gpumemd_daemon(request: pytest.FixtureRequest) -> Iterator[Daemon]:
 
 @pytest.fixture
 def gpumemd_client(request: pytest.FixtureRequest, gpumemd_daemon: Daemon) -> Iterator[Client]:
-    """A client of `gpumemd_daemon`, over its Unix socket."""
-    with connect(gpumemd_daemon.address) as client:
+    """A client of `gpumemd_daemon`, over its Unix socket. With tenants, it is the admin."""
+    with gpumemd_daemon.connect() as client:
         yield client
         _check_for_leaks(request.node)  # Before closing the client frees what it leaked.
 

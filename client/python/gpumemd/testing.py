@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import gc
+import hashlib
+import json
 import os
-import selectors
+import secrets
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ._client import connect
+from ._client import Client, connect
 from ._errors import UnreachableError
+from ._process import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 __all__ = ["Daemon"]
 
-_START_SECONDS = 60
-_STOP_SECONDS = 10
 _SETTLE_SECONDS = 2
-
-# Sets PR_SET_PDEATHSIG to SIGKILL. A `preexec_fn` could too, but is not safe beside threads.
-_DIE_WITH_PARENT = (
-    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
-)
 
 
 class Daemon:
@@ -43,6 +37,10 @@ class Daemon:
         memory_limit: For each device, in bytes or such as "64MiB". A small one provokes
             `OutOfMemoryError`.
         backend: "auto", "cuda" or "cpu". By default $GPUMEMD_TEST_BACKEND, or else "auto".
+        model_roots: Folders to load from, besides its own `model_root`.
+        tenants: Entries of a tenants file, in which a credential may be {"token": TEXT}. The admin
+            "testing" is added, whose token is `token`.
+        keeper: Run gpumemd-keeper too, from beside the program, so that bundles survive `restart`.
         arguments: More flags for gpumemd.
         environment: Added to this process's.
         binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH.
@@ -51,38 +49,48 @@ class Daemon:
     address: str
     """The Unix socket."""
     tcp_address: str
+    model_root: Path
+    """An empty folder that it can load from."""
+    token: str
+    """An admin's; empty unless there are tenants."""
 
     def __init__(
         self,
         *,
         memory_limit: int | str | None = None,
         backend: str | None = None,
+        model_roots: Sequence[str | os.PathLike[str]] = (),
+        tenants: Sequence[Mapping[str, Any]] | None = None,
+        keeper: bool = False,
         arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
-        wanted = os.fspath(binary or os.environ.get("GPUMEMD_BINARY") or "gpumemd")
-        if (program := shutil.which(wanted)) is None:
-            raise UnreachableError(f"the program {wanted} was not found; set GPUMEMD_BINARY")
+        program = _find(binary or os.environ.get("GPUMEMD_BINARY") or "gpumemd")
         # Not $TMPDIR, which test runners make too long for a socket's path.
         self._directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
-        flags = [
-            f"--backend={backend or os.environ.get('GPUMEMD_TEST_BACKEND') or 'auto'}",
-            f"--listen=unix:{self._directory}/gpumemd.sock",
-            "--listen=127.0.0.1:0",
-            *([] if memory_limit is None else [f"--memory-limit={memory_limit}"]),
-            *arguments,
-        ]
-        with (self._directory / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, program, *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env={**os.environ, **(environment or {})},
-            )
+        self._environment = dict(environment or {})
+        self._servers: list[Server] = []
+        self.address = f"unix:{self._directory}/gpumemd.sock"
+        self.tcp_address = "127.0.0.1:0"
+        self.model_root = self._directory / "models"
+        self.token = "" if tenants is None else secrets.token_urlsafe()
         try:
-            self.address, self.tcp_address = self._await_addresses(program)
+            self.model_root.mkdir()
+            roots = [self.model_root, *(Path(root).absolute() for root in model_roots)]
+            self._program = program
+            self._flags = [
+                f"--backend={backend or os.environ.get('GPUMEMD_TEST_BACKEND') or 'auto'}",
+                *([] if memory_limit is None else [f"--memory-limit={memory_limit}"]),
+                *(f"--model-root={root}" for root in roots),
+                *([] if tenants is None else [f"--tenants={self._write_tenants(tenants, roots)}"]),
+                *arguments,
+            ]
+            if keeper:
+                socket = self._directory / "keeper.sock"
+                self._run(_find(Path(program).with_name("gpumemd-keeper")), f"--listen={socket}")
+                self._flags.append(f"--keeper={socket}")
+            self.start()
         except BaseException:
             self.close()
             raise
@@ -95,7 +103,12 @@ class Daemon:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._servers[-1].pid
+
+    def connect(self, **options: Any) -> Client:
+        """A client on its Unix socket, by default with its `token`. Takes `connect`'s options."""
+        token: dict[str, Any] = {} if "token_file" in options else {"token": self.token}
+        return connect(self.address, **(token | options))
 
     def log(self) -> str:
         """All that it has written to standard error."""
@@ -104,7 +117,7 @@ class Daemon:
     def assert_nothing_in_use(self) -> None:
         """Raises AssertionError, saying what is held, unless all memory is given up in a moment."""
         deadline = time.monotonic() + _SETTLE_SECONDS
-        with connect(self.address) as client:
+        with self.connect() as client:
             if client.usage().used_bytes:
                 gc.collect()
             # The daemon takes a moment to notice that a client or a mapping has gone.
@@ -119,30 +132,51 @@ class Daemon:
 
     def stop(self, signal_number: int = signal.SIGTERM) -> int:
         """Sends a signal and waits, killing it if need be. Returns its status as Popen does."""
-        self._process.send_signal(signal_number)
-        return self._wait()
+        return self._servers[-1].stop(signal_number)
+
+    def start(self) -> None:
+        """Starts it again after `stop`, on the same addresses."""
+        listen = (f"--listen={address}" for address in (self.address, self.tcp_address))
+        self.tcp_address = self._run(self._program, *listen, *self._flags).addresses[1]
+
+    def restart(self, signal_number: int = signal.SIGKILL) -> None:
+        self.stop(signal_number)
+        self.start()
 
     def close(self) -> None:
-        """Kills it and removes its files. Repeating it is harmless."""
-        self.stop(signal.SIGKILL)
-        if self._process.stdout:
-            self._process.stdout.close()
+        """Kills it and its keeper, and removes its files. Repeating it is harmless."""
+        for server in reversed(self._servers):
+            server.stop(signal.SIGKILL)
         shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _wait(self) -> int:
-        try:
-            return self._process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            return self._process.wait()
+    def _run(self, *command: str) -> Server:
+        self._servers.append(Server(command, self._environment, self._directory / "log"))
+        return self._servers[-1]
 
-    def _await_addresses(self, program: str) -> tuple[str, str]:
-        output = self._process.stdout
-        assert output is not None
-        with selectors.DefaultSelector() as selector:
-            selector.register(output, selectors.EVENT_READ)
-            line = output.readline().decode() if selector.select(_START_SECONDS) else ""
-        match line.split():
-            case ["ready", unix, tcp, *_]:
-                return unix, tcp
-        raise UnreachableError(f"{program} exited with status {self._wait()}: {self.log()}")
+    def _write_tenants(self, tenants: Sequence[Mapping[str, Any]], roots: list[Path]) -> Path:
+        admin: dict[str, Any] = {
+            "name": "testing",
+            "role": "admin",
+            "credentials": [{"token": self.token}],
+            "model_roots": roots,
+        }
+        entries = [
+            {**tenant, "credentials": [_hashed(each) for each in tenant.get("credentials", ())]}
+            for tenant in (*tenants, admin)
+        ]
+        path = self._directory / "tenants.json"
+        path.write_text(json.dumps({"tenants": entries}, default=os.fspath))
+        return path
+
+
+def _find(program: str | os.PathLike[str]) -> str:
+    if (found := shutil.which(os.fspath(program))) is None:
+        raise UnreachableError(f"the program {program} was not found; set GPUMEMD_BINARY")
+    return found
+
+
+def _hashed(credential: Mapping[str, str]) -> dict[str, str]:
+    stored = dict(credential)
+    if "token" in stored:
+        stored["token_sha256"] = hashlib.sha256(stored.pop("token").encode()).hexdigest()
+    return stored

@@ -1,0 +1,53 @@
+"""The Open call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ._buffer import Buffer
+from ._connection import Connection, Origin
+from ._errors import UnsupportedError
+from ._info import BundleInfo, bundle_info
+from ._layout import Dtype, Layout
+from ._protocol import Message, message, parse
+from ._stop import Stop
+from ._tensor import Tensor
+
+
+class Opened(NamedTuple):
+    info: BundleInfo
+    metadata: Mapping[str, str]
+    tensors: dict[str, Tensor]
+
+
+def open_tensors(connection: Connection, name: str) -> Opened:
+    request = message("OpenRequest", name=name).SerializeToString()
+
+    def receive(stub: Any, **options: object) -> list[Message]:
+        call = stub(request, **options)
+        with Stop().covering(call):
+            return [parse("OpenResponse", part) for part in call]
+
+    parts = connection.lease.exchange("Open", receive)
+    info = bundle_info(parts[0].bundle)
+    buffers = {each.handle: Buffer(connection, each) for part in parts for each in part.buffers}
+    tensors = {
+        tensor.name: Tensor._trusted(buffers[tensor.handle], _layout_of(tensor))
+        for part in parts
+        for tensor in part.tensors
+    }
+    for buffer, tensor in {tensor.buffer: key for key, tensor in tensors.items()}.items():
+        connection.remember(buffer, Origin(name, info.version, tensor))
+    return Opened(info, parts[0].metadata, tensors)
+
+
+def _layout_of(tensor: Message) -> Layout:
+    layout = tensor.layout
+    try:
+        dtype = Dtype(layout.dtype)
+    except ValueError:
+        raise UnsupportedError(
+            f"tensor {tensor.name!r} has the dtype {layout.dtype}, which needs a newer client"
+        ) from None
+    return Layout.make(dtype, layout.shape, layout.strides or None, layout.offset_bytes)

@@ -1,0 +1,62 @@
+"""Going on after the daemon has restarted."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import TypeVar
+
+from . import _requests
+from ._buffer import Buffer
+from ._connection import Connection, Origin
+from ._errors import OtherDaemonError, ShuttingDownError, UnknownBundleError, UnreachableError
+from ._opening import open_tensors
+
+_T = TypeVar("_T")
+
+
+def reconnect(connection: Connection, timeout: float) -> None:
+    """As documented by `Client.reconnect`. What one call leaves undone, the next does."""
+    connection.lease.transport.check_usable()
+    with connection.reconnecting:
+        connection.replace_ended_lease(timeout)
+        by_name = collections.defaultdict(list)
+        for buffer, origin in connection.remembered():
+            if buffer._reference.owned and not buffer._reference.current and not buffer._loss:
+                by_name[origin.name].append((buffer, origin))
+        for name, buffers in by_name.items():
+            _reopen(connection, name, buffers)
+
+
+def recovering(connection: Connection, action: Callable[[], _T]) -> _T:
+    """Does `action`, which must be safe to repeat, and again if a restart came in its way.
+
+    A lease that merely ended stays so: an admin may have ended it, and the program should know.
+    """
+    lease = connection.lease
+    try:
+        return action()
+    except UnreachableError:
+        if not lease.transport.address.is_unix:
+            raise  # The transport has waited already.
+    except (OtherDaemonError, ShuttingDownError):
+        pass
+    reconnect(connection, lease.options.reconnect_timeout)
+    return action()
+
+
+def _reopen(connection: Connection, name: str, buffers: list[tuple[Buffer, Origin]]) -> None:
+    try:
+        current = open_tensors(connection, name)
+    except UnknownBundleError:
+        current = None
+    for buffer, origin in buffers:
+        if current and current.info.version == origin.version:
+            handle = current.tensors[origin.tensor].buffer.handle
+            buffer._bind(connection.lease.call(_requests.retain(handle, 0, None, True)).buffer)
+        else:
+            now = f"is now at version {current.info.version}" if current else "is absent"
+            buffer._loss = (
+                f"version {origin.version} of {name!r} was lost when the daemon restarted or the "
+                f"client's lease ended, and the name {now}"
+            )

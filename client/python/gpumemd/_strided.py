@@ -1,0 +1,102 @@
+"""Copies between strided tensors, whole or cut along one axis, as plans that are run once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from . import _views
+from ._buffer import Buffer, current_devices, raise_failure
+from ._layout import Dtype, Layout
+from ._plan import CopyLayout, Mode, create_request, run_request
+from ._protocol import Message, message
+from ._stream import Stream
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A tensor as consecutive parts along `axis`, which means nothing if there is one part."""
+
+    parts: Sequence[tuple[Buffer, Layout]]
+    axis: int = 0
+
+    @property
+    def regular(self) -> bool:
+        """Whether one CopyLayout describes it: the parts lie alike, and only the last is short."""
+        *others, (_, last) = self.parts
+        if not others:
+            return True
+        first = others[0][1]
+        return (
+            all((each.shape, each.strides) == (first.shape, first.strides) for _, each in others)
+            and last.strides == first.strides
+            and 0 < last.shape[self.axis] <= first.shape[self.axis]
+        )
+
+    def boxes(self) -> Iterator[tuple[Buffer, Layout, list[range]]]:
+        """Each part, with the indices of the whole that it holds."""
+        start = 0
+        for buffer, layout in self.parts:
+            box = [range(extent) for extent in layout.shape]
+            box[self.axis] = range(start, start + layout.shape[self.axis])
+            start = box[self.axis].stop
+            yield buffer, layout, box
+
+    def copy_layout(self, devices: dict[Buffer, str]) -> CopyLayout:
+        """It must be regular."""
+        first = self.parts[0][1]
+        if first.dtype.bits % 8:
+            first = Layout.make(Dtype.U8, (first.nbytes,))
+        modes = [Mode(*mode) for mode in zip(first.shape, first.strides, strict=True)]
+        if len(self.parts) > 1:
+            modes[self.axis] = Mode(
+                sum(layout.shape[self.axis] for _, layout in self.parts),
+                first.strides[self.axis],
+                shard_count=len(self.parts),
+                block_size=first.shape[self.axis],
+            )
+        where = [devices.get(buffer) or buffer.device for buffer, _ in self.parts]
+        return CopyLayout(first.dtype.bits // 8, modes, where)
+
+    def shards(self) -> list[tuple[Buffer, int]]:
+        return [(buffer, layout.offset) for buffer, layout in self.parts]
+
+
+def copy(
+    destination: Spread, source: Spread, *, streams: Sequence[Stream] = (), wait: bool = False
+) -> None:
+    """Both have the same dtype and shape."""
+    lease = destination.parts[0][0]._lease
+    devices = current_devices(lease, [buffer for buffer, _ in source.parts])
+    whole = destination.regular and source.regular
+    for to, origin in [(destination, source)] if whole else _pairs(destination, source):
+        create = create_request(to.copy_layout(devices), origin.copy_layout(devices))
+        operations: list[dict[str, Message]] = [
+            {"create_copy_plan": create},
+            {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), streams, wait)},
+            {"destroy_copy_plan": message("DestroyCopyPlanRequest", plan="$0")},
+        ]
+        reply = lease.call(message("BatchRequest", operations=operations))
+        if 0 < len(reply.results) < len(operations):
+            lease.drop("plan", reply.results[0].create_copy_plan.plan, lease.generation)
+        raise_failure(reply)
+
+
+def _pairs(destination: Spread, source: Spread) -> Iterator[tuple[Spread, Spread]]:
+    """What each part of the one has in common with each part of the other."""
+
+    def cut(buffer: Buffer, layout: Layout, box: list[range], wanted: list[range]) -> Spread:
+        key = tuple(
+            slice(part.start - held.start, part.stop - held.start)
+            for part, held in zip(wanted, box, strict=True)
+        )
+        return Spread([(buffer, _views.index(layout, key))])
+
+    for to, origin in itertools.product(destination.boxes(), source.boxes()):
+        common = [
+            range(max(a.start, b.start), min(a.stop, b.stop))
+            for a, b in zip(to[2], origin[2], strict=True)
+        ]
+        if all(common):
+            yield cut(*to, common), cut(*origin, common)
