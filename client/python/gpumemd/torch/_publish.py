@@ -1,0 +1,234 @@
+"""Moving a model's own tensors into the daemon, a piece at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from .. import _mapping, _publish
+from .._buffer import Buffer
+from .._bundle import Bundle
+from .._client import Client
+from .._cuda import gpu_at
+from .._errors import InvalidArgumentError, UnknownDeviceError
+from .._layout import ALIGNMENT, Layout
+from .._memory import MIB
+from .._stripes import round_up
+from .._tensor import Tensor
+from ._slots import slots_of
+from ._storage import Run, as_bytes, find_runs, layout_of, repoint
+from ._weights import Weights, choose, view
+
+PIECE_BYTES = 256 * MIB
+"""A piece ends with the tensor that takes it past this. Its block then wastes less than 1%."""
+
+
+def publish(
+    client: Client,
+    name: str,
+    source: nn.Module | Mapping[str, torch.Tensor],
+    *,
+    device: str | None = None,
+    private: Iterable[str] = (),
+    metadata: Mapping[str, str] | None = None,
+    expected_version: int | None = None,
+) -> Weights:
+    """Publishes a model's or a state dict's tensors, and leaves them showing the published memory.
+
+    Aliases and strides are kept. The tensors move in pieces, each freed before the next is taken,
+    so memory is never needed for two copies. That holds only if nothing else refers to their old
+    memory: pass the model, not its `state_dict()`, which is made of further views.
+
+    Afterwards the tensors are read-only, and a model is as `attach` leaves it. After a failure they
+    have their values in ordinary memory again, as far as there is room for that.
+
+    Args:
+        device: The daemon's name for where they should go. By default each stays where it is.
+        private: As for `state_dict`. They are published too.
+        metadata, expected_version: As for `Client.publish`.
+    """
+    if isinstance(source, nn.Module):
+        tensors = {slot.published_name: slot.tensor for slot in slots_of(source)}
+    else:
+        tensors = dict(source)
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
+    chosen = choose(private, tensors)
+    connection = client._connection
+    connection.mapper.connect()
+    _publish.expect_version(connection, name, expected_version)
+
+    with torch.no_grad(), contextlib.closing(_Mover(client, tensors, device)) as mover:
+        try:
+            resident = mover.move()
+            info = client.publish(
+                name, resident, metadata=metadata, expected_version=expected_version
+            )
+            # Not by opening the name, which may by now be another's version.
+            mapping = Bundle(connection, info, metadata or {}, resident).map()
+            views = view(mapping, chosen)
+        except BaseException:
+            mover.restore()
+            raise
+        writable = {views[key].untyped_storage() for key in chosen}
+        for key, tensor in tensors.items():
+            repoint(tensor, views[key])
+            if tensor.is_leaf and views[key].untyped_storage() not in writable:
+                tensor.requires_grad_(False).grad = None
+    if isinstance(source, nn.Module):
+        source.eval()
+    return Weights(mapping, views)
+
+
+@dataclass
+class _Piece:
+    """Runs that share a buffer, each at its offset."""
+
+    device: str
+    size: int = 0
+    runs: list[tuple[int, _Cargo]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Cargo:
+    """A run on its way."""
+
+    run: Run[int]
+    home: torch.device
+    bytes: torch.Tensor
+    """Its bytes, wherever they are now."""
+    moved: bool = False
+
+
+class _Mover:
+    """Takes the tensors' bytes from place to place, and keeps the tensors pointing at them."""
+
+    def __init__(self, client: Client, tensors: dict[str, torch.Tensor], device: str | None):
+        self._client = client
+        self._tensors = tensors
+        self._buffers: list[Buffer] = []
+        self._cargo = list(_find_cargo(tensors))
+        homes = {cargo.home for cargo in self._cargo}
+        self._gpus = [home for home in homes if home.type == "cuda"]
+        self._targets = {home: device or _daemons_name(client, home) for home in homes}
+
+    def move(self) -> dict[str, Tensor]:
+        """Puts all into buffers that are ready to be published."""
+        resident: dict[str, Tensor] = {}
+        total = sum(cargo.run.size for cargo in self._cargo)
+        self._settle()
+        due = self._reserved()  # What PyTorch should hold, if it gave back all that has moved.
+        for piece in self._pieces():
+            due -= sum(c.run.size for _, c in piece.runs if _is_pytorchs_gpu_memory(c.bytes))
+            resident |= self._fill(piece)
+            self._settle()
+            if self._reserved() - due > max(2 * PIECE_BYTES, total // 20):
+                self._evacuate()
+                due = self._reserved()
+        return {name: resident[name] for name in self._tensors}
+
+    def restore(self) -> None:
+        """Takes all home. What finds no room there stays where it is, and works there too."""
+        self._drop_buffers()  # Each piece's memory then goes as soon as it is empty.
+        for cargo in self._cargo:
+            if cargo.moved:
+                self._client._lease.tidy()
+                with contextlib.suppress(RuntimeError):
+                    self._point(cargo, cargo.bytes.to(cargo.home, copy=True))
+
+    def close(self) -> None:
+        self._cargo.clear()
+        self._drop_buffers()
+        self._client._lease.tidy()
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """They depend only on the tensors' order and layouts, so that versions fit each other."""
+        for device in dict.fromkeys(self._targets[cargo.home] for cargo in self._cargo):
+            piece = _Piece(device)
+            for cargo in self._cargo:
+                if self._targets[cargo.home] != device:
+                    continue
+                if piece.size >= PIECE_BYTES:
+                    yield piece
+                    piece = _Piece(device)
+                offset = round_up(piece.size, ALIGNMENT)
+                piece.runs.append((offset, cargo))
+                piece.size = offset + cargo.run.size
+            yield piece
+
+    def _fill(self, piece: _Piece) -> dict[str, Tensor]:
+        buffer = self._client.allocate(piece.size, device=piece.device, dedicated=True)
+        self._buffers.append(buffer)
+        with buffer.map(writable=True) as writable:
+            _copy(piece, writable)
+        # Storage that is mapped for writing cannot be published.
+        storage = torch.from_dlpack(buffer.map()).untyped_storage()
+        layouts: dict[str, Layout] = {}
+        for offset, cargo in piece.runs:
+            if cargo.run.size:
+                self._point(cargo, as_bytes(storage[offset : offset + cargo.run.size]))
+            layouts |= cargo.run.moved(offset)
+        return {name: Tensor._trusted(buffer, layout) for name, layout in layouts.items()}
+
+    def _evacuate(self) -> None:
+        """Sends the rest by way of the host.
+
+        PyTorch frees an allocation only as a whole, and a model may lie in a single one, as
+        transformers' loader arranges. Moving that within the GPU would need room for it twice.
+        """
+        for cargo in self._cargo:
+            if not cargo.moved and _is_pytorchs_gpu_memory(cargo.bytes):
+                self._point(cargo, cargo.bytes.cpu())
+        self._settle()
+
+    def _point(self, cargo: _Cargo, data: torch.Tensor) -> None:
+        cargo.bytes, cargo.moved = data, True
+        for name, tensor in cargo.run.tensors(data.untyped_storage()).items():
+            repoint(self._tensors[name], tensor)
+
+    def _settle(self) -> None:
+        """Waits for kernels on any stream, and gives the driver what PyTorch has freed."""
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)
+        if self._gpus:
+            torch.cuda.empty_cache()
+
+    def _reserved(self) -> int:
+        return sum(map(torch.cuda.memory_reserved, self._gpus))
+
+    def _drop_buffers(self) -> None:
+        while self._buffers:
+            self._buffers.pop()._reference.drop()
+
+
+def _find_cargo(tensors: dict[str, torch.Tensor]) -> Iterator[_Cargo]:
+    layouts = {name: layout_of(name, tensor) for name, tensor in tensors.items()}
+    storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
+    places = ((name, id(storages[name]), layouts[name]) for name in tensors)
+    for run in find_runs(places):
+        storage = storages[next(iter(run.layouts))]
+        yield _Cargo(run, storage.device, as_bytes(storage)[run.begin : run.end])
+
+
+def _copy(piece: _Piece, writable: _mapping.Mapping) -> None:
+    target = torch.from_dlpack(writable)
+    for offset, cargo in piece.runs:
+        target[offset : offset + cargo.run.size].copy_(cargo.bytes)
+
+
+def _is_pytorchs_gpu_memory(data: torch.Tensor) -> bool:
+    return bool(data.is_cuda and data.untyped_storage().resizable())
+
+
+def _daemons_name(client: Client, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    try:
+        return client._connection.find_device(gpu_at(device.index).uuid).id
+    except UnknownDeviceError as error:
+        raise UnknownDeviceError(f"the daemon lacks this process's {device}: {error}") from None

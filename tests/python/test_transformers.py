@@ -1,0 +1,102 @@
+"""Unmodified Hugging Face checkpoints give the logits that from_pretrained does."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import gpumemd.testing
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+shared = pytest.importorskip("gpumemd.torch")
+
+pytestmark = pytest.mark.gpumemd(backend="cpu")
+
+TOKENS = torch.arange(3, 40).reshape(1, -1)
+TINY = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def attached(client, folder, kind, **options):
+    client.load("m", folder, **options)
+    with torch.device("meta"):
+        model = kind.from_config(transformers.AutoConfig.from_pretrained(folder))
+    shared.attach(model, client.open("m"))
+    client.unpublish("m")
+    return model
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    """The folder of its snapshot in the cache, which is downloaded if need be."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    except hub.errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"distilgpt2 is not cached, and Hugging Face is out of reach: {error}")
+
+
+def test_distilgpt2_loads_from_the_cache_and_gives_identical_logits(distilgpt2):
+    cache = Path(distilgpt2).parents[2]
+    with (
+        gpumemd.testing.Daemon(backend="cpu", model_roots=[cache]) as daemon,
+        daemon.connect() as client,
+    ):
+        for kind in (transformers.AutoModelForCausalLM, transformers.AutoModel):
+            model = attached(client, distilgpt2, kind)
+            assert model(TOKENS)[0].equal(kind.from_pretrained(distilgpt2)(TOKENS)[0])
+
+
+@pytest.mark.gpumemd(allow_leaks=True)
+def test_the_example_gives_identical_logits(daemon, distilgpt2, monkeypatch, capsys):
+    monkeypatch.setenv("GPUMEMD_ADDRESS", daemon.address)
+    monkeypatch.setattr(sys, "argv", ["share_model.py", "--check"])
+    runpy.run_path(ROOT / "examples/python/share_model.py", run_name="__main__")
+    assert "identical to from_pretrained's: True" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "settings"),
+    [
+        ("llama", "AutoModelForCausalLM", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("gemma3_text", "AutoModelForCausalLM", {"num_key_value_heads": 1, "head_dim": 16}),
+        ("bert", "AutoModelForMaskedLM", {}),
+    ],
+)
+def test_ties_and_computed_buffers_are_right_in_a_sharded_checkpoint(
+    daemon, client, architecture, kind, settings
+):
+    kind, folder = getattr(transformers, kind), daemon.model_root
+    config = transformers.AutoConfig.for_model(architecture, **TINY, **settings)
+    kind.from_config(config).save_pretrained(folder, max_shard_size="20KB")
+    assert (folder / "model.safetensors.index.json").exists()
+    model, expected = attached(client, folder, kind), kind.from_pretrained(folder)
+    assert model(TOKENS).logits.equal(expected(TOKENS).logits)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    for (name, buffer), wanted in zip(model.named_buffers(), expected.buffers(), strict=True):
+        assert buffer.equal(wanted), name
+
+
+def test_old_names_without_the_prefix_are_found(client):
+    original = transformers.BertForMaskedLM(transformers.BertConfig(**TINY)).eval()
+
+    def old(name):
+        name = name.replace("LayerNorm.weight", "LayerNorm.gamma")
+        return name.replace("LayerNorm.bias", "LayerNorm.beta").removeprefix("bert.")
+
+    client.publish("m", {old(name): tensor for name, tensor in original.state_dict().items()})
+    with torch.device("meta"):
+        model = transformers.BertForMaskedLM(original.config)
+    shared.attach(model, client.open("m"))
+    client.unpublish("m")
+    assert model(TOKENS).logits.equal(original(TOKENS).logits)
