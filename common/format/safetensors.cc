@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 #include <optional>
+#include <tuple>
 
 #include "absl/container/flat_hash_set.h"
 #include "common/format/json_reader.h"
@@ -47,8 +48,9 @@ absl::StatusOr<Numbers> ReadNumbers(JsonReader& json, std::size_t most) {
 template <typename T>
 absl::Status SetOnce(std::optional<T>& field, std::string_view key, absl::StatusOr<T> value) {
   if (field) return Error(Reason::kBadFile, "{} is given twice", key);
-  if (value.ok()) field = *std::move(value);
-  return Annotate(value.status(), key);
+  if (!value.ok()) return Annotate(value.status(), key);
+  field = *std::move(value);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TensorLayout> ReadLayout(JsonReader& json, std::uint64_t data_offset) {
@@ -164,8 +166,9 @@ absl::StatusOr<Header> ReadSafetensorsHeader(const Source& source) {
   }
   ASSIGN_OR_RETURN(const std::string text, source.Read(kLengthBytes, length));
   RETURN_IF_ERROR(ReadEntries(text, header));
-  std::ranges::stable_sort(header.tensors, {}, [](const StoredTensor& tensor) {
-    return std::pair(tensor.layout.begin_byte(), tensor.layout.end_byte());
+  std::ranges::sort(header.tensors, {}, [](const StoredTensor& tensor) {
+    return std::tuple(tensor.layout.begin_byte(), tensor.layout.end_byte(),
+                      std::string_view(tensor.name));
   });
   RETURN_IF_ERROR(ExpectFilled(header, source.size()));
   return header;
