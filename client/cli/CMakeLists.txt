@@ -1,2 +1,15 @@
-add_executable(gpumemctl bench.cc files.cc inspect.cc main.cc output.cc store.cc)
-target_link_libraries(gpumemctl PRIVATE gpumemd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+find_package(OpenSSL REQUIRED)
+
+add_executable(gpumemctl
+  bench.cc exit_status.cc files.cc get.cc inspect.cc interruption.cc json.cc main.cc manual.cc
+  status.cc store.cc tables.cc tensor_reader.cc text.cc
+  doctor/credentials.cc doctor/daemon.cc doctor/doctor.cc doctor/host.cc doctor/socket.cc)
+target_link_libraries(gpumemctl PRIVATE
+  gpumemd_cli gpumemd_client gpumemd_format nlohmann_json::nlohmann_json OpenSSL::Crypto)
+if(GPUMEMD_HAS_CUDA)
+  target_sources(gpumemctl PRIVATE doctor/gpus.cc)
+  target_link_libraries(gpumemctl PRIVATE gpumemd_cuda)
+else()
+  target_sources(gpumemctl PRIVATE doctor/gpus_not_built.cc)
+endif()
+gpumemd_install_documents(gpumemctl 1)

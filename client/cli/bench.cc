@@ -7,7 +7,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
+#include "client/cli/json.h"
+#include "client/cli/text.h"
 #include "common/chunk.h"
 #include "common/host.h"
 #include "common/size.h"

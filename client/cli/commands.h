@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -11,29 +12,67 @@
 
 namespace gpumemd::cli {
 
+// What the options before a command say.
+struct Target {
+  std::string address;
+  ClientOptions options;
+  bool json = false;
+};
+
 struct Context {
   Client client;
+  std::string label;  // Of the client's lease.
   bool json;
 };
 
-absl::Status Devices(const Context& context);
-absl::Status Status(const Context& context);
-absl::Status List(const Context& context, const std::string& prefix);
-absl::Status Show(const Context& context, const std::string& name);
-// Fails unless the daemon is serving.
-absl::Status Health(const std::string& address, const ClientOptions& options, bool json);
+// These two need no lease. Each fails unless all is well.
+absl::Status Health(const Target& target);
+absl::Status Doctor(const Target& target);
 
-// A `file` of "-" is standard input or output.
-struct PutArguments {
+absl::Status Devices(const Context& context);
+absl::Status List(const Context& context, const std::string& prefix, bool only_names);
+absl::Status Show(const Context& context, const std::string& name);
+absl::Status Status(const Context& context);
+absl::Status EndLease(const Context& context, std::uint64_t id);
+
+struct TopArguments {
+  std::chrono::milliseconds interval = std::chrono::seconds(1);
+  // None means no end on a terminal, and otherwise once.
+  std::optional<std::uint64_t> count;
+};
+absl::Status Top(const Context& context, const TopArguments& arguments);
+
+// What the commands that change a name take.
+struct Change {
   std::string name;
-  std::string file;
   std::string device;
   std::optional<std::uint64_t> expected_version;
 };
-absl::Status Put(const Context& context, const PutArguments& arguments);
-absl::Status Get(const Context& context, const std::string& name, const std::string& file);
-absl::Status Remove(const Context& context, const std::string& name,
-                    std::optional<std::uint64_t> expected_version);
+// A `file` of "-" is standard input.
+absl::Status Put(const Context& context, const Change& change, const std::string& file);
+// `change` overrides the same fields of `options`.
+absl::Status Load(const Context& context, const Change& change, const std::string& path,
+                  LoadOptions options);
+absl::Status Move(const Context& context, const Change& change);
+absl::Status Remove(const Context& context, const Change& change);
+
+struct WaitArguments {
+  std::uint64_t after = kAbsent;
+  bool next = false;
+  std::optional<std::chrono::milliseconds> timeout;
+};
+absl::Status Wait(const Context& context, const std::string& name, const WaitArguments& arguments);
+
+// The metadata by which put marks a bundle as a plain file, whatever its bytes look like.
+inline constexpr const char* kKindKey = "gpumemd.kind";
+inline constexpr const char* kFileKind = "file";
+
+struct GetArguments {
+  std::string file;    // "-" is standard output.
+  std::string format;  // "safetensors", "npy" or "raw"; empty goes by the bundle and the ending.
+  std::optional<std::string> tensor;
+};
+absl::Status Get(const Context& context, const std::string& name, const GetArguments& arguments);
 
 struct BenchArguments {
   std::uint64_t size;

@@ -1,58 +1,15 @@
-// The commands that only look.
+// The commands that look at devices and bundles.
 
-#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
-#include "common/fields.h"
+#include "client/cli/json.h"
+#include "client/cli/tables.h"
 #include "common/size.h"
 #include "common/status.h"
 
-#define JSON_FIELD(field) json[#field] = plain.field;
-
 namespace gpumemd::cli {
 namespace {
-
-Json ToJson(const DeviceInfo& plain) {
-  Json json;
-  GPUMEMD_DEVICE_FIELDS(JSON_FIELD)
-  return json;
-}
-
-Json ToJson(const MemoryUsage& plain) {
-  Json json;
-  GPUMEMD_MEMORY_FIELDS(JSON_FIELD)
-  return json;
-}
-
-Json ToJson(const DeviceUsage& plain) {
-  Json json = ToJson(static_cast<const MemoryUsage&>(plain));
-  GPUMEMD_DEVICE_USAGE_FIELDS(JSON_FIELD)
-  return json;
-}
-
-Json ToJson(const Usage& plain) {
-  Json json = ToJson(static_cast<const MemoryUsage&>(plain));
-  GPUMEMD_USAGE_FIELDS(JSON_FIELD)
-  json["devices"] = json["tenants"] = Json::object();
-  for (const auto& [device, usage] : plain.devices) json["devices"][device] = ToJson(usage);
-  for (const auto& [tenant, usage] : plain.tenants) json["tenants"][tenant] = ToJson(usage);
-  return json;
-}
-
-Json ToJson(const Limits& plain) {
-  Json json;
-  GPUMEMD_LIMITS_FIELDS(JSON_FIELD)
-  return json;
-}
-
-Json ToJson(const DaemonInfo& plain) {
-  Json json;
-  GPUMEMD_DAEMON_FIELDS(JSON_FIELD)
-  json["limits"] = ToJson(plain.limits);
-  return json;
-}
 
 std::string Features(const DeviceInfo& device) {
   std::vector<const char*> features;
@@ -65,31 +22,53 @@ std::string Features(const DeviceInfo& device) {
   return fmt::format("{}", fmt::join(features, " "));
 }
 
-Rows DescribeBundles(const std::vector<BundleInfo>& bundles) {
-  Rows rows = {{"NAME", "VERSION", "SIZE", "DEVICE", "TENSORS", "PUBLISHED"}};
-  for (const BundleInfo& info : bundles) {
-    std::uint64_t size = 0;
-    std::vector<std::string> devices;
-    for (const auto& [device, bytes] : info.resident_bytes) {
-      size += bytes;
-      devices.push_back(device);
-    }
-    const std::time_t published = std::chrono::system_clock::to_time_t(info.published);
-    rows.push_back({info.name, std::to_string(info.version), FormatSize(size),
-                    fmt::format("{}", fmt::join(devices, ",")), std::to_string(info.tensor_count),
-                    fmt::format("{:%Y-%m-%d %H:%M:%S}", fmt::localtime(published))});
+Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
+  Json json = ToJson(description.bundle);
+  json["leases"] = ToJson(description.holders);
+  json["metadata"] = bundle.metadata();
+  Json& tensors = json["tensors"] = Json::array();
+  for (const auto& [name, tensor] : bundle.tensors()) {
+    tensors.push_back({{"name", name},
+                       {"dtype", DtypeName(tensor.layout.dtype())},
+                       {"shape", tensor.layout.shape()},
+                       {"strides", tensor.layout.strides()},
+                       {"offset_bytes", tensor.layout.offset_bytes()},
+                       {"size_bytes", tensor.layout.size_bytes()},
+                       {"device", tensor.buffer.device()}});
   }
-  return rows;
+  return json;
+}
+
+void PrintBundle(const Bundle& bundle, const BundleDescription& description) {
+  PrintTable(BundleTable({description.bundle}));
+  if (!bundle.info().source.empty()) PrintTable({{}, {"Loaded from " + bundle.info().source}});
+  if (!description.holders.empty()) {
+    PrintLine("");
+    PrintTable(LeaseTable(description.holders));
+  }
+  if (!bundle.metadata().empty()) {
+    Rows metadata = {{}, {"KEY", "VALUE"}};
+    for (const auto& [key, value] : bundle.metadata()) metadata.push_back({key, value});
+    PrintTable(metadata);
+  }
+  Rows tensors = {{}, {"TENSOR", "DTYPE", "SHAPE", "SIZE", "DEVICE"}};
+  for (const auto& [name, tensor] : bundle.tensors()) {
+    const TensorLayout& layout = tensor.layout;
+    const std::string strides =
+        layout.contiguous() ? "" : fmt::format(" strides [{}]", fmt::join(layout.strides(), ", "));
+    tensors.push_back({name, std::string(DtypeName(layout.dtype())),
+                       fmt::format("[{}]{}", fmt::join(layout.shape(), ", "), strides),
+                       FormatSize(layout.size_bytes()), tensor.buffer.device()});
+  }
+  PrintTable(tensors);
 }
 
 }  // namespace
 
 absl::Status Devices(const Context& context) {
   ASSIGN_OR_RETURN(const auto devices, context.client.ListDevices());
-  Json json = Json::array();
   Rows rows = {{"DEVICE", "NAME", "FREE", "TOTAL", "CC", "SMS", "UUID", "FEATURES"}};
   for (const DeviceInfo& device : devices) {
-    json.push_back(ToJson(device));
     rows.push_back({device.id, device.name, FormatSize(device.free_bytes),
                     FormatSize(device.total_bytes),
                     device.is_cpu() ? "-"
@@ -98,81 +77,37 @@ absl::Status Devices(const Context& context) {
                     device.is_cpu() ? "-" : std::to_string(device.multiprocessors), device.uuid,
                     Features(device)});
   }
-  context.json ? PrintJson(json) : PrintTable(rows);
+  context.json ? PrintJson(ToJson(devices)) : PrintTable(rows);
   return absl::OkStatus();
 }
 
-absl::Status Status(const Context& context) {
-  ASSIGN_OR_RETURN(Usage usage, context.client.GetUsage());
-  --usage.leases;  // This command's own.
-  const DaemonInfo& info = context.client.info();
-  if (context.json) {
-    Json json = ToJson(info);
-    json["address"] = context.client.address();
-    json["usage"] = ToJson(usage);
-    PrintJson(json);
+absl::Status List(const Context& context, const std::string& prefix, bool only_names) {
+  ASSIGN_OR_RETURN(const auto bundles, context.client.List(prefix));
+  if (!only_names) {
+    context.json ? PrintJson(ToJson(bundles)) : PrintTable(BundleTable(bundles));
     return absl::OkStatus();
   }
-  PrintTable({{"Daemon", fmt::format("gpumemd {} at {}", info.version, context.client.address())},
-              {"Instance", info.instance},
-              {"Backend", fmt::format("{} ({})", info.backend, info.backend_reason)},
-              {"Holds", fmt::format("{} lease(s), {} handle(s), {} bundle(s)", usage.leases,
-                                    usage.handles, usage.bundles)}});
-  Rows rows = {{}, {"DEVICE", "USED", "RESERVED", "LIMIT", "EXPORTED", "PINNED", "CACHED"}};
-  for (const auto& [name, device] : usage.devices) {
-    rows.push_back({name, FormatSize(device.used_bytes), FormatSize(device.reserved_bytes),
-                    FormatSize(device.limit_bytes), FormatSize(device.exported_bytes),
-                    FormatSize(device.pinned_bytes), FormatSize(device.cached_bytes)});
+  Json names = Json::array();
+  for (const BundleInfo& info : bundles) {
+    context.json ? names.push_back(info.name) : PrintLine(info.name);
   }
-  PrintTable(rows);
-  return absl::OkStatus();
-}
-
-absl::Status List(const Context& context, const std::string& prefix) {
-  ASSIGN_OR_RETURN(const auto bundles, context.client.List(prefix));
-  Json json = Json::array();
-  for (const BundleInfo& info : bundles) json.push_back(cli::ToJson(info));
-  context.json ? PrintJson(json) : PrintTable(DescribeBundles(bundles));
+  if (context.json) PrintJson(names);
   return absl::OkStatus();
 }
 
 absl::Status Show(const Context& context, const std::string& name) {
+  // Described before it is opened, so that this command is not among the holders.
+  ASSIGN_OR_RETURN(BundleDescription description, context.client.DescribeBundle(name));
   ASSIGN_OR_RETURN(const Bundle bundle, context.client.Open(name));
-  if (context.json) {
-    Json json = cli::ToJson(bundle.info());
-    json["metadata"] = bundle.metadata();
-    Json& tensors = json["tensors"] = Json::array();
-    for (const auto& [tensor_name, tensor] : bundle.tensors()) {
-      tensors.push_back({{"name", tensor_name},
-                         {"dtype", DtypeName(tensor.layout.dtype())},
-                         {"shape", tensor.layout.shape()},
-                         {"strides", tensor.layout.strides()},
-                         {"size_bytes", tensor.layout.size_bytes()},
-                         {"device", tensor.buffer.device()}});
-    }
-    PrintJson(json);
-    return absl::OkStatus();
-  }
-  PrintTable(DescribeBundles({bundle.info()}));
-  if (!bundle.metadata().empty()) {
-    Rows metadata = {{}, {"KEY", "VALUE"}};
-    for (const auto& [key, value] : bundle.metadata()) metadata.push_back({key, value});
-    PrintTable(metadata);
-  }
-  Rows tensors = {{}, {"TENSOR", "DTYPE", "SHAPE", "SIZE", "DEVICE"}};
-  for (const auto& [tensor_name, tensor] : bundle.tensors()) {
-    tensors.push_back({tensor_name, std::string(DtypeName(tensor.layout.dtype())),
-                       fmt::format("[{}]", fmt::join(tensor.layout.shape(), ", ")),
-                       FormatSize(tensor.layout.size_bytes()), tensor.buffer.device()});
-  }
-  PrintTable(tensors);
+  if (description.bundle.version != bundle.info().version) description = {bundle.info()};
+  context.json ? PrintJson(BundleToJson(bundle, description)) : PrintBundle(bundle, description);
   return absl::OkStatus();
 }
 
-absl::Status Health(const std::string& address, const ClientOptions& options, bool json) {
-  ASSIGN_OR_RETURN(const bool serving, Client::CheckHealth(address, options));
+absl::Status Health(const Target& target) {
+  ASSIGN_OR_RETURN(const bool serving, Client::CheckHealth(target.address, target.options));
   const char* status = serving ? "SERVING" : "NOT_SERVING";
-  json ? PrintJson({{"status", status}}) : PrintLine(status);
+  target.json ? PrintJson({{"status", status}}) : PrintLine(status);
   if (serving) return absl::OkStatus();
   return Error(Reason::kUnreachable, "the daemon has lost a device, or is shutting down");
 }

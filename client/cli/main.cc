@@ -1,158 +1,259 @@
-// gpumemctl: reads the command line, runs one command, and turns its result into an exit status.
+// gpumemctl: reads the command line, and runs one command.
+
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <clocale>
 #include <cstdlib>
 #include <functional>
 #include <iostream>
 
 #include "absl/strings/numbers.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
+#include "client/cli/exit_status.h"
+#include "client/cli/interruption.h"
+#include "client/cli/manual.h"
 #include "common/size.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {
 namespace {
 
-enum ExitStatus : std::uint8_t {
-  kSuccess = 0,
-  kFailure = 1,
-  kUsage = 2,
-  kNoDaemon = 3,
-  kNotFound = 4,
-  kNoMemory = 5,
-  kConflict = 6,
-};
+using std::chrono::milliseconds;
 
-constexpr const char* kExitHelp =
-    "Exit status: 0 success, 1 other failure, 2 bad usage, 3 daemon unreachable or unhealthy,\n"
-    "4 no such bundle or device, 5 out of memory, 6 not the expected version.";
+// Adds an option whose text `read` stores, or refuses as not being `what`.
+CLI::Option* AddRead(CLI::App& app, const std::string& names, const std::string& help,
+                     const char* what, const std::function<bool(const std::string&)>& read) {
+  return app.add_option(names, help)->expected(1)->each([what, read](const std::string& text) {
+    if (!read(text)) throw CLI::ValidationError(fmt::format("{} is not {}", Quote(text), what));
+  });
+}
 
-ExitStatus ExitStatusFor(const absl::Status& status) {
-  switch (ReasonOf(status)) {
-    case Reason::kInvalidArgument:
-      return kUsage;
-    case Reason::kUnreachable:
-    case Reason::kTimeout:
-    case Reason::kDeviceLost:
-    case Reason::kShuttingDown:
-      return kNoDaemon;
-    case Reason::kUnknownBundle:
-    case Reason::kUnknownDevice:
-      return kNotFound;
-    case Reason::kOutOfMemory:
-      return kNoMemory;
-    case Reason::kVersionMismatch:
-      return kConflict;
-    default:
-      return status.ok() ? kSuccess : kFailure;
-  }
+// CLI11's own conversion takes -1 for a large number, and 010 for 8.
+template <typename Number>
+CLI::Option* AddNumber(CLI::App& app, const std::string& names, Number& target,
+                       const std::string& help) {
+  return AddRead(app, names, help, "a whole number", [&target](const std::string& text) {
+    std::uint64_t number = 0;
+    const bool valid = absl::SimpleAtoi(text, &number);
+    target = number;
+    return valid;
+  });
+}
+
+template <typename Duration>
+void AddSeconds(CLI::App& app, const std::string& names, Duration& target,
+                const std::string& help) {
+  AddRead(app, names, help, "0.001 to 1000000 seconds", [&target](const std::string& text) {
+    double seconds = 0;
+    const bool valid = absl::SimpleAtod(text, &seconds) && seconds >= 0.001 && seconds <= 1e6;
+    if (valid) target = std::chrono::round<milliseconds>(std::chrono::duration<double>(seconds));
+    return valid;
+  })->type_name("SECONDS");
 }
 
 class CommandLine {
  public:
   CommandLine() {
     app_.set_version_flag("--version", "gpumemctl " GPUMEMD_VERSION);
-    app_.add_option("-a,--address", address_,
+    app_.add_option("-a,--address", target_.address,
                     "unix:PATH or HOST:PORT (default: $GPUMEMD_ADDRESS, or the default socket)")
         ->type_name("ADDR");
-    app_.add_flag("--json", json_, "Print JSON");
-    app_.add_option("--timeout", timeout_, "Seconds to wait for an answer (default: 60)")
-        ->check(CLI::Range(0.001, 1e6).description(""));
+    app_.add_flag("--json", target_.json, "Print JSON");
+    AddSeconds(app_, "--timeout", timeout_,
+               "How long to wait for an answer (default: 60; for wait, no limit)");
+    AddGenerateFlag(app_, MakeManual());
+    AddCredentials();
     app_.require_subcommand(0, 1);
     app_.fallthrough();
     AddInspecting();
-    AddStoring();
+    AddPut();
+    AddLoad();
+    AddGet();
+    AddManaging();
+    AddMonitoring();
     AddBench();
-    app_.footer(kExitHelp);
+    AddCompletion();
+    app_.footer(std::string("Exit status:\n") + kExitHelp);
   }
 
   int Run(int argc, char** argv) {
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
-      return app_.exit(error) == 0 ? kSuccess : kUsage;
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      const bool json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+      return Report(Error(Reason::kInvalidArgument, "{}; see --help", error.what()), "", json);
     }
     if (!command_) {
       std::cerr << app_.help();
       return kUsage;
     }
+    const std::string name = app_.get_subcommands().front()->get_name();
+    target_.options.label = fmt::format("gpumemctl {} (pid {})", name, ::getpid());
+    target_.options.timeout = timeout_.value_or(target_.options.timeout);
     absl::Status status = command_();
     if (!std::cout.flush()) status.Update(SystemError("cannot write to standard output"));
-    if (!status.ok() && json_) {
-      const Json error = {{"reason", ReasonName(ReasonOf(status))}, {"message", MessageOf(status)}};
-      std::cerr << error.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
-    } else if (!status.ok()) {
-      std::cerr << "gpumemctl: " << MessageOf(status) << '\n';
-    }
-    return ExitStatusFor(status);
+    const ExitStatus exit_status = Report(status, name, target_.json);
+    Interruption::PassOn();
+    return exit_status;
   }
 
  private:
-  ClientOptions options() const {
-    return {.timeout = std::chrono::milliseconds(static_cast<std::int64_t>(timeout_ * 1000))};
+  CLI::App& AddUnconnected(const std::string& name, const std::string& help,
+                           const std::function<absl::Status()>& command) {
+    return *app_.add_subcommand(name, help)->callback([this, command] { command_ = command; });
   }
 
-  // Adds a command that needs a connection.
   CLI::App& Add(const std::string& name, const std::string& help,
                 const std::function<absl::Status(const Context&)>& command) {
-    return *app_.add_subcommand(name, help)->callback([this, command] {
-      command_ = [this, command]() -> absl::Status {
-        ASSIGN_OR_RETURN(const Client client, Client::Connect(address_, options()));
-        return command({client, json_});
-      };
+    return AddUnconnected(name, help, [this, command]() -> absl::Status {
+      ASSIGN_OR_RETURN(const Client client, Client::Connect(target_.address, target_.options));
+      return command({client, target_.options.label, target_.json});
     });
   }
 
-  void AddName(CLI::App& command) {
-    command.add_option("NAME", put_.name, "The bundle's name")->required();
+  // Adds a command whose first argument is a bundle's name.
+  CLI::App& AddNamed(const std::string& name, const std::string& help,
+                     const std::function<absl::Status(const Context&)>& command) {
+    CLI::App& added = Add(name, help, command);
+    added.add_option("NAME", change_.name, "The bundle's name")->required();
+    return added;
   }
 
   void AddExpectedVersion(CLI::App& command) {
-    const auto read = [this](const std::string& text) {
-      std::uint64_t version = kAbsent;
-      if (text != "absent" && !absl::SimpleAtoi(text, &version)) {
-        throw CLI::ValidationError("--if-version",
-                                   Quote(text) + " is neither a version nor absent");
-      }
-      put_.expected_version = version;
+    AddRead(command, "--expect-version,--if-version",
+            "Only if the name is at this version, or `absent`", "a version or `absent`",
+            [this](const std::string& text) {
+              std::uint64_t& version = change_.expected_version.emplace(kAbsent);
+              return text == "absent" || absl::SimpleAtoi(text, &version);
+            })
+        ->type_name("VERSION");
+  }
+
+  void AddDevice(CLI::App& command) {
+    command.add_option("--device", change_.device, "Where to keep it (default: the first device)")
+        ->type_name("DEVICE");
+  }
+
+  void AddCredentials() {
+    constexpr const char* kGroup = "Credentials (each defaults to its $GPUMEMD_ variable)";
+    const auto add = [&](const char* flag, const char* type, std::string& value, const char* help) {
+      app_.add_option(flag, value, help)->type_name(type)->group(kGroup);
     };
-    command.add_option_function<std::string>("--if-version", read,
-                                             "Only if the name is at this version, or `absent`");
+    const auto add_flag = [&](const char* flag, std::optional<bool>& value, const char* help) {
+      const auto set = [&value](std::int64_t count) { value = count > 0; };
+      app_.add_flag_function(flag, set, help)->group(kGroup);
+    };
+    ClientOptions& options = target_.options;
+    add("--token", "TOKEN", options.token, "A tenant's token (other users can see a command line)");
+    add("--token-file", "FILE", options.token_file, "A file that holds the token");
+    add_flag("--tls", options.tls, "Use TLS over TCP (implied by --ca and --cert)");
+    add("--ca", "FILE", options.ca, "The authorities to trust (default: the system's)");
+    add("--cert", "FILE", options.cert, "This client's certificate");
+    add("--key", "FILE", options.key, "The certificate's private key");
+    add("--server-name", "HOST", options.server_name,
+        "The name in the daemon's certificate (default: the address's host)");
+    add_flag("--plaintext-token", options.plaintext_token,
+             "Send a token to another host without TLS");
   }
 
   void AddInspecting() {
     Add("devices", "List the daemon's devices", Devices);
-    Add("status", "Show the daemon and its memory use", Status);
-    Add("ls", "List bundles", [this](const Context& context) {
-      return List(context, put_.name);
-    }).add_option("PREFIX", put_.name, "Only names that start with this");
-    AddName(Add("show", "Show a bundle and its tensors",
-                [this](const Context& context) { return Show(context, put_.name); }));
-    app_.add_subcommand("health", "Succeed if the daemon is serving")->callback([this] {
-      command_ = [this] { return Health(address_, options(), json_); };
+    CLI::App& list = Add("ls", "List bundles", [this](const Context& context) {
+      return List(context, change_.name, only_names_);
     });
+    list.add_option("PREFIX", change_.name, "Only names that start with this");
+    list.add_flag("--names", only_names_, "Print nothing but the names");
+    AddNamed("show", "Show a bundle, its holders and its tensors",
+             [this](const Context& context) { return Show(context, change_.name); });
   }
 
-  void AddStoring() {
-    CLI::App& put = Add("put", "Upload a file and publish it",
-                        [this](const Context& context) { return Put(context, put_); });
-    AddName(put);
-    put.add_option("FILE", put_.file, "The file to read; - for standard input")->required();
-    put.add_option("--device", put_.device, "Where to keep it (default: the first device)");
+  void AddPut() {
+    CLI::App& put =
+        AddNamed("put", "Upload any file and publish its bytes",
+                 [this](const Context& context) { return Put(context, change_, path_); });
+    put.add_option("FILE", path_, "The file to read; - for standard input")->required();
+    AddDevice(put);
     AddExpectedVersion(put);
+  }
 
-    CLI::App& get = Add("get", "Download a published file", [this](const Context& context) {
-      return Get(context, put_.name, put_.file);
-    });
-    AddName(get);
-    get.add_option("FILE", put_.file, "The file to write; - for standard output")->required();
+  void AddLoad() {
+    CLI::App& load =
+        AddNamed("load", "Publish a checkpoint's tensors",
+                 [this](const Context& context) { return Load(context, change_, path_, load_); });
+    load.footer("Ctrl-C cancels, and leaves the name as it was.");
+    load.add_option("PATH", path_,
+                    "A safetensors file, an index of shards, a model's folder or a .npy file; "
+                    "relative to a model root of the daemon, or absolute inside one")
+        ->required();
+    load.add_flag("--upload", load_.upload, "Read PATH here, and send its tensors");
+    load.add_flag("--force", load_.force, "Read the files even if they are loaded and unchanged");
+    AddDevice(load);
+    AddExpectedVersion(load);
+    AddRead(load, "--metadata", "Add to the files' metadata; repeatable", "KEY=VALUE",
+            [this](const std::string& text) {
+              const std::size_t equals = text.find('=');
+              load_.metadata[text.substr(0, equals)] = text.substr(equals + 1);
+              return equals != std::string::npos;
+            })
+        ->take_all()
+        ->type_name("KEY=VALUE");
+  }
 
-    CLI::App& remove = Add("rm", "Unpublish a bundle", [this](const Context& context) {
-      return Remove(context, put_.name, put_.expected_version);
+  void AddGet() {
+    CLI::App& get = AddNamed("get", "Write a bundle to a file", [this](const Context& context) {
+      return Get(context, change_.name, get_);
     });
-    AddName(remove);
-    AddExpectedVersion(remove);
+    get.footer("What put published comes back as it went, whatever the ending.");
+    get.add_option("FILE", get_.file, "Ending in .safetensors or .npy; - for standard output")
+        ->required();
+    get.add_option("--format", get_.format, "The format, whatever the ending")
+        ->check(CLI::IsMember({"safetensors", "npy", "raw"}));
+    get.add_option("--tensor", get_.tensor, "Write only this tensor")->type_name("TENSOR");
+  }
+
+  void AddManaging() {
+    CLI::App& move = AddNamed("move", "Move a bundle that nobody has mapped to another device",
+                              [this](const Context& context) { return Move(context, change_); });
+    move.add_option("DEVICE", change_.device, "Such as cpu (default: where it was published)");
+    AddExpectedVersion(move);
+
+    CLI::App& wait = AddNamed("wait", "Wait until a bundle exists", [this](const Context& context) {
+      wait_.timeout = timeout_;
+      return Wait(context, change_.name, wait_);
+    });
+    wait.footer("--timeout ends the wait, with exit status 8.");
+    AddNumber(wait, "--after", wait_.after, "Wait for a version later than this")
+        ->type_name("VERSION")
+        ->excludes(
+            wait.add_flag("--next", wait_.next, "Wait for a version later than the current"));
+
+    AddExpectedVersion(AddNamed("rm", "Unpublish a bundle", [this](const Context& context) {
+      return Remove(context, change_);
+    }));
+  }
+
+  void AddMonitoring() {
+    Add("status", "Show who holds the memory: tenants, bundles and leases", Status);
+    CLI::App& top = Add("top", "Show the same live",
+                        [this](const Context& context) { return Top(context, top_); });
+    AddSeconds(top, "--interval", top_.interval, "The time between updates (default: 1)");
+    AddNumber(top, "-n,--count", top_.count,
+              "How many updates (default: until Ctrl-C on a terminal, and otherwise one)")
+        ->type_name("N");
+
+    CLI::App& end = Add("end-lease", "End a client's lease, as an admin",
+                        [this](const Context& context) { return EndLease(context, lease_); });
+    AddNumber(end, "ID", lease_, "The lease, as status shows it")->required();
+
+    AddUnconnected("health", "Succeed if the daemon is serving",
+                   [this] { return Health(target_); });
+    AddUnconnected("doctor", "Check this host and the way to the daemon, and say what to change",
+                   [this] {
+                     target_.options.timeout = timeout_.value_or(std::chrono::seconds(10));
+                     return Doctor(target_);
+                   });
   }
 
   void AddBench() {
@@ -161,8 +262,9 @@ class CommandLine {
                             ASSIGN_OR_RETURN(bench_.size, ParseSize(size_));
                             return Bench(context, bench_);
                           });
-    bench.add_option("--size", size_, "How much to transfer (default: 1GiB)");
-    bench.add_option("--device", bench_.device, "The device to use (default: the first)");
+    bench.add_option("--size", size_, "How much to transfer (default: 1GiB)")->type_name("SIZE");
+    bench.add_option("--device", bench_.device, "The device to use (default: the first)")
+        ->type_name("DEVICE");
     bench
         .add_option("--only", bench_.parts, "The parts to run, separated by commas (default: all)")
         ->delimiter(',')
@@ -171,20 +273,40 @@ class CommandLine {
         ->check(CLI::Range(1, 1000));
   }
 
-  CLI::App app_{"Inspects a gpumemd daemon, and moves files in and out of it.", "gpumemctl"};
+  void AddCompletion() {
+    const auto print = [this] {
+      std::cout << Generate(app_, MakeManual(), shell_);
+      return absl::OkStatus();
+    };
+    AddUnconnected("completion", "Print the completions for a shell", print)
+        .add_option("SHELL", shell_, "The shell")
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}));
+  }
+
+  CLI::App app_{"Inspects a gpumemd daemon, and moves models and files in and out of it.",
+                "gpumemctl"};
   std::function<absl::Status()> command_;
-  std::string address_;
-  bool json_ = false;
-  double timeout_ = 60;
-  PutArguments put_;  // Other commands take their name and file from here too.
+  Target target_;
+  std::optional<milliseconds> timeout_;
+  Change change_;  // Commands that change nothing take their name from here too.
+  std::string path_;
+  bool only_names_ = false;
+  LoadOptions load_;
+  GetArguments get_;
+  WaitArguments wait_;
+  TopArguments top_;
+  std::uint64_t lease_ = 0;
   BenchArguments bench_{};
   std::string size_ = "1GiB";
+  std::string shell_;
 };
 
 }  // namespace
 }  // namespace gpumemd::cli
 
 int main(int argc, char** argv) try {
+  std::setlocale(LC_CTYPE, "C.UTF-8");  // Names are UTF-8, whatever the user's locale.
   return gpumemd::cli::CommandLine().Run(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << "gpumemctl: " << error.what() << '\n';

@@ -1,86 +1,119 @@
-// The commands that move files in and out.
+// The commands that make, move, await and remove bundles.
 
-#include <algorithm>
+#include <unistd.h>
+
+#include <iostream>
 
 #include "client/cli/commands.h"
 #include "client/cli/files.h"
-#include "client/cli/output.h"
-#include "common/size.h"
+#include "client/cli/interruption.h"
+#include "client/cli/json.h"
+#include "client/cli/tables.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {
 namespace {
 
-// A plain file is a bundle of one tensor of bytes; put gives it this name.
-constexpr const char* kFileTensor = "data";
-
-absl::StatusOr<Tensor> FileIn(const Bundle& bundle) {
-  if (bundle.tensors().size() == 1) {
-    const Tensor& tensor = bundle.tensors().begin()->second;
-    const TensorLayout& layout = tensor.layout;
-    if (layout.dtype() == Dtype::kU8 && layout.shape().size() == 1 && layout.contiguous()) {
-      return tensor;
-    }
-  }
-  return Error(Reason::kInvalidArgument,
-               "{} is not a plain file, which is one row of U8; `show` lists its {} tensor(s)",
-               Quote(bundle.info().name), bundle.tensors().size());
+// People expect a path to mean what it does in their shell.
+absl::Status ExplainPath(const absl::Status& status, const std::string& path) {
+  const bool refused =
+      ReasonOf(status) == Reason::kUnknownFile || ReasonOf(status) == Reason::kPermissionDenied;
+  const std::string message = MessageOf(status);
+  const bool explained = message.find("--upload") != std::string::npos;
+  if (!refused || explained || ::access(path.c_str(), R_OK) != 0) return status;
+  return Error(ReasonOf(status),
+               "{} (the daemon reads PATH beneath its model roots; --upload reads it here)",
+               message);
 }
 
-// Goes through a window, so that a file may be larger than this process's memory.
-absl::Status Save(const Tensor& tensor, OutputFile& output, ProgressBar& bar) {
-  const std::uint64_t size = tensor.layout.size_bytes();
-  std::vector<std::byte> window(std::min(size, 128 * kMiB));
-  for (std::uint64_t done = 0; done < size; done += window.size()) {
-    window.resize(std::min(window.size(), size - done));
-    const auto show = [&](std::uint64_t part, std::uint64_t) { bar.Show(done + part, size); };
-    RETURN_IF_ERROR(tensor.buffer.Download(
-        window, {.offset = tensor.layout.offset_bytes() + done, .progress = show}));
-    RETURN_IF_ERROR(output.Append(window));
-  }
-  return output.Commit();
+// For a change that the keeper is not known to have. A daemon without one needs no warning.
+void WarnIfKeeperIsAway(const Context& context) {
+  const auto usage = context.client.GetUsage();
+  if (!usage.ok() || usage->keeper != KeeperState::kAway) return;
+  const std::string warning =
+      "the keeper is away: if the daemon ends before it is back, this change may be undone";
+  std::cerr << (context.json ? FormatJson({{"warning", warning}}, -1) : "gpumemctl: " + warning)
+            << '\n';
 }
 
 }  // namespace
 
-absl::Status Put(const Context& context, const PutArguments& arguments) {
-  ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(arguments.file));
-  auto bar = std::make_unique<ProgressBar>();
-  const auto show = [&bar](std::uint64_t done, std::uint64_t total) { bar->Show(done, total); };
+absl::Status Put(const Context& context, const Change& change, const std::string& file) {
+  ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(file));
+  ProgressBar bar;
+  const auto show = [&bar](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
   ASSIGN_OR_RETURN(const Buffer buffer,
-                   context.client.Upload(input.bytes(), {.device = arguments.device}, show));
+                   context.client.Upload(input.bytes(), {.device = change.device}, show));
   ASSIGN_OR_RETURN(const BundleInfo info,
-                   context.client.Publish(arguments.name, {{kFileTensor, Tensor::Bytes(buffer)}},
-                                          {.expected_version = arguments.expected_version}));
-  const std::string rate = FormatRate(buffer.size(), bar->elapsed());
-  bar.reset();
-  context.json
-      ? PrintJson(ToJson(info))
-      : PrintLine(fmt::format("published {} as version {}: {} on {} at {}", Quote(info.name),
-                              info.version, FormatSize(buffer.size()), buffer.device(), rate));
+                   context.client.Publish(change.name, {{"data", Tensor::Bytes(buffer)}},
+                                          {.metadata = {{kKindKey, kFileKind}},
+                                           .expected_version = change.expected_version}));
+  const std::string rate = bar.Finish(buffer.size());
+  if (!info.kept) WarnIfKeeperIsAway(context);
+  context.json ? PrintJson(ToJson(info))
+               : PrintLine(fmt::format("published {} as version {}: {} at {}", Quote(info.name),
+                                       info.version,
+                                       FormatByDevice({{buffer.device(), buffer.size()}}), rate));
   return absl::OkStatus();
 }
 
-absl::Status Get(const Context& context, const std::string& name, const std::string& file) {
-  ASSIGN_OR_RETURN(const Bundle bundle, context.client.Open(name));
-  ASSIGN_OR_RETURN(const Tensor tensor, FileIn(bundle));
-  ASSIGN_OR_RETURN(const auto output, OutputFile::Create(file));
-  auto bar = std::make_unique<ProgressBar>();
-  RETURN_IF_ERROR(Save(tensor, *output, *bar));
-  const std::uint64_t size = tensor.layout.size_bytes();
-  const std::string rate = FormatRate(size, bar->elapsed());
-  bar.reset();
-  if (!output->is_standard_output()) {
-    context.json ? PrintJson(ToJson(bundle.info()))
-                 : PrintLine(fmt::format("wrote {} to {} at {}", FormatSize(size), file, rate));
+absl::Status Load(const Context& context, const Change& change, const std::string& path,
+                  LoadOptions options) {
+  const Interruption interruption;
+  ProgressBar bar;
+  options.device = change.device;
+  options.expected_version = change.expected_version;
+  options.progress = [&bar](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
+  options.stop = interruption.token();
+  const auto loaded = context.client.Load(change.name, path, options);
+  if (!loaded.ok()) return options.upload ? loaded.status() : ExplainPath(loaded.status(), path);
+
+  const BundleInfo& info = loaded->bundle;
+  const std::string rate = bar.Finish(Total(info.resident_bytes));
+  if (!info.kept) WarnIfKeeperIsAway(context);
+  if (context.json) {
+    Json json = ToJson(info);
+    json["reused"] = loaded->reused;
+    PrintJson(json);
+  } else if (loaded->reused) {
+    PrintLine(fmt::format("{} is up to date at version {}; --force reads the files again",
+                          Quote(info.name), info.version));
+  } else {
+    PrintLine(fmt::format("loaded {} as version {}: {} tensor(s), {} at {}", Quote(info.name),
+                          info.version, info.tensor_count, FormatByDevice(info.resident_bytes),
+                          rate));
   }
   return absl::OkStatus();
 }
 
-absl::Status Remove(const Context& context, const std::string& name,
-                    std::optional<std::uint64_t> expected_version) {
-  RETURN_IF_ERROR(context.client.Unpublish(name, expected_version));
-  context.json ? PrintJson({{"name", name}}) : PrintLine("removed " + Quote(name));
+absl::Status Move(const Context& context, const Change& change) {
+  ASSIGN_OR_RETURN(const BundleInfo info,
+                   context.client.Move(change.name, change.device, change.expected_version));
+  if (!info.kept) WarnIfKeeperIsAway(context);
+  context.json ? PrintJson(ToJson(info))
+               : PrintLine(fmt::format("{} now has {}", Quote(info.name),
+                                       FormatByDevice(info.resident_bytes)));
+  return absl::OkStatus();
+}
+
+absl::Status Wait(const Context& context, const std::string& name, const WaitArguments& arguments) {
+  std::uint64_t after = arguments.after;
+  if (arguments.next) {
+    const auto current = context.client.DescribeBundle(name);
+    if (ReasonOf(current.status()) != Reason::kUnknownBundle) RETURN_IF_ERROR(current);
+    if (current.ok()) after = current->bundle.version;
+  }
+  ASSIGN_OR_RETURN(const BundleInfo info,
+                   context.client.WaitForVersion(name, after, {.timeout = arguments.timeout}));
+  context.json ? PrintJson(ToJson(info))
+               : PrintLine(fmt::format("{} is at version {}", Quote(info.name), info.version));
+  return absl::OkStatus();
+}
+
+absl::Status Remove(const Context& context, const Change& change) {
+  RETURN_IF_ERROR(context.client.Unpublish(change.name, change.expected_version));
+  WarnIfKeeperIsAway(context);
+  context.json ? PrintJson({{"name", change.name}}) : PrintLine("removed " + Quote(change.name));
   return absl::OkStatus();
 }
 

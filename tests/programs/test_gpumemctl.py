@@ -1,23 +1,17 @@
 import json
-import os
-import pty
 import random
 import resource
 import signal
 import subprocess
 
 import pytest
+from control import Control, Terminal
 from programs import BIN, GIB, MIB, SANITIZED, Stub, peak_memory, run
 
 
 @pytest.fixture
 def ctl(cpu_daemon):
-    def ctl(*arguments, status=0, **options):
-        result = run("gpumemctl", "--address", cpu_daemon.unix, *arguments, **options)
-        assert result.returncode == status, result.stderr
-        return result.stderr.decode() if status else result.stdout
-
-    return ctl
+    return Control(cpu_daemon.unix)
 
 
 @pytest.mark.parametrize("size", [0, 1, 130 * MIB + 7])
@@ -27,6 +21,13 @@ def test_a_file_comes_back_as_it_went(ctl, tmp_path, size):
     ctl("put", "a file", tmp_path / "in")
     ctl("get", "a file", tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == data
+
+
+@pytest.mark.parametrize("ending", ["npy", "safetensors"])
+def test_a_plain_file_comes_back_under_any_ending(ctl, tmp_path, ending):
+    ctl("put", "x", "-", input=b"anything")
+    ctl("get", "x", tmp_path / f"out.{ending}")
+    assert (tmp_path / f"out.{ending}").read_bytes() == b"anything"
 
 
 def test_pipes_carry_only_the_bytes(ctl):
@@ -62,6 +63,23 @@ def test_exit_statuses_tell_causes_apart(ctl, tmp_path):
         huge.truncate(4096 * GIB)
     assert "out of memory" in ctl("put", "y", tmp_path / "huge", status=5)
     assert "expected no version" in ctl("put", "x", "-", "--if-version=absent", input=b"", status=6)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["frobnicate"],
+        ["end-lease", "x"],
+        ["top", "--count=-1"],
+        ["top", "--interval=nan"],
+        ["rm", "x", "--expect-version=latest"],
+        ["load", "x", "y", "--metadata=novalue"],
+        ["wait", "x", "--next", "--after=1"],
+    ],
+)
+def test_bad_usage_is_json_too(arguments):
+    error = Control("unix:/nonexistent/s").json(*arguments, status=2)
+    assert error["reason"] == "INVALID_ARGUMENT"
 
 
 def test_a_failed_get_spares_the_existing_file_and_leaves_no_other(ctl, tmp_path):
@@ -105,12 +123,10 @@ def test_get_needs_little_memory_for_a_large_file(cpu_daemon):
 
 
 def test_a_terminal_gets_a_progress_bar(cpu_daemon):
-    screen, terminal = pty.openpty()
-    command = [BIN / "gpumemctl", "-a", cpu_daemon.tcp, "put", "x", "-"]
-    subprocess.run(command, input=bytes(MIB), stderr=terminal, check=True)
-    assert b"] 100%  1 MiB of 1 MiB" in os.read(screen, 65536)
-    os.close(screen)
-    os.close(terminal)
+    with Terminal() as terminal:
+        command = [BIN / "gpumemctl", "-a", cpu_daemon.tcp, "put", "x", "-"]
+        subprocess.run(command, input=bytes(MIB), stderr=terminal.end, check=True)
+        terminal.read_until(b"] 100%  1 MiB of 1 MiB")
 
 
 def test_the_environment_gives_the_address_and_proxies_do_not_matter(cpu_daemon):

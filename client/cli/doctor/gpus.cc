@@ -1,0 +1,20 @@
+#include "client/cli/doctor/checks.h"
+#include "common/cuda/driver.h"
+#include "common/status.h"
+
+namespace gpumemd::cli {
+
+absl::StatusOr<std::vector<std::string>> VisibleGpus() {
+  ASSIGN_OR_RETURN(const cuda::Driver* const driver, cuda::Driver::Load());
+  int count = 0;
+  RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "counting GPUs"));
+  std::vector<std::string> uuids(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device = 0;
+    RETURN_IF_ERROR(driver->Check(driver->DeviceGet(&device, ordinal), "finding a GPU"));
+    ASSIGN_OR_RETURN(uuids[ordinal], driver->Uuid(device));
+  }
+  return uuids;
+}
+
+}  // namespace gpumemd::cli

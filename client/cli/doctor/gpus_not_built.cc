@@ -1,0 +1,10 @@
+#include "client/cli/doctor/checks.h"
+#include "common/status.h"
+
+namespace gpumemd::cli {
+
+absl::StatusOr<std::vector<std::string>> VisibleGpus() {
+  return Error(Reason::kUnsupported, "this gpumemctl was built without the CUDA Toolkit's headers");
+}
+
+}  // namespace gpumemd::cli

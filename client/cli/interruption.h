@@ -1,0 +1,29 @@
+#pragma once
+
+#include <csignal>
+#include <stop_token>
+#include <thread>
+
+namespace gpumemd::cli {
+
+// Turns the first Ctrl-C into a request to stop; a second one ends the process. At most one of
+// these may exist.
+class Interruption {
+ public:
+  Interruption();
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption();
+
+  std::stop_token token() const { return source_.get_token(); }
+
+  // If there was a Ctrl-C, ends the process by it, which tells a shell to stop its script too.
+  static void PassOn();
+
+ private:
+  struct sigaction previous_ = {};
+  std::stop_source source_;
+  std::jthread watcher_;
+};
+
+}  // namespace gpumemd::cli

@@ -1,0 +1,109 @@
+#include "client/cli/text.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cwchar>
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "common/size.h"
+
+namespace gpumemd::cli {
+namespace {
+
+// One wide cell should not push all other rows apart.
+constexpr std::size_t kWidestColumn = 100;
+
+struct Shown {
+  std::string text;
+  std::size_t width = 0;
+};
+
+bool ChangesDirection(wchar_t c) {
+  return c == 0x061C || c == 0x200E || c == 0x200F || (c >= 0x202A && c <= 0x202E) ||
+         (c >= 0x2066 && c <= 0x2069);
+}
+
+// Relies on the UTF-8 locale that main sets. Without it, all but ASCII is escaped.
+Shown Show(std::string_view text) {
+  Shown shown;
+  while (!text.empty()) {
+    std::mbstate_t state{};
+    wchar_t c = 0;
+    const std::size_t size = std::mbrtowc(&c, text.data(), text.size(), &state);
+    const bool decoded = size > 0 && size <= text.size();
+    const int width = decoded && !ChangesDirection(c) ? ::wcwidth(c) : -1;
+    const std::string_view bytes = text.substr(0, decoded ? size : 1);
+    if (width >= 0) {
+      shown.text += bytes;
+      shown.width += width;
+    } else {
+      for (const char byte : bytes) {
+        shown.text += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+        shown.width += 4;
+      }
+    }
+    text.remove_prefix(bytes.size());
+  }
+  return shown;
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) { return Show(text).text; }
+
+std::vector<std::string> FormatTable(const Rows& rows) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::size_t width = Show(row[i]).width;
+      if (width <= kWidestColumn) widths[i] = std::max(widths[i], width);
+    }
+  }
+  std::vector<std::string> lines;
+  for (const auto& row : rows) {
+    std::string& line = lines.emplace_back();
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const Shown cell = Show(row[i]);
+      line += cell.text + std::string(widths[i] - std::min(widths[i], cell.width) + 2, ' ');
+    }
+    absl::StripTrailingAsciiWhitespace(&line);
+  }
+  return lines;
+}
+
+void PrintLine(std::string_view line) { std::cout << Printable(line) << '\n'; }
+
+void PrintTable(const Rows& rows) {
+  for (const std::string& line : FormatTable(rows)) std::cout << line << '\n';
+}
+
+std::string FormatRate(std::uint64_t bytes, std::chrono::duration<double> time) {
+  return fmt::format("{:.2f} GB/s", static_cast<double>(bytes) / time.count() / 1e9);
+}
+
+void ProgressBar::Show(std::uint64_t done, std::uint64_t total) {
+  const Clock::time_point now = Clock::now();
+  if (total == 0 || (now < next_ && done < total) || ::isatty(STDERR_FILENO) == 0) return;
+  constexpr std::uint64_t kWidth = 24;
+  done = std::min(done, total);
+  std::cerr << fmt::format("\r[{:<{}}] {:3}%  {} of {}  {}\x1b[K",
+                           std::string(done * kWidth / total, '#'), kWidth, done * 100 / total,
+                           FormatSize(done), FormatSize(total), FormatRate(done, now - start_));
+  next_ = now + std::chrono::milliseconds(50);
+}
+
+std::string ProgressBar::Finish(std::uint64_t bytes) {
+  Erase();
+  return FormatRate(bytes, Clock::now() - start_);
+}
+
+void ProgressBar::Erase() {
+  if (next_ != Clock::time_point()) std::cerr << "\r\x1b[K";
+  next_ = {};
+}
+
+}  // namespace gpumemd::cli
