@@ -28,7 +28,6 @@ class CheckedBlock {
   }
 
   std::uint32_t index() const { return index_; }
-  std::uint32_t count() const { return grid_.blocks; }
 
   template <typename Work>
   void EachThread(Work work) {

@@ -39,6 +39,9 @@ struct alignas(kChunkBytes) Chunk {
   std::uint32_t parts[4];
 };
 
+// The unit of the GPU's caches. Writing part of one costs as much as writing several whole.
+inline constexpr std::uint32_t kSectorBytes = 32;
+
 // Divides numbers below 2^31 with a multiplication (Granlund and Montgomery, 1994).
 class Divisor {
  public:
@@ -144,17 +147,19 @@ struct TileShuffle {
 };
 
 struct TiledArguments {
-  // Tile i starts at index min(i * size, last). The last tile thus overlaps the one before, and
+  // Tile i starts at index min(i * step, last). The last tile thus overlaps the one before, and
   // writes some bytes again, so that no tile is partial.
   struct Digit {
     Divisor count;
-    std::uint32_t size;
+    std::uint32_t step;
     std::uint32_t last;
+    // Whether neighbours continue the destination's rows, and overlap so far that each can leave
+    // a split sector to the other.
+    bool trims;
     std::int64_t to;
     std::int64_t from;
   };
 
-  std::uint32_t tiles;
   TileImage to;
   TileImage from;
   TileShuffle shuffle;

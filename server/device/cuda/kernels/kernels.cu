@@ -9,7 +9,6 @@ extern __shared__ Chunk shared_chunks[];
 
 struct GpuBlock {
   __device__ std::uint32_t index() const { return blockIdx.x; }
-  __device__ std::uint32_t count() const { return gridDim.x; }
 
   template <typename Work>
   __device__ void EachThread(Work work) const {
@@ -41,7 +40,7 @@ struct GpuBlock {
   __device__ void Fetch(std::uint32_t offset, std::uint64_t address) const {
 #if __CUDA_ARCH__ >= 800
     const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(Shared<Chunk>(offset)));
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(address));
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(address));
 #else
     Put(offset, Load<Chunk>(address));
 #endif

@@ -1,8 +1,8 @@
-// The kernel that permutes through shared memory. For each tile it
+// The kernel that permutes through shared memory. Each block takes one tile, and
 //
 //   1. fetches the source's rows into an image, in whole aligned chunks,
 //   2. shuffles the words into an image of the destination's rows, and
-//   3. stores those, in aligned chunks but for their edges, while the next tile is being fetched.
+//   3. stores those, in aligned chunks but for their edges.
 //
 // Global memory thus sees wide accesses whatever the word size, the extents and the alignment. A
 // row may span several axes, so narrow ones such as RGB cost nothing. A fetch reads the bytes that
@@ -41,40 +41,34 @@ class TiledCopy {
       : arguments_(arguments), block_(block) {}
 
   GPUMEMD_KERNEL_CODE void Run() {
+    const Tile tile = Locate(block_.index());
+    block_.EachThread([&](std::uint32_t thread) { ListRows(arguments_.from, thread); });
+    block_.Synchronize();
     block_.EachThread([&](std::uint32_t thread) {
-      ListRows(arguments_.from, thread);
+      Fetch(tile, thread);
       ListRows(arguments_.to, thread);
     });
+    block_.AwaitFetches();
     block_.Synchronize();
-    std::uint32_t number = block_.index();
-    Tile next = Locate(number);
-    block_.EachThread([&](std::uint32_t thread) { Fetch(next, thread); });
-    while (number < arguments_.tiles) {
-      const Tile tile = next;
-      block_.AwaitFetches();
-      block_.Synchronize();
-      block_.EachThread([&](std::uint32_t thread) { Shuffle(tile, thread); });
-      block_.Synchronize();
-      number += block_.count();
-      if (number < arguments_.tiles) {
-        next = Locate(number);
-        block_.EachThread([&](std::uint32_t thread) { Fetch(next, thread); });
-      }
-      block_.EachThread([&](std::uint32_t thread) {
-        StoreChunks(tile, thread);
-        if (!arguments_.to.aligned) StoreEdges(tile, thread);
-      });
-    }
+    block_.EachThread([&](std::uint32_t thread) { Shuffle(tile, thread); });
+    block_.Synchronize();
+    block_.EachThread([&](std::uint32_t thread) {
+      StoreChunks(tile, thread);
+      if (!arguments_.to.aligned && !(tile.trims_head && tile.trims_tail)) StoreEdges(tile, thread);
+    });
   }
 
  private:
   static constexpr std::uint32_t kWordBytes = sizeof(Word);
   static constexpr std::uint32_t kChunkWords = kChunkBytes / kWordBytes;
 
-  // The lowest byte of each end.
   struct Tile {
+    // The lowest byte of each end.
     Place to;
     Place from;
+    // Whether a neighbour stores the sector in which a row starts, and that in which it ends.
+    bool trims_head;
+    bool trims_tail;
   };
 
   static GPUMEMD_KERNEL_CODE std::uint32_t PastChunk(std::uint64_t address) {
@@ -84,16 +78,24 @@ class TiledCopy {
   GPUMEMD_KERNEL_CODE Tile Locate(std::uint32_t number) const {
     std::uint64_t to = arguments_.to.address;
     std::uint64_t from = arguments_.from.address;
+    bool trims_head = false;
+    bool trims_tail = false;
     GPUMEMD_NO_UNROLL
     for (std::uint32_t d = 0; d < arguments_.radix.size; ++d) {
       const TiledArguments::Digit& digit = arguments_.radix.digits[d];
-      const std::uint32_t regular = digit.count.TakeDigit(number) * digit.size;
+      const std::uint32_t regular = digit.count.TakeDigit(number) * digit.step;
       const std::uint32_t start = regular < digit.last ? regular : digit.last;
       to += start * digit.to;
       from += start * digit.from;
+      if (digit.trims) {
+        trims_head = start > 0;
+        trims_tail = start < digit.last;
+      }
     }
     return {{to, arguments_.to.buffer + PastChunk(to)},
-            {from, arguments_.from.buffer + PastChunk(from)}};
+            {from, arguments_.from.buffer + PastChunk(from)},
+            trims_head,
+            trims_tail};
   }
 
   GPUMEMD_KERNEL_CODE void ListRows(const TileImage& image, std::uint32_t thread) {
@@ -199,15 +201,22 @@ class TiledCopy {
     }
   }
 
+  // Chunks are counted from the start of a sector, so that one instruction stores both of its
+  // halves.
   GPUMEMD_KERNEL_CODE void StoreChunks(const Tile& tile, std::uint32_t thread) {
     const TileImage& image = arguments_.to;
+    const std::uint32_t head_mask = tile.trims_head ? kSectorBytes - 1 : 0;
+    const std::uint32_t tail_mask = tile.trims_tail ? kSectorBytes - 1 : 0;
     for (std::uint32_t item = thread; item < image.rows * image.row_chunks; item += kThreads) {
       std::uint32_t row = item;
-      const std::uint32_t chunk = image.by_row_chunks.TakeDigit(row);
+      const std::uint32_t offset = image.by_row_chunks.TakeDigit(row) * kChunkBytes;
       const Place start = RowStart(image, tile.to, row);
-      const std::uint32_t offset = PastChunk(0 - start.shared) + (chunk * kChunkBytes);
-      if (offset + kChunkBytes <= image.row_bytes) {
-        block_.Store(start.global + offset, block_.template Get<Chunk>(start.shared + offset));
+      const std::uint32_t lead = static_cast<std::uint32_t>(start.global) % kSectorBytes;
+      const std::uint32_t begin = (lead + head_mask) & ~head_mask;
+      const std::uint32_t end = (lead + image.row_bytes) & ~tail_mask;
+      if (offset >= begin && offset + kChunkBytes <= end) {
+        block_.Store(start.global - lead + offset,
+                     block_.template Get<Chunk>(start.shared - lead + offset));
       }
     }
   }
@@ -223,8 +232,8 @@ class TiledCopy {
         block_.Store(start.global + offset, block_.template Get<Word>(start.shared + offset));
       };
       if (inset >= image.row_bytes) continue;
-      if (inset < PastChunk(0 - start.shared)) store(inset);
-      if (inset < PastChunk(start.shared + image.row_bytes)) {
+      if (!tile.trims_head && inset < PastChunk(0 - start.shared)) store(inset);
+      if (!tile.trims_tail && inset < PastChunk(start.shared + image.row_bytes)) {
         store(image.row_bytes - kWordBytes - inset);
       }
     }

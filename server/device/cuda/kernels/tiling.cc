@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 #include "server/device/cuda/kernels/tiled.h"
@@ -13,11 +14,16 @@ namespace {
 
 using std::int64_t;
 
-// Both images and their tables. Several blocks fit a multiprocessor, and hide each other's waits.
-constexpr int64_t kSharedBytes = 40 * 1024;
-// How many times longer than the source's the destination's rows should be, in percent.
-constexpr int64_t kDestinationWeight = 100;
-constexpr int64_t kTilesPerBlock = 2;
+// Both images and their tables. Five blocks fit a multiprocessor of 228 KiB, and every GPU gives a
+// block this much without being asked.
+constexpr int64_t kSharedBytes = 44 * 1024;
+// If the destination's rows split sectors, they are made this many times as long as the source's.
+constexpr int64_t kDestinationWeight = 2;
+// Longer rows have too few edges for trimming to pay.
+constexpr int64_t kXMaxTrimmedRowBytes = 1024;
+// The overlap that trimming needs is at most one part in this many of a row.
+constexpr int64_t kXTrimmedParts = 4;
+constexpr int64_t kSector = kSectorBytes;
 constexpr int64_t kChunk = kChunkBytes;
 // A cache line, and also one word from each bank of shared memory.
 constexpr int64_t kLineBytes = 128;
@@ -45,9 +51,15 @@ constexpr auto kBankPadding = [] {
 enum End : std::uint8_t { kTo, kFrom };
 
 struct TileAxis {
+  int64_t step() const { return size - overlap; }
+  // Where the last tile starts.
+  int64_t last() const { return extent - size; }
+  int64_t count() const { return DivideUp(last(), step()) + 1; }
+
   int64_t extent;
   std::array<int64_t, 2> global;  // Strides, by End.
   int64_t size = 1;               // The tile's extent.
+  int64_t overlap = 0;            // What it shares with the next tile.
   std::array<int64_t, 2> shared{};
   std::array<bool, 2> within_row{};
 };
@@ -57,8 +69,10 @@ struct Footprint {
   int64_t row_bytes;
   int64_t rows = 1;
   int64_t span;
-  bool aligned;
+  // The largest power of two, up to a sector, on which all rows start and end.
+  int64_t alignment;
 
+  bool aligned() const { return alignment >= kChunk; }
   // The image starts as far into its first chunk as the tile does.
   int64_t buffer_bytes() const { return RoundUp(span, kChunk) + kChunk; }
   int64_t table_bytes() const { return RoundUp(rows * static_cast<int64_t>(sizeof(Row)), kChunk); }
@@ -83,28 +97,26 @@ class Tiler {
   Tiler& operator=(const Tiler&) = delete;
 
   Launch Plan() {
-    Grow();
+    Grow(1);
+    if (LayOut(kTo).alignment < kSector) {
+      for (TileAxis& axis : axes_) axis.size = 1;
+      Grow(kDestinationWeight);
+      OverlapForTrimming();
+    }
     const Footprint to = LayOut(kTo);
     const Footprint from = LayOut(kFrom);
-    TiledArguments arguments{.tiles = 1,
-                             .to = Image(kTo, to, 0),
-                             .from = Image(kFrom, from, to.bytes()),
-                             .shuffle = Shuffle(to)};
-    // Tiles that share cache lines, at either end, run close together in time.
-    Order order = order_[kTo];
-    std::ranges::stable_sort(order, {},
-                             [](const TileAxis* axis) { return axis->size * Nearer(*axis); });
-    for (const TileAxis* axis : order) {
-      const int64_t count = DivideUp(axis->extent, axis->size);
-      if (count == 1) continue;
-      arguments.tiles *= count;
-      arguments.radix.Add({Divisor(count), static_cast<std::uint32_t>(axis->size),
-                           static_cast<std::uint32_t>(axis->extent - axis->size), axis->global[kTo],
-                           axis->global[kFrom]});
+    TiledArguments arguments{
+        .to = Image(kTo, to, 0), .from = Image(kFrom, from, to.bytes()), .shuffle = Shuffle(to)};
+    std::uint32_t tiles = 1;
+    for (const TileAxis* axis : TileOrder()) {
+      if (axis->count() == 1) continue;
+      tiles *= axis->count();
+      arguments.radix.Add({Divisor(axis->count()), static_cast<std::uint32_t>(axis->step()),
+                           static_cast<std::uint32_t>(axis->last()), axis->overlap > 0,
+                           axis->global[kTo], axis->global[kFrom]});
     }
-    return {static_cast<int>(word_),
-            static_cast<std::uint32_t>(DivideUp(arguments.tiles, kTilesPerBlock)),
-            static_cast<std::uint32_t>(to.bytes() + from.bytes()), arguments};
+    return {static_cast<int>(word_), tiles, static_cast<std::uint32_t>(to.bytes() + from.bytes()),
+            arguments};
   }
 
  private:
@@ -143,29 +155,67 @@ class Tiler {
     return {nullptr, words};
   }
 
+  // Tiles that continue each other's rows share cache lines, so they should run close together in
+  // time: the two axes along which they do come first, and of those the one with fewer tiles.
+  Order TileOrder() const {
+    const std::array<const TileAxis*, 2> frontiers{Frontier(kTo).first, Frontier(kFrom).first};
+    Order order = order_[kTo];
+    std::ranges::stable_sort(order, {}, [&](const TileAxis* axis) {
+      const bool continues = axis == frontiers[kTo] || axis == frontiers[kFrom];
+      return continues ? axis->count() : kMaxWords;
+    });
+    return order;
+  }
+
+  bool Fits() { return LayOut(kTo).bytes() + LayOut(kFrom).bytes() <= kSharedBytes; }
+
   // Lengthens whichever end's rows are shorter, for as long as the tile fits.
-  void Grow() {
+  void Grow(int64_t destination_weight) {
     std::array<bool, 2> open{true, true};
     while (open[kTo] || open[kFrom]) {
       const bool to_is_shorter =
-          Frontier(kTo).second * 100 <= Frontier(kFrom).second * kDestinationWeight;
+          Frontier(kTo).second <= Frontier(kFrom).second * destination_weight;
       const End end = open[kTo] && (to_is_shorter || !open[kFrom]) ? kTo : kFrom;
       TileAxis* axis = Frontier(end).first;
       if (axis == nullptr) return;
       const int64_t before = std::exchange(axis->size, NextSize(*axis));
-      if (LayOut(kTo).bytes() + LayOut(kFrom).bytes() > kSharedBytes) {
+      if (!Fits()) {
         axis->size = before;
         open[end] = false;
       }
     }
   }
 
+  // Makes neighbours along the destination's rows overlap by so much that a boundary between
+  // sectors lies in every overlap, if that is little.
+  void OverlapForTrimming() {
+    const Footprint to = LayOut(kTo);
+    TileAxis* axis = Frontier(kTo).first;
+    if (axis == nullptr || !axis->within_row[kTo] || to.alignment == kSector ||
+        to.row_bytes > kXMaxTrimmedRowBytes) {
+      return;
+    }
+    const int64_t unit = to.alignment / std::gcd(to.alignment, axis->global[kTo]);
+    const int64_t overlap = RoundUp(DivideUp(kSector - to.alignment, axis->global[kTo]), unit);
+    const int64_t before = axis->size;
+    if (overlap * kXTrimmedParts > before) return;
+    axis->overlap = overlap;
+    for (int64_t step = before; step >= before / 2; step -= std::max(unit, before / 16)) {
+      const int64_t count = DivideUp(axis->extent - overlap, step);
+      axis->size = RoundUp(DivideUp(axis->extent - overlap, count), unit) + overlap;
+      if (count > 1 && Fits()) return;
+    }
+    axis->size = before;
+    axis->overlap = 0;
+  }
+
   // Whether a row of `bytes` so far should also span an axis of `stride`.
-  static bool Continues(End end, int64_t bytes, int64_t stride) {
+  bool Continues(End end, int64_t bytes, int64_t stride) const {
     // Fetching small holes costs nothing, as memory is read in sectors.
     if (end == kFrom) return stride <= bytes + kChunk;
-    // Rows that are a multiple of half a line would meet in the same banks, unless padded.
-    return stride == bytes && bytes % (kLineBytes / 2) != 0;
+    // Rows that are a multiple of half a line would meet in the same banks, unless padded. Ending
+    // one early is free between sectors.
+    return stride == bytes && (bytes % (kLineBytes / 2) != 0 || address_[kTo] % kSector != 0);
   }
 
   // Sets the axes' strides in the image of `end`.
@@ -184,9 +234,10 @@ class Tiler {
         starts |= stride;
       }
     }
-    image.aligned = (starts | image.row_bytes) % kChunk == 0;
+    image.alignment =
+        int64_t{1} << std::countr_zero<std::uint64_t>(starts | image.row_bytes | kSector);
     // Whole chunks are fetched, so two rows must not share one.
-    const int64_t gap = end == kFrom && !image.aligned ? kChunk - word_ : 0;
+    const int64_t gap = end == kFrom && !image.aligned() ? kChunk - word_ : 0;
     image.span = image.row_bytes;
     for (TileAxis* axis : order_[end]) {
       if (axis->within_row[end]) continue;
@@ -212,17 +263,19 @@ class Tiler {
   int64_t Steps(End end) const {
     int64_t bits = 0;
     for (const TileAxis& axis : axes_) {
-      if (axis.size < axis.extent) {
-        bits |= (axis.size * axis.global[end]) | (axis.extent * axis.global[end]);
-      }
+      if (axis.last() > 0)
+        bits |= (axis.step() * axis.global[end]) | (axis.last() * axis.global[end]);
     }
     return bits;
   }
 
   TileImage Image(End end, const Footprint& footprint, int64_t offset) const {
-    const int64_t lead = footprint.aligned ? 0 : kChunk - word_;
-    const int64_t chunks =
-        end == kFrom ? DivideUp(lead + footprint.row_bytes, kChunk) : footprint.row_bytes / kChunk;
+    // From the start of the chunk, or the sector, in which a row may begin.
+    const int64_t lead =
+        std::max<int64_t>(0, (end == kFrom ? kChunk : kSector) - footprint.alignment);
+    const int64_t chunks = end == kFrom
+                               ? DivideUp(lead + footprint.row_bytes, kChunk)
+                               : RoundUp((lead + footprint.row_bytes) / kChunk, kSector / kChunk);
     TileImage image{.address = static_cast<std::uint64_t>(Corner(end)),
                     .buffer = static_cast<std::uint32_t>(offset),
                     .table = static_cast<std::uint32_t>(offset + footprint.buffer_bytes()),
@@ -230,7 +283,7 @@ class Tiler {
                     .rows = static_cast<std::uint32_t>(footprint.rows),
                     .row_chunks = static_cast<std::uint32_t>(chunks),
                     .by_row_chunks = Divisor(std::max<int64_t>(chunks, 1)),
-                    .aligned = footprint.aligned};
+                    .aligned = footprint.aligned()};
     for (const TileAxis* axis : order_[end]) {
       if (axis->within_row[end]) continue;
       image.radix.Add({Divisor(axis->size), static_cast<std::uint32_t>(std::abs(axis->shared[end])),
@@ -250,7 +303,7 @@ class Tiler {
 
   TileShuffle Shuffle(const Footprint& to) const {
     const TileAxis* inner = order_[kTo].front();
-    const bool gathers = word_ <= 4 && to.aligned && inner != order_[kFrom].front() &&
+    const bool gathers = word_ <= 4 && to.aligned() && inner != order_[kFrom].front() &&
                          inner->size * word_ % kChunk == 0;
     const TileAxis* line = gathers ? inner : LineAxis();
     const int64_t step_words = gathers ? kChunk / word_ : 1;
