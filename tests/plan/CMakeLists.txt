@@ -2,11 +2,18 @@ add_executable(plan_test copy_test.cc order_test.cc overlap_test.cc reference.cc
 target_link_libraries(plan_test PRIVATE gpumemd_transfer GTest::gtest_main)
 # The naive loop visits every element of every case.
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -O1)
+
+set(share GPUMEMD_TEST_PERCENT=100)
+if(GPUMEMD_SANITIZE)
+  set(share GPUMEMD_TEST_PERCENT=25)
+endif()
+
 add_test(NAME plan COMMAND plan_test)
+set_tests_properties(plan PROPERTIES ENVIRONMENT ${share})
 
 if(GPUMEMD_HAS_CUDA AND NVCC)
   add_dependencies(plan_test fake_cuda)
   add_test(NAME plan.fake_cuda COMMAND plan_test --gtest_filter=-Overlap*)
   set_tests_properties(plan.fake_cuda PROPERTIES
-    ENVIRONMENT "${fake_environment};GPUMEMD_TEST_BACKEND=cuda")
+    ENVIRONMENT "${fake_environment};${share};GPUMEMD_TEST_BACKEND=cuda")
 endif()

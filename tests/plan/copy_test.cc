@@ -125,6 +125,7 @@ TEST_F(CopyTest, RandomShardsOnAnyDevices) {
 TEST_F(CopyTest, NarrowModesAndCommonPermutations) {
   for (const std::uint32_t bytes : {1, 2, 4, 8, 16}) {
     Check(Permutation(bytes, {256, 384}, {1, 0}, first_, first_));
+    Check(Permutation(bytes, {701, 131}, {1, 0}, first_, first_));
     Check(Permutation(bytes, {2, 64, 160, 3}, {0, 3, 1, 2}, first_, first_));
     Check(Permutation(bytes, {2, 3, 64, 160}, {0, 2, 3, 1}, first_, first_));
     Check(Permutation(bytes, {101, 67, 3}, {1, 0, 2}, first_, first_));

@@ -18,11 +18,11 @@ using std::int64_t;
 // block this much without being asked.
 constexpr int64_t kSharedBytes = 44 * 1024;
 // If the destination's rows split sectors, they are made this many times as long as the source's.
-constexpr int64_t kDestinationWeight = 2;
+constexpr int64_t kDestinationWeight = 4;
 // Longer rows have too few edges for trimming to pay.
-constexpr int64_t kXMaxTrimmedRowBytes = 1024;
-// The overlap that trimming needs is at most one part in this many of a row.
-constexpr int64_t kXTrimmedParts = 4;
+constexpr int64_t kMaxTrimmedRowBytes = 1024;
+// Shorter rows would be mostly overlap.
+constexpr int64_t kMinOverlapsPerRow = 4;
 constexpr int64_t kSector = kSectorBytes;
 constexpr int64_t kChunk = kChunkBytes;
 // A cache line, and also one word from each bank of shared memory.
@@ -192,13 +192,13 @@ class Tiler {
     const Footprint to = LayOut(kTo);
     TileAxis* axis = Frontier(kTo).first;
     if (axis == nullptr || !axis->within_row[kTo] || to.alignment == kSector ||
-        to.row_bytes > kXMaxTrimmedRowBytes) {
+        to.row_bytes > kMaxTrimmedRowBytes) {
       return;
     }
     const int64_t unit = to.alignment / std::gcd(to.alignment, axis->global[kTo]);
     const int64_t overlap = RoundUp(DivideUp(kSector - to.alignment, axis->global[kTo]), unit);
     const int64_t before = axis->size;
-    if (overlap * kXTrimmedParts > before) return;
+    if (overlap * kMinOverlapsPerRow > before) return;
     axis->overlap = overlap;
     for (int64_t step = before; step >= before / 2; step -= std::max(unit, before / 16)) {
       const int64_t count = DivideUp(axis->extent - overlap, step);
