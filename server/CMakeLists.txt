@@ -5,6 +5,8 @@ add_subdirectory(store)
 add_subdirectory(transfer)
 add_subdirectory(rpc)
 
+add_subdirectory(keeper)
+
 find_package(tomlplusplus CONFIG REQUIRED)
 add_executable(gpumemd config.cc main.cc notify.cc options.cc)
 target_link_libraries(gpumemd

@@ -229,6 +229,8 @@ void AddFlags(CLI::App& app, Options& options, Requests& requests) {
   app.option_defaults()->group("Memory");
   AddMemory(app, options.backend, options.engine.memory);
   AddLimits(app, options.engine.limits);
+  Add(app, "--keeper", "PATH", ParsePath, options.engine.keeper,
+      "The socket of a gpumemd-keeper, so that bundles outlive the daemon (default: none)");
   app.option_defaults()->group("Monitoring");
   AddMonitoring(app, options, requests);
 }

@@ -69,6 +69,9 @@ class Device {
 
   // `size` is a positive multiple of kBlockBytes. A CPU's new blocks are zero; a GPU's may not be.
   virtual absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) = 0;
+  // The block, with its bytes, of which Export gave a writable descriptor in any process.
+  virtual absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor,
+                                                        std::uint64_t size) = 0;
   // Makes a CPU device's block reachable for all devices of this one's backend.
   virtual absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) = 0;
   // Whether this device's streams can use `block` directly. Opens the way if there is one.

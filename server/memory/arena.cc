@@ -1,6 +1,7 @@
 #include "server/memory/arena.h"
 
 #include <algorithm>
+#include <random>
 
 #include "common/status.h"
 
@@ -84,6 +85,17 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint6
   return allocation;
 }
 
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::Adopt(UniqueFd descriptor, std::uint64_t size,
+                                                         std::uint64_t block_name) {
+  ASSIGN_OR_RETURN(auto block, pool_->Adopt(std::move(descriptor), size, tenant_));
+  auto owned = std::make_unique<Slab>(
+      Slab{.block = std::move(block), .allocations = 1, .exported = true, .name = block_name});
+  Slab& slab = *owned;
+  const std::lock_guard lock(mutex_);
+  slabs_.emplace(&slab, std::move(owned));
+  return std::make_shared<Allocation>(shared_from_this(), slab, 0, 0);
+}
+
 void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
   const std::lock_guard lock(mutex_);
   if (const auto next = slab.gaps.find(offset + size); next != slab.gaps.end()) {
@@ -105,13 +117,16 @@ void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
   slabs_.erase(&slab);
 }
 
-void Arena::MarkExported(Slab& slab) {
+std::uint64_t Arena::MarkExported(Slab& slab) {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(slab.exported, true)) return;
+  if (std::exchange(slab.exported, true)) return slab.name;
+  std::random_device random;
+  slab.name = std::uniform_int_distribution<std::uint64_t>()(random);
   for (const auto& [offset, size] : std::exchange(slab.gaps, {}))
     gaps_.erase({size, &slab, offset});
   pool_->Count(tenant_, &MemoryUsage::exported_bytes,
                static_cast<std::int64_t>(slab.block->size()));
+  return slab.name;
 }
 
 void Arena::AddGap(Gap gap) {
@@ -123,6 +138,12 @@ void Arena::AddGap(Gap gap) {
 void Arena::RemoveGap(Gap gap) {
   gaps_.erase(gap);
   gap.slab->gaps.erase(gap.offset);
+}
+
+std::shared_ptr<Allocation> Allocation::AdoptRange(std::uint64_t offset, std::uint64_t size) {
+  const std::lock_guard lock(arena_->mutex_);
+  ++slab_.allocations;
+  return std::make_shared<Allocation>(arena_, slab_, offset, size);
 }
 
 Allocation::~Allocation() {

@@ -30,6 +30,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // use. Waits for pending frees before it reports that memory has run out.
   absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
                                                        Interrupt interrupt);
+  // Takes over a block from an earlier daemon, with its name. The result holds the block but none
+  // of its bytes: see Allocation::AdoptRange.
+  absl::StatusOr<std::shared_ptr<Allocation>> Adopt(UniqueFd descriptor, std::uint64_t size,
+                                                    std::uint64_t block_name);
 
  private:
   friend class Allocation;
@@ -40,6 +44,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     Fence zeroed;
     std::uint64_t allocations = 0;
     bool exported = false;                        // If so, it has no gaps.
+    std::uint64_t name = 0;                       // Once it is exported.
     std::uint64_t never_used_from = 0;            // Bytes from here on are still zero.
     std::map<std::uint64_t, std::uint64_t> gaps;  // Sizes by offset.
   };
@@ -57,7 +62,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
                                                                  Timeline& timeline,
                                                                  Interrupt interrupt);
   void Free(Slab& slab, std::uint64_t offset, std::uint64_t size);
-  void MarkExported(Slab& slab);
+  std::uint64_t MarkExported(Slab& slab);
   // These are called with mutex_ held.
   void AddGap(Gap gap);
   void RemoveGap(Gap gap);
@@ -88,7 +93,11 @@ class Allocation {
   const Fence& zeroed() const { return zeroed_; }
 
   // Says that another process can reach the block, so that nothing new is ever placed in it.
-  void MarkExported() { arena_->MarkExported(slab_); }
+  // Returns a random name for the block, which is always the same.
+  std::uint64_t MarkExported() { return arena_->MarkExported(slab_); }
+  // Owns a range of the same block, which was adopted, with the bytes that it has.
+  std::shared_ptr<Allocation> AdoptRange(std::uint64_t offset, std::uint64_t size);
+  const std::shared_ptr<Arena>& arena() const { return arena_; }
   // Says that only queued work holds it now.
   void AnnounceFree() { free_id_ = arena_->pool()->BeginFree(); }
 

@@ -63,6 +63,22 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size) {
   return Taken{std::move(block), device_->is_cpu()};
 }
 
+absl::StatusOr<std::unique_ptr<Block>> BlockPool::Adopt(UniqueFd descriptor, std::uint64_t size,
+                                                        const std::string& tenant) {
+  ASSIGN_OR_RETURN(auto block, device_->Import(std::move(descriptor), size));
+  if (pinner_) {
+    ASSIGN_OR_RETURN(block, pinner_->Pin(std::move(block)));
+  }
+  std::unique_lock lock(mutex_);
+  if (size > limit_ - reserved_bytes_) {
+    lock.unlock();
+    return OutOfMemory(size);
+  }
+  Charge(tenant, static_cast<std::int64_t>(size));
+  tenants_[tenant].exported_bytes += size;
+  return block;
+}
+
 void BlockPool::Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported) {
   const std::uint64_t size = block->size();
   const std::lock_guard lock(mutex_);

@@ -49,6 +49,10 @@ class BlockPool {
 
   // A block of at least `size` bytes, charged to `tenant`.
   absl::StatusOr<Taken> Take(std::uint64_t size, const std::string& tenant, Interrupt interrupt);
+  // Takes over an exported block from an earlier daemon. It is charged to `tenant` whatever its
+  // quota, as the memory is in use anyway.
+  absl::StatusOr<std::unique_ptr<Block>> Adopt(UniqueFd descriptor, std::uint64_t size,
+                                               const std::string& tenant);
   // A block that was `exported` is never used again: a client may still reach it.
   void Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported);
 

@@ -23,6 +23,15 @@ absl::StatusOr<std::shared_ptr<Storage>> Storage::Create(std::shared_ptr<Arena> 
       new Storage(std::move(arena), std::move(allocation), size, staging));
 }
 
+std::shared_ptr<Storage> Storage::Adopt(std::shared_ptr<Arena> arena,
+                                        std::shared_ptr<Allocation> allocation,
+                                        std::uint64_t size) {
+  std::shared_ptr<Storage> storage(
+      new Storage(std::move(arena), std::move(allocation), size, /*staging=*/false));
+  storage->seals_ = 1;
+  return storage;
+}
+
 Storage::Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation,
                  std::uint64_t size, bool staging)
     : arena_(std::move(arena)), allocation_(std::move(allocation)), size_(size), staging_(staging) {

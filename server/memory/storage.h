@@ -20,6 +20,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   static absl::StatusOr<std::shared_ptr<Storage>> Create(std::shared_ptr<Arena> arena,
                                                          std::uint64_t size, bool staging,
                                                          Timeline& timeline, Interrupt interrupt);
+  // Sealed storage with the bytes of an adopted allocation, which is null if the size is 0.
+  static std::shared_ptr<Storage> Adopt(std::shared_ptr<Arena> arena,
+                                        std::shared_ptr<Allocation> allocation, std::uint64_t size);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();

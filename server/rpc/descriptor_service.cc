@@ -22,18 +22,17 @@ class DescriptorConnection {
     for (auto request = ReceivePacket(socket_.get()); request.ok();
          request = ReceivePacket(socket_.get())) {
       if (const absl::Status status = Handle(request->text); !status.ok()) {
-        const std::string text =
-            fmt::format("error {} {}", ReasonName(ReasonOf(status)), MessageOf(status));
-        SendPacket(socket_.get(), text).IgnoreError();
+        SendPacket(socket_.get(), ErrorPacket(status)).IgnoreError();
       }
     }
   }
 
  private:
   absl::Status Handle(const std::string& request) {
-    const std::string ticket = request.substr(request.find(' ') + 1);
-    if (request.starts_with("map ")) return Map(ticket);
-    if (!request.starts_with("release ")) {
+    const auto [verb, argument] = SplitWord(request);
+    const std::string ticket(argument);
+    if (verb == "map") return Map(ticket);
+    if (verb != "release") {
       return Error(Reason::kInvalidArgument,
                    R"(the request is not "map TICKET" or "release TICKET")");
     }

@@ -208,7 +208,10 @@ class Service final : public v1::DaemonService::Service {
                          v1::UnpublishResponse* response) override {
     return LeaseOptional(
         {*context, "Unpublish", Role::kReadWrite}, *response, [&](const Principal& who) {
-          return engine_.bundles().Remove({who.tenant, request->name()}, ExpectedVersion(*request));
+          const auto kept =
+              engine_.bundles().Remove({who.tenant, request->name()}, ExpectedVersion(*request));
+          response->set_kept(kept.value_or(false));
+          return kept.status();
         });
   }
 

@@ -30,9 +30,15 @@ void Bundle::Place(const std::vector<View>& views) {
   }
 }
 
+BundleInfo Bundle::CurrentInfo() const {
+  BundleInfo current = info;
+  current.kept = *kept;
+  return current;
+}
+
 BundleDescription Bundle::Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
                                    std::size_t listed) const {
-  BundleDescription description{info};
+  BundleDescription description{CurrentInfo()};
   for (const auto& candidate : candidates) {
     std::optional<LeaseInfo> holder = candidate->Describe(storages);
     if (holder && description.bundle.holders++ < listed) {

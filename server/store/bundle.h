@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -32,6 +33,9 @@ struct Bundle {
   BundleDescription Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
                              std::size_t listed) const;
 
+  // With `kept` as it is now.
+  BundleInfo CurrentInfo() const;
+
   BundleInfo info;
   std::shared_ptr<const Manifest> manifest;
   // Of the files that it was loaded from, if it was.
@@ -40,6 +44,8 @@ struct Bundle {
   std::vector<View> buffers = {};                      // Read-only.
   std::vector<std::shared_ptr<BlockPool>> homes = {};  // One for each buffer.
   StorageSet storages = {};
+  // The one thing that changes: it follows the keeper's comings and goings.
+  std::shared_ptr<std::atomic<bool>> kept = std::make_shared<std::atomic<bool>>();
 };
 
 absl::Status ValidateBundleName(std::string_view name);

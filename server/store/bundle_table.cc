@@ -19,11 +19,9 @@ std::uint64_t VersionOf(const BundleTable::Entry& entry) {
   return entry ? entry->info.version : kAbsent;
 }
 
-std::uint64_t BytesOf(const BundleTable::Entry& entry) {
+std::uint64_t BytesOf(const Bundle& bundle) {
   std::uint64_t sum = 0;
-  if (entry) {
-    for (const auto& [device, bytes] : entry->info.resident_bytes) sum += bytes;
-  }
+  for (const auto& [device, bytes] : bundle.info.resident_bytes) sum += bytes;
   return sum;
 }
 
@@ -36,8 +34,8 @@ bool HasPassed(BundleTable::Deadline deadline) {
 absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
                                             std::optional<std::uint64_t> expected) {
   Entry old;
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckPut(key, expected));
+  const std::lock_guard commit(commit_mutex_);
+  RETURN_IF_ERROR(Expect(key, expected));
   BundleInfo& info = bundle.info;
   info.name = key.name;
   info.tensor_count = bundle.manifest->tensors.size();
@@ -47,31 +45,72 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
       std::chrono::floor<std::chrono::microseconds>(info.published).time_since_epoch().count();
   info.version = last_version_ = std::max(last_version_ + 1, microseconds);
   const auto entry = std::make_shared<const Bundle>(std::move(bundle));
-  old = Exchange(key, entry);
-  claims_.erase(key);
-  return entry->info;
+  RETURN_IF_ERROR(Commit(key, entry, old));
+  return entry->CurrentInfo();
 }
 
 absl::Status BundleTable::Expect(const Key& key, std::optional<std::uint64_t> expected) const {
   const std::lock_guard lock(mutex_);
-  return CheckPut(key, expected);
-}
-
-absl::Status BundleTable::Replace(const Key& key, Bundle bundle) {
-  Entry old;
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckVersion(key, bundle.info.version));
-  old = Exchange(key, std::make_shared<const Bundle>(std::move(bundle)));
-  return absl::OkStatus();
-}
-
-absl::Status BundleTable::Remove(const Key& key, std::optional<std::uint64_t> expected) {
-  Entry old;
-  const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckVersion(key, expected));
-  if (!Find(key)) return UnknownBundle(key.name);
-  old = Exchange(key, nullptr);
-  return absl::OkStatus();
+  const auto totals = totals_.find(key.tenant);
+  const bool full = totals != totals_.end() && totals->second.bundles >= limit_;
+  return full && !Find(key) ? LimitReached("tenant", limit_, "bundles") : absl::OkStatus();
+}
+
+absl::StatusOr<BundleInfo> BundleTable::Replace(const Key& key, Bundle bundle) {
+  Entry old;
+  const std::lock_guard commit(commit_mutex_);
+  RETURN_IF_ERROR(Expect(key, bundle.info.version));
+  const auto entry = std::make_shared<const Bundle>(std::move(bundle));
+  RETURN_IF_ERROR(Commit(key, entry, old));
+  return entry->CurrentInfo();
+}
+
+absl::StatusOr<bool> BundleTable::Remove(const Key& key, std::optional<std::uint64_t> expected) {
+  Entry old;
+  const std::lock_guard commit(commit_mutex_);
+  const absl::Status found = Get(key, expected).status();
+  const bool stranded =
+      ReasonOf(found) == Reason::kUnknownBundle && journal_ != nullptr && journal_->Has(key);
+  if (!stranded) RETURN_IF_ERROR(found);
+  return Commit(key, nullptr, old);
+}
+
+void BundleTable::SetJournal(Journal* journal) {
+  const std::lock_guard commit(commit_mutex_);
+  journal_ = journal;
+}
+
+void BundleTable::Adopt(const Key& key, Bundle bundle) {
+  const std::scoped_lock locks(commit_mutex_, mutex_);
+  last_version_ = std::max(last_version_, bundle.info.version);
+  if (!Find(key)) Exchange(key, std::make_shared<const Bundle>(std::move(bundle)), /*kept=*/false);
+}
+
+absl::Status BundleTable::Rewrite(const Key& key) {
+  Entry old;
+  const std::lock_guard commit(commit_mutex_);
+  return Commit(key, Get(key).value_or(nullptr), old).status();
+}
+
+std::vector<BundleTable::Key> BundleTable::MarkAllUnkept() {
+  const std::scoped_lock locks(commit_mutex_, mutex_);
+  std::vector<Key> keys;
+  keys.reserve(bundles_.size());
+  for (const auto& [key, entry] : bundles_) {
+    *entry->kept = false;
+    keys.push_back(key);
+  }
+  for (auto& [tenant, totals] : totals_) totals.unkept = totals.bundles;
+  return keys;
+}
+
+absl::StatusOr<bool> BundleTable::Commit(const Key& key, const Entry& entry, Entry& old) {
+  ASSIGN_OR_RETURN(const bool kept,
+                   journal_ != nullptr ? journal_->Write(key, entry.get()) : false);
+  const std::lock_guard lock(mutex_);
+  old = Exchange(key, entry, kept);
+  return kept;
 }
 
 absl::StatusOr<BundleTable::Entry> BundleTable::Get(const Key& key,
@@ -96,6 +135,13 @@ std::vector<BundleTable::Entry> BundleTable::List(const std::string& tenant,
     entries.push_back(it->second);
   }
   return entries;
+}
+
+std::set<std::string> BundleTable::Tenants() const {
+  std::set<std::string> names;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, totals] : totals_) names.insert(name);
+  return names;
 }
 
 BundleTable::Totals BundleTable::TotalsOf(const std::string& tenant) const {
@@ -142,22 +188,22 @@ absl::Status BundleTable::CheckVersion(const Key& key,
                Quote(key.name), DescribeVersion(version));
 }
 
-absl::Status BundleTable::CheckPut(const Key& key, std::optional<std::uint64_t> expected) const {
-  RETURN_IF_ERROR(CheckVersion(key, expected));
-  const auto totals = totals_.find(key.tenant);
-  const bool full = totals != totals_.end() && totals->second.bundles >= limit_;
-  return full && !Find(key) ? LimitReached("tenant", limit_, "bundles") : absl::OkStatus();
-}
-
-BundleTable::Entry BundleTable::Exchange(const Key& key, Entry entry) {
+BundleTable::Entry BundleTable::Exchange(const Key& key, const Entry& entry, bool kept) {
   Entry old = Find(key);
   Totals& totals = totals_[key.tenant];
-  totals.bundles += (entry ? 1 : 0) - (old ? 1 : 0);
-  totals.bytes += BytesOf(entry) - BytesOf(old);
-  if (entry) {
-    bundles_[key] = std::move(entry);
-  } else {
+  if (old) {
+    --totals.bundles;
+    totals.bytes -= BytesOf(*old);
+    totals.unkept -= *old->kept ? 0 : 1;
     bundles_.erase(key);
+  }
+  if (entry) {
+    *entry->kept = kept;
+    ++totals.bundles;
+    totals.bytes += BytesOf(*entry);
+    totals.unkept += kept ? 0 : 1;
+    bundles_.emplace(key, entry);
+    claims_.erase(key);
   }
   changed_.notify_all();
   return old;

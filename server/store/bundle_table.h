@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -35,6 +36,17 @@ class BundleTable {
   struct Totals {
     std::uint64_t bundles = 0;
     std::uint64_t bytes = 0;
+    std::uint64_t unkept = 0;
+  };
+
+  // Hears of each change, one at a time, before it takes effect.
+  class Journal {
+   public:
+    virtual ~Journal() = default;
+    // `bundle` is null for a removal. Returns whether the change is kept; an error refuses it.
+    virtual absl::StatusOr<bool> Write(const Key& key, const Bundle* bundle) = 0;
+    // Whether it has something under a name, which the table perhaps lacks.
+    virtual bool Has(const Key& key) const = 0;
   };
 
   explicit BundleTable(std::uint64_t bundles_per_tenant) : limit_(bundles_per_tenant) {}
@@ -45,13 +57,25 @@ class BundleTable {
   // Whether Put would be refused now.
   absl::Status Expect(const Key& key, std::optional<std::uint64_t> expected) const;
   // Puts the current version, in another place, in its own stead.
-  absl::Status Replace(const Key& key, Bundle bundle);
-  absl::Status Remove(const Key& key, std::optional<std::uint64_t> expected);
+  absl::StatusOr<BundleInfo> Replace(const Key& key, Bundle bundle);
+  // Returns whether the removal is kept.
+  absl::StatusOr<bool> Remove(const Key& key, std::optional<std::uint64_t> expected);
+
+  // `journal` may be null, and must live until it is replaced.
+  void SetJournal(Journal* journal);
+  // Adds a bundle of an earlier daemon with the version that it has, unless the name exists.
+  void Adopt(const Key& key, Bundle bundle);
+  // Tells the journal again what a name is now.
+  absl::Status Rewrite(const Key& key);
+  // Says that the journal has lost everything, and returns all names.
+  std::vector<Key> MarkAllUnkept();
 
   absl::StatusOr<Entry> Get(const Key& key, std::optional<std::uint64_t> expected = {}) const;
   // The first `limit` whose names start with `prefix` and sort after `after`.
   std::vector<Entry> List(const std::string& tenant, const std::string& prefix = {},
                           const std::string& after = {}, std::size_t limit = SIZE_MAX) const;
+  // All that have had a bundle.
+  std::set<std::string> Tenants() const;
   Totals TotalsOf(const std::string& tenant) const;
 
   // Null if there is still no later version at the deadline.
@@ -67,21 +91,27 @@ class BundleTable {
   // Whose turn it is, by a number that is never used again.
   using Turns = std::map<Key, std::uint64_t>;
 
+  // Called with commit_mutex_ held. `entry` may be null. The old one goes to `old`, to be dropped
+  // after the locks.
+  absl::StatusOr<bool> Commit(const Key& key, const Entry& entry, Entry& old);
+
   // These are called with mutex_ held.
   Entry Find(const Key& key) const;
   absl::Status CheckVersion(const Key& key, std::optional<std::uint64_t> expected) const;
-  absl::Status CheckPut(const Key& key, std::optional<std::uint64_t> expected) const;
-  // `entry` may be null. Returns the old one, to be dropped after the lock.
-  Entry Exchange(const Key& key, Entry entry);
+  Entry Exchange(const Key& key, const Entry& entry, bool kept);
   std::shared_ptr<void> Grant(Turns& turns, const Key& key);
 
   const std::uint64_t limit_;
+
+  // Held throughout a change, so that readers need not wait for the journal. Guards what follows.
+  std::mutex commit_mutex_;
+  Journal* journal_ = nullptr;
+  std::uint64_t last_version_ = 0;
 
   mutable std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;
   std::map<Key, Entry> bundles_;
   std::map<std::string, Totals> totals_;
-  std::uint64_t last_version_ = 0;
   Turns claims_;
   Turns workers_;
   std::uint64_t last_turn_ = 0;

@@ -229,7 +229,7 @@ absl::Status Caller::DestroyCopyPlan(std::string_view plan) { return Remove<Plan
 
 absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
   ASSIGN_OR_RETURN(const auto bundle, engine_.bundles().Get(KeyOf(name)));
-  OpenedBundle opened{bundle->info, bundle->manifest};
+  OpenedBundle opened{bundle->CurrentInfo(), bundle->manifest};
   for (const View& buffer : bundle->buffers) {
     absl::StatusOr<BufferInfo> added = AddHandle(buffer);
     if (!added.ok()) {
@@ -244,7 +244,8 @@ absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
 absl::StatusOr<Claimed> Caller::TakeClaim(const std::string& name, BundleTable::Deadline deadline) {
   RETURN_IF_ERROR(ValidateBundleName(name));
   ASSIGN_OR_RETURN(auto outcome, engine_.bundles().TakeClaim(KeyOf(name), deadline, interrupt_));
-  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome)) return (*bundle)->info;
+  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome))
+    return (*bundle)->CurrentInfo();
   auto* claim = std::get_if<Claim>(&outcome);
   if (claim == nullptr) return Claimed();
   RETURN_IF_ERROR(interrupt_());  // A claim that nobody learns of would hold up all others.
@@ -259,7 +260,7 @@ absl::StatusOr<std::optional<BundleInfo>> Caller::WaitForVersion(const std::stri
   RETURN_IF_ERROR(ValidateBundleName(name));
   ASSIGN_OR_RETURN(const auto bundle,
                    engine_.bundles().WaitForVersion(KeyOf(name), after, deadline, interrupt_));
-  return bundle ? std::optional(bundle->info) : std::nullopt;
+  return bundle ? std::optional(bundle->CurrentInfo()) : std::nullopt;
 }
 
 }  // namespace gpumemd::server

@@ -1,5 +1,6 @@
 #include "server/transfer/engine.h"
 
+#include "common/address.h"
 #include "common/status.h"
 #include "server/device/cpu/host_block.h"
 
@@ -13,7 +14,12 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
     ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
     staging = std::make_shared<StagingPool>(std::move(block));
   }
-  return std::unique_ptr<Engine>(new Engine(std::move(backend), std::move(staging), options));
+  std::unique_ptr<Engine> engine(new Engine(std::move(backend), std::move(staging), options));
+  if (!options.keeper.empty()) {
+    ASSIGN_OR_RETURN(const std::string path, SocketPathOf(options.keeper));
+    ASSIGN_OR_RETURN(engine->custody_, Custody::Start(path, engine->bundles_, engine->pools_));
+  }
+  return engine;
 }
 
 Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options)
@@ -54,7 +60,7 @@ DaemonInfo Engine::GetInfo(const Principal& principal) const {
 
 Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
   const std::map<std::string, const Tenant*> known = leases_.Tenants();
-  std::set<std::string> names;
+  std::set<std::string> names = bundles_.Tenants();
   for (const auto& [name, activity] : known) names.insert(name);
   if (tenant) names = {*tenant};
 
@@ -63,6 +69,7 @@ Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
     const BundleTable::Totals totals = bundles_.TotalsOf(name);
     usage.bundles += own.bundles = totals.bundles;
     own.bundle_bytes = totals.bytes;
+    usage.unprotected_bundles += totals.unkept;
     const auto activity = known.find(name);
     if (activity == known.end()) continue;
     usage.leases += own.leases = activity->second->leases.count();
@@ -72,6 +79,11 @@ Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
   }
   for (const auto& lease : leases_.List()) {
     if (names.contains(lease->options().tenant)) usage.handles += lease->handle_count();
+  }
+  if (custody_) {
+    constexpr std::size_t kMostStranded = 1000;
+    usage.keeper = custody_->state();
+    usage.stranded = custody_->Stranded(tenant, kMostStranded);
   }
   return usage;
 }

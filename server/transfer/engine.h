@@ -11,6 +11,7 @@
 #include "server/memory/pools.h"
 #include "server/memory/staging_pool.h"
 #include "server/store/bundle_table.h"
+#include "server/store/custody.h"
 #include "server/store/lease_table.h"
 #include "server/store/principal.h"
 
@@ -19,11 +20,14 @@ namespace gpumemd::server {
 struct EngineOptions {
   MemoryLimits memory;
   Limits limits = kLimits;
+  // The path of the keeper's socket; empty for none.
+  std::string keeper = {};
 };
 
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
 class Engine {
  public:
+  // Adopts what the keeper has.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(Backend backend,
                                                         const EngineOptions& options);
 
@@ -39,7 +43,7 @@ class Engine {
   absl::Status status() const;
 
   DaemonInfo GetInfo(const Principal& principal) const;
-  // Of one tenant, or of all that have had a lease.
+  // Of one tenant, or of all that have had a lease or a bundle.
   Usage GetUsage(const std::optional<std::string>& tenant = {}) const;
   // By tenant. See Pools::SetQuotas.
   absl::Status SetQuotas(const std::map<std::string, Quota>& quotas) {
@@ -67,6 +71,7 @@ class Engine {
   Pools pools_;
   std::shared_mutex placement_;
   BundleTable bundles_;
+  std::unique_ptr<Custody> custody_;  // Null without a keeper.
   Executor executor_;
   LeaseTable leases_;
 };

@@ -97,7 +97,7 @@ absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadProgress
   ASSIGN_OR_RETURN(Manifest manifest, ManifestOf(checkpoint, order.metadata, engine.limits()));
   if (const auto current = bundles.Get(key, order.expected_version);
       current.ok() && !order.force && IsLoadedFrom(**current, checkpoint, manifest, *device)) {
-    return Loaded{(*current)->info, total, /*reused=*/true};
+    return Loaded{(*current)->CurrentInfo(), total, /*reused=*/true};
   }
 
   RETURN_IF_ERROR(progress(0, total));

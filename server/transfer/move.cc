@@ -122,11 +122,10 @@ absl::StatusOr<BundleInfo> ChangeOver(Engine& engine, const BundleTable::Key& ke
     ASSIGN_OR_RETURN(buffer, View(found->second->successor).Slice(offset, buffer.size(), "move"));
   }
   bundle.Place(buffers);
-  BundleInfo info = bundle.info;
 
   const std::lock_guard placement(engine.placement());
   RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
-  RETURN_IF_ERROR(engine.bundles().Replace(key, std::move(bundle)));
+  ASSIGN_OR_RETURN(BundleInfo info, engine.bundles().Replace(key, std::move(bundle)));
   for (const Shipment& shipment : shipments) {
     for (const auto& storage : shipment.storages) {
       storage->MoveTo(shipment.successor, OffsetInBlock(*storage));
@@ -148,7 +147,7 @@ absl::StatusOr<BundleInfo> Move(Caller& caller, const std::string& name, std::st
   ASSIGN_OR_RETURN(const auto turn, engine.bundles().TakeTurn(key, caller.interrupt()));
   ASSIGN_OR_RETURN(auto bundle, engine.bundles().Get(key, expected_version));
   std::vector<Shipment> shipments = PlanShipments(*bundle, target);
-  if (shipments.empty()) return bundle->info;
+  if (shipments.empty()) return bundle->CurrentInfo();
   RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
   RETURN_IF_ERROR(Deliver(caller, shipments));
   RETURN_IF_ERROR(caller.interrupt()());

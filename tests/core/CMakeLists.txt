@@ -9,4 +9,11 @@ if(GPUMEMD_HAS_CUDA)
   add_dependencies(core_test fake_cuda)
   add_test(NAME core.fake_cuda COMMAND core_test --gtest_filter=Engine*:Fake*)
   set_tests_properties(core.fake_cuda PROPERTIES ENVIRONMENT "${fake_environment}")
+
+  # A program of its own, as the fake driver looks for its control file only once.
+  add_executable(driver_failure_test driver_failure_test.cc)
+  target_link_libraries(driver_failure_test PRIVATE gpumemd_cuda gpumemd_transfer GTest::gtest_main)
+  add_dependencies(driver_failure_test fake_cuda)
+  add_test(NAME core.driver_failure COMMAND driver_failure_test)
+  set_tests_properties(core.driver_failure PROPERTIES ENVIRONMENT "${fake_environment}")
 endif()

@@ -3,38 +3,15 @@
 #include <atomic>
 #include <future>
 
+#include "server/transfer/move.h"
 #include "server/transfer/publish.h"
-#include "tests/support/testing.h"
+#include "tests/core/actor.h"
 
 namespace gpumemd::server {
 namespace {
 
 class EngineTest : public testing::Test {
  protected:
-  struct Actor {
-    explicit Actor(Engine& engine)
-        : lease(Must(engine.leases().Open({.tenant = "default"}))),
-          caller(engine, *lease, Uninterrupted) {}
-    std::shared_ptr<Lease> lease;
-    Caller caller;
-  };
-
-  static absl::Status Write(Caller& caller, const std::string& handle, Bytes data) {
-    ASSIGN_OR_RETURN(Upload upload, caller.BeginUpload({handle, 0, data.size()}, {}));
-    RETURN_IF_ERROR(upload.Write({&data, 1}, Uninterrupted));
-    return upload.Finish();
-  }
-
-  static absl::StatusOr<ByteVector> Read(Caller& caller, const std::string& handle) {
-    ASSIGN_OR_RETURN(Download download, caller.BeginDownload({handle}, {}));
-    ByteVector bytes;
-    while (!download.done()) {
-      ASSIGN_OR_RETURN(const Download::Piece piece, download.Next(Uninterrupted));
-      bytes.insert(bytes.end(), piece.bytes.begin(), piece.bytes.end());
-    }
-    return bytes;
-  }
-
   static void InParallel(int count, const std::function<void(int)>& work) {
     std::vector<std::jthread> threads;
     threads.reserve(count);
@@ -121,6 +98,55 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
     EXPECT_TRUE(SameBytes(seen, Filled(100'000, accepted % 256)));
   }
   EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));
+}
+
+TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
+  Actor owner(*engine_);
+  const ByteVector data = RandomBytes(300'000);
+  const std::string handle = Must(owner.caller.Allocate(data.size(), {})).handle;
+  ASSERT_OK(Write(owner.caller, handle, data));
+  const TensorLayout layout = Must(TensorLayout::Make(Dtype::kU8, {300'000}));
+  ASSERT_OK(Publish(owner.caller, {.name = "x", .tensors = {{"t", handle, layout}}}));
+  std::atomic<int> moves = 0;
+  InParallel(4, [&](int thread) {
+    Actor actor(*engine_);
+    while (moves < 20) {
+      if (thread < 2) {
+        const auto moved = Move(actor.caller, "x", thread == 0 ? "cpu:1" : "", {});
+        if (!moved.ok()) {
+          EXPECT_FAILS(kBusy, "mapped", moved);
+        }
+        moves += moved.ok() && moved->moved ? 1 : 0;
+        continue;
+      }
+      const std::string opened = Must(actor.caller.Open("x")).buffers.at(0).handle;
+      EXPECT_OK(engine_->leases().Redeem(Must(actor.caller.Export({opened}, false)).id));
+      EXPECT_TRUE(SameBytes(Must(Read(actor.caller, opened)), data));
+      EXPECT_OK(actor.caller.Release(opened));
+    }
+  });
+  EXPECT_OK(Move(owner.caller, "x", "cpu:1", {}));
+  EXPECT_EQ(engine_->GetUsage().used_bytes, data.size());
+  EXPECT_EQ(Must(owner.caller.Describe(handle)).device, "cpu:1");
+  EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));
+}
+
+TEST_F(EngineTest, OneOfManyClaimantsBuildsAtATime) {
+  constexpr int kQuitters = 3;
+  std::atomic<int> building = 0;
+  std::atomic<int> turns = 0;
+  InParallel(8, [&](int) {
+    Actor actor(*engine_);
+    const Claimed claimed = Must(actor.caller.TakeClaim("x", BundleTable::Deadline::max()));
+    if (std::holds_alternative<BundleInfo>(claimed)) return;
+    EXPECT_EQ(++building, 1);
+    if (++turns > kQuitters) {
+      EXPECT_OK(Publish(actor.caller, {.name = "x"}));
+    }
+    --building;
+    engine_->leases().End(actor.lease, "of the test");
+  });
+  EXPECT_EQ(turns, kQuitters + 1);
 }
 
 TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {

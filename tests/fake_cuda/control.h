@@ -25,7 +25,8 @@ inline constexpr std::uint64_t kDeviceBytes = std::uint64_t{1} << 30;
 struct Control {
   static constexpr int kNothing = -1;
 
-  // Makes the call of `function` after the next `skip` fail with `error`.
+  // Makes the call of `function` after the next `skip` fail with `error`. An empty name matches
+  // all functions that can fail, and is then replaced by that of the one that did.
   void FailOnce(std::string_view function, int error, int skip = 0) {
     failing_function.fill(0);
     function.copy(failing_function.data(), failing_function.size() - 1);

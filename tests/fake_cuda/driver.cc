@@ -351,9 +351,11 @@ CUresult InjectedError(std::string_view name) {
        {"Release", "Destroy", "Free", "Unmap", "Unload", "Unregister", "Current", "Error"}) {
     if (name.find(word) != std::string_view::npos) return kOk;
   }
-  if (control.calls_until_failure > 0 && name == control.failing_function.data()) {
-    if (--control.calls_until_failure == 0)
-      return static_cast<CUresult>(control.failing_error.load());
+  const std::string_view failing = control.failing_function.data();
+  if (control.calls_until_failure > 0 && (failing.empty() || name == failing) &&
+      --control.calls_until_failure == 0) {
+    name.copy(control.failing_function.data(), control.failing_function.size() - 1);
+    return static_cast<CUresult>(control.failing_error.load());
   }
   return name.starts_with("cuDevice") ? kOk : static_cast<CUresult>(control.sticky_error.load());
 }

@@ -68,6 +68,9 @@ class CpuDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
     return HostBlock::Create(size);
   }
+  absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor, std::uint64_t size) override {
+    return HostBlock::Import(std::move(descriptor), size);
+  }
   absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) override {
     return block;
   }

@@ -40,10 +40,20 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size) {
       ::fchmod(file.get(), S_IRUSR) != 0) {
     return AllocationError("sealing host memory");
   }
+  ASSIGN_OR_RETURN(auto block, Import(std::move(file), size));
+  // Only saves page faults later, so a kernel that lacks it is no error.
+  AdviseInSteps(block->data(), size, MADV_POPULATE_WRITE);
+  return block;
+}
+
+absl::StatusOr<std::unique_ptr<Block>> HostBlock::Import(UniqueFd file, std::uint64_t size) {
+  if (struct stat status{};
+      ::fstat(file.get(), &status) != 0 || std::cmp_not_equal(status.st_size, size)) {
+    return Error(Reason::kInvalidArgument, "the descriptor is not of {} bytes of host memory",
+                 size);
+  }
   void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (data == MAP_FAILED) return AllocationError("mapping host memory");
-  // Only saves page faults later, so a kernel that lacks it is no error.
-  AdviseInSteps(static_cast<std::byte*>(data), size, MADV_POPULATE_WRITE);
   return std::unique_ptr<Block>(
       new HostBlock(std::move(file), static_cast<std::byte*>(data), size));
 }

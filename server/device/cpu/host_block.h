@@ -12,6 +12,7 @@ namespace gpumemd::server {
 class HostBlock final : public Block {
  public:
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::uint64_t size);
+  static absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd file, std::uint64_t size);
 
   HostBlock(const HostBlock&) = delete;
   HostBlock& operator=(const HostBlock&) = delete;

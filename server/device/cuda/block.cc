@@ -11,17 +11,27 @@ namespace gpumemd::server {
 absl::StatusOr<std::unique_ptr<Block>> CudaBlock::Create(std::shared_ptr<CudaContext> context,
                                                          std::uint64_t size, bool exportable) {
   std::unique_ptr<CudaBlock> block(new CudaBlock(std::move(context), size));
-  RETURN_IF_ERROR(block->context_->Observe(block->Acquire(exportable)));
+  CudaContext& own = *block->context_;
+  RETURN_IF_ERROR(own.Observe(
+      block->Map(cuda::PhysicalMemory::Create(own.driver(), own.device(), size, exportable))));
   return block;
 }
 
-absl::Status CudaBlock::Acquire(bool exportable) {
-  const cuda::Driver& driver = context_->driver();
-  const CUdevice device = context_->device();
-  ASSIGN_OR_RETURN(memory_, cuda::PhysicalMemory::Create(driver, device, size_, exportable));
-  ASSIGN_OR_RETURN(range_, cuda::AddressRange::Reserve(driver, size_));
+absl::StatusOr<std::unique_ptr<Block>> CudaBlock::Import(std::shared_ptr<CudaContext> context,
+                                                         UniqueFd descriptor, std::uint64_t size) {
+  std::unique_ptr<CudaBlock> block(new CudaBlock(std::move(context), size));
+  CudaContext& own = *block->context_;
+  RETURN_IF_ERROR(
+      own.Observe(block->Map(cuda::PhysicalMemory::Import(own.driver(), descriptor.get()))));
+  block->descriptor_ = std::move(descriptor);
+  return block;
+}
+
+absl::Status CudaBlock::Map(absl::StatusOr<std::unique_ptr<cuda::PhysicalMemory>> memory) {
+  ASSIGN_OR_RETURN(memory_, std::move(memory));
+  ASSIGN_OR_RETURN(range_, cuda::AddressRange::Reserve(context_->driver(), size_));
   RETURN_IF_ERROR(range_->Map(*memory_));
-  return range_->Grant(device, /*writable=*/true);
+  return range_->Grant(context_->device(), /*writable=*/true);
 }
 
 absl::StatusOr<UniqueFd> CudaBlock::Export(bool /*writable*/) const {

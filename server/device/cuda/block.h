@@ -17,6 +17,8 @@ class CudaBlock final : public Block {
  public:
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::shared_ptr<CudaContext> context,
                                                        std::uint64_t size, bool exportable);
+  static absl::StatusOr<std::unique_ptr<Block>> Import(std::shared_ptr<CudaContext> context,
+                                                       UniqueFd descriptor, std::uint64_t size);
 
   std::byte* data() const override { return range_->data(); }
   std::uint64_t size() const override { return size_; }
@@ -30,7 +32,7 @@ class CudaBlock final : public Block {
   CudaBlock(std::shared_ptr<CudaContext> context, std::uint64_t size)
       : context_(std::move(context)), size_(size) {}
 
-  absl::Status Acquire(bool exportable);
+  absl::Status Map(absl::StatusOr<std::unique_ptr<cuda::PhysicalMemory>> memory);
 
   const std::shared_ptr<CudaContext> context_;
   const std::uint64_t size_;
@@ -40,6 +42,7 @@ class CudaBlock final : public Block {
   mutable std::mutex mutex_;  // Guards what follows.
   std::vector<CUdevice> peers_;
   // Kept from the first export on: making one, and closing its last copy, each take a millisecond.
+  // Memory that was imported cannot be exported again, so it has this from the start.
   mutable UniqueFd descriptor_;
 };
 

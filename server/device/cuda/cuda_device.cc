@@ -81,6 +81,10 @@ class CudaDevice final : public Device {
     return CudaBlock::Create(context_, size, info_.vmm_export);
   }
 
+  absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor, std::uint64_t size) override {
+    return CudaBlock::Import(context_, std::move(descriptor), size);
+  }
+
   absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) override {
     return PinnedBlock::Create(context_, std::move(block));
   }

@@ -1,0 +1,92 @@
+#include "server/keeper/keeper.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include "common/status.h"
+#include "server/keeper/protocol.h"
+
+namespace gpumemd::keeper {
+namespace {
+
+constexpr std::size_t kMaxCallers = 8;
+
+template <typename... Args>
+void Log(fmt::format_string<Args...> format, Args&&... args) {
+  const std::string line = fmt::format(format, std::forward<Args>(args)...) + "\n";
+  std::ignore = std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace
+
+void Keeper::Run() {
+  while (true) {
+    if (!spare_) spare_ = UniqueFd(::dup(listener_));
+    std::vector<pollfd> watched = {{stop_, POLLIN}, {daemon_.get(), POLLIN}, {listener_, POLLIN}};
+    for (const UniqueFd& caller : callers_) watched.push_back({caller.get(), POLLIN});
+    if (::poll(watched.data(), watched.size(), -1) < 0) continue;
+    if (watched[0].revents != 0) break;
+
+    // One thing at a time, and the daemon first: one that has died is heard out, and its end is
+    // noticed, before its successor is greeted.
+    const auto ready = std::find_if(watched.begin() + 3, watched.end(),
+                                    [](const pollfd& caller) { return caller.revents != 0; });
+    if (watched[1].revents != 0) {
+      ServeDaemon();
+    } else if (ready != watched.end()) {
+      const auto position = callers_.begin() + (ready - watched.begin() - 3);
+      UniqueFd caller = std::move(*position);
+      callers_.erase(position);
+      Greet(std::move(caller));
+    } else {
+      Accept();
+    }
+  }
+  Log("stopping, and letting go of {} bundle(s)", shelf_.size());
+}
+
+void Keeper::ServeDaemon() {
+  absl::StatusOr<Packet> request = ReceivePacket(daemon_.get());
+  if (ReasonOf(request.status()) != Reason::kUnreachable) {
+    const Shelf::Reply reply = shelf_.Handle(std::move(request));
+    if (SendPacket(daemon_.get(), reply.text, reply.descriptors).ok()) return;
+  }
+  daemon_ = {};
+  shelf_.DropUncommitted();
+  Log("the daemon has gone; keeping {} bundle(s)", shelf_.size());
+}
+
+void Keeper::Accept() {
+  if (callers_.size() == kMaxCallers) callers_.pop_front();
+  const auto accept = [this] {
+    return UniqueFd(::accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  };
+  UniqueFd caller = accept();
+  if (!caller && errno == EMFILE) {
+    callers_.clear();
+    spare_ = {};
+    caller = accept();
+  }
+  if (caller) callers_.push_back(std::move(caller));
+}
+
+void Keeper::Greet(UniqueFd caller) {
+  const absl::StatusOr<Packet> hello = ReceivePacket(caller.get());
+  if (!hello.ok()) return;
+  absl::Status status = ExpectOwnUser(caller.get(), "the daemon");
+  if (status.ok() && hello->text != kHello) {
+    status = Error(Reason::kUnsupported, "this keeper expects {}, not {}", Quote(kHello),
+                   Quote(hello->text));
+  }
+  if (status.ok() && daemon_) status = Error(Reason::kBusy, "another daemon is attached");
+  if (SendPacket(caller.get(), status.ok() ? "ok" : ErrorPacket(status)).ok() && status.ok()) {
+    daemon_ = std::move(caller);
+    Log("a daemon has attached; keeping {} bundle(s)", shelf_.size());
+  }
+}
+
+}  // namespace gpumemd::keeper

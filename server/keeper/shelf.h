@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/descriptor_socket.h"
+
+namespace gpumemd::keeper {
+
+// The keeper's records, and the requests of protocol.h that follow the greeting. Not thread-safe.
+class Shelf {
+ public:
+  struct Reply {
+    std::string text = "ok";
+    std::span<const UniqueFd> descriptors = {};  // Valid until the next request.
+  };
+
+  // `request` is an error if its descriptors were lost on the way.
+  Reply Handle(absl::StatusOr<Packet> request);
+  // For when the daemon has gone.
+  void DropUncommitted() { uncommitted_.clear(); }
+  std::size_t size() const { return records_.size(); }
+
+ private:
+  absl::StatusOr<Reply> Run(Packet request);
+  absl::StatusOr<Reply> Get(std::string_view arguments) const;
+
+  std::map<std::string, std::vector<UniqueFd>, std::less<>> records_;
+  std::vector<UniqueFd> uncommitted_;
+};
+
+}  // namespace gpumemd::keeper
