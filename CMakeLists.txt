@@ -8,6 +8,7 @@ option(GPUMEMD_WERROR "Treat warnings as errors" OFF)
 set(GPUMEMD_SANITIZE "" CACHE STRING "The value of -fsanitize, if any")
 
 include(GNUInstallDirs)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME programs)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
@@ -17,6 +18,9 @@ add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(examples/cpp)
 include(cmake/Install.cmake)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Package.cmake)
+endif()
 
 if(GPUMEMD_TESTS)
   enable_testing()

@@ -2,20 +2,23 @@
 
 include(CMakePackageConfigHelpers)
 
+install(TARGETS gpumemd gpumemctl RUNTIME_DEPENDENCY_SET shared_libraries)
+
 set(libraries client common format proto testing wire)
 if(GPUMEMD_HAS_CUDA)
   list(APPEND libraries cuda)
 endif()
 foreach(library IN LISTS libraries)
   set_target_properties(gpumemd_${library} PROPERTIES EXPORT_NAME ${library})
-  install(TARGETS gpumemd_${library} EXPORT gpumemd)
+  install(TARGETS gpumemd_${library} EXPORT gpumemd COMPONENT development)
 endforeach()
-install(TARGETS gpumemd gpumemctl)
-install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE)
+install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE COMPONENT development)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/gpumemd)
-install(EXPORT gpumemd NAMESPACE gpumemd:: FILE gpumemdTargets.cmake DESTINATION ${package})
+install(EXPORT gpumemd NAMESPACE gpumemd:: FILE gpumemdTargets.cmake DESTINATION ${package}
+        COMPONENT development)
 # Releases only ever add to the API, so any later one will do.
 write_basic_package_version_file(gpumemdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/gpumemdConfig.cmake cmake/Rpc.cmake
-              ${PROJECT_BINARY_DIR}/gpumemdConfigVersion.cmake DESTINATION ${package})
+              ${PROJECT_BINARY_DIR}/gpumemdConfigVersion.cmake
+        DESTINATION ${package} COMPONENT development)

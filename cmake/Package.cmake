@@ -1,0 +1,40 @@
+# `cpack` makes a .deb and a tarball of the programs. Each adds a component that a plain install
+# leaves out: the .deb a systemd service, and the tarball the shared libraries.
+
+install(DIRECTORY docs/ TYPE DOC)
+
+install(FILES deploy/systemd/gpumemd.service DESTINATION /lib/systemd/system
+        COMPONENT service EXCLUDE_FROM_ALL)
+install(FILES deploy/systemd/gpumemd.toml DESTINATION /etc/gpumemd
+        COMPONENT service EXCLUDE_FROM_ALL)
+
+# glibc and the compiler's runtime stay the host's, as the GPU driver is loaded against them.
+install(RUNTIME_DEPENDENCY_SET shared_libraries DESTINATION lib/gpumemd
+        COMPONENT libraries EXCLUDE_FROM_ALL
+        PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|dl|m|pthread|resolv|rt|gcc_s|stdc\\+\\+)\\.so")
+foreach(program gpumemd gpumemctl)
+  set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/gpumemd)
+  # An RPATH, unlike a RUNPATH, also serves the libraries' own dependencies.
+  target_link_options(${program} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR}/packages)
+set(CPACK_PACKAGE_FILE_NAME gpumemd-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_CONTACT "The gpumemd project" CACHE STRING "The maintainer of the .deb")
+set(CPACK_PACKAGE_DESCRIPTION
+    "Programs allocate, fill, copy and share GPU memory through it, and map it with no copy.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_VERBATIM_VARIABLES ON)
+set(CPACK_MONOLITHIC_INSTALL ON)
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/PackageContents.cmake)
+
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION admin)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS passwd)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
+foreach(file conffiles postinst prerm)
+  list(APPEND CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/deploy/debian/${file})
+endforeach()
+include(CPack)

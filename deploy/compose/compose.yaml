@@ -1,0 +1,51 @@
+# The daemon and two workers that map one copy of a model. Add `-f gpu.yaml` to use a GPU.
+name: gpumemd
+
+x-confined: &confined
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  network_mode: none
+
+services:
+  daemon:
+    <<: *confined
+    image: gpumemd
+    build: ../..
+    restart: unless-stopped
+    ulimits:
+      memlock: -1
+    volumes:
+      - socket:/run/gpumemd
+      - models:/models:ro
+
+  # Stands for fetching a real model.
+  model:
+    <<: *confined
+    image: gpumemd-worker
+    build:
+      context: ../..
+      dockerfile: deploy/worker/Dockerfile
+    command: [python3, /app/make_model.py, /models]
+    user: "0:0"
+    volumes:
+      - models:/models
+
+  worker:
+    <<: *confined
+    image: gpumemd-worker
+    pull_policy: never
+    restart: unless-stopped
+    deploy:
+      replicas: 2
+    depends_on:
+      daemon: {condition: service_healthy}
+      model: {condition: service_completed_successfully}
+    volumes:
+      # Connecting needs no write access to the folder, and without it no worker can replace the
+      # socket. nocopy leaves the folder's owner to the daemon's image.
+      - socket:/run/gpumemd:ro,nocopy
+
+volumes:
+  socket:
+  models:

@@ -1,0 +1,43 @@
+# Two folders of whichever node a pod runs on. As claims, they let the pods pass the Pod Security
+# Standards, which forbid naming a host path. The sizes are required, and mean nothing.
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: gpumemd-socket
+spec:
+  hostPath: {path: /run/gpumemd, type: DirectoryOrCreate}
+  claimRef: {namespace: gpumemd, name: socket}
+  accessModes: [ReadWriteMany]
+  capacity: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: socket
+spec:
+  volumeName: gpumemd-socket
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: gpumemd-models
+spec:
+  hostPath: {path: /srv/models, type: DirectoryOrCreate}
+  claimRef: {namespace: gpumemd, name: models}
+  accessModes: [ReadOnlyMany]
+  capacity: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: models
+spec:
+  volumeName: gpumemd-models
+  storageClassName: ""
+  accessModes: [ReadOnlyMany]
+  resources:
+    requests: {storage: 1Mi}

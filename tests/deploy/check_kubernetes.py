@@ -1,0 +1,135 @@
+"""deploy/kubernetes: a real control plane makes the pods, and buildah stands in for the kubelet."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import urllib.request
+
+import grpc
+from cluster import Cluster
+from containers import (
+    ROOT,
+    Container,
+    eventually,
+    image_config,
+    make_model,
+    output,
+    stop,
+    version_verified_by,
+)
+
+import gpumemd
+
+POD_IP = "127.0.0.1"
+SERVING = b"\x08\x01"
+
+
+class Kubelet:
+    """Runs pods' containers with their users, arguments, variables and volumes."""
+
+    def __init__(self, stack, cluster, node):
+        self.stack, self.cluster, self.node = stack, cluster, node
+
+    def volume(self, pod, name):
+        (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == name)
+        if claim := volume.get("persistentVolumeClaim"):
+            bound = self.cluster.get("pvc", claim["claimName"])["spec"]["volumeName"]
+            path = self.node / self.cluster.get("pv", bound)["spec"]["hostPath"]["path"].lstrip("/")
+            path.mkdir(parents=True, exist_ok=True)
+            return path
+        path = self.node / "secrets" / volume["secret"]["secretName"]
+        path.mkdir(parents=True, exist_ok=True)
+        for key, data in self.cluster.get("secret", path.name)["data"].items():
+            (path / key).write_bytes(base64.b64decode(data))
+            (path / key).chmod(volume["secret"]["defaultMode"])
+            os.chown(path / key, 0, pod["spec"]["securityContext"]["fsGroup"])
+        return path
+
+    def create(self, pod, spec):
+        """Returns the container and its command."""
+        volumes = [
+            f"{self.volume(pod, mount['name'])}:{mount['mountPath']}:"
+            + ("ro" if mount.get("readOnly") else "rw")
+            for mount in spec["volumeMounts"]
+        ]
+        security = pod["spec"]["securityContext"] | spec["securityContext"]
+        user = f"{security['runAsUser']}:{security['runAsGroup']}"
+        env = {variable["name"]: variable.get("value", POD_IP) for variable in spec.get("env", [])}
+        image = spec["image"].split(":")[0]
+        config = image_config(image)
+        command = spec.get("command") or (
+            (config["Entrypoint"] or []) + (spec.get("args") or config["Cmd"] or [])
+        )
+        command = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], part) for part in command]
+        return Container(self.stack, image, volumes, user, env), command
+
+    def start(self, pod):
+        for spec in pod["spec"].get("initContainers", []):
+            container, command = self.create(pod, spec)
+            container.run(*command)
+        container, command = self.create(pod, *pod["spec"]["containers"])
+        return container.start(*command)
+
+
+def pods(cluster, name, count):
+    def listed():
+        found = cluster.get("pods", f"--selector=app.kubernetes.io/name={name}")["items"]
+        return len(found) == count and found
+
+    return eventually(listed)
+
+
+def follow_the_manual(cluster, folder):
+    text = (ROOT / "docs/deployment.md").read_text().split("## Kubernetes")[1]
+    script = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1]
+    (folder / "deploy").symlink_to(ROOT / "deploy")
+    printed = output("bash", "-euc", script, cwd=folder, env=cluster.env, stderr=subprocess.STDOUT)
+    assert "Warning" not in printed
+
+
+def test_the_manifests_make_pods_that_work(stack, folder):
+    cluster = Cluster(stack, folder)
+    cluster.create("node.k8s.io/v1", "RuntimeClass", {"name": "nvidia"}, handler="nvidia")
+    cluster.create("v1", "Node", {"name": "plain"})
+    cluster.create("v1", "Node", {"name": "gpu", "labels": {"nvidia.com/gpu.present": "true"}})
+    follow_the_manual(cluster, folder)
+
+    # With GPUs: a daemon on that node alone, which leaves the GPUs to the workers.
+    (pod,) = pods(cluster, "gpumemd", 1)
+    assert '"values": ["gpu"]' in json.dumps(pod["spec"]["affinity"])
+    assert "nvidia.com/gpu" not in pod["spec"]["containers"][0]["resources"]["limits"]
+    for worker in pods(cluster, "worker", 2):
+        assert worker["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    eventually(lambda: {c["status"]["phase"] for c in cluster.get("pvc")["items"]} == {"Bound"})
+    strictest = "pod-security.kubernetes.io/enforce=restricted"
+    label = ["label", "namespace", "gpumemd", strictest, "--overwrite", "--dry-run=server"]
+    complaints = cluster.kubectl(*label, stderr=subprocess.STDOUT)
+    assert re.findall(r"Warning: (\w+)-", complaints) == ["gpumemd"]  # For its init container.
+
+    # Without: a daemon on each node. These are the pods that can run here.
+    cluster.kubectl("delete", "--namespace=gpumemd", "daemonset,deployment,rs,pods", "--all")
+    cluster.kubectl("apply", "--kustomize", ROOT / "deploy/kubernetes/base")
+    pod = pods(cluster, "gpumemd", 2)[0]
+    kubelet = Kubelet(stack, cluster, folder / "node")
+    make_model(kubelet.volume(pod, "models"))
+    daemon = kubelet.start(pod)
+    assert daemon.stdout.readline().startswith("ready")
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        address = f"{POD_IP}:{pod['spec']['containers'][0][probe]['grpc']['port']}"
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=20) == SERVING
+
+    workers = [kubelet.start(worker) for worker in pods(cluster, "worker", 2)]
+    first, second = map(version_verified_by, workers)
+    assert first == second
+    (port,) = cluster.get("service", "gpumemd")["spec"]["ports"]
+    remote = {"ca": folder / "tls.crt", "server_name": "gpumemd.gpumemd.svc"}
+    address = f"{POD_IP}:{port['port']}"
+    with gpumemd.connect(address, token_file=folder / "worker.token", **remote) as client:
+        assert client.open("perceptron-cpu").info.version == first
+    url = f"http://{POD_IP}:{pod['metadata']['annotations']['prometheus.io/port']}/metrics"
+    metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
+    assert b'gpumemd_tenant_bundles{tenant="inference"} 1\n' in metrics
+    assert stop(daemon, kubelet.volume(pod, "socket")) == 0

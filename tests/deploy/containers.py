@@ -1,0 +1,96 @@
+"""Runs images with buildah, which needs no engine. scripts/check-deployment sets it up."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SOCKET = "gpumemd.sock"
+MODEL_BYTES = (4 * 1024 + 2 * 8) * 1024 * 4
+
+
+def output(*command, **options):
+    return subprocess.check_output(list(map(str, command)), text=True, timeout=600, **options)
+
+
+def eventually(condition, seconds=120):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.2)
+    return value
+
+
+def image_config(image):
+    return json.loads(output("buildah", "inspect", "--type=image", image))["Docker"]["config"]
+
+
+def make_model(folder):
+    output(sys.executable, "-B", ROOT / "deploy/worker/make_model.py", folder)
+    return folder
+
+
+def peer_of(path):
+    """The process, user and group that serve a socket."""
+    with socket.socket(socket.AF_UNIX) as peer:
+        peer.connect(str(path))
+        return list(
+            memoryview(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("i")
+        )
+
+
+def stop(daemon, folder):
+    """Sends SIGTERM to the daemon of the socket in `folder`, and returns its exit status."""
+    os.kill(peer_of(folder / SOCKET)[0], signal.SIGTERM)
+    return daemon.wait(20)
+
+
+def version_verified_by(worker):
+    verified, _, version, *_ = worker.stdout.readline().split() or ["nothing", 0, 0]
+    assert verified == "verified"
+    return int(version)
+
+
+class Container:
+    """`volumes` are written as for `docker run -v`."""
+
+    def __init__(self, stack, image, volumes=(), user=None, env=None, confined=True):
+        self.stack = stack
+        self.name = output("buildah", "from", "--pull-never", image).strip()
+        stack.callback(output, "buildah", "rm", self.name)
+        self.root = Path(output("buildah", "mount", self.name).strip())
+        self.options = [f"--volume={volume}" for volume in volumes]
+        self.options += [f"--env={name}={value}" for name, value in (env or {}).items()]
+        self.options += [f"--user={user}"] * bool(user) + ["--cap-drop=all"] * confined
+
+    def command(self, arguments, options):
+        return ["buildah", "run", *self.options, *options, self.name, "--", *map(str, arguments)]
+
+    def run(self, *arguments, options=()):
+        return output(*self.command(arguments, options))
+
+    def start(self, *arguments, options=()):
+        return start(self.stack, *self.command(arguments, options), stdout=subprocess.PIPE)
+
+
+def start(stack, *command, **options):
+    """Starts a process, which ends with `stack` along with all that it has started."""
+    process = subprocess.Popen(list(map(str, command)), text=True, **options)
+    stack.enter_context(process)
+    stack.callback(lambda: process.poll() is None and kill_tree(process.pid))
+    return process
+
+
+def kill_tree(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        for child in " ".join(path.read_text() for path in lists).split():
+            kill_tree(int(child))
+        os.kill(pid, signal.SIGKILL)
