@@ -1,9 +1,15 @@
-import os
 import tempfile
 from pathlib import Path
 
 import pytest
-from programs import BIN, Daemon, Stub
+from programs import Daemon, Stub, backend_options
+
+
+def pytest_addoption(parser):
+    parser.addoption("--campaign-rounds", type=int, default=1, help="about 20 s each")
+    parser.addoption("--campaign-seed", type=int, default=1)
+    parser.addoption("--campaign-backend", choices=["cpu", "fake_cuda", "gpu"], default="cpu")
+    parser.addoption("--soak-seconds", type=int, default=0)
 
 
 @pytest.fixture
@@ -14,18 +20,14 @@ def short_path():
 
 
 def serve(directory, backend):
-    environment = dict(os.environ)
-    if backend == "gpu" and not Path("/dev/nvidiactl").exists():
-        pytest.skip("this machine has no NVIDIA GPU")
-    if backend == "fake_cuda":
-        if not (BIN.parent / backend).exists():
-            pytest.skip("this build has no fake CUDA driver")
-        environment["LD_LIBRARY_PATH"] = str(BIN.parent / backend)
-    flag = "--backend=cpu" if backend == "cpu" else "--backend=cuda"
+    flag, environment = backend_options(backend)
+    models = directory / "models"
+    models.mkdir()
     listen = [f"--listen=unix:{directory}/gpumemd.sock", "--listen=127.0.0.1:0"]
-    with Daemon(flag, *listen, env=environment) as daemon:
+    more = [f"--model-root={models}", "--cpu-devices=2"]
+    with Daemon(flag, *listen, *more, env=environment) as daemon:
         daemon.unix, daemon.tcp = daemon.addresses
-        daemon.backend = backend
+        daemon.backend, daemon.models = backend, models
         yield daemon
         assert daemon.stop() == 0
 

@@ -1,7 +1,11 @@
 """Starts the built programs, and speaks the protocol with nothing but grpcio's defaults."""
 
 import contextlib
+import functools
+import math
 import os
+import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -36,9 +40,21 @@ def run(program, *arguments, **options):
     return subprocess.run(command, capture_output=True, timeout=120, check=False, **options)
 
 
+def backend_options(backend):
+    """The flag and the environment for a daemon on "cpu", "fake_cuda" or "gpu"."""
+    environment = dict(os.environ)
+    if backend == "gpu" and not Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has no NVIDIA GPU")
+    if backend == "fake_cuda":
+        if not (BIN.parent / backend).exists():
+            pytest.skip("this build has no fake CUDA driver")
+        environment["LD_LIBRARY_PATH"] = str(BIN.parent / backend)
+    return "--backend=cpu" if backend == "cpu" else "--backend=cuda", environment
+
+
 class Daemon:
-    def __init__(self, *arguments, wrapper=(), **options):
-        command = [*wrapper, BIN / "gpumemd", *map(str, arguments)]
+    def __init__(self, *arguments, program="gpumemd", wrapper=(), **options):
+        command = [*wrapper, BIN / program, *map(str, arguments)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
         ready, *self.addresses = self.process.stdout.readline().split() or ["nothing"]
         assert ready == "ready"
@@ -47,31 +63,57 @@ class Daemon:
         return self
 
     def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
         self.process.kill()
-        self.process.communicate()
+        self.process.wait()
+        self.process.stdout.close()
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self, seconds=60):
         self.process.terminate()
         return self.process.wait(seconds)
 
 
+@functools.cache
+def descriptors():
+    pool = descriptor_pool.DescriptorPool()
+    for name in ("service", "health"):
+        files = (BIN.parent / f"{name}.protoset").read_bytes()
+        for file in descriptor_pb2.FileDescriptorSet.FromString(files).file:
+            pool.Add(file)
+    return pool
+
+
 class Stub:
     """`stub.Allocate(size_bytes=1)`; a client stream takes an iterable of dicts."""
 
-    def __init__(self, address, service="gpumemd.v1.DaemonService", options=()):
-        pool = descriptor_pool.DescriptorPool()
-        for name in ("service", "health"):
-            files = (BIN.parent / f"{name}.protoset").read_bytes()
-            for file in descriptor_pb2.FileDescriptorSet.FromString(files).file:
-                pool.Add(file)
-        self.service = pool.FindServiceByName(service)
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
+    def __init__(
+        self, address, service="gpumemd.v1.DaemonService", options=(), bearer=None, timeout=300
+    ):
+        self.address, self.bearer, self.timeout = address, bearer, timeout
+        self.service = descriptors().FindServiceByName(service)
+        own = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        self.channel = grpc.insecure_channel(address, [*own, *options])
         self.token = None
 
     def lease(self, **fields):
         self.token = None
         self.token = self.OpenLease(**fields).token
         return self
+
+    def request(self, name, **fields):
+        """A message that can be given to a unary call in place of fields."""
+        method = self.service.methods_by_name[name]
+        return message_factory.GetMessageClass(method.input_type)(**fields)
 
     def __getattr__(self, name):
         method = self.service.methods_by_name[name]
@@ -84,9 +126,15 @@ class Stub:
 
         def call(messages=None, *, sequence=None, future=False, **fields):
             metadata = {"gpumemd-lease": self.token, "gpumemd-sequence": sequence}
-            argument = request(**fields) if messages is None else (request(**m) for m in messages)
+            metadata["authorization"] = self.bearer and f"Bearer {self.bearer}"
+            if method.client_streaming:
+                argument = (request(**message) for message in messages)
+            else:
+                argument = messages or request(**fields)
             return (invoke.future if future else invoke)(
-                argument, metadata=[(k, str(v)) for k, v in metadata.items() if v], timeout=300
+                argument,
+                metadata=[(k, str(v)) for k, v in metadata.items() if v],
+                timeout=self.timeout,
             )
 
         return call
@@ -97,8 +145,83 @@ class Stub:
     def read(self, handle):
         return b"".join(message.data for message in self.Download(handle=handle))
 
+    def upload(self, data, **fields):
+        handle = self.Allocate(size_bytes=len(data), **fields).buffer.handle
+        chunks = ({"data": data[at : at + MIB]} for at in range(0, len(data), MIB))
+        self.Upload([{"header": {"handle": handle, "size_bytes": len(data)}}, *chunks])
+        return handle
+
+    def publish_handles(self, name, **tensors):
+        """Publishes bytes. Each tensor is a handle and a size."""
+        entries = [
+            {"name": key, "handle": handle, "layout": {"dtype": "DTYPE_U8", "shape": [size]}}
+            for key, (handle, size) in tensors.items()
+        ]
+        header = {"name": name, "tensor_count": len(entries)}
+        return self.Publish([{"header": header, "tensors": entries}]).bundle
+
+    def publish(self, name, data=None, **tensors):
+        """Publishes bytes, each in a storage of its own, and keeps no handle."""
+        tensors = tensors or {"t": data}
+        uploaded = {key: (self.upload(value), len(value)) for key, value in tensors.items()}
+        try:
+            return self.publish_handles(name, **uploaded)
+        finally:
+            for handle, _ in uploaded.values():
+                self.Release(handle=handle)
+
+    def contents(self, name):
+        """The bytes of a bundle's tensors, which must be contiguous."""
+        messages = list(self.Open(name=name))
+        buffers = {b.handle: self.read(b.handle) for message in messages for b in message.buffers}
+        for handle in buffers:
+            self.Release(handle=handle)
+        dtypes = descriptors().FindEnumTypeByName("gpumemd.v1.Dtype").values_by_number
+
+        def bytes_of(tensor):
+            bits = int(dtypes[tensor.layout.dtype].name.lstrip("DTYPE_UIFB"))
+            size = math.prod(tensor.layout.shape) * bits // 8
+            return buffers[tensor.handle][tensor.layout.offset_bytes :][:size]
+
+        return {tensor.name: bytes_of(tensor) for message in messages for tensor in message.tensors}
+
+    @contextlib.contextmanager
+    def descriptor_socket(self):
+        """Yields a function that sends a request and returns the reply's text."""
+        with packet_socket(self.address.removeprefix("unix:") + ".fd") as ask:
+            yield ask
+
+    @contextlib.contextmanager
+    def mapping(self, handle):
+        """Yields the descriptors of a handle's blocks, while the daemon counts them as mapped."""
+        ticket = self.Export(handles=[handle]).ticket
+        with self.descriptor_socket() as ask:
+            assert ask(f"map {ticket}") == "ok"
+            yield list(ask.descriptors)
+            assert ask(f"release {ticket}") == "ok"
+
     def used(self):
         return self.GetUsage().total.used_bytes
+
+
+@contextlib.contextmanager
+def packet_socket(path):
+    """Yields `ask(text, descriptors)`. Those that come back gather in `ask.descriptors`."""
+
+    def ask(text, descriptors=()):
+        socket.send_fds(connection, [text.encode()], descriptors)
+        reply, received, _, _ = socket.recv_fds(connection, 4096, 128)
+        ask.descriptors += received
+        return reply.decode()
+
+    ask.descriptors = []
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.connect(str(path))
+        try:
+            yield ask
+        finally:
+            for descriptor in ask.descriptors:
+                os.close(descriptor)
 
 
 @contextlib.contextmanager

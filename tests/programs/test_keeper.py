@@ -1,0 +1,354 @@
+"""Bundles outlive the daemon, and the keeper outlives its absence."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import resource
+import socket
+import stat
+import subprocess
+import threading
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from programs import MIB, Daemon, Stub, backend_options, eventually, fails, packet_socket, run
+
+ATTACHED, AWAY = 2, 3
+FORMAT_1 = Path(__file__).with_name("record_format_1.bin")
+
+
+class Host:
+    """A keeper and a daemon, each of which can be killed and started again."""
+
+    def __init__(self, directory, backend):
+        self.directory, self.path = directory, directory / "keeper"
+        self.flag, self.environment = backend_options(backend)
+        self.running = contextlib.ExitStack()
+        self.daemon = None
+
+    def start_keeper(self, **options):
+        keeper = Daemon("--listen", self.path, program="gpumemd-keeper", **options)
+        self.keeper = self.running.enter_context(keeper)
+
+    def start(self, *flags):
+        """Kills the daemon if there is one, starts another, and returns a client of that."""
+        if self.daemon:
+            self.daemon.kill()
+        address = f"unix:{self.directory}/socket"
+        own = [f"--listen={address}", f"--keeper={self.path}", f"--model-root={self.directory}"]
+        daemon = Daemon(self.flag, *own, *flags or ["--cpu-devices=2"], env=self.environment)
+        self.daemon = self.running.enter_context(daemon)
+        return Stub(address).lease()
+
+    def kept_descriptors(self):
+        return len(list(Path(f"/proc/{self.keeper.process.pid}/fd").iterdir()))
+
+
+def make_host(directory, backend):
+    host = Host(directory, backend)
+    with host.running:
+        host.start_keeper()
+        yield host
+        if host.daemon and host.daemon.process.poll() is None:
+            assert host.daemon.stop() == 0
+
+
+@pytest.fixture(params=["cpu", "fake_cuda", "gpu"])
+def any_host(request, short_path):
+    yield from make_host(short_path, request.param)
+
+
+@pytest.fixture
+def host(short_path):
+    yield from make_host(short_path, "cpu")
+
+
+def listing(stub):
+    return {bundle.name: bundle for bundle in stub.List().bundles}
+
+
+def protected(stub):
+    usage = stub.GetUsage()
+    return usage.keeper == ATTACHED and usage.unprotected_bundles == 0
+
+
+def memory(stub):
+    return [device.memory for device in stub.GetUsage().devices]
+
+
+def test_a_new_daemon_adopts_everything(any_host):
+    stub = any_host.start()
+    np.save(any_host.directory / "a.npy", np.arange(1_000_000, dtype=np.int32))
+    list(stub.Load(name="loaded", path="a.npy", metadata={"from": "a file"}))
+    stub.publish("small", a=b"first", b=b"second", none=b"")
+    stub.publish("moved", os.urandom(3 * MIB))
+    stub.Move(name="moved", device="cpu:1")
+    stub.publish_handles("pinned", t=(stub.upload(b"pinned", pinned=True), 6))
+    shared = stub.upload(b"one storage")
+    stub.publish_handles("whole", t=(shared, 11))
+    stub.publish_handles("part", t=(stub.Retain(handle=shared, offset_bytes=4).buffer.handle, 7))
+    stub.publish_handles("nothing")
+    stub.publish("removed", b"gone")
+    assert stub.Unpublish(name="removed").kept
+    unnamed = stub.allocate(1)
+    stub.CloseLease()
+    stub.lease()
+
+    def everything(stub):
+        bundles = listing(stub)
+        return bundles, {name: stub.contents(name) for name in bundles}, memory(stub)
+
+    assert eventually(lambda: stub.GetUsage().total.reserved_bytes == 14 * MIB)
+    before = everything(stub)
+    assert all(bundle.kept for bundle in before[0].values())
+    for _ in range(2):
+        stub = any_host.start()
+        assert everything(stub) == before
+
+    with fails("OTHER_DAEMON", "restarted"):
+        stub.Retain(handle=unnamed)
+    [opened] = stub.Open(name="loaded")
+    assert dict(opened.metadata) == {"from": "a file"}
+    with fails("READ_ONLY"):
+        stub.Memset(handle=opened.buffers[0].handle)
+    with stub.mapping(opened.buffers[0].handle) as descriptors:
+        assert len(descriptors) == 1
+    assert list(stub.Load(name="loaded", path="a.npy", metadata={"from": "a file"}))[-1].reused
+    assert not stub.Move(name="moved").bundle.moved
+    assert stub.publish("small", b"again").version > max(b.version for b in before[0].values())
+
+
+def test_removed_bundles_leave_nothing_behind(any_host):
+    stub = any_host.start()
+    descriptors = any_host.kept_descriptors()
+    stub.publish_handles(
+        "many", **{f"t{i}": (stub.upload(b"!", dedicated=True), 1) for i in range(130)}
+    )
+    stub = any_host.start()
+    assert len(stub.contents("many")) == 130
+    stub.Unpublish(name="many")
+    assert any_host.kept_descriptors() == descriptors
+    assert eventually(lambda: stub.GetUsage().total.ByteSize() == 0)
+    assert not listing(any_host.start())
+
+
+def test_a_daemon_that_stops_never_unpublishes(host):
+    host.start().publish("x", b"still here")
+    assert host.daemon.stop() == 0
+    assert host.start().contents("x") == {"t": b"still here"}
+
+
+def test_a_kill_at_any_instant_leaves_the_old_version_or_the_new(host):
+    def contents(parity):
+        return {f"t{i}": bytes([parity, i]) for i in range(3)}
+
+    def publish_without_pause(stub, started):
+        """Each version has an empty tensor that is named by its number."""
+        empty = (stub.allocate(0), 0)
+        tensors = [
+            {key: (stub.upload(data, dedicated=True), 2) for key, data in contents(parity).items()}
+            for parity in (0, 1)
+        ]
+        with contextlib.suppress(grpc.RpcError):
+            for number in itertools.count(acknowledged[-1] + 1):
+                if stub.publish_handles("x", **tensors[number % 2], **{str(number): empty}).kept:
+                    acknowledged.append(number)
+                started.set()
+
+    stub, acknowledged = host.start(), [0]
+    descriptors = host.kept_descriptors()
+    for delay in range(30):
+        started = threading.Event()
+        publisher = threading.Thread(target=publish_without_pause, args=[stub, started])
+        publisher.start()
+        assert started.wait(60)
+        publisher.join(delay / 10_000)
+        host.daemon.kill()
+        publisher.join()
+        stub = host.start()
+        whole = [contents(n % 2) | {str(n): b""} for n in (acknowledged[-1], acknowledged[-1] + 1)]
+        assert stub.contents("x") in whole
+        assert host.kept_descriptors() == descriptors + 4  # The record and three blocks.
+
+
+def test_a_restarted_keeper_is_refilled(host):
+    stub = host.start()
+    stub.publish("before", b"1")
+    stub.publish("removed", b"2")
+    host.keeper.kill()
+    assert eventually(lambda: stub.GetUsage().keeper == AWAY)
+    assert not stub.publish("meanwhile", b"3").kept
+    assert not stub.Unpublish(name="removed").kept
+    assert stub.GetUsage().unprotected_bundles == 2
+    assert not listing(stub)["before"].kept
+    host.start_keeper()
+    assert eventually(lambda: protected(stub))
+    assert set(listing(host.start())) == {"before", "meanwhile"}
+
+
+def test_a_paused_keeper_is_brought_up_to_date(host):
+    stub = host.start()
+    stub.publish("changed", b"old")
+    stub.publish("removed", b"2")
+    with host.keeper.paused():
+        assert not stub.publish("changed", b"new").kept
+        assert not stub.publish("changed", b"newer").kept
+        assert not stub.Unpublish(name="removed").kept
+        assert eventually(lambda: stub.GetUsage().keeper == AWAY)
+    assert eventually(lambda: protected(stub))
+    stub = host.start()
+    assert {name: stub.contents(name) for name in listing(stub)} == {"changed": {"t": b"newer"}}
+
+
+def test_a_removal_that_the_keeper_missed_comes_back_whole(host):
+    stub = host.start()
+    stub.allocate(1)  # Keeps the block in use.
+    stub.publish("x", b"original")
+    with host.keeper.paused():
+        stub.publish("y", b"")
+        assert not stub.Unpublish(name="x").kept
+        stub.upload(b"!" * 8)
+        host.daemon.kill()
+    assert host.start().contents("x") == {"t": b"original"}
+
+
+def test_a_keeper_that_comes_late_is_adopted_from(host):
+    stub = host.start()
+    stub.publish("kept", b"1")
+    stub.publish("both", b"old")
+    hidden = host.path.rename(host.directory / "hidden")
+    stub = host.start()
+    assert (stub.GetUsage().keeper, listing(stub)) == (AWAY, {})
+    stub.publish("both", b"new")
+    hidden.rename(host.path)
+    assert eventually(lambda: protected(stub))
+    stub = host.start()
+    assert [stub.contents(name)["t"] for name in ("kept", "both")] == [b"1", b"new"]
+
+
+def test_a_bundle_of_a_missing_device_stays_in_the_keeper(host):
+    stub = host.start()
+    stub.publish_handles("far", t=(stub.upload(b"far", device="cpu:1"), 3))
+    stub = host.start("--cpu-devices=1")
+    [stranded] = stub.GetUsage().stranded
+    assert (stranded.name, listing(stub), stub.used()) == ("far", {}, 0)
+    assert "no device" in stranded.cause
+    assert host.start().contents("far") == {"t": b"far"}
+
+    stub = host.start("--cpu-devices=1")
+    assert stub.Unpublish(name="far").kept
+    assert not stub.GetUsage().stranded
+    assert not listing(host.start())
+
+
+def test_gpus_are_matched_by_uuid(short_path):
+    for host in make_host(short_path, "fake_cuda"):
+        stub = host.start()
+        stub.publish_handles("x", t=(stub.upload(b"bytes", device="cuda:2"), 5))
+        uuid = stub.ListDevices().devices[2].uuid
+        assert uuid in host.start("--devices=0,1").GetUsage().stranded[0].cause
+        stub = host.start(f"--devices={uuid},0")
+        assert list(listing(stub)["x"].resident_bytes) == ["cuda:2"]
+        assert stub.contents("x") == {"t": b"bytes"}
+
+
+def file_with(data):
+    file = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    os.write(file, data)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return file
+
+
+def shelve(host, name, *files):
+    with packet_socket(host.path) as ask:
+        assert [ask("hello 1"), ask("add", files), ask(f"put 7 default{name}")] == ["ok"] * 3
+    for file in files:
+        os.close(file)
+
+
+def test_a_record_of_format_1_opens_whole(host):
+    shelve(host, "old", file_with(FORMAT_1.read_bytes()), file_with(bytes(range(256)) * 8192))
+    stub = host.start()
+    [opened] = stub.Open(name="old")
+    assert (opened.bundle.version, opened.bundle.published_unix_ms) == (1234567, 1700000000000)
+    assert (opened.bundle.source, opened.bundle.moved) == ("a/path", True)
+    assert dict(opened.metadata) == {"key": "value"}
+    assert stub.read(opened.buffers[0].handle) == bytes(range(16, 64))
+    [tensor] = opened.tensors
+    layout = tensor.layout
+    assert (tensor.name, layout.dtype, layout.offset_bytes) == ("w", 12, 8)
+    assert (list(layout.shape), list(layout.strides)) == ([2, 3], [3, -1])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: record[:8] + b"\x63" + record[9:], "format 99"),
+        (lambda record: record[:-1], "wrong length"),
+        (lambda record: record[:-8] + (48).to_bytes(8, "little"), "damaged"),
+        (lambda record: record, "lists 1 blocks"),
+    ],
+)
+def test_a_record_that_cannot_be_read_stays_in_the_keeper(host, change, cause):
+    shelve(host, "odd", file_with(change(FORMAT_1.read_bytes())))
+    for _ in range(2):
+        [stranded] = host.start().GetUsage().stranded
+        assert cause in stranded.cause
+
+
+def test_an_unfinished_record_is_dropped(host):
+    shelve(host, "x", file_with(b"old"))
+    with packet_socket(host.path) as ask:
+        assert [ask("hello 1"), ask("add", [0, 1, 2])] == ["ok", "ok"]
+    with packet_socket(host.path) as ask:
+        assert ask("hello 1") == "ok"
+        assert ask("put 7 defaultx").startswith("error")
+        assert ask("next ") == "ok 1 7 defaultx"
+
+
+def test_a_full_keeper_refuses_and_the_old_version_stays(host):
+    host.keeper.kill()
+    host.start_keeper(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20)))
+    stub = host.start()
+    stub.publish("x", b"old")
+    tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(20)}
+    with fails("SYSTEM_ERROR", "the keeper refused"):
+        stub.publish_handles("x", **tensors)
+    stub.Memset(handle=tensors["t0"][0])  # Unsealed again.
+    assert protected(stub)
+    assert host.start().contents("x") == {"t": b"old"}
+
+
+def test_one_daemon_attaches_at_a_time(host):
+    stub = host.start()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:
+        silent.connect(str(host.path))
+        second = run("gpumemd", host.flag, "--listen=127.0.0.1:0", f"--keeper={host.path}")
+    assert (second.returncode, second.stdout) == (1, b"")
+    assert b"another daemon is attached" in second.stderr
+    assert stub.publish("x", b"").kept
+    second = run("gpumemd-keeper", "--listen", host.path)
+    assert (second.returncode, b"another gpumemd-keeper" in second.stderr) == (1, True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_the_keeper_serves_its_own_user_alone(host):
+    assert stat.S_IMODE(host.path.stat().st_mode) == 0o600
+    host.directory.chmod(0o755)
+    host.path.chmod(0o666)
+    os.seteuid(65534)
+    try:
+        with packet_socket(host.path) as ask:
+            assert ask("hello 1").startswith("error PERMISSION_DENIED")
+    finally:
+        os.seteuid(0)
+
+
+def test_the_keeper_links_no_cuda_and_no_grpc(host):
+    program = f"/proc/{host.keeper.process.pid}/exe"
+    libraries = subprocess.check_output(["ldd", os.path.realpath(program)], text=True)
+    assert "libc.so" in libraries
+    assert not [word for word in ("cuda", "grpc", "protobuf") if word in libraries]

@@ -1,0 +1,150 @@
+"""Each limit refuses at once and by name, and others are served meanwhile."""
+
+import queue
+import resource
+import time
+
+import pytest
+from programs import GIB, MIB, ROOT, SANITIZED, Daemon, Stub, eventually, fails
+
+SCALAR = {"element_bytes": 1, "devices": ["cpu"]}
+
+# How to make one more of what a limit counts, and the words of its refusal.
+MAKERS = {
+    "leases": (lambda stub, n: stub.OpenLease(), "leases"),
+    "bundles": (lambda stub, n: stub.publish(f"name{n}", b""), "bundles"),
+    "handles": (lambda stub, n: stub.allocate(0), "handles"),
+    "streams": (lambda stub, n: stub.CreateStream(), "streams"),
+    "events": (lambda stub, n: stub.RecordEvent(), "events"),
+    "plans": (lambda stub, n: stub.CreateCopyPlan(destination=SCALAR, source=SCALAR), "plans"),
+    "claims": (lambda stub, n: stub.Claim(name=f"name{n}"), "claims"),
+    "exports": (lambda stub, n: stub.Export(), "tickets and mappings"),
+}
+
+
+def cap_memory():
+    if not SANITIZED:
+        resource.setrlimit(resource.RLIMIT_DATA, (6 * GIB, 6 * GIB))
+
+
+@pytest.fixture
+def limited(short_path):
+    daemons = []
+
+    def start(**limits):
+        flags = [f"--limit={name}={value}" for name, value in limits.items()]
+        address = f"unix:{short_path}/socket"
+        daemons.append(
+            Daemon("--backend=cpu", f"--listen={address}", *flags, preexec_fn=cap_memory)
+        )
+        return Stub(address, timeout=30).lease()
+
+    yield start
+    for daemon in daemons:
+        with daemon:
+            assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize("limit", MAKERS)
+def test_a_count_is_limited(limited, limit):
+    stub = limited(**{limit: 3})
+    make, words = MAKERS[limit]
+    assert getattr(stub.GetInfo().limits, limit) == 3
+    for n in range(1 if limit == "leases" else 0, 3):
+        make(stub, n)
+    with fails("LIMIT_EXCEEDED", f"already has 3 {words}"):
+        make(stub, 3)
+    if limit == "bundles":
+        make(stub, 0)  # A new version is no new name.
+        stub.Unpublish(name="name0")
+    else:
+        stub.CloseLease()
+    make(stub.lease() if limit != "leases" else Stub(stub.address), 3)
+
+
+def test_an_open_that_does_not_fit_leaves_no_handles(limited):
+    stub = limited(handles=3)
+    stub.publish("x", a=b"1", b=b"2", c=b"3")
+    stub.allocate(0)
+    with fails("LIMIT_EXCEEDED"):
+        list(stub.Open(name="x"))
+    assert stub.GetUsage().handles == 1
+
+
+def test_a_manifest_is_refused_while_it_arrives(limited):
+    stub = limited(manifest_bytes=MIB, bundle_tensors=5000)
+    with fails("LIMIT_EXCEEDED", "5001 tensors"):
+        stub.Publish([{"header": {"name": "x", "tensor_count": 5001}}])
+
+    def endless():
+        yield {"header": {"name": "x", "tensor_count": 5000}}
+        while True:
+            yield {"tensors": [{"name": "n" * 4000, "layout": {"dtype": "DTYPE_U8"}}]}
+
+    with fails("LIMIT_EXCEEDED", f"at most {MIB}"):
+        stub.Publish(endless())
+
+
+def test_a_client_with_stalled_transfers_stops_no_other(limited):
+    greedy = limited(calls_in_flight=32)
+    handle = greedy.allocate(8)
+    messages = queue.Queue()
+    stalled = [greedy.Upload(iter(messages.get, None), future=True) for _ in range(8)]
+    try:
+        assert eventually(lambda: sum(call.done() for call in stalled) == 4)
+        with fails("LIMIT_EXCEEDED", "lease already has 4 calls in flight"):
+            greedy.Describe(handle=handle)
+        other = Stub(greedy.address).lease()
+        assert other.read(other.upload(b"served")) == b"served"
+        greedy.CloseLease()
+    finally:
+        for _ in stalled:
+            messages.put(None)
+    assert eventually(lambda: all(call.done() for call in stalled))
+
+
+def test_a_tenants_calls_in_flight_are_limited(limited):
+    stub = limited(calls_in_flight=8)
+    waiters = [Stub(stub.address).lease() for _ in range(9)]
+    waiting = [waiter.WaitForVersion(name="x", wait_ms=20_000, future=True) for waiter in waiters]
+    assert eventually(lambda: any(call.done() for call in waiting))
+    with fails("LIMIT_EXCEEDED", "tenant already has 8 calls in flight"):
+        next(call for call in waiting if call.done()).result()
+    for call in waiting:
+        call.cancel()
+    assert eventually(lambda: stub.Synchronize(future=True).exception() is None)
+
+
+def test_a_lease_has_few_keepers(limited):
+    stub = limited()
+    attached = [stub.KeepLease() for _ in range(17)]
+    with fails("LIMIT_EXCEEDED", "16 KeepLease calls"):
+        list(map(next, attached))
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers need more memory and time than the caps")
+@pytest.mark.parametrize(
+    ("limit", "operation"),
+    [
+        ("handles", {"allocate": {}}),
+        ("events", {"record_event": {}}),
+        ("streams", {"create_stream": {}}),
+        ("plans", {"create_copy_plan": {"destination": SCALAR, "source": SCALAR}}),
+    ],
+)
+def test_the_default_limits_are_reached_within_a_cap_on_memory(limited, limit, operation):
+    stub = limited()
+    limits = stub.GetInfo().limits
+    batch = stub.request("Batch", operations=[operation] * limits.batch_operations)
+    made, deadline = 0, time.monotonic() + 300
+    while not (reply := stub.Batch(batch)).HasField("failure") and time.monotonic() < deadline:
+        made += len(reply.results)
+    assert reply.failure.reason == "LIMIT_EXCEEDED"
+    assert made + len(reply.results) == getattr(limits, limit)
+
+
+def test_the_manual_states_every_limit(limited):
+    manual = (ROOT / "docs/limits.md").read_text().splitlines()
+    for field, value in limited().GetInfo().limits.ListFields():
+        [row] = [line for line in manual if line.startswith(f"| `{field.name}` |")]
+        assert f"| {value:,} |" in row or f"| {value / MIB:g} MiB |" in row
