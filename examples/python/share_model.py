@@ -41,7 +41,8 @@ def main() -> None:
     print(tokenizer.decode(tokens[0]))
     if check:
         reference = AutoModelForCausalLM.from_pretrained(folder).to(model.device)
-        identical = model(**prompt).logits.equal(reference(**prompt).logits)
+        with torch.no_grad():
+            identical = model(**prompt).logits.equal(reference(**prompt).logits)
         print(f"the logits are identical to from_pretrained's: {identical}")
 
 

@@ -25,6 +25,13 @@ TINY = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    """PyTorch may choose other kernels for weights that need them, as from_pretrained's do."""
+    with torch.no_grad():
+        yield
+
+
 def attached(client, folder, kind, **options):
     client.load("m", folder, **options)
     with torch.device("meta"):
