@@ -92,13 +92,13 @@ def test_all_that_the_format_allows_loads(root, load, metadata):
         "__metadata__": metadata,
         "first": entry(0, 1),
         "none": entry(1, 1, "F64", [0]),
-        "neither": entry(1, 1, "BF16", [2, 0]),
+        "nothing": entry(1, 1, "BF16", [2, 0]),
         "packed": entry(5, 8, "F6_E2M3", [4]),
     }
     text = b" " + json.dumps(header).encode() + b"  "
     (root / "blob").write_bytes(safetensors(text, b"\x07\x01\x01\x00\x00abc"))
     bundle = load(root / "blob")
-    assert list(bundle) == ["first", "none", "neither", "unaligned", "packed"]
+    assert list(bundle) == ["first", "none", "nothing", "unaligned", "packed"]
     assert (bundle["unaligned"].numpy(), bundle["packed"].dtype) == (257, Dtype.F6_E2M3)
     assert bundle["packed"].buffer.download(offset=bundle["packed"].offset) == b"abc"
     (root / "blob").write_bytes(safetensors({}))

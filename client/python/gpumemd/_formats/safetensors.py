@@ -28,7 +28,8 @@ def read_header(file: File) -> Header:
     metadata = entries.pop("__metadata__", None)
     metadata = {} if metadata is None else _texts(metadata, "__metadata__")
     layouts = {name: _layout(name, entry, end) for name, entry in entries.items()}
-    tensors = dict(sorted(layouts.items(), key=lambda item: (item[1].offset, item[1].nbytes)))
+    order = sorted(layouts, key=lambda name: (layouts[name].offset, layouts[name].nbytes, name))
+    tensors = {name: layouts[name] for name in order}
     previous = ""
     for name, layout in tensors.items():
         if layout.offset < end:

@@ -1,0 +1,125 @@
+"""Going on after the daemon has restarted, or the lease has ended."""
+
+import concurrent.futures
+import signal
+
+import numpy as np
+import pytest
+from support import MIB, open_descriptors, random_bytes, wait_until
+
+import gpumemd
+
+pytestmark = pytest.mark.gpumemd(backend="cpu", keeper=True)
+
+VALUES = np.arange(12).reshape(3, 4)
+
+
+@pytest.fixture
+def threads():
+    with concurrent.futures.ThreadPoolExecutor() as executor:
+        yield executor
+
+
+def test_one_call_reopens_bundles_and_the_rest_says_what_happened(daemon, any_client):
+    client, data = any_client, random_bytes(12 * MIB)
+    assert client.publish("kept", {"x": VALUES, "y": client.upload(b"y")}).kept
+    assert client.usage().keeper == gpumemd.KeeperState.ATTACHED
+    bundle, column = client.open("kept"), client.open("kept")["x"][:, 1]
+    unnamed, stream = client.upload(data), client.create_stream()
+    instance = client.info().instance
+    daemon.restart()
+    client.reconnect()
+    assert client.info().instance != instance
+    assert (bundle["y"].numpy().tobytes(), column.numpy().tolist()) == (b"y", [1, 5, 9])
+    with pytest.raises(gpumemd.OtherDaemonError, match="restarted"):
+        unnamed.download()
+    unnamed.release()
+    stream.release()
+    assert client.upload(data).download() == data
+    assert client.unpublish("kept")
+    del bundle, column
+    assert client.usage().used_bytes == 0
+
+
+def test_a_version_that_has_gone_says_so(daemon, client):
+    for name in ("replaced", "removed"):
+        client.publish(name, {"x": VALUES})
+    replaced, removed = client.open("replaced"), client.open("removed")
+    newer = client.publish("replaced", {})
+    client.unpublish("removed")
+    daemon.restart()
+    client.reconnect()
+    for bundle, fate in ((replaced, f"now at version {newer.version}"), (removed, "absent")):
+        with bundle, pytest.raises(gpumemd.UnknownBundleError, match=f"restarted.*{fate}"):
+            bundle["x"].numpy()
+
+
+def test_mappings_work_throughout_and_remap_by_themselves(daemon, client):
+    client.publish("b", {"x": VALUES})
+    bundle = client.open("b")
+    kept, sleeping, dropped = (bundle.map() for _ in range(3))
+    arrays = [mapping["x"].numpy() for mapping in (kept, sleeping)]
+    sleeping.unmap()
+    daemon.stop(signal.SIGKILL)
+    assert (kept["x"].numpy() == VALUES).all()
+    daemon.start()
+    dropped.release()
+    sleeping.remap(bundle)
+    assert (arrays[1] == VALUES).all()
+    client.publish("b", {"x": -VALUES})
+    daemon.restart()
+    kept.remap()
+    assert (arrays[0] == -VALUES).all()
+    client.unpublish("b")
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGTERM])
+def test_waiting_and_opening_outlast_a_restart(daemon, any_client, threads, signal_number):
+    waiting = threads.submit(any_client.wait_for_version, "b")
+    assert concurrent.futures.wait([waiting], timeout=0.1).not_done
+    any_client.publish("early", {})
+    daemon.stop(signal_number)
+    opening = threads.submit(any_client.open, "early")
+    assert concurrent.futures.wait([opening], timeout=0.1).not_done
+    daemon.start()
+    with daemon.connect() as publisher:
+        assert publisher.publish("b", {}).version == waiting.result().version
+    assert opening.result().info.name == "early"
+
+
+def test_reconnecting_waits_only_so_long_and_can_be_tried_again(daemon, client):
+    buffer = client.upload(b"alive")
+    client.reconnect()
+    assert buffer.download() == b"alive"
+    daemon.stop(signal.SIGKILL)
+    with pytest.raises(gpumemd.UnreachableError, match="stale"):
+        client.reconnect(timeout=0.1)
+    daemon.start()
+    client.reconnect()
+    assert len(client.list_leases()) == 1
+
+
+def test_restarts_leave_nothing_behind_and_transfers_stay_fast(daemon, client):
+    data = random_bytes(MIB)
+    counts = []
+    for _ in range(5):
+        with client.allocate_pinned(MIB) as pinned:
+            pinned.array[:] = np.frombuffer(data, np.uint8)
+            daemon.restart()
+            client.reconnect()
+            assert client.upload(pinned).download() == data
+        assert client.transfer_path().kind == "shared_memory"
+        counts.append(open_descriptors())
+    wait_until(lambda: open_descriptors() <= counts[0])
+
+
+def test_a_lease_that_an_admin_ended_is_replaced_only_on_request(daemon, client):
+    client.publish("b", {"x": VALUES})
+    with daemon.connect(label="ended") as ended:
+        tensor = ended.open("b")["x"]
+        client.end_lease(next(each for each in client.list_leases() if each.label == "ended"))
+        with pytest.raises(gpumemd.LeaseEndedError):
+            ended.open("b")
+        ended.reconnect()
+        assert (tensor.numpy() == VALUES).all()
+    client.unpublish("b")
