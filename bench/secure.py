@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="cuda")
     parser.add_argument("--mebibytes", type=int, default=256, help="of each transfer")
-    parser.add_argument("--seconds", type=float, default=30, help="to measure for")
+    parser.add_argument("--seconds", type=float, default=28, help="to measure for")
     arguments = parser.parse_args()
     size = arguments.mebibytes * MIB
 
