@@ -61,15 +61,17 @@ def test_a_flag_beats_a_variable_which_beats_the_file(short_path):
 
 
 def test_every_flag_is_a_variable_and_a_key(tmp_path):
-    """Two values are wrong for most, and the rest take no "?"; so each names itself, unstarted."""
-    config, any_path = tmp_path / "config", {"tls-cert", "tls-key", "tls-client-ca", "tenants"}
+    """Most refuse "?", naming its source. The rest are shown to be known by name."""
+    config = tmp_path / "config"
+    take_any_text = {"tls-cert", "tls-key", "tls-client-ca", "tenants"}
+    take_any_text |= {"listen", "devices", "keeper"}
     settings = flags() - ACTIONS - {"config"}
     assert len(settings) > 20
     unfinished = "--tls-client-optional"  # Is refused, last of all, so that no daemon starts.
     for name in settings:
         config.write_text(f'{name} = "?"')
         variable = "GPUMEMD_" + name.upper().replace("-", "_")
-        if name in any_path | {"listen", "devices"}:
+        if name in take_any_text:
             assert "unknown key" not in refusal("--config", config, unfinished)
             assert f"did you mean {variable}?" in warnings(**{variable + "X": "?"})
         else:
