@@ -6,6 +6,7 @@ cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 
 set(GPUMEMD_SANITIZE address,undefined)
 include(${root}/cmake/Toolchain.cmake)
+find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
@@ -14,18 +15,34 @@ find_package(nlohmann_json CONFIG REQUIRED)
 add_compile_options(-gline-tables-only -D_GLIBCXX_ASSERTIONS -fclang-abi-compat=17
                     -Wno-deprecated-declarations)
 
-set(sources status.cc tensor_layout.cc format/file_kind.cc format/json_reader.cc format/npy.cc
-            format/safetensors.cc format/shard_index.cc)
-list(TRANSFORM sources PREPEND ${root}/common/)
-add_library(parsers STATIC ${sources})
-set_target_properties(parsers PROPERTIES UNITY_BUILD ON)  # Headers are most of the time to compile.
-target_compile_options(parsers PRIVATE -fsanitize=fuzzer-no-link)
-target_include_directories(parsers PUBLIC ${root} ${root}/common/include)
-target_link_libraries(parsers PUBLIC absl::flat_hash_set absl::statusor absl::strings fmt::fmt)
+add_compile_definitions(GPUMEMD_VERSION="fuzz")
+include_directories(${root} ${root}/common/include)
+link_libraries(absl::flat_hash_map absl::statusor absl::strings fmt::fmt Threads::Threads)
 
-foreach(target json npy safetensors shard_index)
+# Adds the code to fuzz, from patterns. Each folder is compiled as one file, as headers take most
+# of the time.
+add_library(subject STATIC no_log.cc)
+target_compile_options(subject PRIVATE -fsanitize=fuzzer-no-link)
+set_target_properties(subject PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+function(add_subject folder)
+  list(TRANSFORM ARGN PREPEND ${root}/${folder}/ OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  target_sources(subject PRIVATE ${sources})
+endfunction()
+
+add_subject(common *.cc ../server/keeper/shelf.cc)
+add_subject(common/format file_kind.cc json_reader.cc npy.cc safetensors.cc shard_index.cc)
+add_subject(server/device backend.cc strided_copy.cc wait.cc cpu/*.cc cuda/not_built.cc)
+add_subject(server/memory *.cc)
+add_subject(server/store *.cc)
+add_subject(server/transfer caller.cc download.cc engine.cc lane.cc move.cc operations.cc
+            parallel.cc publish.cc upload.cc ../rpc/descriptor_service.cc)
+
+foreach(target chunk descriptors json keeper npy record requests safetensors shard_index)
   add_executable(${target} ${target}.cc)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-  target_link_libraries(${target} PRIVATE parsers nlohmann_json::nlohmann_json)
+  target_link_libraries(${target} PRIVATE subject nlohmann_json::nlohmann_json)
   target_link_options(${target} PRIVATE -fsanitize=fuzzer)
 endforeach()

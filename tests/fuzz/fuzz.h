@@ -1,21 +1,20 @@
-// What the fuzz targets share.
+// What all fuzz targets share.
 
 #pragma once
 
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <source_location>
-#include <string>
 #include <string_view>
 
-#include "common/format/header.h"
-#include "common/status.h"
+// Makes `function`, which takes the input as a string_view, the program's target.
+#define FUZZ_TARGET(function)                                                 \
+  extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) { \
+    function({data, size});                                                   \
+    return 0;                                                                 \
+  }
 
-namespace gpumemd::format {
-
-// Each target defines this.
-void Fuzz(std::string_view input);
+namespace gpumemd {
 
 inline void Require(bool condition, std::source_location at = std::source_location::current()) {
   if (condition) return;
@@ -23,49 +22,19 @@ inline void Require(bool condition, std::source_location at = std::source_locati
   std::abort();
 }
 
-class Memory final : public Source {
- public:
-  explicit Memory(std::string bytes) : bytes_(std::move(bytes)) {}
-
-  std::uint64_t size() const override { return bytes_.size(); }
-  absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override {
-    Require(offset <= bytes_.size() && size <= bytes_.size() - offset);
-    return bytes_.substr(offset, size);
-  }
-
- private:
-  std::string bytes_;
-};
-
-// An error must blame the file, and fit the protocol: it travels in a call's trailer.
-inline bool Accepted(const absl::Status& status) {
-  if (status.ok()) return true;
-  Require(ReasonOf(status) == Reason::kBadFile);
-  Require(status.message().size() < 4096 && ExpectUtf8("", MessageOf(status)).ok());
-  return false;
+// Takes the next line from the input.
+inline std::string_view TakeLine(std::string_view& input) {
+  const std::string_view line = input.substr(0, input.find('\n'));
+  input.remove_prefix(line.size() + (line.size() < input.size() ? 1 : 0));
+  return line;
 }
 
-// Mutation rarely keeps a header's length right, so this puts it in front. The header ends at '#'.
-inline std::string WithLength(std::string_view input, std::size_t length_bytes) {
-  const std::uint64_t length = std::min(input.find('#'), input.size());
-  return std::string(reinterpret_cast<const char*>(&length), length_bytes) + std::string(input);
+// Takes a byte from the input, as a number below `bound`; 0 once there is none.
+inline std::size_t TakeBelow(std::string_view& input, std::size_t bound) {
+  if (input.empty()) return 0;
+  const auto byte = static_cast<unsigned char>(input.front());
+  input.remove_prefix(1);
+  return byte % bound;
 }
 
-// The tensors must fill the file after its header.
-inline void RequireFilled(const Header& header, const Source& source) {
-  std::uint64_t end = header.size_bytes;
-  for (const auto& [name, layout] : header.tensors) {
-    Require(ExpectUtf8("", name).ok() && layout.begin_byte() == end);
-    end += layout.size_bytes();
-    Require(layout.end_byte() == end && end <= source.size());
-  }
-  Require(end == source.size());
-}
-
-}  // namespace gpumemd::format
-
-// NOLINTNEXTLINE(misc-definitions-in-headers): each target is one file.
-extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
-  gpumemd::format::Fuzz({data, size});
-  return 0;
-}
+}  // namespace gpumemd

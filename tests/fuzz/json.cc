@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/format/json_reader.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/files.h"
 
 namespace gpumemd::format {
 
@@ -35,3 +35,5 @@ void Fuzz(std::string_view input) {
 }
 
 }  // namespace gpumemd::format
+
+FUZZ_TARGET(gpumemd::format::Fuzz)

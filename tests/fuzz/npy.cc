@@ -2,7 +2,7 @@
 
 #include "common/format/npy.h"
 
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/files.h"
 
 namespace gpumemd::format {
 namespace {
@@ -31,3 +31,5 @@ void Fuzz(std::string_view input) {
 }
 
 }  // namespace gpumemd::format
+
+FUZZ_TARGET(gpumemd::format::Fuzz)

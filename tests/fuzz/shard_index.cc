@@ -3,7 +3,7 @@
 #include "common/format/shard_index.h"
 
 #include "common/format/file_kind.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/files.h"
 
 namespace gpumemd::format {
 
@@ -20,3 +20,5 @@ void Fuzz(std::string_view input) {
 }
 
 }  // namespace gpumemd::format
+
+FUZZ_TARGET(gpumemd::format::Fuzz)
