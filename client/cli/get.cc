@@ -27,6 +27,7 @@ absl::StatusOr<Selection> Select(const Bundle& bundle, const std::optional<std::
     return Selection{&*bundle.tensors().find(*only)};
   }
   Selection tensors;
+  tensors.reserve(bundle.tensors().size());
   for (const auto& entry : bundle.tensors()) tensors.push_back(&entry);
   std::ranges::sort(tensors, {}, [](const Tensors::value_type* entry) {
     const auto& [buffer, layout] = entry->second;
@@ -43,8 +44,8 @@ absl::StatusOr<std::string> ChooseFormat(const Bundle& bundle, const Selection& 
                         tensors[0]->second.layout.shape().size() == 1;
   const auto kind = bundle.metadata().find(kKindKey);
   if (is_bytes && kind != bundle.metadata().end() && kind->second == kFileKind) return "raw";
-  for (const std::string format : {"safetensors", "npy"}) {
-    if (absl::EndsWithIgnoreCase(arguments.file, '.' + format)) return format;
+  for (const char* format : {"safetensors", "npy"}) {
+    if (absl::EndsWithIgnoreCase(arguments.file, std::string(".") + format)) return format;
   }
   if (is_bytes) return "raw";
   return Error(Reason::kInvalidArgument,
@@ -56,6 +57,7 @@ absl::StatusOr<std::string> MakeHeader(const Bundle& bundle, const Selection& te
                                        const std::string& format) {
   if (format == "safetensors") {
     std::vector<format::StoredTensor> stored;
+    stored.reserve(tensors.size());
     for (const auto* entry : tensors) stored.push_back({entry->first, entry->second.layout});
     Metadata metadata = bundle.metadata();
     metadata.erase(kKindKey);

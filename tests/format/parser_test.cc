@@ -172,7 +172,7 @@ absl::StatusOr<Header> ParseNpy(const std::string& descr, const std::string& sha
 
 TEST(Npy, TakesEveryVersionAndKeysInAnyOrder) {
   const std::string dict = R"({"shape":(2L,3,4) , u'fortran_order':True,'descr':'<u2'}  )";
-  for (const char version : {1, 2, 3}) {
+  for (const char version : {'\1', '\2', '\3'}) {
     const Header header = Must(ReadNpyHeader(Memory(Npy(dict, std::string(48, 'x'), version))));
     EXPECT_EQ(header.tensors.at(0).layout.shape(), (Shape{2, 3, 4}));
     EXPECT_EQ(header.tensors.at(0).layout.strides(), (Shape{1, 2, 6}));
