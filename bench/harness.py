@@ -77,19 +77,27 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def gpu_daemon() -> Iterator[Daemon]:
-    """A daemon with default settings, on loopback TCP and on a Unix socket."""
-    with tempfile.TemporaryDirectory() as directory:
-        listen = ["--listen=127.0.0.1:0", f"--listen=unix:{directory}/gpumemd.sock"]
+def serving(program: str, *flags: str) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
+    """Runs a server, and yields it with the addresses of its ready line."""
+    with subprocess.Popen([BIN / program, *flags], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout is not None
+            ready, *addresses = process.stdout.readline().split()
+            assert ready == "ready"
+            yield process, addresses
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def gpu_daemon(*flags: str, directory: str | None = None) -> Iterator[Daemon]:
+    """A daemon on loopback TCP and on a Unix socket. $GPUMEMD_BACKEND=cpu rehearses with no GPU."""
+    with tempfile.TemporaryDirectory() as scratch:
+        backend = f"--backend={os.environ.get('GPUMEMD_BACKEND', 'cuda')}"
+        listen = ["--listen=127.0.0.1:0", f"--listen=unix:{directory or scratch}/gpumemd.sock"]
         start = time.perf_counter()
-        command = [str(BIN / "gpumemd"), "--backend=cuda", *listen]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                assert process.stdout is not None
-                _, tcp, unix = process.stdout.readline().split()
-                yield Daemon(process.pid, tcp, unix, time.perf_counter() - start)
-            finally:
-                process.terminate()
+        with serving("gpumemd", backend, *listen, *flags) as (process, (tcp, unix, *_)):
+            yield Daemon(process.pid, tcp, unix, time.perf_counter() - start)
 
 
 def report(work: str, ours: float, unit: str, peer: str = "", theirs: float = 0) -> None:

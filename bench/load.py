@@ -1,0 +1,149 @@
+"""Measures loading a checkpoint to the GPU against safetensors, fastsafetensors and the disk.
+
+python bench/load.py [FOLDER]    (on the disk to measure; it needs 11 GB free)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import mmap
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import BIN, MIB, gpu_daemon, report, run_json, verify
+from safetensors.torch import load_file, save_file
+
+import gpumemd
+import gpumemd.torch
+
+DEVICE = "cpu" if os.environ.get("GPUMEMD_BACKEND") == "cpu" else "cuda:0"
+SHARDS, TENSORS = 4, 300
+SHAPE = (4096, 4352 if DEVICE != "cpu" else 64)
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def write_checkpoint(folder: Path) -> tuple[Tensors, list[Path]]:
+    tensors = {
+        f"layer.{i}.weight": torch.randn(SHAPE, dtype=torch.bfloat16, device=DEVICE)
+        for i in range(TENSORS)
+    }
+    files = [folder / f"model-{i + 1:05}-of-{SHARDS:05}.safetensors" for i in range(SHARDS)]
+    homes = {name: files[i * SHARDS // TENSORS].name for i, name in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+
+    def write(file: Path) -> None:
+        save_file({k: v.cpu() for k, v in tensors.items() if homes[k] == file.name}, file)
+        with file.open("rb") as written:
+            os.fsync(written)
+
+    with ThreadPoolExecutor(SHARDS) as pool:
+        list(pool.map(write, files))
+    return tensors, files
+
+
+def evict(files: list[Path]) -> None:
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_rate(files: list[Path], threads: int, flags: int) -> float:
+    """Reads the files in order, 4 MiB at a time, and returns GB/s."""
+    evict(files)
+    descriptors = [os.open(file, os.O_RDONLY | flags) for file in files]
+    chunks = iter([(d, at) for d in descriptors for at in range(0, os.fstat(d).st_size, 4 * MIB)])
+    start = time.perf_counter()
+
+    def read(_: int) -> int:
+        buffer, done = mmap.mmap(-1, 4 * MIB), 0
+        while chunk := next(chunks, None):
+            done += os.preadv(chunk[0], [buffer], chunk[1])
+        return done
+
+    with ThreadPoolExecutor(threads) as pool:
+        rate = sum(pool.map(read, range(threads))) / (time.perf_counter() - start) / 1e9
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return rate
+
+
+def with_safetensors(files: list[Path]) -> Tensors:
+    return {k: v for file in files for k, v in load_file(file, DEVICE).items()}
+
+
+def with_fastsafetensors(files: list[Path], held: contextlib.ExitStack) -> Tensors:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    loader = SafeTensorsFileLoader(None, DEVICE, nogds=True)
+    loader.add_filenames({0: [str(file) for file in files]})
+    buffers = loader.copy_files_to_device()
+    held.callback(loader.close)
+    held.callback(buffers.close)
+    return {name: buffers.get_tensor(name) for name in loader.get_keys()}
+
+
+def measure(
+    expected: Tensors,
+    load: Callable[[], Any],
+    before: Callable[[], object] = lambda: None,
+    read: Callable[[Any], Tensors] = lambda loaded: loaded,
+) -> float:
+    """The median GB/s of three loads, each verified."""
+    times = []
+    for _ in range(3):
+        before()
+        start = time.perf_counter()
+        loaded = load()
+        if DEVICE != "cpu":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+        found = read(loaded)
+        verify(all(torch.equal(found[name], tensor) for name, tensor in expected.items()), "a load")
+        del loaded, found
+        torch.cuda.empty_cache()
+    return sum(tensor.nbytes for tensor in expected.values()) / statistics.median(times) / 1e9
+
+
+def main(folder: Path) -> None:
+    tensors, files = write_checkpoint(folder)
+    with gpu_daemon(f"--model-root={folder}") as daemon, gpumemd.connect(daemon.unix) as client:
+        ours = partial(
+            measure,
+            tensors,
+            lambda: client.load("model", str(folder), force=True),
+            read=lambda _: gpumemd.torch.state_dict(client.open("model")),
+        )
+        cached = ours()
+        theirs = measure(tensors, partial(with_safetensors, files))
+        report("Load, files cached", cached, "GB/s", "safetensors", theirs)
+        if DEVICE != "cpu":
+            report("Open and map it, C++", run_json(BIN / "open_time", daemon.unix, "model"), "ms")
+
+        ways = [(1, 0), (4, 0), (16, os.O_DIRECT)]
+        rates = [disk_rate(files, *way) for way in ways]
+        print("The disk, in GB/s:", *(f"{rate:.2f}" for rate in rates), flush=True)
+        cold = ours(before=partial(evict, files))
+        report("Load, cache cold", cold, "GB/s", "the disk's best", max(rates))
+
+    if importlib.util.find_spec("fastsafetensors"):
+        os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # Or it would pass the cache by.
+        with contextlib.ExitStack() as held:
+            theirs = measure(tensors, partial(with_fastsafetensors, files, held), held.close)
+        report("Load, files cached", cached, "GB/s", "fastsafetensors", theirs)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if len(sys.argv) > 1 else None) as scratch:
+        main(Path(scratch))
