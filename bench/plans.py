@@ -27,12 +27,15 @@ def row_major(element_bytes: int, shape: tuple[int, ...], device: str) -> gpumem
     return gpumemd.CopyLayout(element_bytes, modes, [device])
 
 
-def make_plan(client: gpumemd.Client, case: Permutation, device: str) -> gpumemd.CopyPlan:
-    return client.create_copy_plan(
+def layouts(case: Permutation, device: str) -> tuple[gpumemd.CopyLayout, gpumemd.CopyLayout]:
+    return (
         row_major(case.element_bytes, case.permuted_shape, device),
         row_major(case.element_bytes, case.shape, device),
-        destination_labels=case.axes,
     )
+
+
+def make_plan(client: gpumemd.Client, case: Permutation, device: str) -> gpumemd.CopyPlan:
+    return client.create_copy_plan(*layouts(case, device), destination_labels=case.axes)
 
 
 def traffic(case: Permutation, work: Callable[[], object], repeats: int = REPEATS) -> float:
@@ -109,16 +112,20 @@ def random_permutations(client: gpumemd.Client) -> None:
 
 
 def planning(client: gpumemd.Client) -> None:
-    """Whole calls, as this client sees them, from the daemon's first plan on."""
     times = []
-    plans = []
+    plans = []  # Kept, so that no timing includes destroying one.
+    batch = gpumemd.Batch()
     for case in COMMON + RANDOM:
         start = time.perf_counter()
         plans.append(make_plan(client, case, "cuda:0"))
         times.append((time.perf_counter() - start) * 1e6)
-    empty = median_seconds(client.synchronize, runs=len(times)) * 1e6
-    report(f"Making a plan, median of {len(times)}", statistics.median(times), "µs", "empty", empty)
-    report("Making a plan, slowest", max(times), "µs", "empty", empty)
+        planned = batch.create_copy_plan(*layouts(case, "cuda:0"), destination_labels=case.axes)
+        batch.release(planned)
+    empty = "empty call", median_seconds(client.synchronize, runs=len(times)) * 1e6
+    report(f"Making a plan, median of {len(times)} calls", statistics.median(times), "µs", *empty)
+    report("Making a plan, slowest call", max(times), "µs", *empty)
+    each = median_seconds(lambda: client.run(batch)) / len(plans) * 1e6
+    report("Making and destroying a plan, within a batch", each, "µs")
 
 
 def on_cpu(client: gpumemd.Client, case: Permutation) -> None:
