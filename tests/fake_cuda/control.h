@@ -49,8 +49,6 @@ struct Control {
   std::atomic<std::uint64_t> device_bytes = 0;
   std::atomic<std::uint64_t> allocations = 0;
   std::atomic<std::uint64_t> peer_copies = 0;
-  std::atomic<std::uint64_t> direct_launches = 0;
-  std::atomic<std::uint64_t> tiled_launches = 0;
 };
 
 // Maps the file for the rest of the process's life; with `create`, makes it first.

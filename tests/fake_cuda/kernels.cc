@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
-#include <type_traits>
 
 #include "server/device/cuda/kernels/direct.h"
 #include "server/device/cuda/kernels/tiled.h"
@@ -134,9 +133,6 @@ class CheckedBlock {
 template <typename Arguments, void (*kKernel)(const Arguments&, CheckedBlock&)>
 std::function<void()> Bind(Grid grid, const void* arguments) {
   Require(grid.threads == kernels::kThreads, "a kernel is launched with the wrong block size");
-  Control& control = Machine::Get().control;
-  ++(std::is_same_v<Arguments, kernels::TiledArguments> ? control.tiled_launches
-                                                        : control.direct_launches);
   return [grid, copied = *static_cast<const Arguments*>(arguments)] {
     CheckedBlock block(grid);
     for (std::uint32_t index = 0; index < grid.blocks; ++index) {
