@@ -51,6 +51,9 @@ class PlanFixture : public testing::Test {
     return ids;
   }
 
+  // No calls renew the lease, and a test may outlast its TTL.
+  void SetUp() override { lease_->Hold(); }
+
   void TearDown() override {
     EXPECT_OK(caller_.Synchronize({}));
     engine_->leases().End(lease_, "the test ended");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 #include <utility>
 
 #include "common/status.h"
@@ -20,8 +21,9 @@ struct Halves {
 // the GPU does the permuting.
 Halves ByWayOfDense(Axes axes, bool source_order) {
   if (source_order) {
-    std::ranges::stable_sort(
-        axes, {}, [](const Axis& axis) { return std::pair(axis.from == 0, std::abs(axis.from)); });
+    std::ranges::sort(axes, {}, [](const Axis& axis) {
+      return std::tuple(axis.from == 0, std::abs(axis.from), axis.to);
+    });
   }
   Halves halves;
   std::int64_t dense = 1;

@@ -74,11 +74,12 @@ Overlap OverlapSearch::Between(const Region& one, const Region& other) {
 // the other gains on the smaller strides.
 Overlap OverlapSearch::Within(const Box& box) {
   Box inner;
-  for (auto term = box.terms().rbegin(); term != box.terms().rend(); ++term) {
-    Box ahead = inner + Box(term->stride);
-    ahead.Repeat(term->steps, term->stride);
+  for (Box::Terms outer = box.terms(); !outer.empty(); outer.pop_back()) {
+    const auto [stride, steps] = outer.back();
+    Box ahead = inner + Box(stride);
+    ahead.Repeat(steps, stride);
     if (const Overlap found = Between(inner, ahead); found != Overlap::kNo) return found;
-    inner.Repeat(term->steps + 1, term->stride);
+    inner.Repeat(steps + 1, stride);
   }
   return Overlap::kNo;
 }

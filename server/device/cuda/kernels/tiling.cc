@@ -33,7 +33,7 @@ constexpr int64_t RoundUp(int64_t value, int64_t to) { return DivideUp(value, to
 
 // For a pitch modulo a line, the fewest whole chunks to add that spread a warp, which reads one
 // word of each row, as evenly over the banks as any number would.
-constexpr auto kBankPadding = [] {
+const auto kBankPadding = [] {
   const auto conflicts = [](int64_t pitch) {
     std::array<int, 32> users{};
     for (int64_t lane = 0; lane < 32; ++lane) ++users[lane * pitch % kLineBytes / 4];
@@ -160,9 +160,9 @@ class Tiler {
   Order TileOrder() const {
     const std::array<const TileAxis*, 2> frontiers{Frontier(kTo).first, Frontier(kFrom).first};
     Order order = order_[kTo];
-    std::ranges::stable_sort(order, {}, [&](const TileAxis* axis) {
+    std::ranges::sort(order, {}, [&](const TileAxis* axis) {
       const bool continues = axis == frontiers[kTo] || axis == frontiers[kFrom];
-      return continues ? axis->count() : kMaxWords;
+      return std::pair(continues ? axis->count() : kMaxWords, axis->global[kTo]);
     });
     return order;
   }
