@@ -21,4 +21,5 @@ if(GPUMEMD_HAS_CUDA)
   target_link_libraries(gpumemd_cuda PUBLIC gpumemd_common ${CMAKE_DL_LIBS})
 endif()
 
+add_subdirectory(cli)
 add_subdirectory(format)

@@ -2,5 +2,3 @@ add_library(gpumemd_format STATIC
   checkpoint.cc file.cc file_kind.cc file_tree.cc image.cc json_reader.cc model_folder.cc npy.cc
   safetensors.cc shard_index.cc)
 target_link_libraries(gpumemd_format PUBLIC gpumemd_common)
-
-add_subdirectory(../cli ${CMAKE_CURRENT_BINARY_DIR}/../cli)

@@ -134,12 +134,16 @@ TEST_F(DriverFailureTest, EachDriverCallMayFail) {
   };
 
   int calls = 0;
+  const int devices = control_->device_count.exchange(1);  // Each starts as the first does.
   for (int skip = 0; true; ++skip, ++calls) {
     control_->FailOnce("", CUDA_ERROR_INVALID_VALUE, skip);
     const absl::Status status = start().status();
     if (!note_failure()) break;
-    EXPECT_FALSE(status.ok()) << control_->failing_function.data();
+    // A GPU serves without its kernels, and refuses only plans.
+    const std::string_view function = control_->failing_function.data();
+    EXPECT_EQ(status.ok(), function.starts_with("cuModule")) << function;
   }
+  control_->device_count = devices;
 
   // One engine lives through all other failures, and serves as before after each.
   std::unique_ptr<Engine> engine = Must(start());
