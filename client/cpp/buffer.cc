@@ -29,6 +29,7 @@ std::uint64_t Buffer::size() const { return reference_->size(); }
 bool Buffer::pinned() const { return reference_->pinned(); }
 
 absl::StatusOr<BufferInfo> Buffer::Describe() const {
+  RETURN_IF_ERROR(reference_->CheckUsable());
   v1::DescribeRequest request;
   request.set_handle(handle());
   ASSIGN_OR_RETURN(const auto response,
@@ -42,7 +43,7 @@ absl::Status Buffer::Upload(Bytes data, const TransferOptions& options) const {
   // Checked here as well as in the daemon, which sees only one stripe at a time.
   RETURN_IF_ERROR(Range::Within(size(), options.offset, data.size(), "upload"));
   const auto& connection = reference_->connection();
-  RETURN_IF_ERROR(connection->CheckUsable());
+  RETURN_IF_ERROR(reference_->CheckUsable());
   const absl::Status status = [&] {
     if (auto local = UploadLocally(*connection, *this, data, options)) return *local;
     if (data.size() > kInlineBytes) return UploadOverGrpc(*connection, handle(), data, options);
@@ -56,7 +57,7 @@ absl::Status Buffer::Upload(Bytes data, const TransferOptions& options) const {
 absl::Status Buffer::Download(MutableBytes out, const TransferOptions& options) const {
   RETURN_IF_ERROR(Range::Within(size(), options.offset, out.size(), "download"));
   const auto& connection = reference_->connection();
-  RETURN_IF_ERROR(connection->CheckUsable());
+  RETURN_IF_ERROR(reference_->CheckUsable());
   const absl::Status status = [&] {
     if (auto local = DownloadLocally(*connection, *this, out, options)) return *local;
     if (out.size() > kInlineBytes) return DownloadOverGrpc(*connection, handle(), out, options);
@@ -81,12 +82,14 @@ absl::Status Buffer::Memset(std::uint32_t value, const MemsetOptions& options) c
 }
 
 absl::Status Buffer::CopyFrom(const Buffer& source, const CopyOptions& options) const {
+  RETURN_IF_ERROR(source.reference_->CheckUsable());
   return reference_->connection()
       ->Call<v1::CopyResponse>(internal::CopyRequest(handle(), source.handle(), options))
       .status();
 }
 
 absl::StatusOr<Buffer> Buffer::View(const ViewOptions& options) const {
+  RETURN_IF_ERROR(reference_->CheckUsable());
   return Access::Make<Client>(reference_->connection()).Retain(handle(), options);
 }
 

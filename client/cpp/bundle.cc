@@ -48,12 +48,13 @@ absl::StatusOr<BundleInfo> Client::Publish(std::string_view name, const Tensors&
   return manifest.Publish(*connection_);
 }
 
-absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
+absl::StatusOr<Bundle> internal::OpenOnce(const std::shared_ptr<Connection>& connection,
+                                          std::string_view name) {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   v1::OpenRequest request;
   request.set_name(std::string(name));
   v1::OpenResponse whole;
-  RETURN_IF_ERROR(connection_->CallStreaming([&](Attempt& attempt) {
+  RETURN_IF_ERROR(connection->CallStreaming([&](Attempt& attempt) {
     whole.Clear();
     const auto reader = attempt.Reader<v1::OpenResponse>("/gpumemd.v1.DaemonService/Open", request);
     for (v1::OpenResponse part; reader->Read(&part);) whole.MergeFrom(part);
@@ -61,12 +62,12 @@ absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
   }));
 
   const auto contents = Access::NewContents<Bundle>();
-  contents->connection = connection_;
+  contents->connection = connection;
   contents->info = wire::FromProto(whole.bundle());
   contents->metadata.insert(whole.metadata().begin(), whole.metadata().end());
   absl::flat_hash_map<std::string, Buffer> buffers;
   for (const v1::Buffer& buffer : whole.buffers()) {
-    buffers.emplace(buffer.handle(), AdoptBuffer(connection_, buffer));
+    buffers.emplace(buffer.handle(), AdoptBuffer(connection, buffer));
   }
   for (const v1::Tensor& tensor : whole.tensors()) {
     auto layout = wire::FromProto(tensor.layout());
@@ -75,6 +76,18 @@ absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
                               Tensor{buffers.at(tensor.handle()), *std::move(layout)});
   }
   return Access::Make<Bundle>(contents);
+}
+
+absl::StatusOr<Bundle> internal::OpenAndRemember(const std::shared_ptr<Connection>& connection,
+                                                 std::string_view name) {
+  const Lease& lease = connection->lease();
+  ASSIGN_OR_RETURN(Bundle bundle, OpenOnce(connection, name));
+  connection->opened().Remember(bundle, lease);
+  return bundle;
+}
+
+absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
+  return Recovering(connection_, [&] { return OpenAndRemember(connection_, name); });
 }
 
 absl::StatusOr<BundleInfo> Client::Move(std::string_view name, std::string_view device,
@@ -110,13 +123,14 @@ absl::StatusOr<std::vector<BundleInfo>> Client::List(std::string_view prefix) co
   return bundles;
 }
 
-absl::Status Client::Unpublish(std::string_view name,
-                               std::optional<std::uint64_t> expected_version) const {
+absl::StatusOr<UnpublishResult> Client::Unpublish(
+    std::string_view name, std::optional<std::uint64_t> expected_version) const {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   v1::UnpublishRequest request;
   request.set_name(std::string(name));
   if (expected_version) request.set_expected_version(*expected_version);
-  return connection_->Call<v1::UnpublishResponse>(request).status();
+  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::UnpublishResponse>(request));
+  return UnpublishResult{response.kept()};
 }
 
 }  // namespace gpumemd

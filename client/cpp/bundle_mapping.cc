@@ -37,11 +37,15 @@ struct Offer {
 
 absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
   std::vector<std::string> handles;
-  absl::flat_hash_map<std::string, std::size_t> index_of;
+  absl::flat_hash_map<const internal::Reference*, std::size_t> index_of;
+  const auto key = [](const Tensor& tensor) {
+    return internal::Access::ReferenceOf(tensor.buffer).get();
+  };
   for (const auto& [name, tensor] : bundle.tensors()) {
-    const std::string& handle = tensor.buffer.handle();
-    if (tensor.layout.size_bytes() > 0 && index_of.try_emplace(handle, handles.size()).second) {
-      handles.push_back(handle);
+    if (tensor.layout.size_bytes() > 0 &&
+        index_of.try_emplace(key(tensor), handles.size()).second) {
+      RETURN_IF_ERROR(internal::CheckUsable(tensor.buffer));
+      handles.push_back(tensor.buffer.handle());
     }
   }
   Offer offer;
@@ -59,7 +63,7 @@ absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
   for (const auto& [name, tensor] : bundle.tensors()) {
     std::optional<Placement::Spot>& spot = spots.emplace_back();
     if (tensor.layout.size_bytes() == 0) continue;
-    spot = starts.at(index_of.at(tensor.buffer.handle()));
+    spot = starts.at(index_of.at(key(tensor)));
     spot->offset += tensor.layout.offset_bytes();
   }
   return offer;
@@ -219,7 +223,9 @@ class BundleMapping::Contents {
 };
 
 absl::StatusOr<BundleMapping> Bundle::Map() const {
-  ASSIGN_OR_RETURN(auto contents, BundleMapping::Contents::Map(*this));
+  ASSIGN_OR_RETURN(auto contents, Recovering(internal::ConnectionOf(*this), [this] {
+                     return BundleMapping::Contents::Map(*this);
+                   }));
   return BundleMapping(std::move(contents));
 }
 
@@ -234,6 +240,8 @@ std::optional<std::uint64_t> BundleMapping::version() const { return contents_->
 
 absl::Status BundleMapping::Unmap() const { return contents_->Unmap(); }
 
-absl::Status BundleMapping::Remap(const Bundle& bundle) const { return contents_->Remap(bundle); }
+absl::Status BundleMapping::Remap(const Bundle& bundle) const {
+  return Recovering(internal::ConnectionOf(bundle), [&] { return contents_->Remap(bundle); });
+}
 
 }  // namespace gpumemd

@@ -94,7 +94,10 @@ absl::StatusOr<Buffer> Client::Retain(std::string_view handle, const ViewOptions
 absl::StatusOr<std::vector<Mapping>> Client::Map(std::span<const Buffer> buffers,
                                                  const MapOptions& options) const {
   std::vector<std::string> handles;
-  for (const Buffer& buffer : buffers) handles.push_back(buffer.handle());
+  for (const Buffer& buffer : buffers) {
+    RETURN_IF_ERROR(internal::CheckUsable(buffer));
+    handles.push_back(buffer.handle());
+  }
   ASSIGN_OR_RETURN(auto mappings, connection_->mapper().Map(handles, options.writable));
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].pinned() && options.writable) {

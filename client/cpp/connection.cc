@@ -6,11 +6,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 
 #include "client/cpp/transport.h"
 #include "common/sleep.h"
-#include "common/wire/messages.h"
 #include "common/wire/transport.h"
 
 namespace gpumemd::internal {
@@ -22,6 +20,22 @@ struct DropGroup {
   std::vector<v1::Operation> drops;
 };
 thread_local DropGroup* drop_group = nullptr;
+
+constexpr std::chrono::milliseconds kReconnectStep(100);
+
+bool MeansAway(Reason reason) {
+  return reason == Reason::kUnreachable || reason == Reason::kTimeout ||
+         reason == Reason::kShuttingDown || reason == Reason::kDeviceLost;
+}
+
+bool MeansLeaseGone(Reason reason) {
+  return reason == Reason::kLeaseEnded || reason == Reason::kOtherDaemon;
+}
+
+void Identify(Attempt& attempt, const Lease& lease, const SequenceNumbers::Ticket* ticket) {
+  attempt.context.AddMetadata(wire::kLeaseKey, lease.token());
+  if (ticket != nullptr) attempt.context.AddMetadata(wire::kSequenceKey, ticket->text());
+}
 
 // Every request is named for its method.
 std::string PathFor(const google::protobuf::Message& request) {
@@ -45,12 +59,6 @@ absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& 
   return status.value() == kServing;
 }
 
-// An open KeepLease call. Nobody reads from it: the daemon only needs to see it end.
-struct Connection::Attachment {
-  Attempt attempt;
-  std::unique_ptr<grpc::ClientReader<v1::KeepLeaseResponse>> reader;
-};
-
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              const ClientOptions& options) {
   ASSIGN_OR_RETURN(auto transport, Transport::Create(address, options, /*with_token=*/true));
@@ -66,67 +74,63 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view ad
 Connection::Connection(std::unique_ptr<Transport> transport, ClientOptions options)
     : process_(::getpid()), options_(std::move(options)), transport_(std::move(transport)) {}
 
-Connection::~Connection() {
-  Close().IgnoreError();
-  if (attachment_) {
-    attachment_->attempt.context.TryCancel();
-    std::ignore = attachment_->reader->Finish();
-  }
-}
+Connection::~Connection() { Close().IgnoreError(); }
 
 const Address& Connection::address() const { return transport_->address(); }
 
 absl::Status Connection::OpenLease() {
-  const auto call = [this](const google::protobuf::Message& request, auto& response) {
-    return transport_->Run({.timeout = options_.timeout, .first = true}, [&](Attempt& attempt) {
-      return attempt.Unary(PathFor(request), request, response);
-    });
-  };
-  v1::GetInfoResponse info;
-  RETURN_IF_ERROR(call(v1::GetInfoRequest(), info));
-  info_ = wire::FromProto(info);
-
-  RETURN_IF_ERROR(ExpectUtf8("the label", options_.label));
-  v1::OpenLeaseRequest request;
-  request.set_ttl_ms(options_.ttl.count());
-  request.set_end_on_disconnect(address().is_unix());
-  request.set_label(options_.label.empty()
-                        ? fmt::format("{:.200}[{}]", program_invocation_short_name, process_)
-                        : options_.label);
-  v1::OpenLeaseResponse lease;
-  RETURN_IF_ERROR(call(request, lease));
-  token_ = lease.token();
-  if (address().is_unix()) return Attach();
+  ASSIGN_OR_RETURN(std::unique_ptr<Lease> lease, Lease::Open(*transport_, options_));
+  if (!leases_.empty()) leases_.back()->Detach();
+  const std::chrono::milliseconds interval = lease->ttl() / 4;
+  {
+    const std::lock_guard lock(mutex_);
+    unsent_drops_.clear();
+    lease_ = leases_.emplace_back(std::move(lease)).get();
+  }
+  unanswered_ = false;
+  if (address().is_unix()) return absl::OkStatus();
 
   // Over TCP, calls prove life better than an open stream does: a vanished client's lease then ends
   // within its TTL, not a ping timeout later.
-  const std::chrono::milliseconds interval(lease.ttl_ms() / 4);
   renewer_ =
       std::jthread([this, interval](const std::stop_token& stop) { RenewUntil(stop, interval); });
   return absl::OkStatus();
 }
 
-absl::Status Connection::Attach() {
-  ASSIGN_OR_RETURN(const auto channel, transport_->Channel(0));
-  std::unique_ptr<Attachment> attachment(new Attachment{{channel}});
-  transport_->Authorize(attachment->attempt);
-  Identify(attachment->attempt, nullptr);
-  attachment->reader = attachment->attempt.Reader<v1::KeepLeaseResponse>(
-      "/gpumemd.v1.DaemonService/KeepLease", v1::KeepLeaseRequest());
-  if (v1::KeepLeaseResponse attached; !attachment->reader->Read(&attached)) {
-    return transport_->Interpret(attachment->reader->Finish(), attachment->attempt.context);
+absl::Status Connection::ReplaceEndedLease(std::chrono::milliseconds timeout,
+                                           const std::stop_token& stop) {
+  const auto give_up = std::chrono::steady_clock::now() + std::clamp(timeout, {}, kForever);
+  // The first try may only find that the old connection has broken.
+  for (int tries = 1;; ++tries) {
+    RETURN_IF_ERROR(CheckUsable());
+    absl::Status status = TryToReplaceEndedLease();
+    const bool late = tries > 1 && std::chrono::steady_clock::now() >= give_up;
+    if (!MeansAway(ReasonOf(status)) || late || !SleepUnlessStopped(kReconnectStep / 10, stop)) {
+      return status;
+    }
+    AwaitChannel();
   }
-  attachment_ = std::move(attachment);
-  return absl::OkStatus();
+}
+
+absl::Status Connection::TryToReplaceEndedLease() {
+  const std::lock_guard lock(lease_mutex_);
+  RETURN_IF_ERROR(CheckUsable());
+  v1::BatchResponse response;
+  const absl::Status status = CallBriefly(v1::BatchRequest(), response);
+  return MeansLeaseGone(ReasonOf(status)) ? OpenLease() : status;
+}
+
+void Connection::AwaitChannel() {
+  if (address().is_unix()) return;
+  // An idle channel makes no progress on connecting unless somebody waits for it.
+  if (const auto channel = transport_->Channel(0); channel.ok()) {
+    (*channel)->WaitForConnected(Transport::Clock::now() + kReconnectStep);
+  }
 }
 
 void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
-  constexpr std::chrono::milliseconds kReconnectStep(100);
   while (SleepUnlessStopped(unanswered_ ? kReconnectStep : interval, stop)) {
-    // An idle channel makes no progress on connecting unless somebody waits for it.
-    if (const auto channel = transport_->Channel(0); channel.ok()) {
-      (*channel)->WaitForConnected(Transport::Clock::now() + kReconnectStep);
-    }
+    AwaitChannel();
     SendDrops({});
   }
 }
@@ -141,11 +145,6 @@ absl::Status Connection::CheckUsable() const {
   return closed_ ? Error(Reason::kLeaseEnded, "the client was closed") : absl::OkStatus();
 }
 
-void Connection::Identify(Attempt& attempt, const SequenceNumbers::Ticket* ticket) const {
-  attempt.context.AddMetadata(wire::kLeaseKey, token_);
-  if (ticket != nullptr) attempt.context.AddMetadata(wire::kSequenceKey, ticket->text());
-}
-
 absl::Status Connection::Call(const google::protobuf::Message& request,
                               google::protobuf::Message& response, const Patience& patience) {
   return CallStreaming(
@@ -157,10 +156,11 @@ absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)>
                                        const Patience& patience) {
   RETURN_IF_ERROR(CheckUsable());
   const SequenceNumbers::Ticket ticket(sequence_);
+  const Lease& first = lease();  // Another would not know that a try was a repeat.
   Transport::Route route{.retry = true, .stop = patience.stop};
   if (patience.extra) route.timeout = std::min(options_.timeout, kForever) + *patience.extra;
   RETURN_IF_ERROR(transport_->Run(route, [&](Attempt& attempt) {
-    Identify(attempt, &ticket);
+    Identify(attempt, first, &ticket);
     return body(attempt);
   }));
   if (unanswered_ || HasUnsentDrops()) SendDrops({});
@@ -172,7 +172,7 @@ absl::Status Connection::Transfer(int connection, absl::FunctionRef<grpc::Status
   return transport_->Run({.channel = 1 + connection, .retry = true}, [&](Attempt& attempt) {
     // A new number makes the daemon stop the previous attempt, which may hang on a dead connection.
     const SequenceNumbers::Ticket ticket(sequence_);
-    Identify(attempt, &ticket);
+    Identify(attempt, lease(), &ticket);
     return body(attempt);
   });
 }
@@ -183,13 +183,13 @@ absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
                                      google::protobuf::Message& response) {
   return transport_->Run({.timeout = std::min(options_.timeout, kBriefTimeout)},
                          [&](Attempt& attempt) {
-                           Identify(attempt, nullptr);
+                           Identify(attempt, lease(), nullptr);
                            return attempt.Unary(PathFor(request), request, response);
                          });
 }
 
-void Connection::Drop(v1::Operation release) {
-  if (!CheckUsable().ok()) return;
+void Connection::Drop(v1::Operation release, const Lease& owner) {
+  if (!CheckUsable().ok() || &owner != &lease()) return;
   DropTogether([&] { drop_group->drops.push_back(std::move(release)); });
 }
 
@@ -214,7 +214,7 @@ void Connection::SendDrops(std::vector<v1::Operation> drops) {
     unsent_drops_.clear();
   }
   do {
-    const std::size_t count = std::min<std::size_t>(drops.size(), info_.limits.batch_operations);
+    const std::size_t count = std::min<std::size_t>(drops.size(), info().limits.batch_operations);
     const auto first = drops.end() - static_cast<std::ptrdiff_t>(count);
     v1::BatchRequest request;
     request.mutable_operations()->Add(first, drops.end());
@@ -223,8 +223,9 @@ void Connection::SendDrops(std::vector<v1::Operation> drops) {
     const Reason reason = ReasonOf(status);
     unanswered_ = reason == Reason::kUnreachable || reason == Reason::kTimeout;
     // Unless the lease has gone, whatever refused them may pass: a limit, or a stale token.
-    if (!status.ok() && reason != Reason::kLeaseEnded && reason != Reason::kOtherDaemon) break;
-    drops.erase(first, drops.end());
+    if (!status.ok() && !MeansLeaseGone(reason)) break;
+    // One that fails was made just as the lease was replaced. Those after it were not tried.
+    drops.erase(first, response.has_failure() ? first + response.results_size() + 1 : drops.end());
   } while (!drops.empty());
   KeepDrops(drops);
 }
@@ -240,7 +241,9 @@ bool Connection::HasUnsentDrops() {
 }
 
 absl::Status Connection::Close() {
-  if (process_ != ::getpid() || closed_.exchange(true) || token_.empty()) return absl::OkStatus();
+  if (process_ != ::getpid() || closed_.exchange(true) || lease_ == nullptr)
+    return absl::OkStatus();
+  const std::lock_guard lock(lease_mutex_);
   renewer_ = {};
   staging_.Close();
   v1::CloseLeaseResponse response;

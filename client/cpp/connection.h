@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/lease.h"
 #include "client/cpp/local/mapper.h"
 #include "client/cpp/local/staging.h"
+#include "client/cpp/recovery.h"
 #include "client/cpp/sequence_numbers.h"
 #include "common/address.h"
 #include "common/status.h"
@@ -50,7 +52,10 @@ class Connection {
 
   const Address& address() const;
   const ClientOptions& options() const { return options_; }
-  const DaemonInfo& info() const { return info_; }
+  // The current one. It stays valid for as long as the connection, so its address identifies it.
+  const Lease& lease() const { return *lease_; }
+  const DaemonInfo& info() const { return lease().info(); }
+  OpenedBundles& opened() { return opened_; }
   Mapper& mapper() { return mapper_; }
   Staging& staging() { return staging_; }
   // An error if the connection is closed, or belongs to the parent of this process.
@@ -75,20 +80,22 @@ class Connection {
   void SeverTransfers();
 
   // Sends a release for a destructor: never fails and never waits long. What cannot be sent now
-  // goes once the daemon answers again.
-  void Drop(v1::Operation release);
+  // goes once the daemon answers again. What an earlier lease owned needs none.
+  void Drop(v1::Operation release, const Lease& owner);
   // Runs `body`, and then sends the drops that it made together.
   void DropTogether(absl::FunctionRef<void()> body);
 
+  // Waits up to `timeout` for a daemon, and opens a new lease unless it knows the current one.
+  absl::Status ReplaceEndedLease(std::chrono::milliseconds timeout, const std::stop_token& stop);
   absl::Status Close();
 
  private:
-  struct Attachment;
-
   Connection(std::unique_ptr<Transport> transport, ClientOptions options);
 
   absl::Status OpenLease();
-  absl::Status Attach();
+  absl::Status TryToReplaceEndedLease();
+  // Gives a TCP channel a moment to connect.
+  void AwaitChannel();
   void RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval);
   // Sends these and the unsent ones; even with none, that renews the lease.
   void SendDrops(std::vector<v1::Operation> drops);
@@ -97,25 +104,24 @@ class Connection {
   // One try, with a short deadline and no sequence number.
   absl::Status CallBriefly(const google::protobuf::Message& request,
                            google::protobuf::Message& response);
-  void Identify(Attempt& attempt, const SequenceNumbers::Ticket* ticket) const;
 
   const pid_t process_;
   const ClientOptions options_;
   const std::unique_ptr<Transport> transport_;
-  DaemonInfo info_;
-  std::string token_;
+  std::atomic<const Lease*> lease_ = nullptr;
   SequenceNumbers sequence_;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> unanswered_ = false;  // Whether the last drops went unanswered.
   Mapper mapper_{*this};
   Staging staging_{*this};
+  OpenedBundles opened_;
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<v1::Operation> unsent_drops_;
 
-  // What keeps the lease alive: one for a Unix socket, the other for TCP.
-  std::unique_ptr<Attachment> attachment_;
-  std::jthread renewer_;
+  std::mutex lease_mutex_;                      // Guards what follows.
+  std::vector<std::unique_ptr<Lease>> leases_;  // All that there have been.
+  std::jthread renewer_;                        // For TCP.
 };
 
 }  // namespace gpumemd::internal

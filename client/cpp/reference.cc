@@ -25,7 +25,12 @@ Reference::~Reference() {
     case Kind::kBorrowed:
       return;
   }
-  connection_->Drop(std::move(release));
+  connection_->Drop(std::move(release), *lease_);
+}
+
+const std::string& Reference::id() const {
+  const std::lock_guard lock(mutex_);
+  return ids_.front();
 }
 
 std::string Reference::device() const {
@@ -42,6 +47,32 @@ void Reference::Update(const BufferInfo& info) {
   const std::lock_guard lock(mutex_);
   device_ = info.device;
   pinned_ = info.pinned;
+}
+
+bool Reference::current() const {
+  const std::lock_guard lock(mutex_);
+  return lease_ == &connection_->lease();
+}
+
+void Reference::TradeHandles(Reference& other) {
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  std::swap(lease_, other.lease_);
+  const std::string& old = ids_.front();
+  ids_.push_front(std::exchange(other.ids_.front(), old));
+  device_ = other.device_;
+  pinned_ = other.pinned_;
+  loss_ = absl::OkStatus();
+}
+
+void Reference::Lose(absl::Status cause) {
+  const std::lock_guard lock(mutex_);
+  loss_ = std::move(cause);
+}
+
+absl::Status Reference::CheckUsable() const {
+  RETURN_IF_ERROR(connection_->CheckUsable());
+  const std::lock_guard lock(mutex_);
+  return loss_;
 }
 
 CopyPlan AdoptPlan(std::shared_ptr<Connection> connection,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <forward_list>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -17,12 +18,13 @@ class Reference {
  public:
   enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kPlan, kClaim, kBorrowed };
 
-  // All but a handle fill in only `info.handle`, with its id.
+  // All but a handle fill in only `info.handle`, with their id.
   Reference(std::shared_ptr<Connection> connection, Kind kind, BufferInfo info)
       : connection_(std::move(connection)),
         kind_(kind),
-        id_(std::move(info.handle)),
         size_(info.size_bytes),
+        lease_(&connection_->lease()),
+        ids_{std::move(info.handle)},
         device_(std::move(info.device)),
         pinned_(info.pinned) {}
   Reference(const Reference&) = delete;
@@ -30,7 +32,7 @@ class Reference {
   ~Reference();
 
   const std::shared_ptr<Connection>& connection() const { return connection_; }
-  const std::string& id() const { return id_; }
+  const std::string& id() const;
   std::uint64_t size() const { return size_; }
   std::string device() const;
   bool pinned() const;
@@ -41,15 +43,26 @@ class Reference {
   // Says that the daemon has let go of it already.
   void Disown() { kind_ = Kind::kBorrowed; }
 
+  // Whether it is of the connection's current lease.
+  bool current() const;
+  // `other` refers to the same memory, and nobody else uses it.
+  void TradeHandles(Reference& other);
+  // Makes CheckUsable fail with `cause`, which says more than the daemon could.
+  void Lose(absl::Status cause);
+  absl::Status CheckUsable() const;
+
  private:
   const std::shared_ptr<Connection> connection_;
   std::atomic<Kind> kind_;
-  const std::string id_;
   const std::uint64_t size_;
 
   mutable std::mutex mutex_;  // Guards what follows.
+  const Lease* lease_;
+  // The newest first. The others stay for whoever still refers to what id() returned.
+  std::forward_list<std::string> ids_;
   std::string device_;
   bool pinned_;
+  absl::Status loss_;
 };
 
 struct Access {
@@ -69,6 +82,10 @@ struct Access {
   static const auto& OwnerOf(const Mapping& mapping) { return mapping.owner_; }
   static const auto& PlanOf(const auto& batch) { return *batch.plan_; }
 };
+
+inline absl::Status CheckUsable(const Buffer& buffer) {
+  return Access::ReferenceOf(buffer)->CheckUsable();
+}
 
 const std::shared_ptr<Connection>& ConnectionOf(const Bundle& bundle);
 inline const std::shared_ptr<Connection>& ConnectionOf(const Tensor& tensor) {

@@ -20,7 +20,8 @@ constexpr milliseconds kStoppableClaimPoll(100);
 
 // Calls `poll` with how long it may wait, until it has a result or the options end the wait.
 template <typename T>
-absl::StatusOr<T> Await(std::string_view what, const WaitOptions& options, milliseconds longest,
+absl::StatusOr<T> Await(const std::shared_ptr<internal::Connection>& connection,
+                        std::string_view what, const WaitOptions& options, milliseconds longest,
                         absl::FunctionRef<absl::StatusOr<std::optional<T>>(milliseconds)> poll) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
@@ -33,7 +34,11 @@ absl::StatusOr<T> Await(std::string_view what, const WaitOptions& options, milli
     auto result = poll(std::clamp(left(), milliseconds::zero(), longest));
     if (result.ok() && result->has_value()) return **std::move(result);
     if (options.stop.stop_requested()) break;
-    RETURN_IF_ERROR(result);
+    if (!result.ok()) {
+      absl::Status recovery = Recover(connection, result.status(), left(), options.stop);
+      if (!recovery.ok() && !options.stop.stop_requested()) return recovery;
+      continue;
+    }
     if (left() <= milliseconds::zero()) {
       return Error(Reason::kTimeout, "waited {} ms in vain for {}", timeout.count(), what);
     }
@@ -52,7 +57,7 @@ absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name, std::ui
   const std::string what =
       after == kAbsent ? Quote(name) : fmt::format("a version of {} after {}", Quote(name), after);
   return Await<BundleInfo>(
-      what, options, kLongestPoll,
+      connection_, what, options, kLongestPoll,
       [&](milliseconds wait) -> absl::StatusOr<std::optional<BundleInfo>> {
         request.set_wait_ms(wait.count());
         v1::WaitForVersionResponse response;
@@ -67,15 +72,12 @@ absl::StatusOr<std::variant<Bundle, Turn>> Client::Claim(std::string_view name,
   using Claimed = std::variant<Bundle, Turn>;
   v1::ClaimRequest request;
   request.set_name(std::string(name));
-  // Opening comes first: it is the usual case, and read-only credentials may do it.
-  bool may_exist = true;
   const auto poll = [&](milliseconds wait) -> absl::StatusOr<std::optional<Claimed>> {
     while (true) {
-      if (std::exchange(may_exist, false)) {
-        const absl::StatusOr<Bundle> bundle = Open(name);
-        if (bundle.ok()) return *bundle;
-        if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
-      }
+      // Opening comes first: it is the usual case, and read-only credentials may do it.
+      const absl::StatusOr<Bundle> bundle = OpenAndRemember(connection_, name);
+      if (bundle.ok()) return *bundle;
+      if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
       request.set_wait_ms(wait.count());
       v1::ClaimResponse response;
       RETURN_IF_ERROR(connection_->Call(request, response, {wait}));
@@ -84,10 +86,9 @@ absl::StatusOr<std::variant<Bundle, Turn>> Client::Claim(std::string_view name,
                                                               BufferInfo{response.claim()}));
       }
       if (!response.has_bundle()) return std::nullopt;
-      may_exist = true;
     }
   };
-  return Await<Claimed>("another client to build " + Quote(name), options,
+  return Await<Claimed>(connection_, "another client to build " + Quote(name), options,
                         options.stop.stop_possible() ? kStoppableClaimPoll : kLongestPoll, poll);
 }
 

@@ -3,24 +3,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <vector>
-
-#include "absl/strings/str_split.h"
 #include "common/address.h"
 #include "common/descriptor_socket.h"
 #include "common/status.h"
 
 namespace gpumemd::internal {
-namespace {
-
-absl::Status ParseReply(const std::string& text) {
-  if (text == "ok") return absl::OkStatus();
-  std::vector<std::string> words = absl::StrSplit(text, absl::MaxSplits(' ', 2));
-  words.resize(3);
-  return MakeError(ParseReason(words[1]), words[2]);
-}
-
-}  // namespace
 
 absl::StatusOr<std::shared_ptr<DescriptorClient>> DescriptorClient::Connect(
     const std::string& grpc_path, std::chrono::milliseconds timeout) {
@@ -49,7 +36,7 @@ absl::Status DescriptorClient::Map(const std::string& ticket, std::size_t count,
     const absl::StatusOr<Packet> packet = ReceivePacket(socket_.get());
     broken_ = !packet.ok();
     RETURN_IF_ERROR(packet);
-    RETURN_IF_ERROR(ParseReply(packet->text));
+    RETURN_IF_ERROR(ErrorIn(*packet));
     for (const UniqueFd& descriptor : packet->descriptors) {
       if (status.ok() && index < count) status = use(index, descriptor.get());
       ++index;

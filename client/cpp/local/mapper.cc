@@ -23,16 +23,23 @@ absl::StatusOr<std::shared_ptr<DescriptorClient>> Mapper::Descriptors() {
         address.ToString());
   }
   const std::lock_guard lock(mutex_);
-  if (!descriptors_ || descriptors_->broken()) {
+  const Lease& lease = connection_.lease();
+  if (descriptors_lease_ != &lease || descriptors_->broken()) {
     ASSIGN_OR_RETURN(descriptors_,
                      DescriptorClient::Connect(address.path(), connection_.options().timeout));
+    descriptors_lease_ = &lease;
   }
   return descriptors_;
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Export>>> Mapper::Ask(
     const std::vector<std::string>& handles, bool writable) {
-  ASSIGN_OR_RETURN(const auto descriptors, Descriptors());
+  const auto descriptors = Descriptors();
+  if (!descriptors.ok()) {
+    // If the daemon is not there at all, that is the cause to name.
+    RETURN_IF_ERROR(connection_.Call<v1::BatchResponse>(v1::BatchRequest()));
+    return descriptors.status();
+  }
   std::vector<std::shared_ptr<Export>> exports;
   for (std::size_t first = 0; first < handles.size(); first += kHandlesPerExport) {
     v1::ExportRequest request;
@@ -41,7 +48,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Export>>> Mapper::Ask(
         std::span(handles).subspan(first, std::min(kHandlesPerExport, handles.size() - first));
     request.mutable_handles()->Add(some.begin(), some.end());
     ASSIGN_OR_RETURN(auto response, connection_.Call<v1::ExportResponse>(request));
-    exports.push_back(Export::Adopt(descriptors, std::move(response), writable));
+    exports.push_back(Export::Adopt(*descriptors, std::move(response), writable));
   }
   return exports;
 }
@@ -98,7 +105,7 @@ std::optional<Mapper::Place> Mapper::FindPinned(Bytes bytes) {
       reinterpret_cast<std::uintptr_t>(bytes.data()) - reinterpret_cast<std::uintptr_t>(start);
   if (offset + bytes.size() > pinned.size || pinned.mapping.expired()) return std::nullopt;
   std::shared_ptr<Reference> buffer = pinned.buffer.lock();
-  if (!buffer || !buffer->owned()) return std::nullopt;
+  if (!buffer || !buffer->owned() || !buffer->current()) return std::nullopt;
   return Place{std::move(buffer), offset};
 }
 

@@ -18,6 +18,7 @@ namespace gpumemd::internal {
 class Connection;
 class DescriptorClient;
 class Export;
+class Lease;
 class Reference;
 class Reservation;
 
@@ -60,6 +61,7 @@ class Mapper {
 
   std::mutex mutex_;  // Guards what follows.
   std::shared_ptr<DescriptorClient> descriptors_;
+  const Lease* descriptors_lease_ = nullptr;  // The one that was current when they connected.
   std::set<int> cuda_devices_;
   std::map<const std::byte*, Pinned> pinned_;  // By address. Some may have expired.
 };

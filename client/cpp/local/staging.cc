@@ -12,10 +12,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kIdleTime(2000);
 
-void DropHandle(Connection& connection, std::string handle) {
+void DropHandle(Connection& connection, std::string handle, const Lease& owner) {
   v1::Operation release;
   *release.mutable_release() = ReleaseRequest(std::move(handle));
-  connection.Drop(std::move(release));
+  connection.Drop(std::move(release), owner);
 }
 
 }  // namespace
@@ -36,25 +36,29 @@ absl::StatusOr<std::unique_ptr<Staging::Slot>> Staging::Take() {
   }
   std::unique_ptr<Slot> slot = std::move(idle_.back());
   idle_.pop_back();
-  return slot;
+  if (slot->lease == &connection_.lease()) return slot;
+  lock.unlock();
+  Free(std::move(slot));
+  return Take();
 }
 
 absl::StatusOr<std::unique_ptr<Staging::Slot>> Staging::Make() {
   RETURN_IF_ERROR(connection_.mapper().Descriptors());
+  const Lease& lease = connection_.lease();
   v1::AllocateRequest request = AllocateRequest(kSlotBytes, {.pinned = true});
   request.set_staging(true);
   ASSIGN_OR_RETURN(const auto response, connection_.Call<v1::AllocateResponse>(request));
   const std::string& handle = response.buffer().handle();
   const auto mappings = connection_.mapper().Map({handle}, /*writable=*/true);
   if (!mappings.ok()) {
-    DropHandle(connection_, handle);
+    DropHandle(connection_, handle, lease);
     return mappings.status();
   }
   const Mapping& mapping = mappings->front();
   // A forked child would keep the memory alive, unused.
   ::madvise(mapping.data(), mapping.size(), MADV_DONTFORK);
   ::madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE);
-  return std::make_unique<Slot>(Slot{handle, mapping});
+  return std::make_unique<Slot>(Slot{&lease, handle, mapping});
 }
 
 void Staging::Return(std::unique_ptr<Slot> slot, bool reusable) {
@@ -82,7 +86,7 @@ void Staging::Close() {
 }
 
 void Staging::Free(std::unique_ptr<Slot> slot) {
-  DropHandle(connection_, slot->handle);
+  DropHandle(connection_, slot->handle, *slot->lease);
   slot.reset();
   const std::lock_guard lock(mutex_);
   --slots_;

@@ -14,6 +14,7 @@
 namespace gpumemd::internal {
 
 class Connection;
+class Lease;
 
 // Pinned buffers of the daemon's, mapped here, through which a local client's bytes pass. They are
 // made as they are needed and given back when idle. Thread-safe.
@@ -23,6 +24,7 @@ class Staging {
   static constexpr std::size_t kMaxSlots = 256 * kMiB / kSlotBytes;
 
   struct Slot {
+    const Lease* lease;
     std::string handle;
     Mapping mapping;
     std::chrono::steady_clock::time_point last_used;

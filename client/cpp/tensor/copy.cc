@@ -54,6 +54,7 @@ std::vector<ShardOperand> OperandsOf(const Joined& tensor) {
 
 // Both are regular.
 absl::Status RunPlan(const Joined& destination, const Joined& source) {
+  for (const Tensor& shard : source.shards) RETURN_IF_ERROR(CheckUsable(shard.buffer));
   std::vector<std::int32_t> labels(source.shape.size());
   std::iota(labels.begin(), labels.end(), 0);
   const auto run = [&](const CopySpec& spec) {

@@ -26,16 +26,16 @@ std::string OrEnvironment(const std::string& value, const char* variable, std::s
   return found != nullptr && *found != '\0' ? found : std::move(otherwise);
 }
 
-std::vector<std::string> CommandFor(const TestDaemonOptions& options,
-                                    const std::string& directory) {
+std::vector<std::string> CommandFor(const TestDaemonOptions& options, const std::string& directory,
+                                    const std::string& tcp_address) {
   std::vector<std::string> command = {
-      OrEnvironment({}, "GPUMEMD_BINARY", options.binary),
-      "--backend=" + OrEnvironment(options.backend, "GPUMEMD_TEST_BACKEND", "auto"),
-      "--listen=unix:" + directory + "/gpumemd.sock", "--listen=127.0.0.1:0"};
+      options.binary, "--backend=" + OrEnvironment(options.backend, "GPUMEMD_TEST_BACKEND", "auto"),
+      "--listen=unix:" + directory + "/gpumemd.sock", "--listen=" + tcp_address};
   if (options.memory_limit)
     command.push_back(fmt::format("--memory-limit={}", *options.memory_limit));
   for (const std::string& root : options.model_roots) command.push_back("--model-root=" + root);
   if (!options.tenants.empty()) command.push_back("--tenants=" + directory + "/tenants.json");
+  if (options.keeper) command.push_back("--keeper=" + directory + "/keeper.sock");
   command.insert(command.end(), options.arguments.begin(), options.arguments.end());
   return command;
 }
@@ -72,38 +72,29 @@ std::string ReadLine(int input) {
   return {};
 }
 
-}  // namespace
+constexpr int kNotExecuted = 127;
 
-absl::StatusOr<std::unique_ptr<TestDaemon>> TestDaemon::Start(const TestDaemonOptions& options) {
-  // Not $TMPDIR, which test runners make too long for a socket's path.
-  std::string directory = "/tmp/gpumemd-test-XXXXXX";
-  if (::mkdtemp(directory.data()) == nullptr) return SystemError("cannot create " + directory);
-  std::unique_ptr<TestDaemon> daemon(new TestDaemon(directory));
-  RETURN_IF_ERROR(daemon->Launch(options));
-  return daemon;
-}
+struct Child {
+  pid_t pid;
+  std::string first_line;  // Of its standard output.
+};
 
-absl::Status TestDaemon::Launch(const TestDaemonOptions& options) {
-  token_ = options.token;
-  if (!options.tenants.empty() &&
-      !(std::ofstream(directory_ + "/tenants.json") << options.tenants << std::flush)) {
-    return SystemError("cannot write the tenants file");
-  }
-  std::vector<std::string> command = CommandFor(options, directory_);
-  std::vector<std::string> environment = EnvironmentFor(options);
+// Its standard error is added to the log in `directory`.
+absl::StatusOr<Child> Spawn(std::vector<std::string> command, std::vector<std::string> environment,
+                            const std::string& directory) {
   const std::vector<char*> argv = Pointers(command);
   const std::vector<char*> envp = Pointers(environment);
+  const std::string failure = "cannot start " + command[0];
   const UniqueFd log_file(
-      ::open((directory_ + "/log").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+      ::open((directory + "/log").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
   std::array<int, 2> pipe{};
-  if (!log_file || ::pipe2(pipe.data(), O_CLOEXEC) != 0) return SystemError("cannot start gpumemd");
+  if (!log_file || ::pipe2(pipe.data(), O_CLOEXEC) != 0) return SystemError(failure);
   const UniqueFd output(pipe[0]);
   UniqueFd output_writer(pipe[1]);
 
-  constexpr int kNotExecuted = 127;
-  pid_ = ::fork();
-  if (pid_ < 0) return SystemError("cannot start gpumemd");
-  if (pid_ == 0) {
+  const pid_t pid = ::fork();
+  if (pid < 0) return SystemError(failure);
+  if (pid == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     ::dup2(output_writer.get(), STDOUT_FILENO);
     ::dup2(log_file.get(), STDERR_FILENO);
@@ -111,17 +102,60 @@ absl::Status TestDaemon::Launch(const TestDaemonOptions& options) {
     ::_exit(kNotExecuted);
   }
   output_writer = {};
+  return Child{pid, ReadLine(output.get())};
+}
 
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<TestDaemon>> TestDaemon::Start(const TestDaemonOptions& options) {
+  // Not $TMPDIR, which test runners make too long for a socket's path.
+  std::string directory = "/tmp/gpumemd-test-XXXXXX";
+  if (::mkdtemp(directory.data()) == nullptr) return SystemError("cannot create " + directory);
+  std::unique_ptr<TestDaemon> daemon(new TestDaemon(options, directory));
+  RETURN_IF_ERROR(daemon->Prepare());
+  RETURN_IF_ERROR(daemon->Launch());
+  return daemon;
+}
+
+absl::Status TestDaemon::Prepare() {
+  options_.binary = OrEnvironment({}, "GPUMEMD_BINARY", options_.binary);
+  if (!options_.tenants.empty() &&
+      !(std::ofstream(directory_ + "/tenants.json") << options_.tenants << std::flush)) {
+    return SystemError("cannot write the tenants file");
+  }
+  if (!options_.keeper) return absl::OkStatus();
+  const std::string program = fs::path(options_.binary).replace_filename("gpumemd-keeper");
+  ASSIGN_OR_RETURN(const Child keeper, Spawn({program, "--listen=" + directory_ + "/keeper.sock"},
+                                             EnvironmentFor(options_), directory_));
+  keeper_pid_ = keeper.pid;
+  if (keeper.first_line.starts_with("ready")) return absl::OkStatus();
+  return Error(Reason::kUnreachable, "{} is missing or did not start: {}", program, log());
+}
+
+absl::Status TestDaemon::Launch() {
+  ASSIGN_OR_RETURN(const Child daemon, Spawn(CommandFor(options_, directory_, tcp_address_),
+                                             EnvironmentFor(options_), directory_));
+  pid_ = daemon.pid;
+  exit_status_.reset();
   std::string ready;
-  std::istringstream(ReadLine(output.get())) >> ready >> address_ >> tcp_address_;
+  std::istringstream(daemon.first_line) >> ready >> address_ >> tcp_address_;
   if (ready == "ready") return absl::OkStatus();
   const int status = Wait(std::chrono::seconds(5));
-  return Error(Reason::kUnreachable, "{} exited with status {}: {}", command[0], status,
+  return Error(Reason::kUnreachable, "{} exited with status {}: {}", options_.binary, status,
                status == kNotExecuted ? "it was not found; set GPUMEMD_BINARY" : log());
+}
+
+absl::Status TestDaemon::Restart(int signal) {
+  Stop(signal);
+  return Launch();
 }
 
 TestDaemon::~TestDaemon() {
   if (pid_ > 0) Stop(SIGKILL);
+  if (keeper_pid_ > 0) {
+    ::kill(keeper_pid_, SIGKILL);
+    TEMP_FAILURE_RETRY(::waitpid(keeper_pid_, nullptr, 0));
+  }
   std::error_code ignored;
   fs::remove_all(directory_, ignored);
 }
@@ -133,7 +167,7 @@ std::string TestDaemon::log() const {
 }
 
 absl::Status TestDaemon::CheckNothingInUse() const {
-  ASSIGN_OR_RETURN(const Client client, Client::Connect(address_, {.token = token_}));
+  ASSIGN_OR_RETURN(const Client client, Client::Connect(address_, {.token = token()}));
   // The daemon takes a moment to notice that a client or a mapping has gone.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
   ASSIGN_OR_RETURN(Usage usage, client.GetUsage());

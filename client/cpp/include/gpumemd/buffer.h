@@ -72,7 +72,8 @@ class Buffer {
   Buffer(const Buffer&) = default;
   Buffer& operator=(const Buffer&) = default;
 
-  // A secret: any client that is told it can Retain the memory while this buffer lives.
+  // A secret: any client that is told it can Retain the memory while this buffer lives. A
+  // bundle's changes when Client::Reconnect opens it again.
   const std::string& handle() const;
   std::uint64_t size() const;
   // These two are as last heard from the daemon: Client::Move takes published memory elsewhere.

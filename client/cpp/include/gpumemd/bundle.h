@@ -51,6 +51,11 @@ struct LoadResult {
   bool reused = false;
 };
 
+struct UnpublishResult {
+  // A keeper has let go of the name. If one is away and the daemon ends first, the name may return.
+  bool kept = false;
+};
+
 struct WaitOptions {
   // Ends the wait with Reason::kTimeout. None means never, and zero asks just once.
   std::optional<std::chrono::milliseconds> timeout = {};

@@ -36,6 +36,7 @@ struct ClientOptions {
   // long. Waits have their own.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   // How long calls are retried when a TCP connection breaks. No retried call takes effect twice.
+  // Also how long Reconnect waits for a daemon.
   std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(10);
   // How long the daemon keeps a silent TCP client's memory; zero leaves it to the daemon. Over a
   // Unix socket, it keeps it exactly as long as the client's process lives.
@@ -86,6 +87,7 @@ class Client {
   Client& operator=(const Client&) = default;
 
   std::string address() const;
+  // As of the last Connect or Reconnect.
   const DaemonInfo& info() const;
   // The way that a large upload or download would take now.
   TransferPath transfer_path() const;
@@ -156,9 +158,16 @@ class Client {
   absl::StatusOr<BundleDescription> DescribeBundle(std::string_view name) const;
   // Sorted by name.
   absl::StatusOr<std::vector<BundleInfo>> List(std::string_view prefix = {}) const;
-  absl::Status Unpublish(std::string_view name,
-                         std::optional<std::uint64_t> expected_version = {}) const;
+  absl::StatusOr<UnpublishResult> Unpublish(
+      std::string_view name, std::optional<std::uint64_t> expected_version = {}) const;
 
+  // Goes on after the daemon has restarted or the lease has ended, and otherwise does nothing.
+  // Waits for the daemon, by default for the options' reconnect_timeout, and takes a new lease.
+  // Open bundles and their tensors work again if their version is still published, and otherwise
+  // say that it is lost. All else that the client had in the daemon is gone; mappings never stopped
+  // working. After a restart, Open, Claim, WaitForVersion, and mapping a bundle do this by
+  // themselves.
+  absl::Status Reconnect(std::optional<std::chrono::milliseconds> timeout = {}) const;
   // Ends the lease now, for all copies. Repeating it is harmless.
   absl::Status Close() const;
 

@@ -37,6 +37,8 @@ struct TestDaemonOptions {
   std::string tenants = {};
   // With tenants: the token for CheckNothingInUse and DaemonTest's client. An admin's sees all.
   std::string token = {};
+  // Run gpumemd-keeper too, from beside the program, so that bundles survive Restart.
+  bool keeper = false;
   // The program, unless $GPUMEMD_BINARY names one.
   std::string binary = GPUMEMD_DAEMON_PATH;
 };
@@ -55,9 +57,9 @@ class TestDaemon {
   const std::string& address() const { return address_; }
   const std::string& tcp_address() const { return tcp_address_; }
   // As in the options.
-  const std::string& token() const { return token_; }
+  const std::string& token() const { return options_.token; }
   pid_t pid() const { return pid_; }
-  // All that it has written to standard error.
+  // All that it, those before it and its keeper have written to standard error.
   std::string log() const;
   // An error that says what is held, unless all memory is given up within a moment.
   absl::Status CheckNothingInUse() const;
@@ -67,16 +69,21 @@ class TestDaemon {
   int Wait(std::chrono::milliseconds timeout = std::chrono::seconds(10));
   // Sends `signal`, and waits.
   int Stop(int signal = SIGTERM);
+  // Stops it if it still runs, and starts another on the same addresses. The keeper runs on.
+  absl::Status Restart(int signal = SIGKILL);
 
  private:
-  explicit TestDaemon(std::string directory) : directory_(std::move(directory)) {}
+  TestDaemon(TestDaemonOptions options, std::string directory)
+      : options_(std::move(options)), directory_(std::move(directory)) {}
 
-  absl::Status Launch(const TestDaemonOptions& options);
+  absl::Status Prepare();
+  absl::Status Launch();
 
+  TestDaemonOptions options_;
   std::string directory_;
   std::string address_;
-  std::string tcp_address_;
-  std::string token_;
+  std::string tcp_address_ = "127.0.0.1:0";
+  pid_t keeper_pid_ = -1;
   pid_t pid_ = -1;
   std::optional<int> exit_status_;
 };
