@@ -10,6 +10,9 @@ endif()
 add_executable(round_trip round_trip.cc)
 target_link_libraries(round_trip PRIVATE gpumemd::client)
 
+add_executable(reshard reshard.cc)
+target_link_libraries(reshard PRIVATE gpumemd::client)
+
 find_package(GTest CONFIG QUIET)
 if(GTest_FOUND)
   add_executable(cache_test cache_test.cc)

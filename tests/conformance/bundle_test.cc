@@ -3,24 +3,6 @@
 namespace gpumemd {
 namespace {
 
-class BundleTest : public ConformanceTest {
- protected:
-  void TearDown() override {
-    if (started()) {
-      for (const BundleInfo& info : Must(client().List())) EXPECT_OK(client().Unpublish(info.name));
-    }
-    ConformanceTest::TearDown();
-  }
-
-  absl::StatusOr<BundleInfo> Publish(const std::string& name, const Buffer& buffer,
-                                     const PublishOptions& options = {}) const {
-    return client().Publish(name, {{"data", Tensor::Bytes(buffer)}}, options);
-  }
-  Buffer Open(const std::string& name) const {
-    return Must(Must(client().Open(name)).Find("data")).buffer;
-  }
-};
-
 TEST_F(BundleTest, OutlivesItsMakerWithLayoutsAndMetadata) {
   const ByteVector data = RandomBytes(96);
   const TensorLayout transposed = Must(TensorLayout::Make(Dtype::kF32, {4, 5}, {1, 4}, 16));

@@ -62,6 +62,25 @@ class ConformanceTest : public DaemonTest {
   int expected_exit_status_ = 0;
 };
 
+// Unpublishes what a test leaves.
+class BundleTest : public ConformanceTest {
+ protected:
+  void TearDown() override {
+    if (started()) {
+      for (const BundleInfo& info : Must(client().List())) EXPECT_OK(client().Unpublish(info.name));
+    }
+    ConformanceTest::TearDown();
+  }
+
+  absl::StatusOr<BundleInfo> Publish(const std::string& name, const Buffer& buffer,
+                                     const PublishOptions& options = {}) const {
+    return client().Publish(name, {{"data", Tensor::Bytes(buffer)}}, options);
+  }
+  Buffer Open(const std::string& name) const {
+    return Must(Must(client().Open(name)).Find("data")).buffer;
+  }
+};
+
 inline testing::AssertionResult Holds(const Buffer& buffer, std::span<const std::byte> expected) {
   return SameBytes(Must(buffer.Download()), expected);
 }

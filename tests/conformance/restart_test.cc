@@ -1,0 +1,140 @@
+// Clients that outlive their daemon, or their lease.
+
+#include <future>
+
+#include "gpumemd/pinned_buffer.h"
+#include "tests/conformance/fixture.h"
+#include "tests/conformance/mapped_reader.h"
+
+namespace gpumemd {
+namespace {
+
+using namespace std::chrono_literals;
+
+class RestartTest : public BundleTest {
+ protected:
+  void TearDown() override {
+    if (started()) {
+      EXPECT_OK(client().Reconnect());
+    }
+    BundleTest::TearDown();
+  }
+
+  BundleInfo PublishFilled(int value) const {
+    return Must(Publish("x", Must(client().Upload(Filled(64, value), {.dedicated = true}))));
+  }
+  testing::AssertionResult Shows(const BundleMapping& mapping, int value) {
+    return SameBytes(reader_.Read(Must(mapping.Find("data")), 64), Filled(64, value));
+  }
+
+  MappedReader reader_;
+};
+
+TEST_F(RestartTest, AReconnectedClientDoesAllAgainAndItsOldBuffersSayWhy) {
+  const ByteVector data = RandomBytes(10 * kMiB);
+  const Client remote = ConnectTcp();
+  const auto pinned = Must(PinnedBuffer<std::byte>::Allocate(client(), data.size()));
+  std::ranges::copy(data, pinned.begin());
+  std::vector old = {Must(client().Upload(data)), Must(remote.Upload(data))};
+  const std::string instance = client().info().instance;
+  ASSERT_OK(client().Reconnect());
+  EXPECT_TRUE(Holds(old[0], data));
+
+  ASSERT_OK(daemon().Restart());
+  for (const Client& survivor : {client(), remote}) {
+    EXPECT_FAILS(kOtherDaemon, "restarted", survivor.Allocate(8));
+    ASSERT_OK(survivor.Reconnect());
+    EXPECT_NE(survivor.info().instance, instance);
+    EXPECT_TRUE(Holds(Must(survivor.Upload(pinned.span())), data));
+  }
+  EXPECT_EQ(client().transfer_path(), TransferPath::kSharedMemory);
+  for (const Buffer& buffer : old) EXPECT_FAILS(kOtherDaemon, "restarted", buffer.Download());
+  old.clear();
+  EXPECT_EQ(usage().used_bytes, 0);
+}
+
+TEST_F(RestartTest, ReconnectWaitsForTheDaemonButNotForEver) {
+  const Client remote = ConnectTcp();
+  daemon().Stop(SIGKILL);
+  EXPECT_FAILS(kUnreachable, "stale", client().Reconnect(50ms));
+  EXPECT_FAILS(kUnreachable, "cannot reach", remote.Reconnect(0ms));
+  auto local_wait = std::async(std::launch::async, [&] { return client().Reconnect(60s); });
+  auto remote_wait = std::async(std::launch::async, [&] { return remote.Reconnect(60s); });
+  ASSERT_OK(daemon().Restart());
+  EXPECT_OK(local_wait.get());
+  EXPECT_OK(remote_wait.get());
+  ASSERT_OK(remote.Close());
+  EXPECT_FAILS(kLeaseEnded, "closed", remote.Reconnect());
+}
+
+TEST_F(RestartTest, ALostVersionSaysSoAndItsMappingWorksOn) {
+  const std::uint64_t version = PublishFilled(1).version;
+  const Client worker = Connect();
+  const Bundle bundle = Must(worker.Open("x"));
+  const BundleMapping mapping = Must(bundle.Map());
+  ASSERT_OK(daemon().Restart());
+  const std::string lost = fmt::format("version {} of \"x\" was lost", version);
+  EXPECT_FAILS(kOtherDaemon, lost, mapping.Remap(bundle));
+  EXPECT_FAILS(kOtherDaemon, lost, Must(bundle.Find("data")).Download());
+  EXPECT_TRUE(Shows(mapping, 1));
+
+  ASSERT_OK(client().Reconnect());
+  PublishFilled(2);
+  ASSERT_OK(mapping.Remap(Must(worker.Open("x"))));
+  EXPECT_TRUE(Shows(mapping, 2));
+}
+
+TEST_F(RestartTest, WaitsGoOnThroughAKillAndAnUpgrade) {
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    const auto wait = [](const Client& waiter) {
+      return waiter.WaitForVersion("x", kAbsent, {60s});
+    };
+    auto local = std::async(std::launch::async, wait, Connect());
+    auto remote = std::async(std::launch::async, wait, ConnectTcp());
+    EXPECT_EQ(local.wait_for(100ms), std::future_status::timeout);
+    ASSERT_OK(daemon().Restart(signal));
+    ASSERT_OK(client().Reconnect());
+    const std::uint64_t version = PublishFilled(1).version;
+    EXPECT_EQ(Must(local.get()).version, version);
+    EXPECT_EQ(Must(remote.get()).version, version);
+    EXPECT_FALSE(Must(client().Unpublish("x")).kept);
+  }
+}
+
+TEST_F(RestartTest, AnEndedLeaseIsReplacedOnlyOnRequest) {
+  PublishFilled(1);
+  const Client worker = Connect();
+  const Buffer weights = Must(Must(worker.Open("x")).Find("data")).buffer;
+  ASSERT_OK(client().EndLease(Must(client().ListLeases()).back().id));
+  EXPECT_FAILS(kLeaseEnded, "", worker.Open("x"));
+  ASSERT_OK(worker.Reconnect());
+  EXPECT_TRUE(Holds(weights, Filled(64, 1)));
+  EXPECT_EQ(usage().handles, 1);
+}
+
+class KeeperTest : public RestartTest {
+  TestDaemonOptions daemon_options() const override { return {.keeper = true}; }
+};
+
+TEST_F(KeeperTest, OpenBundlesAndMappingsGoOnAcrossRestarts) {
+  const BundleInfo published = PublishFilled(1);
+  EXPECT_TRUE(published.kept);
+  const Client remote = ConnectTcp();
+  const Tensor far = Must(Must(Must(remote.Open("x")).Find("data")).Slice(0, {.step = 2}));
+  const Bundle bundle = Must(client().Open("x"));
+  const BundleMapping mapping = Must(bundle.Map());
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    daemon().Stop(signal);
+    EXPECT_TRUE(Shows(mapping, 1));
+    ASSERT_OK(daemon().Restart());
+    ASSERT_OK(mapping.Remap(bundle));
+    EXPECT_TRUE(Shows(mapping, 1));
+    EXPECT_EQ(Must(remote.Open("x")).info().version, published.version);
+    EXPECT_TRUE(SameBytes(Must(far.Download()), Filled(32, 1)));
+    EXPECT_EQ(usage().handles, 2);
+  }
+  EXPECT_TRUE(Must(client().Unpublish("x")).kept);
+}
+
+}  // namespace
+}  // namespace gpumemd
