@@ -145,9 +145,11 @@ std::function<void()> Bind(Grid grid, const void* arguments) {
 using Binder = std::function<void()> (*)(Grid, const void*);
 
 const std::map<std::string, Binder>& Binders() {
+// NOLINTBEGIN(bugprone-macro-parentheses): Word is a type.
 #define FAKE_CUDA_KERNELS(bytes, Word)                                              \
   {"CopyDirect" #bytes, Bind<kernels::DirectArguments, kernels::CopyDirect<Word>>}, \
       {"CopyTiled" #bytes, Bind<kernels::TiledArguments, kernels::CopyTiled<Word>>},
+  // NOLINTEND(bugprone-macro-parentheses)
   static const auto& binders =
       *new std::map<std::string, Binder>{GPUMEMD_KERNEL_WORDS(FAKE_CUDA_KERNELS)};
   return binders;
