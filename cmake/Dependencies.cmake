@@ -9,7 +9,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/Rpc.cmake)
 # The driver is loaded at run time, so building needs only the toolkit's headers and its compiler.
 set(GPUMEMD_HAS_CUDA OFF)
 if(GPUMEMD_CUDA)
-  file(GLOB fetched_toolkit ${PROJECT_SOURCE_DIR}/build/venv/lib/*/site-packages/nvidia/cu13)
+  set(fetched_toolkit ${PROJECT_SOURCE_DIR}/build/toolkit/nvidia/cu13)
   find_program(NVCC nvcc PATH_SUFFIXES bin HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
                PATHS /usr/local/cuda ${fetched_toolkit})
   cmake_path(GET NVCC PARENT_PATH nvcc_directory)

@@ -1,6 +1,5 @@
 // gpumemd: starts, serves until it is told to stop or loses a device, and shuts down in order.
 
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -9,9 +8,9 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "common/process.h"
 #include "common/status.h"
 #include "server/device/log.h"
-#include "server/notify.h"
 #include "server/options.h"
 #include "server/rpc/metrics.h"
 #include "server/rpc/metrics_listener.h"
@@ -25,22 +24,10 @@ using namespace std::chrono_literals;
 constexpr int kCannotStart = 1;
 constexpr int kDeviceLost = 3;
 
-// Must come before any thread starts, as threads inherit the signal mask.
-sigset_t PrepareProcess() {
-  sigset_t signals;
-  ::sigemptyset(&signals);
-  for (const int signal : {SIGHUP, SIGINT, SIGTERM}) ::sigaddset(&signals, signal);
-  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::ignore = std::signal(SIGPIPE, SIG_IGN);
-
-  // Each host block is an open file.
-  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    ::setrlimit(RLIMIT_NOFILE, &files);
+void Notify(std::string_view state) {
+  if (const absl::Status status = NotifySupervisor(state); !status.ok()) {
+    WriteLog(Level::kWarning, MessageOf(status));
   }
-  // Distributions build Abseil with a debugging aid that takes one global lock for each of gRPC's.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  return signals;
 }
 
 // Keeps the certificates and tenants up to date meanwhile. Returns the status to exit with.
@@ -98,7 +85,7 @@ void AnnounceReady(const Listeners& listeners, const MetricsListener* metrics) {
   if (metrics != nullptr) line += " " + metrics->address().ToString();
   std::puts(line.c_str());
   std::ignore = std::fflush(stdout);
-  NotifySupervisor("READY=1");
+  Notify("READY=1");
 }
 
 absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
@@ -118,7 +105,7 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   AnnounceReady(listeners, metrics_listener.get());
 
   const int status = WaitForEnd(*engine, *access, signals);
-  NotifySupervisor("STOPPING=1");
+  Notify("STOPPING=1");
   ExitByDeadline(status);
   return status;
 }
@@ -128,7 +115,9 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
 
 int main(int argc, char** argv) {
   namespace server = gpumemd::server;
-  const sigset_t signals = server::PrepareProcess();
+  const sigset_t signals = gpumemd::PrepareServerProcess({SIGHUP, SIGINT, SIGTERM});
+  // Distributions build Abseil with a debugging aid that takes one global lock for each of gRPC's.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const auto parsed = server::ParseOptions(argc, argv);
   const auto* options = std::get_if<server::Options>(&parsed);
   if (options == nullptr) return *std::get_if<int>(&parsed);

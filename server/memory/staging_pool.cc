@@ -9,7 +9,7 @@ namespace gpumemd::server {
 StagingPool::StagingPool(std::unique_ptr<Block> block)
     : block_(std::move(block)),
       left_for_clients_(block_->size() / kSlotBytes / 2),
-      left_for_files_(left_for_clients_ / 2) {
+      left_for_files_(left_for_clients_ * 3 / 4) {
   for (std::uint64_t offset = 0; offset < block_->size(); offset += kSlotBytes) {
     free_.push_back({block_->data() + offset, nullptr});
   }

@@ -1,70 +1,18 @@
 #include "server/rpc/listener.h"
 
-#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/file.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
-#include <filesystem>
 #include <set>
 
 #include "common/descriptor_socket.h"
 #include "common/status.h"
+#include "common/unix_listener.h"
 
 namespace gpumemd::server {
 namespace {
-
-namespace fs = std::filesystem;
-
-absl::Status MakeDirectory(const fs::path& directory) {
-  if (directory == DefaultSocketDirectory()) {
-    ::mkdir(directory.c_str(), ::geteuid() == 0 ? 0755 : 0700);
-    if (IsOwnDirectory(directory)) return absl::OkStatus();
-    return Error(Reason::kSystemError, "{} is not a directory that only this user can write to",
-                 directory.string());
-  }
-  std::error_code error;
-  fs::create_directories(directory, error);
-  return error ? SystemError("cannot make its directory", error.value()) : absl::OkStatus();
-}
-
-// The kernel drops the lock however its holder dies, so a restart needs no clean-up. The file is
-// never removed: two daemons could then each lock a different one.
-absl::StatusOr<UniqueFd> Lock(const std::string& path) {
-  UniqueFd lock(::open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
-  if (!lock) return SystemError("cannot create " + path);
-  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno != EWOULDBLOCK) return SystemError("cannot lock " + path);
-  return Error(Reason::kBusy, "another gpumemd is serving there");
-}
-
-// Replaces a stale socket, and nothing else.
-absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type,
-                                    const ListenOptions& options) {
-  ASSIGN_OR_RETURN(const sockaddr_un address, UnixSocketAddress(path));
-  std::error_code ignored;
-  if (const auto status = fs::symlink_status(path, ignored); fs::exists(status)) {
-    if (!fs::is_socket(status)) return Error(Reason::kBusy, "{} exists and is no socket", path);
-    if (ConnectUnix(path, type).ok())
-      return Error(Reason::kBusy, "another program serves {}", path);
-    ::unlink(path.c_str());
-  }
-  UniqueFd socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
-    return SystemError("cannot bind " + path);
-  }
-  // Nobody can connect before it listens.
-  if (options.socket_group && ::lchown(path.c_str(), -1, *options.socket_group) != 0) {
-    return SystemError(fmt::format("cannot give {} to group {}", path, *options.socket_group));
-  }
-  if (::chmod(path.c_str(), options.socket_mode) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
-    return SystemError("cannot open " + path + " to clients");
-  }
-  return socket;
-}
 
 bool IsLoopback(const addrinfo& info) {
   if (info.ai_family == AF_INET) {
@@ -112,12 +60,12 @@ Listener::~Listener() {
 
 absl::Status Listener::OpenUnix(const ListenOptions& options) {
   const std::string& path = address_.path();
-  RETURN_IF_ERROR(MakeDirectory(fs::path(path).parent_path()));
-  ASSIGN_OR_RETURN(lock_, Lock(path + ".lock"));
-  ASSIGN_OR_RETURN(UniqueFd socket, ListenUnix(path, SOCK_STREAM, options));
+  ASSIGN_OR_RETURN(lock_, LockSocketPath(path, "gpumemd"));
+  ASSIGN_OR_RETURN(UniqueFd socket,
+                   ListenUnix(path, SOCK_STREAM, options.socket_mode, options.socket_group));
   sockets_.push_back(std::move(socket));
-  ASSIGN_OR_RETURN(descriptor_socket_,
-                   ListenUnix(DescriptorSocketPath(path), SOCK_SEQPACKET, options));
+  ASSIGN_OR_RETURN(descriptor_socket_, ListenUnix(DescriptorSocketPath(path), SOCK_SEQPACKET,
+                                                  options.socket_mode, options.socket_group));
   return absl::OkStatus();
 }
 

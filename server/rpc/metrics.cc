@@ -87,6 +87,14 @@ void AddEngine(Samples& samples, const Engine& engine) {
   samples.Add({"leases", "Open leases."}, {}, usage.leases);
   samples.Add({"handles", "Handles of all leases."}, {}, usage.handles);
   samples.Add({"bundles", "Published bundles."}, {}, usage.bundles);
+  samples.Add({"unprotected_bundles", "Bundles that would be lost with the daemon."}, {},
+              usage.unprotected_bundles);
+  samples.Add({"stranded_bundles", "Bundles in the keeper that could not be adopted."}, {},
+              usage.stranded.size());
+  if (usage.keeper != KeeperState::kNone) {
+    samples.Add({"keeper_attached", "0 while the keeper is away."}, {},
+                usage.keeper == KeeperState::kAttached);
+  }
   for (const auto& [device, figures] : usage.devices) AddDevice(samples, device, figures);
   for (const auto& [tenant, figures] : usage.tenants) AddTenant(samples, tenant, figures);
   for (const DeviceInfo& device :

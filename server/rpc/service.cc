@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "common/wire/messages.h"
@@ -327,9 +328,19 @@ class Service final : public v1::DaemonService::Service {
       return Unary(arrival, response, [&](Call&, const Principal& who) { return body(who); });
     }
     return Admit(arrival, [&](const Principal& who) {
-      const absl::Status status = engine_.status();
-      return status.ok() ? body(who) : status;
+      RETURN_IF_ERROR(engine_.status());
+      Tally& calls = LeaselessCallsOf(who.tenant);
+      const std::uint64_t limit = engine_.limits().calls_in_flight;
+      if (!calls.Add(limit))
+        return LimitReached("tenant", limit, "calls without a lease in flight");
+      const absl::Cleanup count_down = [&calls] { calls.Remove(); };
+      return body(who);
     });
+  }
+
+  Tally& LeaselessCallsOf(const std::string& tenant) {
+    const std::lock_guard lock(mutex_);
+    return leaseless_calls_[tenant];
   }
 
   // Replaces a streaming method's generated handler with one that sees undecoded messages.
@@ -348,6 +359,9 @@ class Service final : public v1::DaemonService::Service {
 
   Engine& engine_;
   const Hooks hooks_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::map<std::string, Tally> leaseless_calls_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "server/store/custody.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "common/sleep.h"
@@ -15,6 +16,7 @@ using namespace std::chrono_literals;
 // A daemon that was killed stays attached until the kernel has torn it down.
 constexpr auto kPatience = 10s;
 constexpr auto kWatchInterval = 50ms;
+constexpr auto kRetryInterval = 1s;
 
 // "LENGTH TENANTNAME", where LENGTH is the tenant's. The same for all formats of record.
 std::string Encode(const BundleTable::Key& key) {
@@ -27,6 +29,16 @@ std::optional<BundleTable::Key> Decode(std::string_view text) {
   std::from_chars(number.data(), number.data() + number.size(), length);
   if (length >= rest.size()) return std::nullopt;
   return BundleTable::Key{std::string(rest.substr(0, length)), std::string(rest.substr(length))};
+}
+
+// Offers the keeper again what it has refused.
+void RetryUnkept(BundleTable& table) {
+  for (const std::string& tenant : table.Tenants()) {
+    if (table.TotalsOf(tenant).unkept == 0) continue;
+    for (const BundleTable::Entry& bundle : table.List(tenant)) {
+      if (!*bundle->kept) table.Rewrite({tenant, bundle->info.name}).IgnoreError();
+    }
+  }
 }
 
 }  // namespace
@@ -105,9 +117,10 @@ absl::Status Custody::Attach() {
   // From here on changes reach the keeper by themselves, so these are all that it can have missed.
   const std::vector<Key> names = table_.MarkAllUnkept();
   std::unique_lock lock(mutex_);
-  std::set<Key> keys = superseded_;
+  std::vector<Key> keys;  // Removals first, as they make room.
+  std::ranges::set_difference(superseded_, names, std::back_inserter(keys));
   lock.unlock();
-  keys.insert(names.begin(), names.end());
+  keys.insert(keys.end(), names.begin(), names.end());
   for (const Key& key : keys) {
     if (const absl::Status status = table_.Rewrite(key); !status.ok()) {
       Log(Level::kError, "{} of tenant {} is unprotected: {}", Quote(key.name), Quote(key.tenant),
@@ -156,8 +169,11 @@ void Custody::Watch(const std::stop_token& stop) {
     return link_ && link_->Alive();
   };
   std::string last_failure;
-  while (SleepUnlessStopped(kWatchInterval, stop)) {
-    if (is_alive()) continue;
+  for (std::int64_t round = 1; SleepUnlessStopped(kWatchInterval, stop); ++round) {
+    if (is_alive()) {
+      if (round % (kRetryInterval / kWatchInterval) == 0) RetryUnkept(table_);
+      continue;
+    }
     if (attached_) {
       table_.MarkAllUnkept();
       attached_ = false;

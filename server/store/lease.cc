@@ -97,7 +97,13 @@ absl::StatusOr<std::string> Lease::Add(
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(status());
   auto& table = std::get<Table<T>>(owned_.tables);
-  if (const std::uint64_t limit = LimitOf(id.kind, limits_); table.size() >= limit) {
+  std::size_t count = table.size();
+  if constexpr (std::is_same_v<T, UserStream>) {
+    // One that was destroyed has a thread for as long as it has work.
+    std::erase_if(owned_.destroyed_streams, [](const auto& stream) { return stream->Settled(); });
+    count += owned_.destroyed_streams.size();
+  }
+  if (const std::uint64_t limit = LimitOf(id.kind, limits_); count >= limit) {
     return LimitReached("lease", limit, fmt::format("{}s", KindName(id.kind)));
   }
   if constexpr (std::is_same_v<T, View>) {
@@ -127,7 +133,7 @@ std::optional<T> Lease::Remove(Secret secret) {
     holder_->Remove(Holder::By::kHandle, *removed.mapped().storage());
   } else if constexpr (std::is_same_v<T, UserStream>) {
     owned_.destroyed_streams.push_back(removed.mapped().timeline);
-    std::erase_if(owned_.destroyed_streams, [](const auto& stream) { return stream->Settled(); });
+    if (owned_.destroyed_streams.back()->Settled()) owned_.destroyed_streams.pop_back();
   }
   return std::move(removed.mapped());
 }

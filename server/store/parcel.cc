@@ -4,6 +4,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
 #include "common/status.h"
 
 namespace gpumemd::server {
@@ -76,6 +79,13 @@ absl::StatusOr<Parcel> Pack(const Bundle& bundle) {
 
 absl::StatusOr<Bundle> Unpacker::Unpack(const std::string& tenant, const std::string& name,
                                         Parcel parcel) {
+  // What a failure has adopted must not take the room of later bundles.
+  absl::Cleanup give_back = [this] {
+    std::erase_if(blocks_, [](const auto& block) {
+      return std::ranges::all_of(block.second.storages,
+                                 [](const auto& storage) { return storage.second.expired(); });
+    });
+  };
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(parcel.front()));
   ASSIGN_OR_RETURN(const Record record, Record::Decode(bytes));
   if (parcel.size() - 1 != record.blocks.size()) {
@@ -104,6 +114,7 @@ absl::StatusOr<Bundle> Unpacker::Unpack(const std::string& tenant, const std::st
     buffers.push_back(std::move(buffer));
   }
   bundle.Place(buffers);
+  std::move(give_back).Cancel();
   return bundle;
 }
 

@@ -14,6 +14,21 @@ BufferInfo InfoOf(std::string handle, const View& view) {
           .pinned = view.storage()->pinned()};
 }
 
+// Read-only credentials get what the libraries need for their downloads, and no more.
+absl::Status AdmitReader(const BlockPool& pool, const std::string& tenant, std::uint64_t size,
+                         bool staging) {
+  constexpr std::uint64_t kMostStaging = 1 * kGiB;
+  if (!staging)
+    return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
+  const std::uint64_t taken = pool.report().tenants[tenant].staging_bytes;
+  if (size <= kMostStaging - std::min(taken, kMostStaging)) return absl::OkStatus();
+  return Error(Reason::kOutOfMemory,
+               "read-only credentials cannot take the tenant's staging on {} beyond {}: it has {}, "
+               "and {} were requested",
+               pool.device().info().id, FormatSize(kMostStaging), FormatSize(taken),
+               FormatSize(size));
+}
+
 Path PathOfCopy(const Storage& to, const Storage& from) {
   if (to.staging() == from.staging()) return Path::kCopy;
   return from.staging() ? Path::kSharedUpload : Path::kSharedDownload;
@@ -69,10 +84,10 @@ absl::StatusOr<BufferInfo> Caller::AddHandle(View view) {
 
 absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view device,
                                         StorageOptions options) {
-  if (lease_.options().read_only && !options.staging) {
-    return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
-  }
   ASSIGN_OR_RETURN(const auto pool, engine_.pools().FindPool(device, options.pinned));
+  if (lease_.options().read_only) {
+    RETURN_IF_ERROR(AdmitReader(*pool, lease_.options().tenant, size, options.staging));
+  }
   ASSIGN_OR_RETURN(auto arena, lease_.ArenaFor(pool));
   if (options.dedicated) arena = std::make_shared<Arena>(pool, arena->tenant());
   ASSIGN_OR_RETURN(auto storage, Storage::Create(std::move(arena), size, options.staging,

@@ -12,7 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Cached files need this many to fill the bus, and a disk needs them to fill its queue.
+// Cached files need this many to fill the bus. They are fewer than the staging slots for files, so
+// that a load from a disk that hangs leaves some.
 constexpr int kReaders = 16;
 constexpr std::uint64_t kChunkBytes = StagingPool::kSlotBytes;
 constexpr std::chrono::milliseconds kProgressInterval(100);

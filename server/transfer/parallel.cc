@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <system_error>
 #include <thread>
 #include <vector>
 
+#include "common/status.h"
 #include "server/device/error_latch.h"
 
 namespace gpumemd::server {
@@ -28,8 +30,14 @@ absl::Status InParallel(int workers, std::uint64_t count,
     ended.notify_one();
   };
   {
-    std::vector<std::jthread> threads(std::min<std::uint64_t>(workers, count));
-    for (std::size_t i = 0; i < threads.size(); ++i) threads[i] = std::jthread(work, i);
+    std::vector<std::jthread> threads;
+    try {
+      while (threads.size() < std::min<std::uint64_t>(workers, count)) {
+        threads.emplace_back(work, threads.size());
+      }
+    } catch (const std::system_error& error) {
+      if (threads.empty()) return SystemError("cannot start a thread", error.code().value());
+    }
     std::unique_lock lock(mutex);
     failure.Update(
         WaitUntil(ended, lock, interrupt, [&] { return ended_count == threads.size(); }));

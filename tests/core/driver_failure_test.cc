@@ -147,20 +147,23 @@ TEST_F(DriverFailureTest, EachDriverCallMayFail) {
 
   // One engine lives through all other failures, and serves as before after each.
   std::unique_ptr<Engine> engine = Must(start());
-  for (int skip = 0; !HasFailure(); ++skip, ++calls) {
-    control_->FailOnce("", CUDA_ERROR_INVALID_VALUE, skip);
-    const absl::Status status = UseEverything(*engine);
-    const bool injected = note_failure();
-    SCOPED_TRACE(fmt::format("call {}, {}", skip, control_->failing_function.data()));
-    EXPECT_TRUE(status.ok() || (injected && ReasonOf(status) != Reason::kUnknown)) << status;
-    EXPECT_TRUE(Eventually([&] { return engine->GetUsage().reserved_bytes == 0; }));
-    for (const DeviceInfo& device : Must(engine->pools().ListDevices())) {
-      // Without the cache, the next round makes the same calls.
-      for (const bool pinned : {false, device.is_cpu()}) {
-        EXPECT_OK(Must(engine->pools().FindPool(device.id, pinned))->Reclaim(Uninterrupted));
+#define GPUMEMD_NAME(name, ...) "cu" #name,
+  for (const char* function : {GPUMEMD_CUDA_FUNCTIONS(GPUMEMD_NAME)}) {
+    for (int skip = 0; !HasFailure(); ++skip, ++calls) {
+      control_->FailOnce(function, CUDA_ERROR_INVALID_VALUE, skip);
+      const absl::Status status = UseEverything(*engine);
+      const bool injected = note_failure();
+      SCOPED_TRACE(fmt::format("call {}, {}", skip, control_->failing_function.data()));
+      EXPECT_TRUE(status.ok() || (injected && ReasonOf(status) != Reason::kUnknown)) << status;
+      EXPECT_TRUE(Eventually([&] { return engine->GetUsage().reserved_bytes == 0; }));
+      for (const DeviceInfo& device : Must(engine->pools().ListDevices())) {
+        // Without the cache, the next round makes the same calls.
+        for (const bool pinned : {false, device.is_cpu()}) {
+          EXPECT_OK(Must(engine->pools().FindPool(device.id, pinned))->Reclaim(Uninterrupted));
+        }
       }
+      if (!injected) break;
     }
-    if (!injected) break;
   }
   engine.reset();
   EXPECT_EQ(control_->device_bytes, 0);

@@ -244,6 +244,15 @@ def test_a_bundle_of_a_missing_device_stays_in_the_keeper(host):
     assert not listing(host.start())
 
 
+def test_a_bundle_that_does_not_fit_strands_no_other(host):
+    stub = host.start()
+    stub.publish("a", **{f"t{i}": bytes(2 * MIB) for i in range(3)})
+    stub.publish("b", b"fits")
+    stub = host.start("--memory-limit=4MiB")
+    assert [bundle.name for bundle in stub.GetUsage().stranded] == ["a"]
+    assert stub.contents("b") == {"t": b"fits"}
+
+
 def test_gpus_are_matched_by_uuid(short_path):
     for host in make_host(short_path, "fake_cuda"):
         stub = host.start()
@@ -320,6 +329,18 @@ def test_a_full_keeper_refuses_and_the_old_version_stays(host):
     stub.Memset(handle=tensors["t0"][0])  # Unsealed again.
     assert protected(stub)
     assert host.start().contents("x") == {"t": b"old"}
+
+
+def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
+    stub = host.start()
+    for name in "ab":
+        stub.publish_handles(name, **{f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(8)})
+    host.keeper.kill()
+    host.start_keeper(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20)))
+    assert eventually(lambda: [bundle.kept for bundle in stub.List().bundles] == [True, False])
+    stub.Unpublish(name="a")
+    assert eventually(lambda: protected(stub))
+    assert list(listing(host.start())) == ["b"]
 
 
 def test_one_daemon_attaches_at_a_time(host):

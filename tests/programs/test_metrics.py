@@ -22,6 +22,7 @@ def busy(short_path):
     odd = tenant(ODD_NAME, credentials=[token("odd")])
     flags = [write_tenants(short_path / "t", tenant("a", quota={"cpu": "64MiB"}), odd)]
     flags += [*Identity(short_path, "authority").serve().flags, "--metrics-listen=127.0.0.1:0"]
+    flags += [f"--keeper={short_path}/away"]
     with LoggedDaemon(short_path, f"--listen={short_path}/s", *flags) as daemon:
         unix, daemon.metrics = daemon.addresses
         connect(unix, bearer="odd").lease(ttl_ms=600_000).allocate(5)
@@ -29,6 +30,7 @@ def busy(short_path):
         handle = daemon.handle = stub.allocate(3 * MIB)
         upload = {"header": {"handle": handle, "size_bytes": 3 * MIB}, "data": bytes(3 * MIB)}
         stub.Batch(operations=[{"upload": upload}])
+        stub.publish_handles("empty")
         with fails("OUT_OF_MEMORY"):
             stub.allocate(65 * MIB)
         yield daemon
@@ -38,6 +40,9 @@ def test_the_figures_follow_what_clients_do(busy):
     samples = scrape(busy.metrics)
     expected = {
         "healthy": 1,
+        "keeper_attached": 0,
+        "unprotected_bundles": 1,
+        "stranded_bundles": 0,
         "leases": 2,
         'tenant_leases{tenant="a"}': 1,
         'device_used_bytes{device="cpu:0"}': 3 * MIB + 5,

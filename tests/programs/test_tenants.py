@@ -194,6 +194,8 @@ def test_every_rpc_with_read_only_credentials_changes_nothing(cluster):
         reader.Memset(handle=reader.Retain(handle=retained).buffer.handle)
     with fails("READ_ONLY"):
         reader.Export(handles=[retained], writable=True)
+    with fails("OUT_OF_MEMORY", "read-only"):
+        reader.Allocate(size_bytes=1025 * MIB, staging=True)
     reader.token = theirs.stub.token
     with fails("PERMISSION_DENIED", "read-only"):
         reader.Memset(handle=theirs.handle)

@@ -5,10 +5,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <span>
+#include <system_error>
 #include <thread>
 #include <vector>
 
 #include "common/size.h"
+
+#include "server/device/log.h"
 
 namespace gpumemd::server {
 namespace {
@@ -103,7 +106,11 @@ void CopyOnCpu(const StridedCopy& copy, unsigned max_threads) {
   };
   std::vector<std::jthread> helpers;
   const std::int64_t threads = std::min<std::int64_t>(max_threads, copy.bytes() / kTaskBytes);
-  for (std::int64_t i = 1; i < threads; ++i) helpers.emplace_back(work);
+  try {
+    for (std::int64_t i = 1; i < threads; ++i) helpers.emplace_back(work);
+  } catch (const std::system_error& error) {
+    Log(Level::kWarning, "cannot start a thread, so a copy is slower: {}", error.what());
+  }
   work();
 }
 

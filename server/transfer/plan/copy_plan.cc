@@ -12,8 +12,6 @@ namespace {
 
 constexpr std::int64_t kMaxSimplePieces = 8;
 
-using Allocations = std::vector<std::shared_ptr<Allocation>>;
-
 bool IsSimple(const Schedule& schedule) {
   const std::vector<Device*>& writers = schedule.destination().devices();
   const auto replicas = static_cast<std::int64_t>(schedule.destination().replicas());
@@ -36,7 +34,9 @@ absl::Status OpenToPeers(const Schedule& schedule, const Device& holder, Allocat
 }  // namespace
 
 struct CopyPlan::Workspace {
-  Allocations allocations;
+  // Not just their allocations, which would count as about to be freed, and be waited for by
+  // whoever runs out of memory: later runs may keep the workspace for ever.
+  std::vector<std::shared_ptr<Storage>> storages;
   Mover::Buffers buffers;
   std::byte* relay = nullptr;
   std::mutex in_use;
@@ -55,9 +55,8 @@ class CopyPlan::Run {
   // Every use of its memory must come after these.
   auto Zeroings() const {
     decltype(Operation::needs) fences;
-    for (const Allocations* list : {&allocations_, &std::as_const(workspace_->allocations)}) {
-      for (const auto& allocation : *list) fences.push_back(allocation->zeroed());
-    }
+    for (const auto& allocation : allocations_) fences.push_back(allocation->zeroed());
+    for (const auto& storage : workspace_->storages) fences.push_back(storage->zeroed());
     return fences;
   }
 
@@ -139,7 +138,7 @@ class CopyPlan::Run {
 
   const std::shared_ptr<const CopyPlan> plan_;
   const std::shared_ptr<Workspace> workspace_;
-  Allocations allocations_;
+  std::vector<std::shared_ptr<Allocation>> allocations_;
   const std::vector<Location> to_;
   const std::vector<Location> from_;
 };
@@ -184,12 +183,10 @@ absl::StatusOr<std::shared_ptr<CopyPlan::Workspace>> CopyPlan::TakeWorkspace(
   const std::lock_guard lock(mutex_);
   if (auto shared = workspace_.lock()) return shared;
   auto workspace = std::make_shared<Workspace>();
-  // Allocating may wait for all memory that only queued work holds, so this must not look like it.
-  std::vector<View> views;
   const auto take = [&](std::int64_t size, Device* device) -> absl::StatusOr<std::byte*> {
     const absl::StatusOr<View> view = allocate(size, device);
     RETURN_IF_ERROR(Annotate(view.status(), "the plan's workspace"));
-    workspace->allocations.push_back(views.emplace_back(*view).storage()->allocation());
+    workspace->storages.push_back(view->storage());
     return view->data();
   };
   Mover::Buffers& buffers = workspace->buffers;
@@ -203,7 +200,7 @@ absl::StatusOr<std::shared_ptr<CopyPlan::Workspace>> CopyPlan::TakeWorkspace(
   if (schedule_.relay()) {
     Device& device = schedule_.relay_device();
     ASSIGN_OR_RETURN(workspace->relay, take(schedule_.relay()->buffer_bytes(), &device));
-    RETURN_IF_ERROR(OpenToPeers(schedule_, device, *workspace->allocations.back()));
+    RETURN_IF_ERROR(OpenToPeers(schedule_, device, *workspace->storages.back()->allocation()));
   }
   workspace_ = workspace;
   return workspace;
