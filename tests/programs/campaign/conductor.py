@@ -5,6 +5,7 @@ The seed fixes the faults and each client's choices, but not how they interleave
 
 import collections
 import contextlib
+import os
 import random
 import signal
 import subprocess
@@ -18,8 +19,19 @@ from proxy import Proxy
 ATTACHED = 2
 
 
-def count(process, what):
-    return len(list(Path(f"/proc/{process.pid}/{what}").iterdir()))
+def descriptors(process):
+    return len(list(Path(f"/proc/{process.pid}/fd").iterdir()))
+
+
+def threads(process):
+    """Without those of two pools of gRPC's own, which keep the size that they have once needed."""
+    names = []
+    for thread in Path(f"/proc/{process.pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((thread / "comm").read_text().strip())
+    pooled = sum(name in ("default-executo", "grpc_global_tim") for name in names)
+    assert pooled <= 2 * os.cpu_count() + 16
+    return len(names) - pooled
 
 
 class Campaign(contextlib.ExitStack):
@@ -175,7 +187,7 @@ class Campaign(contextlib.ExitStack):
             "memory": usage.total.reserved_bytes + sum(d.cached_bytes for d in usage.devices),
             "handles": usage.handles,
             "holders": len(self.stub.ListLeases().leases),
-            "keeper's descriptors": count(self.keeper.process, "fd"),
-            "daemon's descriptors": count(self.daemon.process, "fd"),
-            "daemon's threads": count(self.daemon.process, "task"),
+            "keeper's descriptors": descriptors(self.keeper.process),
+            "daemon's descriptors": descriptors(self.daemon.process),
+            "daemon's threads": threads(self.daemon.process),
         }
