@@ -1,5 +1,6 @@
 #include "common/format/file.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -45,6 +46,8 @@ absl::Status AboutPath(std::string_view path, const absl::Status& status) {
 absl::StatusOr<File> File::Adopt(UniqueFd descriptor, std::string path) {
   struct stat info{};
   if (::fstat(descriptor.get(), &info) != 0) return SystemError("cannot examine it");
+  // Widens the read-ahead, which the readers' interleaving would otherwise keep short.
+  ::posix_fadvise(descriptor.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
   File file;
   file.descriptor_ = std::move(descriptor);
   file.path_ = std::move(path);

@@ -1,4 +1,4 @@
-"""Load, Claim, WaitForVersion and Move in the raw protocol. test_formats.py has the file formats."""
+"""Load, Claim, WaitForVersion and Move in the raw protocol. test_formats.py has the formats."""
 
 import os
 import shutil
