@@ -10,7 +10,6 @@
 
 namespace gpumemd {
 
-using internal::Access;
 using internal::Attempt;
 
 struct Bundle::Contents {

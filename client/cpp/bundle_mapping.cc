@@ -136,7 +136,7 @@ class BundleMapping::Contents {
  public:
   static absl::StatusOr<std::shared_ptr<Contents>> Map(const Bundle& bundle) {
     ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
-    const std::shared_ptr<Contents> contents(new Contents, [](Contents* doomed) {
+    std::shared_ptr<Contents> contents(new Contents, [](Contents* doomed) {
       // CUDA does not survive a fork.
       if (doomed->process_ == ::getpid()) delete doomed;
     });

@@ -27,7 +27,11 @@ class HostReservation final : public Reservation {
     return absl::OkStatus();
   }
 
-  void Unmap() override { ::mmap(data_, size_, PROT_NONE, kPlaceholder | MAP_FIXED, -1, 0); }
+  void Unmap() override {
+    if (::mmap(data_, size_, PROT_NONE, kPlaceholder | MAP_FIXED, -1, 0) != MAP_FAILED) return;
+    // The process has too many mappings. At least the memory is no longer touched.
+    ::mprotect(data_, size_, PROT_NONE);
+  }
 
  private:
   void* const data_;
