@@ -1,5 +1,5 @@
-# The daemon and gpumemctl. The same image runs with or without a GPU: NVIDIA's container runtime
-# brings the driver, and nothing else of CUDA is needed. docs/deployment.md has more.
+# The daemon, its keeper and gpumemctl. The same image runs with or without a GPU: NVIDIA's container
+# runtime brings the driver, and nothing else of CUDA is needed. docs/deployment.md has more.
 
 # Both must be the same release of Debian or Ubuntu.
 ARG BUILD_IMAGE=debian:12-slim
@@ -22,7 +22,7 @@ ARG CMAKE_ARGS=
 ARG CCACHE_DIR=/var/cache/ccache
 RUN --mount=type=cache,target=/var/cache/ccache \
     cmake --preset release -DGPUMEMD_TESTS=OFF $CMAKE_ARGS && \
-    cmake --build --preset release --parallel "$(nproc)" --target gpumemd gpumemctl && \
+    cmake --build --preset release --parallel "$(nproc)" --target gpumemd gpumemd-keeper gpumemctl && \
     cpack --config build/release/CPackConfig.cmake -G DEB
 
 FROM ${RUNTIME_IMAGE}
@@ -32,7 +32,8 @@ RUN --mount=type=bind,from=build,source=/src/build/release/packages,target=/pack
     apt-get update -qq && \
     apt-get install -y -qq --no-install-recommends /packages/gpumemd_*.deb && \
     apt-get clean && rm -rf /var/lib/apt/lists/* && \
-    install -d -o gpumemd -g gpumemd /run/gpumemd && mkdir /models
+    install -d -o gpumemd -g gpumemd /run/gpumemd && \
+    install -d -o gpumemd -g gpumemd -m 700 /run/gpumemd-keeper && mkdir /models
 ENV GPUMEMD_ADDRESS=unix:/run/gpumemd/gpumemd.sock \
     GPUMEMD_MODEL_ROOT=/models \
     NVIDIA_VISIBLE_DEVICES=all \

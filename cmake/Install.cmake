@@ -2,7 +2,8 @@
 
 include(CMakePackageConfigHelpers)
 
-install(TARGETS gpumemd gpumemctl RUNTIME_DEPENDENCY_SET shared_libraries)
+install(TARGETS gpumemd gpumemd-keeper gpumemctl RUNTIME_DEPENDENCY_SET shared_libraries)
+install(FILES server/keeper/gpumemd-keeper.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8)
 
 set(libraries client common format proto testing wire)
 if(GPUMEMD_HAS_CUDA)

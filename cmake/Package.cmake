@@ -1,18 +1,20 @@
 # `cpack` makes a .deb and a tarball of the programs. Each adds a component that a plain install
-# leaves out: the .deb a systemd service, and the tarball the shared libraries.
+# leaves out: the .deb systemd services, and the tarball the shared libraries.
 
 install(DIRECTORY docs/ TYPE DOC)
 
-install(FILES deploy/systemd/gpumemd.service DESTINATION /lib/systemd/system
-        COMPONENT service EXCLUDE_FROM_ALL)
+install(FILES deploy/systemd/gpumemd.service deploy/systemd/gpumemd-keeper.service
+        DESTINATION /lib/systemd/system COMPONENT service EXCLUDE_FROM_ALL)
 install(FILES deploy/systemd/gpumemd.toml DESTINATION /etc/gpumemd
+        COMPONENT service EXCLUDE_FROM_ALL)
+install(FILES deploy/debian/needrestart.conf DESTINATION /etc/needrestart/conf.d RENAME gpumemd.conf
         COMPONENT service EXCLUDE_FROM_ALL)
 
 # glibc and the compiler's runtime stay the host's, as the GPU driver is loaded against them.
 install(RUNTIME_DEPENDENCY_SET shared_libraries DESTINATION lib/gpumemd
         COMPONENT libraries EXCLUDE_FROM_ALL
         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|dl|m|pthread|resolv|rt|gcc_s|stdc\\+\\+)\\.so")
-foreach(program gpumemd gpumemctl)
+foreach(program gpumemd gpumemd-keeper gpumemctl)
   set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/gpumemd)
   # An RPATH, unlike a RUNPATH, also serves the libraries' own dependencies.
   target_link_options(${program} PRIVATE LINKER:--disable-new-dtags)

@@ -1,4 +1,5 @@
-# The daemon and two workers that map one copy of a model. Add `-f gpu.yaml` to use a GPU.
+# The daemon, its keeper, and two workers that map one copy of a model.
+# Add `-f gpu.yaml` to use a GPU.
 name: gpumemd
 
 x-confined: &confined
@@ -8,15 +9,32 @@ x-confined: &confined
   network_mode: none
 
 services:
+  # Holds the bundles while the daemon is replaced. So that Compose leaves it alone then, its image
+  # has a name of its own and nothing depends on it. The two may start in any order.
+  keeper:
+    <<: *confined
+    image: gpumemd-keeper
+    build: ../..
+    entrypoint: [gpumemd-keeper, --listen=/run/gpumemd-keeper/keeper.sock]
+    environment:
+      NVIDIA_VISIBLE_DEVICES: void
+    healthcheck:
+      test: [CMD, test, -S, /run/gpumemd-keeper/keeper.sock]
+    restart: unless-stopped
+    volumes:
+      - keeper:/run/gpumemd-keeper
+
   daemon:
     <<: *confined
     image: gpumemd
     build: ../..
+    command: [--keeper=/run/gpumemd-keeper/keeper.sock]
     restart: unless-stopped
     ulimits:
       memlock: -1
     volumes:
       - socket:/run/gpumemd
+      - keeper:/run/gpumemd-keeper:ro,nocopy
       - models:/models:ro
 
   # Stands for fetching a real model.
@@ -48,4 +66,5 @@ services:
 
 volumes:
   socket:
+  keeper:
   models:

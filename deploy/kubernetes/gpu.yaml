@@ -18,6 +18,20 @@ spec:
           env:
             - {name: GPUMEMD_BACKEND, value: cuda}
 ---
+# On the same nodes, with no GPU.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpumemd-keeper
+  namespace: gpumemd
+spec:
+  template:
+    spec:
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:

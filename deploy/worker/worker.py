@@ -1,13 +1,16 @@
 """An inference worker that keeps no weights of its own: it maps those that the daemon has loaded.
 
-It uses its GPU if it has one and PyTorch, and otherwise the CPU and NumPy.
+It uses its GPU if it has one and PyTorch, and otherwise the CPU and NumPy. It goes on while the
+daemon restarts.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -38,10 +41,19 @@ def choose_device() -> tuple[str, Callable[[Any], Any]]:
     return f"GPU-{torch.cuda.get_device_properties(0).uuid}", torch.from_dlpack
 
 
+def stay_connected(client: gpumemd.Client) -> None:
+    """Mappings need no daemon, but a new one should know who holds its bundles."""
+    while True:
+        time.sleep(1)
+        with contextlib.suppress(gpumemd.Error):
+            client.reconnect()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--once", action="store_true", help="exit after the first batch")
-    once = parser.parse_args().once
+    parser.add_argument("--interval", type=float, default=10, help="seconds between batches")
+    arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # A container's first process has none.
 
     device, as_array = choose_device()
@@ -51,14 +63,15 @@ def main() -> None:
         client.load(name, MODEL, device=device)
         bundle = client.open(name)
         weights = {key: as_array(tensor) for key, tensor in bundle.map().items()}
+        threading.Thread(target=stay_connected, args=[client], daemon=True).start()
         while True:
             error = float(abs(infer(weights, weights["input"]) - weights["output"]).max())
             if not error < 1e-3:
                 sys.exit(f"the output is off by {error}")
             print(f"verified version {bundle.info.version} of {name}", flush=True)
-            if once:
+            if arguments.once:
                 return
-            time.sleep(10)
+            time.sleep(arguments.interval)
 
 
 if __name__ == "__main__":

@@ -2,19 +2,10 @@
 
 import json
 import shutil
+import signal
 
-from containers import (
-    MODEL_BYTES,
-    ROOT,
-    SOCKET,
-    Container,
-    image_config,
-    output,
-    stop,
-    version_verified_by,
-)
-
-import gpumemd
+from containers import ROOT, SOCKET, Container, image_config, output, ready, stop
+from survival import Served, Worker
 
 
 def services(*files):
@@ -28,35 +19,54 @@ def create(stack, folder, service):
         f"{folder / volume['source']}:{volume['target']}" + ":ro" * volume.get("read_only", False)
         for volume in service["volumes"]
     ]
-    container = Container(stack, service["image"], volumes, service.get("user"))
+    # The keeper's image is the daemon's, built under another name.
+    image = service["image"].removesuffix("-keeper")
+    container = Container(stack, image, volumes, service.get("user"), service.get("environment"))
     for volume in service["volumes"]:
-        # A new volume takes the owner of the image's folder.
+        # An empty volume takes the owner and mode of the image's folder.
         source, target = folder / volume["source"], container.root / volume["target"].lstrip("/")
-        if not source.exists():
-            source.mkdir()
-            if target.exists():
-                shutil.chown(source, target.stat().st_uid, target.stat().st_gid)
-    config = image_config(service["image"])
-    return container, (config["Entrypoint"] or []) + (service["command"] or config["Cmd"] or [])
+        source.mkdir(exist_ok=True)
+        if target.exists() and not volume["volume"].get("nocopy") and not any(source.iterdir()):
+            shutil.chown(source, target.stat().st_uid, target.stat().st_gid)
+            shutil.copymode(target, source)
+    config = image_config(image)
+    entrypoint = service["entrypoint"] or config["Entrypoint"] or []
+    return container, entrypoint + (service["command"] or config["Cmd"] or [])
 
 
-def test_two_workers_share_one_copy_of_the_model(stack, folder):
+def up(stack, folder, service):
+    container, command = create(stack, folder, service)
+    return container, ready(container.start(*command))
+
+
+def test_two_workers_share_one_copy_of_the_model_through_new_daemons(stack, folder):
     described = services("compose.yaml")
-    server, command = create(stack, folder, described["daemon"])
-    daemon = server.start(*command)
-    assert daemon.stdout.readline().startswith("ready")
+    _, daemon = up(stack, folder, described["daemon"])
+    container, _ = up(stack, folder, described["keeper"])  # It may come second.
+    container.run(*described["keeper"]["healthcheck"]["test"][1:])
     job, command = create(stack, folder, described["model"])
     job.run(*command)
 
-    count = described["worker"]["deploy"]["replicas"]
-    replicas = [create(stack, folder, described["worker"]) for _ in range(count)]
-    workers = [container.start(*command) for container, command in replicas]
-    first, second = map(version_verified_by, workers)
-    assert first == second
-    with gpumemd.connect(f"unix:{folder}/socket/{SOCKET}") as client:
-        assert client.usage().used_bytes == MODEL_BYTES
-        assert len(client.describe_bundle("perceptron-cpu").holders) == 2
-    assert stop(daemon, folder / "socket") == 0
+    assert described["worker"]["deploy"]["replicas"] == 2
+    replicas = [create(stack, folder, described["worker"]) for _ in range(2)]
+    workers = [Worker(stack, *container.command(command)) for container, command in replicas]
+    served = Served(workers, folder / "models", folder / "socket" / SOCKET)
+
+    for how in (signal.SIGKILL, signal.SIGTERM):
+        assert (stop(daemon, folder / "socket", how) == 0) == (how == signal.SIGTERM)
+        served.expect_workers_to_go_on()
+        _, daemon = up(stack, folder, described["daemon"])
+        served.expect_it_kept()
+
+
+def test_nothing_ties_the_keeper_to_another_service():
+    others = services("compose.yaml", "gpu.yaml")
+    keeper = others.pop("keeper")
+    assert keeper["build"] == others["daemon"]["build"]
+    assert not keeper.keys() & {"depends_on", "deploy"}
+    for service in others.values():
+        assert service["image"] != keeper["image"]
+        assert "keeper" not in service.get("depends_on", {})
 
 
 def test_the_gpu_file_gives_daemon_and_workers_the_same_gpus():

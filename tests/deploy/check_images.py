@@ -1,12 +1,15 @@
-"""The daemon's image, as it runs with no arguments."""
+"""The daemon's image, alone and with a keeper."""
 
 import shutil
+import signal
 import subprocess
 
 import pytest
-from containers import ROOT, SOCKET, Container, image_config, make_model, peer_of, stop
+from containers import ROOT, SOCKET, Container, image_config, make_model, peer_of, ready, stop
+from survival import Served, Worker
 
 FAKE_DRIVER = ROOT / "build/release/fake_cuda"
+KEEPER = {"GPUMEMD_KEEPER": "/run/gpumemd-keeper/keeper.sock"}
 
 
 def start_daemon(stack, *volumes, **options):
@@ -34,6 +37,26 @@ def test_it_serves_a_worker_as_a_user_without_privileges(stack, folder):
     with pytest.raises(subprocess.CalledProcessError):
         container.run(*health_check)
     assert not shutil.which("gcc", path=container.root / "usr/bin")
+
+
+def test_the_same_image_keeps_the_model_while_the_daemon_is_killed(stack, folder):
+    keeper = Container(stack, "gpumemd", env=KEEPER)
+    ready(keeper.start("gpumemd-keeper"))
+    volumes = [
+        f"{keeper.root}/run/gpumemd-keeper:/run/gpumemd-keeper:ro",
+        f"{make_model(folder / 'models')}:/models:ro",
+    ]
+    container, daemon = start_daemon(stack, *volumes, env=KEEPER)
+    run = folder / "run"
+    run.symlink_to(container.root / "run/gpumemd")
+    worker = Container(stack, "gpumemd-worker", [f"{run.resolve()}:/run/gpumemd:ro"])
+    workers = [Worker(stack, *worker.command(image_config("gpumemd-worker")["Cmd"]))]
+    served = Served(workers, folder / "models", run / SOCKET)
+
+    assert stop(daemon, run, signal.SIGKILL) != 0
+    served.expect_workers_to_go_on()
+    ready(container.start("gpumemd"))
+    served.expect_it_kept()
 
 
 def test_the_same_image_uses_a_driver_that_is_mounted_into_it(stack, folder):

@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import re
+import shutil
+import signal
 import subprocess
 import urllib.request
 
@@ -11,14 +13,17 @@ import grpc
 from cluster import Cluster
 from containers import (
     ROOT,
+    SOCKET,
     Container,
     eventually,
     image_config,
     make_model,
     output,
+    ready,
     stop,
-    version_verified_by,
+    stop_keeper,
 )
+from survival import BUNDLE, Served, Worker
 
 import gpumemd
 
@@ -89,6 +94,22 @@ def follow_the_manual(cluster, folder):
     assert "Warning" not in printed
 
 
+def upgrade(cluster, folder):
+    """Applies the base with another tag for the daemon's image."""
+    copy = shutil.copytree(ROOT / "deploy/kubernetes/base", folder / "next")
+    file = copy / "kustomization.yaml"
+    file.write_text(re.sub(r"(name: gpumemd, newTag: )[^}]+", r"\1next", file.read_text()))
+    cluster.kubectl("apply", "--kustomize", copy)
+
+
+def with_tag(tag, found):
+    return [pod for pod in found if pod["spec"]["containers"][0]["image"].endswith(f":{tag}")]
+
+
+def has_seen_its_change(controller):
+    return controller["status"]["observedGeneration"] == controller["metadata"]["generation"] > 1
+
+
 def test_the_manifests_make_pods_that_work(stack, folder):
     cluster = Cluster(stack, folder)
     cluster.create("node.k8s.io/v1", "RuntimeClass", {"name": "nvidia"}, handler="nvidia")
@@ -99,6 +120,8 @@ def test_the_manifests_make_pods_that_work(stack, folder):
     # With GPUs: a daemon on that node alone, which leaves the GPUs to the workers.
     (pod,) = pods(cluster, "gpumemd", 1)
     assert '"values": ["gpu"]' in json.dumps(pod["spec"]["affinity"])
+    (keeper,) = pods(cluster, "gpumemd-keeper", 1)
+    assert keeper["spec"]["affinity"] == pod["spec"]["affinity"]
     assert "nvidia.com/gpu" not in pod["spec"]["containers"][0]["resources"]["limits"]
     for worker in pods(cluster, "worker", 2):
         assert worker["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
@@ -106,7 +129,9 @@ def test_the_manifests_make_pods_that_work(stack, folder):
     strictest = "pod-security.kubernetes.io/enforce=restricted"
     label = ["label", "namespace", "gpumemd", strictest, "--overwrite", "--dry-run=server"]
     complaints = cluster.kubectl(*label, stderr=subprocess.STDOUT)
-    assert re.findall(r"Warning: (\w+)-", complaints) == ["gpumemd"]  # For its init container.
+    # Both for their init containers; pods with the same faults share a line.
+    assert re.findall(r"Warning: (\w+)-\S+ \(and 1 other pod\)", complaints) == ["gpumemd"]
+    assert "worker" not in complaints
 
     # Without: a daemon on each node. These are the pods that can run here.
     cluster.kubectl("delete", "--namespace=gpumemd", "daemonset,deployment,rs,pods", "--all")
@@ -114,22 +139,44 @@ def test_the_manifests_make_pods_that_work(stack, folder):
     pod = pods(cluster, "gpumemd", 2)[0]
     kubelet = Kubelet(stack, cluster, folder / "node")
     make_model(kubelet.volume(pod, "models"))
-    daemon = kubelet.start(pod)
-    assert daemon.stdout.readline().startswith("ready")
+    keepers = pods(cluster, "gpumemd-keeper", 2)
+    keeper = ready(kubelet.start(keepers[0]))
+    daemon = ready(kubelet.start(pod))
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         address = f"{POD_IP}:{pod['spec']['containers'][0][probe]['grpc']['port']}"
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=20) == SERVING
 
-    workers = [kubelet.start(worker) for worker in pods(cluster, "worker", 2)]
-    first, second = map(version_verified_by, workers)
-    assert first == second
+    replicas = [kubelet.create(p, *p["spec"]["containers"]) for p in pods(cluster, "worker", 2)]
+    workers = [Worker(stack, *container.command(command)) for container, command in replicas]
+    run, token = kubelet.volume(pod, "socket"), folder / "worker.token"
+    served = Served(workers, kubelet.volume(pod, "models"), run / SOCKET, token_file=token)
     (port,) = cluster.get("service", "gpumemd")["spec"]["ports"]
     remote = {"ca": folder / "tls.crt", "server_name": "gpumemd.gpumemd.svc"}
     address = f"{POD_IP}:{port['port']}"
-    with gpumemd.connect(address, token_file=folder / "worker.token", **remote) as client:
-        assert client.open("perceptron-cpu").info.version == first
+    with gpumemd.connect(address, token_file=token, **remote) as client:
+        assert client.open(BUNDLE).info.version == served.version
     url = f"http://{POD_IP}:{pod['metadata']['annotations']['prometheus.io/port']}/metrics"
     metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
     assert b'gpumemd_tenant_bundles{tenant="inference"} 1\n' in metrics
-    assert stop(daemon, kubelet.volume(pod, "socket")) == 0
+    assert b"gpumemd_keeper_attached 1\n" in metrics
+
+    # An upgrade replaces the daemon's pods, and not the keeper's.
+    upgrade(cluster, folder)
+    pod = eventually(lambda: with_tag("next", pods(cluster, "gpumemd", 2)))[0]
+    eventually(lambda: has_seen_its_change(cluster.get("daemonset", "gpumemd-keeper")))
+    assert pods(cluster, "gpumemd-keeper", 2) == keepers
+    assert stop(daemon, run) == 0
+    served.expect_workers_to_go_on()
+    daemon = ready(kubelet.start(pod))
+    served.expect_it_kept()
+
+    # Then the keeper's turn, after which it alone has the model.
+    cluster.kubectl("delete", "--namespace=gpumemd", "pod", keepers[0]["metadata"]["name"])
+    assert stop_keeper(keeper, kubelet.volume(pod, "keeper")) == 0
+    (replacement,) = with_tag("next", pods(cluster, "gpumemd-keeper", 2))
+    ready(kubelet.start(replacement))
+    served.expect_it_kept()
+    assert stop(daemon, run, signal.SIGKILL) != 0
+    ready(kubelet.start(pod))
+    served.expect_it_kept()

@@ -3,22 +3,56 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 
-from containers import ROOT, SOCKET, Container, make_model, output, peer_of, stop
+from containers import ROOT, SOCKET, Container, make_model, output, peer_of, ready, stop
+from survival import Served, Worker
 
 PACKAGES = ROOT / "build/deployment/packages"
 
 
-def run_the_job(container, control, folder):
+def run_the_job(stack, container, control, folder):
     """A worker outside has the model loaded and verifies it, and the packaged client lists it."""
     variables = {"GPUMEMD_ADDRESS": f"unix:{folder}/run/{SOCKET}", "CUDA_VISIBLE_DEVICES": ""}
-    worker = [sys.executable, ROOT / "deploy/worker/worker.py", "--once"]
-    printed = output(*worker, env=os.environ | variables)
-    version = re.fullmatch(r"verified version (\d+) .*\n", printed)[1]
-    assert version in container.run(control, "--json", "ls")
+    command = [sys.executable, ROOT / "deploy/worker/worker.py"]
+    worker = Worker(stack, *command, env=os.environ | variables)
+    served = Served([worker], folder / "models", folder / "run" / SOCKET)
+    assert str(served.version) in container.run(control, "--json", "ls")
+    return served
+
+
+def settings_of(unit):
+    return dict(re.findall(r"^(\w+)=(.*)", unit.read_text(), re.MULTILINE))
+
+
+def start_unit(container, unit, folder):
+    """What systemd would do, short of its sandbox."""
+    settings = settings_of(unit)
+    owner, mode = f"--owner={settings['User']}", settings.get("RuntimeDirectoryMode", "755")
+    container.run("install", "-d", owner, f"--mode={mode}", f"/run/{settings['RuntimeDirectory']}")
+    notify = folder / "run/notify"
+    options = [f"--user={settings['User']}", "--env=NOTIFY_SOCKET=/run/gpumemd/notify"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as supervisor:
+        notify.unlink(missing_ok=True)
+        supervisor.bind(str(notify))
+        supervisor.settimeout(60)
+        notify.chmod(0o666)
+        command = settings["ExecStart"].split()
+        process = container.start(*command, options=[*options, "--cap-drop=all"])
+        assert supervisor.recv(100) == b"READY=1"
+    return process
+
+
+def record_systemctl(container):
+    """Makes the package's scripts believe that systemd runs. Returns the file of their commands."""
+    (container.root / "run/systemd/system").mkdir(parents=True)
+    program = container.root / "usr/bin/systemctl"
+    program.write_text('#!/bin/sh\necho "$@" >>/tmp/systemctl\n')
+    program.chmod(0o755)
+    return container.root / "tmp/systemctl"
 
 
 def bare_debian(stack, folder):
@@ -33,20 +67,27 @@ def test_the_tarball_runs_from_anywhere_with_nothing_installed(stack, folder):
     output("tar", "-xf", tarball, "-C", folder)
     shutil.move(folder / tarball.name.removesuffix(".tar.gz"), container.root / "opt/some where")
     assert (container.root / "opt/some where/share/man/man8/gpumemd.8").exists()
-    flags = ["--model-root=/srv/models", "--metrics-listen=127.0.0.1:0"]
-    daemon = container.start("/opt/some where/bin/gpumemd", *flags)
-    assert daemon.stdout.readline().startswith("ready")
-    run_the_job(container, "/opt/some where/bin/gpumemctl", folder)
+    programs, keeper = "/opt/some where/bin", "/tmp/keeper.sock"
+    ready(container.start(f"{programs}/gpumemd-keeper", f"--listen={keeper}"))
+    flags = ["--model-root=/srv/models", "--metrics-listen=127.0.0.1:0", f"--keeper={keeper}"]
+    daemon = ready(container.start(f"{programs}/gpumemd", *flags))
+    served = run_the_job(stack, container, f"{programs}/gpumemctl", folder)
+
+    assert stop(daemon, folder / "run", signal.SIGKILL) != 0
+    served.expect_workers_to_go_on()
+    daemon = ready(container.start(f"{programs}/gpumemd", *flags))
+    served.expect_it_kept()
     assert stop(daemon, folder / "run") == 0
 
 
-def test_the_deb_installs_a_service_that_runs(stack, folder):
+def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack, folder):
     container = bare_debian(stack, folder)
     (deb,) = PACKAGES.glob("*.deb")
     shutil.copy(deb, container.root / "tmp")
     container.run("apt-get", "install", "-y", "-qq", "--no-install-recommends", f"/tmp/{deb.name}")
     for path in (
         "man/man8/gpumemd.8",
+        "man/man8/gpumemd-keeper.8",
         "man/man1/gpumemctl.1",
         "bash-completion/completions/gpumemd",
     ):
@@ -61,28 +102,40 @@ def test_the_deb_installs_a_service_that_runs(stack, folder):
         dirs_exist_ok=True,
         ignore=lambda _, names: [name for name in names if not name.endswith(".target")],
     )
-    verify = ["systemd-analyze", "verify", "--man=no", f"--root={container.root}", unit.name]
-    assert output(*verify, stderr=subprocess.STDOUT) == ""
-    output("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
+    keeper = unit.with_name("gpumemd-keeper.service")
+    for each in (unit, keeper):
+        verify = ["systemd-analyze", "verify", "--man=no", f"--root={container.root}", each.name]
+        assert output(*verify, stderr=subprocess.STDOUT) == ""
+        output("systemd-analyze", "security", "--offline=true", "--threshold=20", each)
+        assert not settings_of(each).keys() & {"BindsTo", "PartOf", "Requires"}
+        assert settings_of(each)["RuntimeDirectoryPreserve"] == "yes"
+    assert settings_of(unit)["Wants"] == keeper.name
+    exempt = 'do shift; print grep { "$ARGV[0]" =~ $_ } keys %{$nrconf{override_rc}}'
+    for each in (unit, keeper):
+        printed = container.run(
+            "perl", "-e", exempt, "/etc/needrestart/conf.d/gpumemd.conf", each.name
+        )
+        assert bool(printed) == (each == keeper)
 
-    # What systemd would do, short of its sandbox.
-    settings = dict(re.findall(r"^(\w+)=(.*)", unit.read_text(), re.MULTILINE))
-    container.run("chown", f"{settings['User']}:", f"/run/{settings['RuntimeDirectory']}")
     config = container.root / "etc/gpumemd/gpumemd.toml"
     config.write_text(config.read_text().replace("# model-root", "model-root"))
-    supervisor = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-    supervisor.bind(str(folder / "run/notify"))
-    supervisor.settimeout(60)
-    (folder / "run/notify").chmod(0o666)
-    options = [f"--user={settings['User']}", "--env=NOTIFY_SOCKET=/run/gpumemd/notify"]
-    daemon = container.start(*settings["ExecStart"].split(), options=[*options, "--cap-drop=all"])
-    assert supervisor.recv(100) == b"READY=1"
+    start_unit(container, keeper, folder)
+    daemon = start_unit(container, unit, folder)
     assert peer_of(folder / "run" / SOCKET)[1] != 0
     member = ["--user=nobody:gpumemd", "--cap-drop=all"]
     assert container.run("gpumemctl", "health", options=member) == "SERVING\n"
-    run_the_job(container, "gpumemctl", folder)
+    served = run_the_job(stack, container, "gpumemctl", folder)
+
+    # To dpkg, installing the same version again is an upgrade.
+    commands = record_systemctl(container)
+    container.run("dpkg", "--install", f"/tmp/{deb.name}")
+    assert commands.read_text() == "daemon-reload\n"
     assert stop(daemon, folder / "run") == 0
+    served.expect_workers_to_go_on()
+    start_unit(container, unit, folder)
+    served.expect_it_kept()
 
     container.run("dpkg", "--remove", "gpumemd")
+    assert commands.read_text().endswith(f"disable --now {unit.name}\nstop {keeper.name}\n")
     assert not unit.exists()
     assert "\nmodel-root" in config.read_text()

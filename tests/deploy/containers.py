@@ -37,25 +37,29 @@ def make_model(folder):
     return folder
 
 
-def peer_of(path):
+def peer_of(path, kind=socket.SOCK_STREAM):
     """The process, user and group that serve a socket."""
-    with socket.socket(socket.AF_UNIX) as peer:
+    with socket.socket(socket.AF_UNIX, kind) as peer:
         peer.connect(str(path))
         return list(
             memoryview(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("i")
         )
 
 
-def stop(daemon, folder):
-    """Sends SIGTERM to the daemon of the socket in `folder`, and returns its exit status."""
-    os.kill(peer_of(folder / SOCKET)[0], signal.SIGTERM)
+def ready(server):
+    assert server.stdout.readline().startswith("ready unix:")
+    return server
+
+
+def stop(daemon, folder, how=signal.SIGTERM):
+    """Signals the daemon of the socket in `folder`, and returns its exit status."""
+    os.kill(peer_of(folder / SOCKET)[0], how)
     return daemon.wait(20)
 
 
-def version_verified_by(worker):
-    verified, _, version, *_ = worker.stdout.readline().split() or ["nothing", 0, 0]
-    assert verified == "verified"
-    return int(version)
+def stop_keeper(keeper, folder):
+    os.kill(peer_of(folder / "keeper.sock", socket.SOCK_SEQPACKET)[0], signal.SIGTERM)
+    return keeper.wait(20)
 
 
 class Container:
@@ -70,7 +74,7 @@ class Container:
         self.options += [f"--env={name}={value}" for name, value in (env or {}).items()]
         self.options += [f"--user={user}"] * bool(user) + ["--cap-drop=all"] * confined
 
-    def command(self, arguments, options):
+    def command(self, arguments, options=()):
         return ["buildah", "run", *self.options, *options, self.name, "--", *map(str, arguments)]
 
     def run(self, *arguments, options=()):

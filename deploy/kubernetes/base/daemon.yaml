@@ -6,9 +6,10 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: gpumemd
-  # A new pod starts empty, so each node's turn is left to its operator.
+  # The keeper takes one daemon at a time, so the old pod must end before the new one starts.
   updateStrategy:
-    type: OnDelete
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     metadata:
       labels:
@@ -45,6 +46,7 @@ spec:
           args:
             - --listen=unix:/run/gpumemd/gpumemd.sock
             - --listen=[$(POD_IP)]:7447
+            - --keeper=/run/gpumemd-keeper/keeper.sock
             - --health-listen=[$(POD_IP)]:7448
             - --metrics-listen=[$(POD_IP)]:9447
             - --insecure-metrics
@@ -82,12 +84,15 @@ spec:
           # Whole folders, as a secret mounted with subPath is never updated.
           volumeMounts:
             - {name: socket, mountPath: /run/gpumemd}
+            - {name: keeper, mountPath: /run/gpumemd-keeper, readOnly: true}
             - {name: models, mountPath: /models, readOnly: true}
             - {name: tls, mountPath: /etc/gpumemd/tls, readOnly: true}
             - {name: tenants, mountPath: /etc/gpumemd/tenants, readOnly: true}
       volumes:
         - name: socket
           persistentVolumeClaim: {claimName: socket}
+        - name: keeper
+          persistentVolumeClaim: {claimName: keeper, readOnly: true}
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
         - name: tls

@@ -5,6 +5,7 @@ namespace: gpumemd
 resources:
   - namespace.yaml
   - volumes.yaml
+  - keeper.yaml
   - daemon.yaml
   - worker.yaml
 images:

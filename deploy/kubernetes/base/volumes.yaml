@@ -1,4 +1,4 @@
-# Two folders of whichever node a pod runs on. As claims, they let the pods pass the Pod Security
+# Three folders of whichever node a pod runs on. As claims, they let the pods pass the Pod Security
 # Standards, which forbid naming a host path. The sizes are required, and mean nothing.
 apiVersion: v1
 kind: PersistentVolume
@@ -16,6 +16,27 @@ metadata:
   name: socket
 spec:
   volumeName: gpumemd-socket
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: gpumemd-keeper
+spec:
+  hostPath: {path: /run/gpumemd-keeper, type: DirectoryOrCreate}
+  claimRef: {namespace: gpumemd, name: keeper}
+  accessModes: [ReadWriteMany]
+  capacity: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: keeper
+spec:
+  volumeName: gpumemd-keeper
   storageClassName: ""
   accessModes: [ReadWriteMany]
   resources:
