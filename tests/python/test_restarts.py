@@ -102,7 +102,7 @@ def test_reconnecting_waits_only_so_long_and_can_be_tried_again(daemon, client):
 def test_restarts_leave_nothing_behind_and_transfers_stay_fast(daemon, client):
     data = random_bytes(MIB)
     counts = []
-    for _ in range(5):
+    for _ in range(8):
         with client.allocate_pinned(MIB) as pinned:
             pinned.array[:] = np.frombuffer(data, np.uint8)
             daemon.restart()
@@ -110,7 +110,9 @@ def test_restarts_leave_nothing_behind_and_transfers_stay_fast(daemon, client):
             assert client.upload(pinned).download() == data
         assert client.transfer_path().kind == "shared_memory"
         counts.append(open_descriptors())
-    wait_until(lambda: open_descriptors() <= counts[0])
+    # A count may catch a connection between closing and opening, so one is no measure.
+    print(counts)
+    wait_until(lambda: open_descriptors() <= max(counts[:3]))
 
 
 def test_a_lease_that_an_admin_ended_is_replaced_only_on_request(daemon, client):

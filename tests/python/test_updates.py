@@ -1,6 +1,7 @@
 """Claims, new versions, unmapping and remapping, and moving a bundle."""
 
 import concurrent.futures
+import re
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,8 @@ def test_a_mapping_sleeps_holding_nothing_and_wakes_in_place(client):
     assert (mapping.mapped, client.describe_bundle("b").holders) == (False, [])
     with pytest.raises(gpumemd.UnknownHandleError, match="unmapped"):
         mapping["w"].numpy()
-    assert f"{array.ctypes.data:x}-" in Path("/proc/self/maps").read_text()
+    areas = re.findall(r"^(\w+)-(\w+) ---", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    assert any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in areas)
     mapping.remap()
     assert (array == 1).all()
 

@@ -160,7 +160,8 @@ class Campaign(contextlib.ExitStack):
         for client in self.clients:
             client.terminate()
         for index, client in enumerate(self.clients):
-            assert client.wait(180) == 0, self._last_words(index)
+            # One that has only just started does not catch the signal yet.
+            assert client.wait(180) in (0, -signal.SIGTERM), self._last_words(index)
         assert eventually(lambda: self.stub.GetUsage().leases == 0, 60)
         self._await_protection()
 

@@ -1,5 +1,6 @@
 """The fault campaign. `--campaign-rounds` makes it long, and `--soak-seconds` runs the soak."""
 
+import os
 import time
 from pathlib import Path
 
@@ -31,13 +32,15 @@ def test_nothing_is_lost_or_wrong_under_faults(request, short_path):
         c.harm(lesser)  # So that the daemon that is counted at the end has been through them too.
         c.finish()
         assert_back_to(c, start)
-        print(dict(c.counts))
+        print(*c.counts.items(), sep="\n")
         assert min(c.counts["ack"], c.counts["fault"]) > 0
         assert c.daemon.stop() == 0
 
 
-def resident_mib(process):
-    return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) // 256
+def heap_mib(process):
+    """Resident memory that is not shared, as host storage is."""
+    _, resident, shared, *_ = Path(f"/proc/{process.pid}/statm").read_text().split()
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE") // MIB
 
 
 def test_a_soak_ends_with_flat_memory(request, short_path):
@@ -51,18 +54,13 @@ def test_a_soak_ends_with_flat_memory(request, short_path):
         samples, end = [], time.monotonic() + seconds
         while time.monotonic() < end:
             c.harm([c.kill_clients, c.cut_connections])
-            reserved = c.stub.GetUsage().total
-            shared = Path(f"/proc/{c.daemon.process.pid}/statm").read_text().split()[2]
-            samples.append(
-                (
-                    resident_mib(c.daemon.process) - int(shared) // 256,
-                    reserved.reserved_bytes // MIB,
-                )
-            )
-        c.finish()
+            reserved = c.stub.GetUsage().total.reserved_bytes
+            samples.append((heap_mib(c.daemon.process), reserved // MIB))
         fifths = [samples[i * len(samples) // 5 : (i + 1) * len(samples) // 5] for i in range(5)]
         heap, blocks = ([max(s[column] for s in fifth) for fifth in fifths] for column in (0, 1))
-        print(dict(c.counts), f"peak MiB by fifth: heap {heap}, blocks {blocks}")
+        print(f"Peak MiB in each fifth: heap {heap}, blocks {blocks}")
+        c.finish()
+        print(*c.counts.items(), sep="\n")
         assert_back_to(c, start)
         assert heap[4] <= 1.1 * max(heap[1:3])
         assert c.daemon.stop() == 0
