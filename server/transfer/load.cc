@@ -16,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 // that a load from a disk that hangs leaves some.
 constexpr int kReaders = 16;
 constexpr std::uint64_t kChunkBytes = StagingPool::kSlotBytes;
+// A reader goes through this much in order, so that the kernel reads ahead for it in large pieces.
+constexpr std::uint64_t kStripeBytes = 32 * kMiB;
 constexpr std::chrono::milliseconds kProgressInterval(100);
 
 absl::StatusOr<Manifest> ManifestOf(const format::Checkpoint& checkpoint, Metadata metadata,
@@ -50,19 +52,22 @@ absl::Status Fill(Caller& caller, const View& target, const format::Checkpoint& 
     RETURN_IF_ERROR(checkpoint.Read(offset, {slot->data, size}));
     return lane->Send(*slot, target.data() + offset, size);
   };
-  const auto read = [&](int reader, std::uint64_t chunk, Interrupt stop) -> absl::Status {
-    const std::uint64_t offset = chunk * kChunkBytes;
-    const std::uint64_t size = std::min(kChunkBytes, target.size() - offset);
-    RETURN_IF_ERROR(target.device().is_cpu()
-                        ? checkpoint.Read(offset, {target.data() + offset, size})
-                        : stage(lanes.at(reader), offset, size, stop));
-    done += size;
-    caller.Count(Path::kLoad, size);
+  const auto read = [&](int reader, std::uint64_t stripe, Interrupt stop) -> absl::Status {
+    const std::uint64_t end = std::min((stripe + 1) * kStripeBytes, target.size());
+    for (std::uint64_t offset = stripe * kStripeBytes; offset < end; offset += kChunkBytes) {
+      const std::uint64_t size = std::min(kChunkBytes, end - offset);
+      RETURN_IF_ERROR(stop());
+      RETURN_IF_ERROR(target.device().is_cpu()
+                          ? checkpoint.Read(offset, {target.data() + offset, size})
+                          : stage(lanes.at(reader), offset, size, stop));
+      done += size;
+      caller.Count(Path::kLoad, size);
+    }
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(Await(target.storage()->zeroed(), interrupt));
-  const std::uint64_t chunks = RoundUp(target.size(), kChunkBytes) / kChunkBytes;
-  absl::Status status = InParallel(kReaders, chunks, read, interrupt);
+  const std::uint64_t stripes = RoundUp(target.size(), kStripeBytes) / kStripeBytes;
+  absl::Status status = InParallel(kReaders, stripes, read, interrupt);
   for (const auto& lane : lanes) {
     if (lane) status.Update(lane->Drain());
   }

@@ -60,10 +60,10 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
   // Storages are taken in the order of their first use, so that equal requests are packed alike.
   absl::flat_hash_map<const Storage*, std::size_t> ranks;
   for (const View& buffer : draft.buffers) ranks.emplace(buffer.storage().get(), ranks.size());
-  std::ranges::stable_sort(by_place, {}, [&](const Manifest::Tensor* tensor) {
+  std::ranges::sort(by_place, {}, [&](const Manifest::Tensor* tensor) {
     const View& buffer = draft.buffers[tensor->buffer];
-    return std::pair(ranks.at(buffer.storage().get()),
-                     buffer.offset() + tensor->layout.begin_byte());
+    return std::tuple(ranks.at(buffer.storage().get()),
+                      buffer.offset() + tensor->layout.begin_byte(), tensor);
   });
 
   struct Packing {
