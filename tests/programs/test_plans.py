@@ -87,8 +87,9 @@ def test_columns_become_rows_over_all_devices(stub):
     columns = layout([(5 * count, 7), (7 * count, 1, count, 7)], devices)
     created = stub.CreateCopyPlan(**request(rows, columns))
     assert created.devices == devices
-    assert sorted(created.workspace_bytes) == devices[:-1]
-    assert (created.host_workspace_bytes > 0) == (count > 1)
+    gpus = [device for device in devices if device.startswith("cuda")]
+    assert sorted(created.workspace_bytes) == gpus
+    assert (created.host_workspace_bytes > 0) == bool(gpus)
 
     sources = [upload(stub, *pair) for pair in zip(np.hsplit(array, count), devices, strict=True)]
     targets = [upload(stub, np.zeros((5, 7 * count), np.int32), device) for device in devices]
