@@ -1,8 +1,12 @@
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 from programs import Daemon, Stub, backend_options
+
+# Started in a shell's background, this would ignore SIGINT, and so would the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

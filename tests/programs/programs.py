@@ -19,6 +19,7 @@ BIN = Path(os.environ.get("GPUMEMD_BIN", ROOT / "build/release/bin"))
 SANITIZED = BIN.parent.name == "asan"
 MIB = 1 << 20
 GIB = 1 << 30
+CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
 def eventually(condition, seconds=20):
@@ -35,8 +36,8 @@ def peak_memory(pid):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
-def run(program, *arguments, **options):
-    command = [BIN / program, *map(str, arguments)]
+def run(program, *arguments, wrapper=(), **options):
+    command = [*wrapper, BIN / program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, timeout=120, check=False, **options)
 
 
@@ -99,10 +100,10 @@ class Stub:
     def __init__(
         self, address, service="gpumemd.v1.DaemonService", options=(), bearer=None, timeout=300
     ):
-        self.address, self.bearer, self.timeout = address, bearer, timeout
+        self.address, self.timeout = address, timeout
+        self.authorization = bearer and f"Bearer {bearer}"
         self.service = descriptors().FindServiceByName(service)
-        own = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        self.channel = grpc.insecure_channel(address, [*own, *options])
+        self.channel = grpc.insecure_channel(address, [*CHANNEL_OPTIONS, *options])
         self.token = None
 
     def lease(self, **fields):
@@ -126,7 +127,7 @@ class Stub:
 
         def call(messages=None, *, sequence=None, future=False, **fields):
             metadata = {"gpumemd-lease": self.token, "gpumemd-sequence": sequence}
-            metadata["authorization"] = self.bearer and f"Bearer {self.bearer}"
+            metadata["authorization"] = self.authorization
             if method.client_streaming:
                 argument = (request(**message) for message in messages)
             else:

@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 
 import grpc
-from programs import Daemon, Stub, eventually
+from programs import CHANNEL_OPTIONS, Daemon, Stub, eventually
 
 HEALTH = "grpc.health.v1.Health"
 SERVING = 1
@@ -86,25 +86,15 @@ class LoggedDaemon(Daemon):
         assert eventually(lambda: self.log.count(text) > before), self.log
 
 
-class _Authorization(grpc.UnaryUnaryClientInterceptor):
-    def __init__(self, value):
-        self.value = value
-
-    def intercept_unary_unary(self, continuation, details, request):
-        metadata = [*details.metadata, ("authorization", self.value)]
-        return continuation(details._replace(metadata=metadata), request)
-
-
 def connect(address, *service, trust=None, identity=None, bearer=None, scheme="Bearer"):
-    """A stub on a connection of its own. Only its unary calls carry the token."""
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-    stub = Stub(address, *service, options=options)
+    """A stub on a connection of its own."""
+    stub = Stub(address, *service)
     if trust:
         pair = (identity.key.read_bytes(), identity.cert.read_bytes()) if identity else ()
         credentials = grpc.ssl_channel_credentials(trust.cert.read_bytes(), *pair)
-        stub.channel = grpc.secure_channel(address, credentials, options)
+        stub.channel = grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
     if bearer is not None:
-        stub.channel = grpc.intercept_channel(stub.channel, _Authorization(f"{scheme} {bearer}"))
+        stub.authorization = f"{scheme} {bearer}"
     return stub
 
 

@@ -1,7 +1,5 @@
 import json
 import random
-import resource
-import signal
 import subprocess
 
 import pytest
@@ -83,17 +81,12 @@ def test_bad_usage_is_json_too(arguments):
 
 
 def test_a_failed_get_spares_the_existing_file_and_leaves_no_other(ctl, tmp_path):
-    def with_little_room():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
-
+    little_room = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={MIB}"]
     ctl("put", "x", "-", input=bytes(2 * MIB))
     (tmp_path / "old").write_text("precious")
     ctl("get", "unknown", tmp_path / "old", status=4)
     for name in ("old", "new"):
-        assert "too large" in ctl(
-            "get", "x", tmp_path / name, status=1, preexec_fn=with_little_room
-        )
+        assert "too large" in ctl("get", "x", tmp_path / name, status=1, wrapper=little_room)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("old", "precious")]
 
 

@@ -2,13 +2,12 @@
 
 import json
 import os
-import resource
 import shutil
 import socket
 from pathlib import Path
 
 import pytest
-from programs import BIN, MIB, run
+from programs import BIN, Daemon, run
 from secured import Identity, LoggedDaemon, tenant, write_tenants
 
 NOBODY = 65534
@@ -38,8 +37,12 @@ def test_a_healthy_daemon_has_no_problem(daemon):
     for check in ("socket", "permissions", "daemon", "credentials", "memlock", "mapping"):
         assert f"{check}: " in report["ok"]
     assert ("is cuda:0 here" in report["ok"]) == (daemon.backend != "cpu")
-    assert "--model-root" in report["warning"]
     assert doctor(daemon.tcp)["problem"] == ""
+
+
+def test_a_daemon_without_model_roots_gets_a_warning():
+    with Daemon("--backend=cpu", "--listen=127.0.0.1:0") as daemon:
+        assert "--model-root" in doctor(daemon.addresses[0])["warning"]
 
 
 def test_a_gpu_that_the_client_cannot_see_is_named(daemon):
@@ -53,10 +56,7 @@ def test_a_gpu_that_the_client_cannot_see_is_named(daemon):
 
 
 def test_it_works_without_a_daemon(short_path):
-    def with_low_memlock():
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (MIB // 16, MIB // 16))
-
-    report = doctor(f"unix:{short_path}/s", preexec_fn=with_low_memlock)
+    report = doctor(f"unix:{short_path}/s", wrapper=["prlimit", "--memlock=65536"])
     assert "Start gpumemd, or set GPUMEMD_ADDRESS" in report["problem"]
     assert "64 KiB" in report["warning"]
     assert "LimitMEMLOCK" in report["warning"]

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import os
-import resource
 import socket
 import stat
 import subprocess
@@ -320,7 +319,7 @@ def test_an_unfinished_record_is_dropped(host):
 
 def test_a_full_keeper_refuses_and_the_old_version_stays(host):
     host.keeper.kill()
-    host.start_keeper(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20)))
+    host.start_keeper(wrapper=["prlimit", "--nofile=20"])
     stub = host.start()
     stub.publish("x", b"old")
     tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(20)}
@@ -336,7 +335,7 @@ def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
     for name in "ab":
         stub.publish_handles(name, **{f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(8)})
     host.keeper.kill()
-    host.start_keeper(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20)))
+    host.start_keeper(wrapper=["prlimit", "--nofile=20"])
     assert eventually(lambda: [bundle.kept for bundle in stub.List().bundles] == [True, False])
     stub.Unpublish(name="a")
     assert eventually(lambda: protected(stub))

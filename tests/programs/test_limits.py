@@ -1,7 +1,6 @@
 """Each limit refuses at once and by name, and others are served meanwhile."""
 
 import queue
-import resource
 import time
 
 import pytest
@@ -22,9 +21,7 @@ MAKERS = {
 }
 
 
-def cap_memory():
-    if not SANITIZED:
-        resource.setrlimit(resource.RLIMIT_DATA, (6 * GIB, 6 * GIB))
+CAPPED = [] if SANITIZED else ["prlimit", f"--data={6 * GIB}"]
 
 
 @pytest.fixture
@@ -34,9 +31,7 @@ def limited(short_path):
     def start(**limits):
         flags = [f"--limit={name}={value}" for name, value in limits.items()]
         address = f"unix:{short_path}/socket"
-        daemons.append(
-            Daemon("--backend=cpu", f"--listen={address}", *flags, preexec_fn=cap_memory)
-        )
+        daemons.append(Daemon("--backend=cpu", f"--listen={address}", *flags, wrapper=CAPPED))
         return Stub(address, timeout=30).lease()
 
     yield start
