@@ -352,8 +352,8 @@ CUresult InjectedError(std::string_view name) {
     if (name.find(word) != std::string_view::npos) return kOk;
   }
   const std::string_view failing = control.failing_function.data();
-  if (control.calls_until_failure > 0 && (failing.empty() || name == failing) &&
-      --control.calls_until_failure == 0) {
+  const bool counts = control.calls_until_failure > 0 && (failing.empty() || name == failing);
+  if (counts && --control.calls_until_failure == 0) {
     name.copy(control.failing_function.data(), control.failing_function.size() - 1);
     return static_cast<CUresult>(control.failing_error.load());
   }
