@@ -14,7 +14,7 @@ namespace gpumemd::server {
 // Thread-safe. Its slots keep it alive.
 //
 // No client can starve the others: a slot from Take is held only while bytes are copied, never
-// while waiting. At most half of the slots wait for clients, and at most a quarter for files.
+// while waiting. At most half of the slots wait for clients, and at most 3/8 for files.
 class StagingPool : public std::enable_shared_from_this<StagingPool> {
  public:
   static constexpr std::uint64_t kSlotBytes = 2 * kMiB;
