@@ -19,12 +19,12 @@
 #define GPUMEMD_MEMORY_FIELDS(F) \
   F(used_bytes) F(reserved_bytes) F(exported_bytes) F(pinned_bytes) F(staging_bytes)
 #define GPUMEMD_DEVICE_USAGE_FIELDS(F) F(cached_bytes) F(limit_bytes) F(pinned_limit_bytes)
-#define GPUMEMD_USAGE_FIELDS(F) F(leases) F(handles) F(bundles) F(unprotected_bundles)
+#define GPUMEMD_USAGE_FIELDS(F) F(leases) F(handles) F(bundles) F(unkept_bundles)
 #define GPUMEMD_STRANDED_FIELDS(F) F(tenant) F(name) F(cause)
 #define GPUMEMD_TENANT_USAGE_FIELDS(F) F(leases) F(bundles) F(bundle_bytes)
 #define GPUMEMD_LEASE_FIELDS(F) F(id) F(tenant) F(label) F(peer) F(handles) F(ended)
 #define GPUMEMD_BUFFER_FIELDS(F) F(handle) F(device) F(size_bytes) F(read_only) F(pinned)
 #define GPUMEMD_BUNDLE_FIELDS(F) \
-  F(name) F(version) F(tensor_count) F(holders) F(source) F(moved) F(kept)
+  F(name) F(version) F(tensor_count) F(holder_count) F(source_path) F(moved) F(kept)
 #define GPUMEMD_MODE_FIELDS(F) F(extent) F(stride) F(shard_count) F(block_size) F(block_stride)
 // clang-format on

@@ -41,7 +41,8 @@ Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
 
 void PrintBundle(const Bundle& bundle, const BundleDescription& description) {
   PrintTable(BundleTable({description.bundle}));
-  if (!bundle.info().source.empty()) PrintTable({{}, {"Loaded from " + bundle.info().source}});
+  if (!bundle.info().source_path.empty())
+    PrintTable({{}, {"Loaded from " + bundle.info().source_path}});
   if (!description.holders.empty()) {
     PrintLine("");
     PrintTable(LeaseTable(description.holders));

@@ -93,8 +93,9 @@ Json ToJson(const Usage& plain) {
   GPUMEMD_USAGE_FIELDS(JSON_FIELD)
   json["devices"] = DevicesToJson(plain.devices);
   json["keeper"] = KeeperStateName(plain.keeper);
-  json["stranded"] = Json::array();
-  for (const auto& bundle : plain.stranded) json["stranded"].push_back(StrandedToJson(bundle));
+  json["stranded_bundles"] = Json::array();
+  for (const auto& bundle : plain.stranded_bundles)
+    json["stranded_bundles"].push_back(StrandedToJson(bundle));
   Json& tenants = json["tenants"] = Json::object();
   for (const auto& [tenant, usage] : plain.tenants) tenants[tenant] = TenantToJson(usage);
   return json;

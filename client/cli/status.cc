@@ -71,7 +71,8 @@ Rows DeviceTable(const Usage& usage) {
 
 Rows StrandedTable(const Usage& usage) {
   Rows rows = {{"STRANDED", "TENANT", "WHY IT IS ONLY IN THE KEEPER"}};
-  for (const auto& [tenant, name, cause] : usage.stranded) rows.push_back({name, tenant, cause});
+  for (const auto& [tenant, name, cause] : usage.stranded_bundles)
+    rows.push_back({name, tenant, cause});
   return rows;
 }
 

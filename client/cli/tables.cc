@@ -39,9 +39,9 @@ std::string FormatByDevice(const BytesByName& bytes) {
 std::string DescribeKeeper(const Usage& usage) {
   std::string text(KeeperStateName(usage.keeper));
   if (usage.keeper == KeeperState::kNone) return text + "; bundles end with the daemon";
-  if (usage.keeper == KeeperState::kAway || usage.unprotected_bundles > 0) {
-    text += fmt::format("; {} unprotected bundle(s) would be lost with the daemon",
-                        usage.unprotected_bundles);
+  if (usage.keeper == KeeperState::kAway || usage.unkept_bundles > 0) {
+    text +=
+        fmt::format("; {} unkept bundle(s) would be lost with the daemon", usage.unkept_bundles);
   }
   return text;
 }
@@ -54,7 +54,7 @@ Rows BundleTable(const std::vector<BundleInfo>& bundles) {
     for (const auto& [device, bytes] : info.resident_bytes) devices.push_back(device);
     rows.push_back({info.name, std::to_string(info.version), FormatSize(Total(info.resident_bytes)),
                     List(devices, ",") + (info.moved ? " (moved)" : ""),
-                    std::to_string(info.holders), std::to_string(info.tensor_count),
+                    std::to_string(info.holder_count), std::to_string(info.tensor_count),
                     info.kept ? "yes" : "no", FormatTime(info.published)});
   }
   return rows;

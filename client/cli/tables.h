@@ -18,7 +18,7 @@ std::uint64_t Total(const BytesByName& bytes);
 // "1 GiB on cuda:0, 2 MiB on cpu:0", or "-".
 std::string FormatByDevice(const BytesByName& bytes);
 
-// "away; 2 unprotected bundle(s) would be lost with the daemon".
+// "away; 2 unkept bundle(s) would be lost with the daemon".
 std::string DescribeKeeper(const Usage& usage);
 
 Rows BundleTable(const std::vector<BundleInfo>& bundles);

@@ -129,7 +129,7 @@ absl::StatusOr<UnpublishResult> Client::Unpublish(
   request.set_name(std::string(name));
   if (expected_version) request.set_expected_version(*expected_version);
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::UnpublishResponse>(request));
-  return UnpublishResult{response.kept()};
+  return UnpublishResult{response.keeper_updated()};
 }
 
 }  // namespace gpumemd

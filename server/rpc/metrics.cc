@@ -87,10 +87,10 @@ void AddEngine(Samples& samples, const Engine& engine) {
   samples.Add({"leases", "Open leases."}, {}, usage.leases);
   samples.Add({"handles", "Handles of all leases."}, {}, usage.handles);
   samples.Add({"bundles", "Published bundles."}, {}, usage.bundles);
-  samples.Add({"unprotected_bundles", "Bundles that would be lost with the daemon."}, {},
-              usage.unprotected_bundles);
+  samples.Add({"unkept_bundles", "Bundles that would be lost with the daemon."}, {},
+              usage.unkept_bundles);
   samples.Add({"stranded_bundles", "Bundles in the keeper that could not be adopted."}, {},
-              usage.stranded.size());
+              usage.stranded_bundles.size());
   if (usage.keeper != KeeperState::kNone) {
     samples.Add({"keeper_attached", "0 while the keeper is away."}, {},
                 usage.keeper == KeeperState::kAttached);

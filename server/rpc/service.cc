@@ -209,10 +209,10 @@ class Service final : public v1::DaemonService::Service {
                          v1::UnpublishResponse* response) override {
     return LeaseOptional(
         {*context, "Unpublish", Role::kReadWrite}, *response, [&](const Principal& who) {
-          const auto kept =
+          const auto updated =
               engine_.bundles().Remove({who.tenant, request->name()}, ExpectedVersion(*request));
-          response->set_kept(kept.value_or(false));
-          return kept.status();
+          response->set_keeper_updated(updated.value_or(false));
+          return updated.status();
         });
   }
 

@@ -41,7 +41,7 @@ BundleDescription Bundle::Describe(const std::vector<std::shared_ptr<const Holde
   BundleDescription description{CurrentInfo()};
   for (const auto& candidate : candidates) {
     std::optional<LeaseInfo> holder = candidate->Describe(storages);
-    if (holder && description.bundle.holders++ < listed) {
+    if (holder && description.bundle.holder_count++ < listed) {
       description.holders.push_back(*std::move(holder));
     }
   }

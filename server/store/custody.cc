@@ -55,8 +55,8 @@ absl::StatusOr<std::unique_ptr<Custody>> Custody::Start(const std::string& path,
     status = custody->Attach();
   }
   if (ReasonOf(status) == Reason::kUnreachable) {
-    Log(Level::kWarning, "the keeper at {} is away ({}); until it comes, bundles are unprotected",
-        path, MessageOf(status));
+    Log(Level::kWarning, "the keeper at {} is away ({}); until it comes, bundles are unkept", path,
+        MessageOf(status));
   } else if (!status.ok()) {
     return Annotate(status, "cannot attach to the keeper at " + path);
   }
@@ -123,7 +123,7 @@ absl::Status Custody::Attach() {
   keys.insert(keys.end(), names.begin(), names.end());
   for (const Key& key : keys) {
     if (const absl::Status status = table_.Rewrite(key); !status.ok()) {
-      Log(Level::kError, "{} of tenant {} is unprotected: {}", Quote(key.name), Quote(key.tenant),
+      Log(Level::kError, "{} of tenant {} is unkept: {}", Quote(key.name), Quote(key.tenant),
           MessageOf(status));
     }
   }
@@ -177,8 +177,7 @@ void Custody::Watch(const std::stop_token& stop) {
     if (attached_) {
       table_.MarkAllUnkept();
       attached_ = false;
-      Log(Level::kWarning, "lost the keeper at {}; until it is back, bundles are unprotected",
-          path_);
+      Log(Level::kWarning, "lost the keeper at {}; until it is back, bundles are unkept", path_);
     }
     const absl::Status status = Attach();
     const std::string failure = MessageOf(status);

@@ -48,7 +48,7 @@ absl::StatusOr<Parcel> Pack(const Bundle& bundle) {
   Record record{
       .version = bundle.info.version,
       .published_unix_us = static_cast<std::uint64_t>(published.time_since_epoch().count()),
-      .source = bundle.info.source,
+      .source_path = bundle.info.source_path,
       .fingerprint = bundle.fingerprint,
       .manifest = bundle.manifest};
   Parcel parcel(1);
@@ -101,7 +101,7 @@ absl::StatusOr<Bundle> Unpacker::Unpack(const std::string& tenant, const std::st
   Bundle bundle{.info = {.name = name,
                          .version = record.version,
                          .tensor_count = record.manifest->tensors.size(),
-                         .source = record.source},
+                         .source_path = record.source_path},
                 .manifest = record.manifest,
                 .fingerprint = record.fingerprint};
   bundle.info.published += microseconds(record.published_unix_us);

@@ -34,7 +34,8 @@ template <typename Structure>
 void Fields(auto& io, Structure& s) {
   using T = std::remove_const_t<Structure>;
   if constexpr (std::is_same_v<T, Record>) {
-    io(s.version, s.published_unix_us, s.source, s.fingerprint, s.blocks, s.storages, s.buffers);
+    io(s.version, s.published_unix_us, s.source_path, s.fingerprint, s.blocks, s.storages,
+       s.buffers);
   } else if constexpr (std::is_same_v<T, Record::Place>) {
     io(s.device_uuid, s.pinned);
   } else if constexpr (std::is_same_v<T, Record::Block>) {

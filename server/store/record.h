@@ -46,7 +46,7 @@ struct Record {
 
   std::uint64_t version = 0;
   std::uint64_t published_unix_us = 0;
-  std::string source;
+  std::string source_path;
   std::string fingerprint;
   std::vector<Block> blocks;
   std::vector<Storage> storages;

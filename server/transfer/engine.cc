@@ -69,7 +69,7 @@ Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
     const BundleTable::Totals totals = bundles_.TotalsOf(name);
     usage.bundles += own.bundles = totals.bundles;
     own.bundle_bytes = totals.bytes;
-    usage.unprotected_bundles += totals.unkept;
+    usage.unkept_bundles += totals.unkept;
     const auto activity = known.find(name);
     if (activity == known.end()) continue;
     usage.leases += own.leases = activity->second->leases.count();
@@ -83,7 +83,7 @@ Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
   if (custody_) {
     constexpr std::size_t kMostStranded = 1000;
     usage.keeper = custody_->state();
-    usage.stranded = custody_->Stranded(tenant, kMostStranded);
+    usage.stranded_bundles = custody_->Stranded(tenant, kMostStranded);
   }
   return usage;
 }

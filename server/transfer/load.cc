@@ -114,7 +114,7 @@ absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadProgress
   RETURN_IF_ERROR(image.storage()->Seal());
   RETURN_IF_ERROR(caller.interrupt()());
 
-  Bundle bundle{.info = {.source = order.path},
+  Bundle bundle{.info = {.source_path = order.path},
                 .manifest = std::make_shared<Manifest>(std::move(manifest)),
                 .fingerprint = checkpoint.fingerprint()};
   bundle.Place({image});

@@ -54,7 +54,7 @@ TEST_F(LoadTest, UnchangedFilesAreReadOnceAndChangedOnesAgain) {
   Save(Model(1));
   const LoadResult first = Must(client().Load("x", "model.safetensors"));
   EXPECT_FALSE(first.reused);
-  EXPECT_EQ(first.bundle.source, "model.safetensors");
+  EXPECT_EQ(first.bundle.source_path, "model.safetensors");
   const LoadResult again = Must(ConnectTcp().Load("x", "model.safetensors"));
   EXPECT_TRUE(again.reused);
   EXPECT_EQ(again.bundle.version, first.bundle.version);

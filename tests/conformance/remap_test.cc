@@ -188,7 +188,7 @@ TEST_P(RemapTest, HoldersAreNamedUntilTheyUnmap) {
   EXPECT_EQ(held.holders[0].label, "worker");
   EXPECT_EQ(held.holders[0].mapped_bytes, held.bundle.resident_bytes);
   ASSERT_OK(mapping.Unmap());
-  EXPECT_EQ(Must(client().DescribeBundle("x")).bundle.holders, 0);
+  EXPECT_EQ(Must(client().DescribeBundle("x")).bundle.holder_count, 0);
   EXPECT_FAILS(kUnknownBundle, "\"y\"", client().DescribeBundle("y"));
 }
 

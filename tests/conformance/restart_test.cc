@@ -97,7 +97,7 @@ TEST_F(RestartTest, WaitsGoOnThroughAKillAndAnUpgrade) {
     const std::uint64_t version = PublishFilled(1).version;
     EXPECT_EQ(Must(local.get()).version, version);
     EXPECT_EQ(Must(remote.get()).version, version);
-    EXPECT_FALSE(Must(client().Unpublish("x")).kept);
+    EXPECT_FALSE(Must(client().Unpublish("x")).keeper_updated);
   }
 }
 
@@ -133,7 +133,7 @@ TEST_F(KeeperTest, OpenBundlesAndMappingsGoOnAcrossRestarts) {
     EXPECT_TRUE(SameBytes(Must(far.Download()), Filled(32, 1)));
     EXPECT_EQ(usage().handles, 2);
   }
-  EXPECT_TRUE(Must(client().Unpublish("x")).kept);
+  EXPECT_TRUE(Must(client().Unpublish("x")).keeper_updated);
 }
 
 }  // namespace

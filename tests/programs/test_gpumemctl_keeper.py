@@ -30,14 +30,14 @@ def test_an_absent_keeper_and_a_stranded_bundle_are_told_plainly(short_path):
             assert "the keeper is away" in warning_of(*command)
         assert table(ctl("show", "far"), "NAME")[0]["KEPT"] == "no"
         for command in ("status", "top"):
-            assert b"away; 1 unprotected bundle(s)" in ctl(command)
+            assert b"away; 1 unkept bundle(s)" in ctl(command)
         assert b"Start gpumemd-keeper" in run("gpumemctl", *ctl.flags, "doctor").stdout
 
         with start_keeper():
             assert eventually(lambda: ctl.json("ls")[0]["kept"])
             assert daemon.stop() == 0
             with start_daemon(1):
-                [stranded] = ctl.json("status")["usage"]["stranded"]
+                [stranded] = ctl.json("status")["usage"]["stranded_bundles"]
                 assert stranded["cause"].encode() in ctl("status")
                 assert table(ctl("status"), "STRANDED")[0]["STRANDED"] == "far"
                 assert b'"far" of tenant "default" is stranded' in ctl("doctor")

@@ -71,7 +71,7 @@ def listing(stub):
 
 def protected(stub):
     usage = stub.GetUsage()
-    return usage.keeper == ATTACHED and usage.unprotected_bundles == 0
+    return usage.keeper == ATTACHED and usage.unkept_bundles == 0
 
 
 def memory(stub):
@@ -91,7 +91,7 @@ def test_a_new_daemon_adopts_everything(any_host):
     stub.publish_handles("part", t=(stub.Retain(handle=shared, offset_bytes=4).buffer.handle, 7))
     stub.publish_handles("nothing")
     stub.publish("removed", b"gone")
-    assert stub.Unpublish(name="removed").kept
+    assert stub.Unpublish(name="removed").keeper_updated
     unnamed = stub.allocate(1)
     stub.CloseLease()
     stub.lease()
@@ -180,8 +180,8 @@ def test_a_restarted_keeper_is_refilled(host):
     host.keeper.kill()
     assert eventually(lambda: stub.GetUsage().keeper == AWAY)
     assert not stub.publish("meanwhile", b"3").kept
-    assert not stub.Unpublish(name="removed").kept
-    assert stub.GetUsage().unprotected_bundles == 2
+    assert not stub.Unpublish(name="removed").keeper_updated
+    assert stub.GetUsage().unkept_bundles == 2
     assert not listing(stub)["before"].kept
     host.start_keeper()
     assert eventually(lambda: protected(stub))
@@ -195,7 +195,7 @@ def test_a_paused_keeper_is_brought_up_to_date(host):
     with host.keeper.paused():
         assert not stub.publish("changed", b"new").kept
         assert not stub.publish("changed", b"newer").kept
-        assert not stub.Unpublish(name="removed").kept
+        assert not stub.Unpublish(name="removed").keeper_updated
         assert eventually(lambda: stub.GetUsage().keeper == AWAY)
     assert eventually(lambda: protected(stub))
     stub = host.start()
@@ -208,7 +208,7 @@ def test_a_removal_that_the_keeper_missed_comes_back_whole(host):
     stub.publish("x", b"original")
     with host.keeper.paused():
         stub.publish("y", b"")
-        assert not stub.Unpublish(name="x").kept
+        assert not stub.Unpublish(name="x").keeper_updated
         stub.upload(b"!" * 8)
         host.daemon.kill()
     assert host.start().contents("x") == {"t": b"original"}
@@ -232,14 +232,14 @@ def test_a_bundle_of_a_missing_device_stays_in_the_keeper(host):
     stub = host.start()
     stub.publish_handles("far", t=(stub.upload(b"far", device="cpu:1"), 3))
     stub = host.start("--cpu-devices=1")
-    [stranded] = stub.GetUsage().stranded
+    [stranded] = stub.GetUsage().stranded_bundles
     assert (stranded.name, listing(stub), stub.used()) == ("far", {}, 0)
     assert "no device" in stranded.cause
     assert host.start().contents("far") == {"t": b"far"}
 
     stub = host.start("--cpu-devices=1")
-    assert stub.Unpublish(name="far").kept
-    assert not stub.GetUsage().stranded
+    assert stub.Unpublish(name="far").keeper_updated
+    assert not stub.GetUsage().stranded_bundles
     assert not listing(host.start())
 
 
@@ -248,7 +248,7 @@ def test_a_bundle_that_does_not_fit_strands_no_other(host):
     stub.publish("a", **{f"t{i}": bytes(2 * MIB) for i in range(3)})
     stub.publish("b", b"fits")
     stub = host.start("--memory-limit=4MiB")
-    assert [bundle.name for bundle in stub.GetUsage().stranded] == ["a"]
+    assert [bundle.name for bundle in stub.GetUsage().stranded_bundles] == ["a"]
     assert stub.contents("b") == {"t": b"fits"}
 
 
@@ -257,7 +257,7 @@ def test_gpus_are_matched_by_uuid(short_path):
         stub = host.start()
         stub.publish_handles("x", t=(stub.upload(b"bytes", device="cuda:2"), 5))
         uuid = stub.ListDevices().devices[2].uuid
-        assert uuid in host.start("--devices=0,1").GetUsage().stranded[0].cause
+        assert uuid in host.start("--devices=0,1").GetUsage().stranded_bundles[0].cause
         stub = host.start(f"--devices={uuid},0")
         assert list(listing(stub)["x"].resident_bytes) == ["cuda:2"]
         assert stub.contents("x") == {"t": b"bytes"}
@@ -282,7 +282,7 @@ def test_a_record_of_format_1_opens_whole(host):
     stub = host.start()
     [opened] = stub.Open(name="old")
     assert (opened.bundle.version, opened.bundle.published_unix_ms) == (1234567, 1700000000000)
-    assert (opened.bundle.source, opened.bundle.moved) == ("a/path", True)
+    assert (opened.bundle.source_path, opened.bundle.moved) == ("a/path", True)
     assert dict(opened.metadata) == {"key": "value"}
     assert stub.read(opened.buffers[0].handle) == bytes(range(16, 64))
     [tensor] = opened.tensors
@@ -303,7 +303,7 @@ def test_a_record_of_format_1_opens_whole(host):
 def test_a_record_that_cannot_be_read_stays_in_the_keeper(host, change, cause):
     shelve(host, "odd", file_with(change(FORMAT_1.read_bytes())))
     for _ in range(2):
-        [stranded] = host.start().GetUsage().stranded
+        [stranded] = host.start().GetUsage().stranded_bundles
         assert cause in stranded.cause
 
 

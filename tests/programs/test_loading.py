@@ -44,7 +44,7 @@ def test_a_load_is_packed_and_reports_its_progress(stub, model):
     assert done == sorted(done)
     assert [message.HasField("bundle") for message in messages[-2:]] == [False, True]
     assert 5 * MIB < done[-1] == messages[-1].total_bytes == stub.used() < 5 * MIB + 1024
-    assert messages[-1].bundle.source == str(model)
+    assert messages[-1].bundle.source_path == str(model)
 
     [opened] = stub.Open(name="model")
     assert dict(opened.metadata) == {"seed": "0", "mine": "yes"}
@@ -174,7 +174,7 @@ def test_holders_are_those_with_a_handle_or_a_mapping(daemon, stub, other):
     stub.publish("x", b"12345678")
     stub.publish("y", b"other")
     other.allocate(100)
-    assert [bundle.holders for bundle in stub.List().bundles] == [0, 0]
+    assert [bundle.holder_count for bundle in stub.List().bundles] == [0, 0]
     [opened] = other.Open(name="x")
     [holder] = stub.DescribeBundle(name="x").holders
     assert (holder.label, holder.handles, list(holder.held_bytes.values())) == ("other", 1, [8])
@@ -182,7 +182,7 @@ def test_holders_are_those_with_a_handle_or_a_mapping(daemon, stub, other):
     worker = Stub(daemon.unix).lease(label="worker")
     with worker.mapping(worker.Retain(handle=opened.buffers[0].handle).buffer.handle):
         worker.CloseLease()
-        assert [bundle.holders for bundle in stub.List().bundles] == [2, 0]
+        assert [bundle.holder_count for bundle in stub.List().bundles] == [2, 0]
         holder = stub.DescribeBundle(name="x").holders[1]
         assert (holder.ended, holder.peer, list(holder.mapped_bytes.values())) == (
             True,

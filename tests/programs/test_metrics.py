@@ -41,7 +41,7 @@ def test_the_figures_follow_what_clients_do(busy):
     expected = {
         "healthy": 1,
         "keeper_attached": 0,
-        "unprotected_bundles": 1,
+        "unkept_bundles": 1,
         "stranded_bundles": 0,
         "leases": 2,
         'tenant_leases{tenant="a"}': 1,

@@ -218,7 +218,7 @@ def test_an_unexpected_version_is_refused(client, root, upload):
 def test_the_daemon_reads_only_beneath_its_roots_and_only_what_changed(client, root, tmp_path):
     np.save(root / "a.npy", np.ones(1))
     first = client.load("m", "a.npy")
-    assert (first.source, client.load("m", "a.npy").version) == ("a.npy", first.version)
+    assert (first.source_path, client.load("m", "a.npy").version) == ("a.npy", first.version)
     np.save(root / "a.npy", np.zeros(1))
     assert client.load("m", "a.npy").version > first.version
     client.unpublish("m")

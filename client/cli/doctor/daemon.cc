@@ -50,12 +50,12 @@ void CheckKeeper(const Usage& usage, Findings& findings) {
         Finding::Problem("keeper", text,
                          "Start gpumemd-keeper as the daemon's user, with --listen at the daemon's "
                          "--keeper path. The daemon refills it, so leave that running."));
-  } else if (usage.keeper == KeeperState::kAttached && usage.unprotected_bundles > 0) {
+  } else if (usage.keeper == KeeperState::kAttached && usage.unkept_bundles > 0) {
     findings.push_back(Finding::Warning("keeper", text, "If this lasts, see the daemon's log."));
   } else {
     findings.push_back(Finding::Ok("keeper", text));
   }
-  for (const auto& [tenant, name, cause] : usage.stranded) {
+  for (const auto& [tenant, name, cause] : usage.stranded_bundles) {
     findings.push_back(Finding::Warning(
         "keeper", fmt::format("{} of tenant {} is stranded: {}", Quote(name), Quote(tenant), cause),
         "Restart the daemon so that it can adopt it, or free its memory with `gpumemctl rm` as "

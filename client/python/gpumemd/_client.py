@@ -481,7 +481,7 @@ class Client:
         it is back, the name may return.
         """
         request = message("UnpublishRequest", name=name, expected_version=expected_version)
-        return bool(self._lease.call(request).kept)
+        return bool(self._lease.call(request).keeper_updated)
 
     def reconnect(self, *, timeout: float | None = None) -> None:
         """Goes on after the daemon has restarted, or the lease has ended. Otherwise does nothing.

@@ -153,8 +153,8 @@ class Usage(MemoryUsage):
     handles: int
     bundles: int
     keeper: KeeperState
-    unprotected_bundles: int
-    stranded: list[StrandedBundle]
+    unkept_bundles: int
+    stranded_bundles: list[StrandedBundle]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,9 +177,9 @@ class BundleInfo:
     tensor_count: int
     resident_bytes: dict[str, int]
     published: datetime
-    holders: int = field(compare=False)
+    holder_count: int = field(compare=False)
     """Counted only by `Client.list` and `Client.describe_bundle`."""
-    source: str
+    source_path: str
     moved: bool
     kept: bool = field(compare=False)
 
@@ -248,7 +248,9 @@ def usage(reply: Message) -> Usage:
         devices=devices(reply),
         tenants=tenants,
         keeper=next((s for s in KeeperState if s.value == reply.keeper), KeeperState.NONE),
-        stranded=[from_message(StrandedBundle, bundle) for bundle in reply.stranded],
+        stranded_bundles=[
+            from_message(StrandedBundle, bundle) for bundle in reply.stranded_bundles
+        ],
         **memory(reply.total),
     )
 

@@ -28,7 +28,7 @@ struct CopyLayout {
   std::uint32_t replicas = 1;
 };
 
-// Modes with equal labels pair up.
+// Modes with equal labels pair up. A list that is left empty stands for 0, 1, 2...
 struct CopySpec {
   CopyLayout destination;
   std::vector<std::int32_t> destination_labels;

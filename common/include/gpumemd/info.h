@@ -121,8 +121,8 @@ struct Usage : MemoryUsage {
   std::uint64_t handles = 0;
   std::uint64_t bundles = 0;
   KeeperState keeper = KeeperState::kNone;
-  std::uint64_t unprotected_bundles = 0;
-  std::vector<StrandedBundle> stranded;
+  std::uint64_t unkept_bundles = 0;
+  std::vector<StrandedBundle> stranded_bundles;
 };
 
 struct LeaseInfo {
@@ -151,8 +151,8 @@ struct BundleInfo {
   std::uint64_t tensor_count = 0;
   std::map<std::string, std::uint64_t> resident_bytes;
   std::chrono::system_clock::time_point published;
-  std::uint64_t holders = 0;
-  std::string source;
+  std::uint64_t holder_count = 0;
+  std::string source_path;
   bool moved = false;
   bool kept = false;
 };

@@ -247,7 +247,7 @@ class Actor {
   absl::Status Unpublish(std::uint64_t expected) {
     Say("try 0 {}", expected);
     ASSIGN_OR_RETURN(const UnpublishResult result, client_->Unpublish(name_, expected));
-    Say("ack 0 0 {:d} {}", result.kept, client_->info().instance);
+    Say("ack 0 0 {:d} {}", result.keeper_updated, client_->info().instance);
     return absl::OkStatus();
   }
 

@@ -79,7 +79,7 @@ class Campaign(contextlib.ExitStack):
     def _await_protection(self):
         def protected():
             usage = self.stub.GetUsage()
-            return usage.keeper == ATTACHED and usage.unprotected_bundles == 0
+            return usage.keeper == ATTACHED and usage.unkept_bundles == 0
 
         assert eventually(protected, 60)
 

@@ -53,7 +53,7 @@ struct LoadResult {
 
 struct UnpublishResult {
   // A keeper has let go of the name. If one is away and the daemon ends first, the name may return.
-  bool kept = false;
+  bool keeper_updated = false;
 };
 
 struct WaitOptions {
