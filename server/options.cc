@@ -168,7 +168,7 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
       ->check(CLI::Range(1, 64).description(""));
   Add(app, "--memory-limit", "SIZE", ParseBlocks, memory.device_bytes,
       "The most to use of each device (default: all that it has)");
-  Add(app, "--host-memory", "SIZE", ParseBlocks, backend.host_bytes,
+  Add(app, "--cpu-memory", "SIZE", ParseBlocks, backend.host_bytes,
       "What the CPU devices have, together (default: half of the host's or cgroup's)");
   Add(app, "--pinned-limit", "SIZE", ParseSize, memory.pinned_bytes,
       "The most pinned memory for clients, besides that (default: a quarter)");
@@ -188,10 +188,10 @@ void AddLimits(CLI::App& app, Limits& limits) {
 }
 
 void AddMonitoring(CLI::App& app, Options& options, Requests& requests) {
-  Add(app, "--health-listen", "ADDR", ParseTcpAddress, options.health_address,
-      "HOST:PORT that answers gRPC health checks without TLS, and nothing else");
-  Add(app, "--metrics-listen", "ADDR", ParseTcpAddress, options.metrics_address,
-      "HOST:PORT that serves Prometheus metrics at /metrics");
+  Add(app, "--health-listen", "HOST:PORT", ParseTcpAddress, options.health_address,
+      "Answers gRPC health checks without TLS, and nothing else");
+  Add(app, "--metrics-listen", "HOST:PORT", ParseTcpAddress, options.metrics_address,
+      "Serves Prometheus metrics at /metrics");
   app.add_flag("--insecure-metrics", requests.insecure_metrics,
                "Allow a metrics address that is not loopback");
   using enum Level;

@@ -61,9 +61,10 @@ void AddTenant(Samples& samples, const std::string& tenant, const TenantUsage& t
   samples.Add({"tenant_leases", "Open leases."}, labels, total.leases);
   samples.Add({"tenant_bundles", "Published bundles."}, labels, total.bundles);
   samples.Add({"tenant_bundle_bytes", "Their resident bytes."}, labels, total.bundle_bytes);
-  for (const auto& [path, bytes] : total.transferred_bytes) {
-    samples.Add({"transferred_bytes_total", "Bytes moved, by the way that they took."},
-                {{"path", path}, {"tenant", tenant}}, bytes);
+  for (const auto& [operation, bytes] : total.transferred_bytes) {
+    samples.Add(
+        {"tenant_transferred_bytes_total", "Bytes moved, by the operation that moved them."},
+        {{"operation", operation}, {"tenant", tenant}}, bytes);
   }
   for (const auto& entry : total.devices) {
     const auto add = [&](const char* name, const char* help, std::uint64_t value) {
@@ -100,7 +101,7 @@ void AddEngine(Samples& samples, const Engine& engine) {
   for (const DeviceInfo& device :
        engine.pools().ListDevices().value_or(std::vector<DeviceInfo>())) {
     const Labels labels = {{"device", device.id}};
-    samples.Add({"device_size_bytes", "All that the device has."}, labels, device.total_bytes);
+    samples.Add({"device_total_bytes", "All that the device has."}, labels, device.total_bytes);
     samples.Add({"device_free_bytes", "What no process uses."}, labels, device.free_bytes);
   }
 }

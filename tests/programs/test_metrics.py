@@ -48,7 +48,7 @@ def test_the_figures_follow_what_clients_do(busy):
         'device_used_bytes{device="cpu:0"}': 3 * MIB + 5,
         'tenant_used_bytes{device="cpu:0",tenant="a"}': 3 * MIB,
         'tenant_limit_bytes{device="cpu:0",tenant="a"}': 64 * MIB,
-        'transferred_bytes_total{path="upload",tenant="a"}': 3 * MIB,
+        'tenant_transferred_bytes_total{operation="upload",tenant="a"}': 3 * MIB,
         'call_duration_seconds_count{method="Allocate"}': 3,
         'call_errors_total{method="Allocate",reason="OUT_OF_MEMORY"}': 1,
         'reload_successful{files="tenants"}': 1,
