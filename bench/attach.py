@@ -108,7 +108,7 @@ def measure_model(
     publish_model(client, device, 1 << 20)  # Loads this process's kernels, which takes memory.
     client.unpublish("model")
     time.sleep(1)  # The daemon's cache empties.
-    free_bytes = client.devices()[0].free_bytes
+    free_bytes = client.list_devices()[0].free_bytes
     size, sums = publish_model(client, device, size)
     for layout in ("in pieces, as published from PyTorch", "in one block, as loaded"):
         what = f"{size / 1e9:.1f} GB {layout}"
@@ -122,7 +122,7 @@ def measure_model(
             pool.submit(attach, "model").result()
             if count in (1, len(pools)):
                 time.sleep(1)
-                held = free_bytes - client.devices()[0].free_bytes
+                held = free_bytes - client.list_devices()[0].free_bytes
                 report(
                     f"Memory held beyond the tensors', {count} worker(s)",
                     100 * (held / size - 1),

@@ -82,7 +82,7 @@ def free_mib(address: str) -> float:
     """The first device's free memory, once it has stood still for a second."""
     with gpumemd.connect(address) as client:
         last = None
-        while last != (last := client.devices()[0].free_bytes):
+        while last != (last := client.list_devices()[0].free_bytes):
             time.sleep(1)
         return last / MIB
 

@@ -28,13 +28,13 @@ def main() -> None:
 
     with gpumemd.connect() as client:
         if not devices:
-            devices = [device.id for device in client.devices()]
+            devices = [device.id for device in client.list_devices()]
             devices *= 2 if len(devices) == 1 else 1
         by_columns = client.upload_tensor(values).shard(1, devices)
         show("column-parallel", by_columns)
 
         # Each device gets its rows straight from the others: the whole is never in one place.
-        by_rows = by_columns.shard(0)
+        by_rows = by_columns.reshard(0)
         show("row-parallel", by_rows)
 
         joined = np.concatenate([shard.numpy() for shard in by_rows.shards])

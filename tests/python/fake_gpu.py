@@ -82,7 +82,9 @@ def control():
 
 def start_held_kernel(mapping):
     """Fills the mapping with HELD_VALUE once the control lets go."""
-    use_device(mapping.__dlpack_device__()[1])
+    use_device(mapping.cuda_device)
     control().hold()
     stream = get("cuStreamCreate", 1)
-    call("cuMemsetD8Async", c_uint64(mapping.address), HELD_VALUE, c_size_t(mapping.nbytes), stream)
+    call(
+        "cuMemsetD8Async", c_uint64(mapping.data_ptr), HELD_VALUE, c_size_t(mapping.nbytes), stream
+    )

@@ -37,7 +37,7 @@ def test_versions_are_checked_and_holders_keep_theirs(any_client):
     second = any_client.publish("b", {}, expected_version=first.version)
     with pytest.raises(gpumemd.VersionMismatchError):
         any_client.unpublish("b", expected_version=first.version)
-    any_client.unpublish("b", expected_version=second.version)
+    assert not any_client.unpublish("b", expected_version=second.version).keeper_updated
     assert held["x"].numpy().tobytes() == b"1"
 
 

@@ -17,9 +17,9 @@ from gpumemd._host import available_cpus
 
 
 def test_the_daemon_describes_itself(any_client):
-    assert any_client.info().version == gpumemd.__version__
-    assert any_client.info().limits.batch_operations > 0
-    assert "cpu:0" in [device.id for device in any_client.devices() if device.is_cpu]
+    assert any_client.info.version == gpumemd.__version__
+    assert any_client.info.limits.batch_operations > 0
+    assert "cpu:0" in [device.id for device in any_client.list_devices() if device.is_cpu]
     assert gpumemd.check_health(any_client.address)
 
 
@@ -84,7 +84,7 @@ def test_views_share_memory_and_can_give_up_writing(client, remote):
 @pytest.mark.gpumemd(arguments=["--cpu-devices=2"])
 def test_to_copies_only_to_another_device(client):
     buffer = client.upload(b"abc", device="cpu:0")
-    uuid = next(device.uuid for device in client.devices() if device.id == "cpu:1")
+    uuid = next(device.uuid for device in client.list_devices() if device.id == "cpu:1")
     same, copy = buffer.to("cpu"), buffer.to(uuid)
     buffer.memset(0)
     assert (same.download(), copy.download(), copy.device) == (bytes(3), b"abc", "cpu:1")
@@ -184,7 +184,7 @@ def test_a_silent_daemon_times_out(daemon):
 @pytest.mark.gpumemd(allow_leaks=True)
 def test_a_dead_daemon_is_unreachable(daemon, client):
     with gpumemd.connect(daemon.tcp_address, reconnect_timeout=0.2) as remote:
-        daemon.stop(signal.SIGKILL)
+        assert daemon.stop(signal.SIGKILL) == 128 + signal.SIGKILL
         for caller in (client, remote):
             with pytest.raises(gpumemd.UnreachableError):
                 caller.allocate(1)

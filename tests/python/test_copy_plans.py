@@ -21,8 +21,8 @@ def test_a_plan_runs_many_times_at_any_offset_and_on_streams(client):
     source = client.upload(b"?" + MATRIX.tobytes(), device="cpu:0")
     destination = client.allocate(25, device="cpu:1")
     with client.create_copy_plan(**TRANSPOSE) as plan:
-        assert sorted(plan.devices) == ["cpu:0", "cpu:1"]
-        streams = [client.create_stream(device=device) for device in plan.devices]
+        assert sorted(plan.info.devices) == ["cpu:0", "cpu:1"]
+        streams = [client.create_stream(device=device) for device in plan.info.devices]
         plan.run([destination], [(source, 1)], streams=streams, wait=True)
         plan.run([(destination, 13)], [(source, 1)])
         with pytest.raises(gpumemd.OutOfRangeError):
@@ -73,7 +73,7 @@ def test_letters_that_do_not_pair_up_are_quoted(client, labels):
 
 def test_plans_that_are_let_go_of_do_not_add_up_to_the_limit(client):
     batch = gpumemd.Batch()
-    for _ in range(count := min(client.info().limits.batch_operations, 1000)):
+    for _ in range(count := min(client.info.limits.batch_operations, 1000)):
         batch.create_copy_plan(**TRANSPOSE)
-    for _ in range(client.info().limits.plans // count + 2):
+    for _ in range(client.info.limits.plans // count + 2):
         assert client.run(batch).completed == count

@@ -16,7 +16,7 @@ def examples_of(page):
 @pytest.mark.gpumemd(memory_limit="64MiB")
 def test_the_examples_of_the_manual_run(daemon, client, monkeypatch):
     monkeypatch.setenv("GPUMEMD_ADDRESS", daemon.address)
-    has_gpu = client.info().backend == "cuda" and importlib.util.find_spec("torch")
+    has_gpu = client.info.backend == "cuda" and importlib.util.find_spec("torch")
     names = {}
     for example in examples_of("python.md"):
         if has_gpu or not example.startswith("# Needs a GPU."):

@@ -50,15 +50,15 @@ def test_the_gpu_is_found_by_uuid_and_described_to_consumers(run_on_gpu):
         from gpumemd._dlpack import borrow
         buffer = client.allocate(64)
         mapping = gpumemd.Tensor(buffer, "int16", (2, 3), strides=(1, 2), offset=4).map()
-        assert mapping.__dlpack_device__() == (2, 2)
+        assert (mapping.cuda_device, mapping.__dlpack_device__()) == (2, (2, 2))
         assert mapping.__cuda_array_interface__ == {
-            "version": 3, "data": (mapping.address, True), "typestr": "<i2",
+            "version": 3, "data": (mapping.data_ptr, True), "typestr": "<i2",
             "shape": (2, 3), "strides": (2, 4), "stream": None,
         }
         bfloat = gpumemd.Tensor(buffer, gpumemd.Dtype.BF16, (4,)).map(writable=True)
         for exported in (mapping, bfloat, client.allocate(0).map()):
             seen = borrow(exported)
-            assert (seen.address, seen.layout.shape) == (exported.address, exported.shape)
+            assert (seen.address, seen.layout.shape) == (exported.data_ptr, exported.shape)
             print(seen.gpu, seen.layout.dtype.name)
     """
     assert run_on_gpu(source).splitlines() == ["2 I16", "2 BF16", "2 U8"]
@@ -71,7 +71,7 @@ def test_a_gpu_that_the_client_cannot_see_is_named(run_on_gpu, device_count):
             try:
                 buffer.map()
             except gpumemd.UnknownDeviceError as error:
-                print(client.devices()[0].uuid in str(error))
+                print(client.list_devices()[0].uuid in str(error))
         print(client.usage().used_bytes)
     """
     assert run_on_gpu(source, device_count=device_count).split() == ["True", "0"]
@@ -156,7 +156,7 @@ def test_a_bundle_sleeps_on_the_host_and_wakes_at_its_addresses(run_on_gpu):
     source = """
         client.publish("b", {"pad": bytes(5), "x": b"one"})
         mapping = client.open("b").map()
-        address = mapping["x"].address
+        address = mapping["x"].data_ptr
         mapping.unmap()
         client.move("b", "cpu")
         print(client.usage().devices["cuda:2"].used_bytes)

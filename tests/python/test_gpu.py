@@ -83,7 +83,7 @@ def test_pytorch_and_cupy_take_the_memory_itself(client, torch, cupy):
         (cupy.asarray, read_only),
     ]:
         taken = take(mapping)
-        assert taken.__cuda_array_interface__["data"][0] == mapping.address
+        assert taken.__cuda_array_interface__["data"][0] == mapping.data_ptr
         assert taken.tolist() == values.T.tolist()
     assert torch.from_dlpack(client.allocate(0).map()).shape == (0,)
 
@@ -95,7 +95,7 @@ def test_jax_takes_the_memory_itself_and_gives_its_own(client):
     mapping = client.open("b")["x"].map()
     client.unpublish("b")
     array = jnp.from_dlpack(mapping)
-    assert array.unsafe_buffer_pointer() == mapping.address
+    assert array.unsafe_buffer_pointer() == mapping.data_ptr
     assert (np.asarray(array) == values).all()
 
 
@@ -172,7 +172,7 @@ def test_visibility_is_a_matter_of_uuids(daemon, client, visible):
         except gpumemd.UnknownDeviceError as error:
             print(error)
     """
-    uuid = client.devices()[0].uuid
+    uuid = client.list_devices()[0].uuid
     environment = {"CUDA_VISIBLE_DEVICES": uuid if visible else ""}
     output = run(source, address=daemon.address, environment=environment)
     assert output == "seen" if visible else uuid in output

@@ -208,19 +208,21 @@ def test_a_folder_without_one_checkpoint_says_what_it_holds(root, load):
 
 def test_an_unexpected_version_is_refused(client, root, upload):
     np.save(root / "a.npy", np.ones(1))
-    first = client.load("m", root, upload=upload, expected_version=gpumemd.ABSENT)
+    first = client.load("m", root, upload=upload, expected_version=gpumemd.ABSENT).bundle
     with pytest.raises(gpumemd.VersionMismatchError):
         client.load("m", root, upload=upload, force=True, expected_version=gpumemd.ABSENT)
     second = client.load("m", root, upload=upload, force=True, expected_version=first.version)
-    client.unpublish("m", expected_version=second.version)
+    assert not second.reused
+    client.unpublish("m", expected_version=second.bundle.version)
 
 
 def test_the_daemon_reads_only_beneath_its_roots_and_only_what_changed(client, root, tmp_path):
     np.save(root / "a.npy", np.ones(1))
-    first = client.load("m", "a.npy")
-    assert (first.source_path, client.load("m", "a.npy").version) == ("a.npy", first.version)
+    first, again = (client.load("m", "a.npy") for _ in range(2))
+    assert (first.reused, first.bundle.source_path) == (False, "a.npy")
+    assert (again.reused, again.bundle) == (True, first.bundle)
     np.save(root / "a.npy", np.zeros(1))
-    assert client.load("m", "a.npy").version > first.version
+    assert client.load("m", "a.npy").bundle.version > first.bundle.version
     client.unpublish("m")
     np.save(tmp_path / "a.npy", np.ones(1))
     with pytest.raises(gpumemd.PermissionDeniedError, match="model roots"):

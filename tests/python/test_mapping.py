@@ -41,7 +41,7 @@ def test_dlpack_gives_the_memory_itself_with_its_layout(client):
     mapping = gpumemd.Tensor(buffer, np.float32, (2, 5), strides=(1, 2), offset=4).map()
     array = np.from_dlpack(mapping)
     np.testing.assert_array_equal(array, values[1:11].reshape(5, 2).T, strict=True)
-    assert array.ctypes.data == mapping.address
+    assert (mapping.data_ptr, mapping.cuda_device) == (array.ctypes.data, None)
     assert not hasattr(mapping, "__cuda_array_interface__")
     for request in ({"copy": True}, {"dl_device": (2, 0)}):
         with pytest.raises(BufferError):
@@ -113,7 +113,7 @@ def test_a_late_reply_on_the_descriptor_socket_is_not_taken_for_another(daemon, 
 def test_ten_thousand_mappings_leave_nothing_behind(daemon, client):
     buffer = client.allocate(4096)
     buffer.map().release()
-    free_bytes = client.devices()[0].free_bytes
+    free_bytes = client.list_devices()[0].free_bytes
     before = open_descriptors(), open_descriptors(daemon.pid), client.usage()
     for _ in range(10_000):
         buffer.map().release()
@@ -121,8 +121,8 @@ def test_ten_thousand_mappings_leave_nothing_behind(daemon, client):
     assert (open_descriptors(daemon.pid), client.usage()) == before[1:]
     assert Path("/proc/self/maps").read_text().count("memfd:") < 100
     # What is free depends on all processes, so it says nothing beside other tests.
-    if not client.devices()[0].is_cpu and "PYTEST_XDIST_WORKER" not in os.environ:
-        assert client.devices()[0].free_bytes >= free_bytes
+    if not client.list_devices()[0].is_cpu and "PYTEST_XDIST_WORKER" not in os.environ:
+        assert client.list_devices()[0].free_bytes >= free_bytes
 
 
 def test_a_hundred_thousand_dlpack_exports_leave_memory_flat(client):

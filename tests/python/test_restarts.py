@@ -26,17 +26,17 @@ def test_one_call_reopens_bundles_and_the_rest_says_what_happened(daemon, any_cl
     assert client.usage().keeper == gpumemd.KeeperState.ATTACHED
     bundle, column = client.open("kept"), client.open("kept")["x"][:, 1]
     unnamed, stream = client.upload(data), client.create_stream()
-    instance = client.info().instance
+    instance = client.info.instance
     daemon.restart()
     client.reconnect()
-    assert client.info().instance != instance
+    assert client.info.instance != instance
     assert (bundle["y"].numpy().tobytes(), column.numpy().tolist()) == (b"y", [1, 5, 9])
     with pytest.raises(gpumemd.OtherDaemonError, match="restarted"):
         unnamed.download()
     unnamed.release()
     stream.release()
     assert client.upload(data).download() == data
-    assert client.unpublish("kept")
+    assert client.unpublish("kept").keeper_updated
     del bundle, column
     assert client.usage().used_bytes == 0
 

@@ -88,7 +88,7 @@ def round_trip(client):
 def test_tls_and_a_token_cover_every_channel_and_renew_the_lease(pki):
     with tls_daemon(pki) as daemon, Relay(daemon.tcp_address) as relay:
         with gpumemd.connect(relay.address, ca=pki / "ca.pem", token=SECRET, ttl=1) as client:
-            assert (client.info().tenant, client.info().role) == ("a", Role.READ_WRITE)
+            assert (client.info.tenant, client.info.role) == ("a", Role.READ_WRITE)
             assert round_trip(client)
             assert relay.connections > 2
             relay.cut_once("up", lambda data: len(data) > 10_000)
@@ -104,8 +104,8 @@ def test_a_certificate_from_the_environment_names_the_tenant(pki, monkeypatch):
         monkeypatch.setenv(f"GPUMEMD_{option.upper()}", str(path))
     with tls_daemon(pki, mutual=True) as daemon:
         with gpumemd.connect(daemon.tcp_address) as client:
-            assert (client.info().tenant, round_trip(client)) == ("a", True)
-        assert daemon.connect().info().role == Role.ADMIN  # A Unix socket has no TLS.
+            assert (client.info.tenant, round_trip(client)) == ("a", True)
+        assert daemon.connect().info.role == Role.ADMIN  # A Unix socket has no TLS.
 
 
 def test_tls_alone_trusts_the_systems_authorities(pki, monkeypatch):
@@ -199,7 +199,7 @@ def test_a_missing_or_unknown_token_is_refused_on_either_socket(daemon, monkeypa
             assert SECRET not in str(raised.value)
     monkeypatch.setenv("GPUMEMD_TOKEN", SECRET)
     with gpumemd.connect(daemon.address) as client:
-        assert SECRET not in f"{client} {client.info()} {client.list_leases()} {daemon.log()}"
+        assert SECRET not in f"{client} {client.info} {client.list_leases()} {daemon.log()}"
 
 
 @with_tenants
@@ -241,7 +241,7 @@ def test_credentials_that_may_not_map_transfer_over_grpc(daemon):
     with daemon.connect(token="unmapped") as client:
         assert round_trip(client)
         path = client.transfer_path()
-        assert (path.kind, "may not map" in path.reason) == ("grpc", True)
+        assert (path.kind, "may not map" in path.cause) == ("grpc", True)
         with pytest.raises(PermissionDeniedError):
             client.allocate(1).map()
 

@@ -1,5 +1,7 @@
 """Views, copies and shards of tensors, against NumPy."""
 
+import mmap
+
 import numpy as np
 import pytest
 from support import MIB
@@ -53,7 +55,7 @@ def assert_same(tensor, array):
 
 @pytest.fixture
 def devices(client):
-    return [device.id for device in client.devices()]
+    return [device.id for device in client.list_devices()]
 
 
 def test_random_views_are_numpys(client):
@@ -106,7 +108,8 @@ def test_random_tensors_are_sharded_resharded_and_gathered(client, devices):
         for _ in range(2):
             axis = int(rng.integers(-array.ndim, array.ndim))
             where = rng.choice(devices, rng.integers(1, 5)).tolist()
-            current = current.shard(axis, where)
+            cut = current.shard if isinstance(current, Tensor) else current.reshard
+            current = cut(axis, where)
             block = -(-array.shape[axis] // len(where))
             parts = np.split(array, [block * n for n in range(1, len(where))], axis)
             assert (current.devices, current.shape) == (where, array.shape)
@@ -120,11 +123,35 @@ def test_any_tensors_that_agree_are_shards_of_one(client):
     array = np.arange(60).reshape(6, 10)
     parts = [client.upload_tensor(part.T).permute(1, 0) for part in np.split(array, [1, 7], 1)]
     sharded = ShardedTensor(parts, -1)
-    assert_same(sharded.shard(0), array)
+    assert_same(sharded.reshard(0), array)
     sharded.copy_from(-array)
     assert_same(sharded.gather(), -array)
     with pytest.raises(InvalidArgumentError, match=r"shard 1 is I64\[6, 6\].*axis 0"):
         ShardedTensor(parts, 0)
+
+
+@pytest.mark.parametrize("rows", [2, 1], ids=["equal", "unequal"])
+def test_shards_are_written_on_streams_in_any_order(client, rows):
+    array = np.arange(12).reshape(4, 3)
+    places = {"cpu:1": rows, "cpu:0": 4 - rows}
+    parts = [client.allocate_tensor((n, 3), array.dtype, device=on) for on, n in places.items()]
+    sharded, source = ShardedTensor(parts, 0), client.upload_tensor(array, device="cpu:0")
+    streams = [client.create_stream(device=device) for device in ("cpu:0", "cpu:1")]
+    with pytest.raises(InvalidArgumentError, match=r"one on each of \['cpu:0', 'cpu:1'\]"):
+        sharded.copy_from(source, streams=streams[:1])
+    with pytest.raises(InvalidArgumentError, match="default streams"):
+        sharded.copy_from(array, streams=streams)
+    sharded.copy_from(source, streams=streams, wait=True)
+    assert_same(sharded, array)
+
+
+def test_tensors_can_be_pinned_or_have_a_block_of_their_own(client):
+    def both(**flags):
+        return client.allocate_tensor(3, "u1", **flags), client.upload_tensor(b"abc", **flags)
+
+    assert [tensor.buffer.pinned for tensor in both(pinned=True)] == [True, True]
+    tensors = [*both(device="cpu", dedicated=True), *both(device="cpu", dedicated=True)]
+    assert [tensor.map().data_ptr % mmap.PAGESIZE for tensor in tensors] == [0] * 4
 
 
 @pytest.mark.gpumemd(memory_limit="20MiB")

@@ -243,7 +243,7 @@ def test_one_worker_builds_and_the_others_attach(daemon, client):
 
     def work(_):
         with daemon.connect() as worker:
-            return shared.attach_or_build(worker, "m", Model, build).model().tolist()
+            return shared.attach_or_build(worker, "m", skeleton=Model, build=build).model().tolist()
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         outputs = list(threads.map(work, range(4)))

@@ -76,7 +76,7 @@ def publish_and_find_peak(client, name, model):
 
 def test_workers_share_ten_gigabytes_and_a_killed_one_is_replaced(daemon, client):
     transformers = pytest.importorskip("transformers")
-    if client.devices()[0].free_bytes < 40e9:
+    if client.list_devices()[0].free_bytes < 40e9:
         pytest.skip("needs 40 GB free on the GPU")
     folder, kind = daemon.model_root, transformers.AutoModelForCausalLM
 

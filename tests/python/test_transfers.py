@@ -226,7 +226,7 @@ def test_grpc_stands_in_for_shared_memory(daemon, tmp_path, obstacle):
         with ThreadPoolExecutor(4) as pool:
             assert all(pool.map(lambda _: client.upload(data).download() == data, range(4)))
         assert client.transfer_path().kind == "grpc"
-        assert obstacle in client.transfer_path().reason
+        assert obstacle in client.transfer_path().cause
 
 
 @pytest.mark.gpumemd(arguments=["--cpu-devices=2"])

@@ -52,6 +52,26 @@ def test_of_many_who_open_or_build_one_builds(daemon, client, threads):
     client.unpublish("b")
 
 
+def test_what_is_built_may_be_copied_or_loaded(daemon, client):
+    original = client.upload(b"old")
+    copied = client.open_or_build("copied", lambda: {"x": original}, copy=True)
+    original.upload(b"new")
+    assert copied["x"].numpy().tobytes() == b"old"
+    np.save(daemon.model_root / "a.npy", [1, 2])
+    loaded = client.open_or_build("loaded", lambda: client.load("loaded", "a.npy"))
+    assert loaded["data"].numpy().tolist() == [1, 2]
+    for name in ("copied", "loaded"):
+        client.unpublish(name)
+
+
+def test_small_built_bundles_may_share_a_block(client):
+    for name in "abc":
+        client.open_or_build(name, lambda: {"x": b"1"}, dedicated=False)
+    assert client.usage().reserved_bytes == 2 * MIB
+    for name in "abc":
+        client.unpublish(name)
+
+
 def test_the_next_takes_over_from_a_builder_that_dies_or_fails(daemon, client, threads):
     source = "gpumemd.connect().open_or_build('b', lambda: print('building') or input())"
     with Program(source, address=daemon.address) as builder:
@@ -69,9 +89,9 @@ def test_a_wait_outlasts_the_clients_timeout_but_not_its_own(daemon, client, thr
     first = client.publish("b", {})
     assert client.wait_for_version("b", timeout=0).version == first.version
     with daemon.connect(timeout=1) as hasty:
-        waiting = threads.submit(hasty.wait_for_version, "b", first.version)
+        waiting = threads.submit(hasty.wait_for_version, "b", after_version=first.version)
         with pytest.raises(gpumemd.TimeoutError, match=f"later than {first.version}"):
-            hasty.wait_for_version("b", first.version, timeout=1.2)
+            hasty.wait_for_version("b", after_version=first.version, timeout=1.2)
         assert client.publish("b", {}).version == waiting.result().version
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from . import _plan, _requests
@@ -18,12 +17,15 @@ from ._stream import Event, Stream, stream_id
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
 class Planned(Generic[_T]):
     """Stands for what an operation of a batch will make."""
 
-    batch: Batch = field(repr=False)
-    index: int
+    def __init__(self, batch: Batch, index: int) -> None:
+        self._batch = batch
+        self._index = index
+
+    def __repr__(self) -> str:
+        return f"<gpumemd.Planned result of operation {self._index}>"
 
 
 _Shard: TypeAlias = Buffer | Planned[Buffer] | tuple[Buffer | Planned[Buffer], int]
@@ -64,17 +66,17 @@ class Batch:
     ) -> Planned[Buffer]:
         return self._add(retain=_requests.retain(self._name(buffer), offset, size, read_only))
 
-    def release(self, what: Buffer | CopyPlan | Planned[Buffer] | Planned[CopyPlan]) -> None:
+    def release(self, what: Buffer | CopyPlan | Planned[Buffer] | Planned[CopyPlan], /) -> None:
         name = self._name(what)
         if isinstance(what, Planned):
-            is_plan = self._request.operations[what.index].HasField("create_copy_plan")
+            is_plan = self._request.operations[what._index].HasField("create_copy_plan")
         else:
             is_plan = isinstance(what, CopyPlan)
         if is_plan:
             release = self._add(destroy_copy_plan=message("DestroyCopyPlanRequest", plan=name))
         else:
             release = self._add(release=message("ReleaseRequest", handle=name))
-        self._releases[release.index] = what.index if isinstance(what, Planned) else what
+        self._releases[release._index] = what._index if isinstance(what, Planned) else what
 
     def upload(
         self,
@@ -180,7 +182,7 @@ class Batch:
         self._add(stream, wait_event=request)
 
     def synchronize(self, *, stream: Stream | None = None) -> None:
-        """Waits for the daemon's work only, not for this process's kernels."""
+        """Waits for the work queued so far. `Client.run` first waits for this process's kernels."""
         self._synchronizes = True
         self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
 
@@ -196,9 +198,9 @@ class Batch:
         return operand.handle if isinstance(operand, Buffer) else operand._reference.name
 
     def _index_of(self, planned: Planned[Any]) -> int:
-        if planned.batch is not self:
+        if planned._batch is not self:
             raise InvalidArgumentError(f"{planned} belongs to another batch")
-        return planned.index
+        return planned._index
 
 
 class BatchResult:

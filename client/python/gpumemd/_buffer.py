@@ -333,16 +333,14 @@ def allocate(connection: Connection, size: int, device: str | None, **flags: boo
     return connection.lease.call(_requests.allocate(size, device, **flags)).buffer
 
 
-def current_devices(lease: Lease, buffers: Sequence[Buffer]) -> dict[Buffer, str]:
-    """Where the buffers are now, in one round trip."""
+def refresh_devices(lease: Lease, buffers: Sequence[Buffer]) -> None:
+    """Describes the buffers in one round trip."""
     distinct = list(dict.fromkeys(buffers))
     operations = [{"describe": {"handle": buffer.handle}} for buffer in distinct]
     reply = lease.call(message("BatchRequest", operations=operations))
     raise_failure(reply)
-    return {
-        buffer: buffer._learn(result.describe.buffer).device
-        for buffer, result in zip(distinct, reply.results, strict=True)
-    }
+    for buffer, result in zip(distinct, reply.results, strict=True):
+        buffer._learn(result.describe.buffer)
 
 
 def check_range(action: str, capacity: int, offset: int, size: int | None) -> int:

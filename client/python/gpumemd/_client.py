@@ -29,7 +29,9 @@ from ._info import (
     DaemonInfo,
     DeviceInfo,
     LeaseInfo,
+    LoadResult,
     TransferPath,
+    UnpublishResult,
     Usage,
 )
 from ._layout import Dtype, Layout
@@ -54,7 +56,7 @@ def connect(
     timeout: float = 60,
     reconnect_timeout: float = 10,
     ttl: float | None = None,
-    connections: int = 8,
+    connections: int = 12,
     shared_memory: bool = True,
     label: str | None = None,
     **credentials: Unpack[CredentialOptions],
@@ -143,13 +145,14 @@ class Client:
     def address(self) -> str:
         return self._lease.transport.address.text
 
+    @property
     def info(self) -> DaemonInfo:
         """The daemon's version, backend and limits, and this client's rights when it connected."""
         return self._lease.info
 
-    def devices(self) -> builtins.list[DeviceInfo]:
+    def list_devices(self) -> builtins.list[DeviceInfo]:
         """The default device comes first."""
-        return self._connection.devices()
+        return self._connection.list_devices()
 
     def usage(self) -> Usage:
         """Of this client's whole tenant, or for an admin of the whole daemon."""
@@ -166,7 +169,7 @@ class Client:
         pages = self._pages("ListLeasesRequest")
         return [_info.lease_info(lease) for page in pages for lease in page.leases]
 
-    def end_lease(self, lease: LeaseInfo | int) -> None:
+    def end_lease(self, lease: LeaseInfo | int, /) -> None:
         """Ends any client's lease. Only for admins. Its mappings stay until it drops them."""
         lease_id = lease.id if isinstance(lease, LeaseInfo) else lease
         self._lease.call(message("EndLeaseRequest", id=lease_id))
@@ -190,12 +193,12 @@ class Client:
         dtype: Dtype | npt.DTypeLike,
         *,
         device: str | None = None,
+        pinned: bool = False,
         dedicated: bool = False,
     ) -> Tensor:
-        """A zeroed, row-major tensor in a buffer of its own."""
-        return allocate_tensor(
-            self._connection, _row_major(shape, dtype), device, dedicated=dedicated
-        )
+        """A zeroed, row-major tensor in a buffer of its own, made as by `allocate`."""
+        layout = _row_major(shape, dtype)
+        return allocate_tensor(self._connection, layout, device, pinned=pinned, dedicated=dedicated)
 
     def allocate_pinned(
         self, shape: int | Iterable[int], dtype: Dtype | npt.DTypeLike = np.uint8
@@ -242,12 +245,20 @@ class Client:
         return buffer
 
     def upload_tensor(
-        self, data: Data, *, device: str | None = None, progress: Progress | None = None
+        self,
+        data: Data,
+        *,
+        device: str | None = None,
+        pinned: bool = False,
+        dedicated: bool = False,
+        progress: Progress | None = None,
     ) -> Tensor:
         """As `upload`, keeping the dtype and shape."""
         elements = Elements.to_read(data)
         layout = elements.layout(0)
-        buffer = self.upload(elements.packed(), device=device, progress=progress)
+        buffer = self.upload(
+            elements.packed(), device=device, pinned=pinned, dedicated=dedicated, progress=progress
+        )
         return Tensor(buffer, layout.dtype, layout.shape)
 
     def retain(
@@ -301,7 +312,7 @@ class Client:
         """Makes later work in the default streams wait for `event`. Does not block."""
         self._lease.call(message("WaitEventRequest", event=event.id))
 
-    def borrow_event(self, event_id: str) -> Event:
+    def borrow_event(self, event_id: str, /) -> Event:
         """Another client's event. It stays that client's to drop."""
         return Event(self._connection, event_id, owned=False)
 
@@ -362,18 +373,18 @@ class Client:
         force: bool = False,
         upload: bool = False,
         progress: Progress | None = None,
-    ) -> BundleInfo:
+    ) -> LoadResult:
         """Publishes a checkpoint. After a failure, the name is as it was.
 
         So it is after Ctrl-C, unless the load was about to finish.
 
         Args:
             path: A safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
-                file. It is relative to one of `info().model_roots`, or absolute and inside one.
+                file. It is relative to one of `info.model_roots`, or absolute and inside one.
             metadata: Added to what the files have, and preferred to it.
             expected_version: As for `publish`.
             force: Read the files even if the current version was loaded from them and they are
-                unchanged. Otherwise that version is returned.
+                unchanged. Otherwise that version is reused.
             upload: The files are this process's, not the daemon's: read them here, every time.
         """
         self._lease.tidy()
@@ -408,10 +419,12 @@ class Client:
     def open_or_build(
         self,
         name: str,
-        build: Callable[[], Mapping[str, Tensor | Buffer | Data] | BundleInfo],
+        build: Callable[[], Mapping[str, Tensor | Buffer | Data] | BundleInfo | LoadResult],
         *,
         metadata: Mapping[str, str] | None = None,
         device: str | None = None,
+        copy: bool = False,
+        dedicated: bool = True,
         timeout: float | None = None,
     ) -> Bundle:
         """Opens the name. If it is absent, one of all who ask builds it while the others wait.
@@ -419,8 +432,9 @@ class Client:
         Should that one fail or die, the next takes over.
 
         Args:
-            build: Returns the tensors to publish, with `metadata` and `device`. Or it publishes or
-                loads the name itself, and returns what that does.
+            build: Returns the tensors to publish. Or it publishes or loads the name itself, and
+                returns what that does.
+            metadata, device, copy, dedicated: As for `publish`, of tensors that `build` returns.
             timeout: As for `claim`.
         """
         while True:
@@ -429,22 +443,28 @@ class Client:
             with self.claim(name, timeout=timeout) as claim:
                 if not claim.granted:
                     continue
-                if not isinstance(built := build(), BundleInfo):
+                if not isinstance(built := build(), BundleInfo | LoadResult):
                     # A claim keeps nobody from publishing, and what they published will do.
                     with contextlib.suppress(VersionMismatchError):
                         self.publish(
-                            name, built, metadata=metadata, device=device, expected_version=ABSENT
+                            name,
+                            built,
+                            metadata=metadata,
+                            device=device,
+                            expected_version=ABSENT,
+                            copy=copy,
+                            dedicated=dedicated,
                         )
                 return self.open(name)
 
     def wait_for_version(
-        self, name: str, after: int = ABSENT, *, timeout: float | None = None
+        self, name: str, *, after_version: int = ABSENT, timeout: float | None = None
     ) -> BundleInfo:
-        """Waits until the name has a version later than `after`; by default, any.
+        """Waits until the name has a version later than `after_version`; by default, any.
 
         Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
         """
-        return _waiting.wait_for_version(self._connection, name, after, timeout)
+        return _waiting.wait_for_version(self._connection, name, after_version, timeout)
 
     def move(
         self, name: str, device: str | None = None, *, expected_version: int | None = None
@@ -474,14 +494,10 @@ class Client:
         pages = self._pages("ListRequest", prefix=prefix)
         return [_info.bundle_info(bundle) for page in pages for bundle in page.bundles]
 
-    def unpublish(self, name: str, *, expected_version: int | None = None) -> bool:
-        """Removes a name. Those who have the bundle open or mapped keep it.
-
-        Returns whether a keeper has let go of it. If the keeper is away, and the daemon ends before
-        it is back, the name may return.
-        """
+    def unpublish(self, name: str, *, expected_version: int | None = None) -> UnpublishResult:
+        """Removes a name. Those who have the bundle open or mapped keep it."""
         request = message("UnpublishRequest", name=name, expected_version=expected_version)
-        return bool(self._lease.call(request).keeper_updated)
+        return _info.from_message(UnpublishResult, self._lease.call(request))
 
     def reconnect(self, *, timeout: float | None = None) -> None:
         """Goes on after the daemon has restarted, or the lease has ended. Otherwise does nothing.

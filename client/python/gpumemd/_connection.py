@@ -98,7 +98,7 @@ class Connection:
         self.close = functools.partial(_close, lease, self.mapper, self._staging)
         lease.janitor.watch(self, self.close)
 
-    def devices(self) -> list[DeviceInfo]:
+    def list_devices(self) -> list[DeviceInfo]:
         reply = self.lease.call(message("ListDevicesRequest"))
         return [from_message(DeviceInfo, device) for device in reply.devices]
 
@@ -110,7 +110,7 @@ class Connection:
 
     def find_device(self, name: str) -> DeviceInfo:
         """By the daemon's rules, which Device in daemon.proto gives."""
-        devices = self.devices()
+        devices = self.list_devices()
         for device in devices:
             uuid = device.uuid.lower()
             if name in ("", device.id, device.id.split(":")[0]) or name.lower() in (uuid, uuid[4:]):
@@ -141,9 +141,9 @@ class Connection:
         self.lease.transport.check_usable()
         obstacle = self._staging.obstacle() if self._staging else "shared_memory is off"
         if obstacle:
-            return TransferPath(kind="grpc", reason=obstacle)
+            return TransferPath(kind="grpc", cause=obstacle)
         return TransferPath(
-            kind="shared_memory", reason="the daemon is local and lends pinned memory"
+            kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
     def upload(self, place: Place, data: Bytes, progress: Progress | None, *, copy: bool) -> None:

@@ -185,6 +185,23 @@ class BundleInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    """What `Client.load` did."""
+
+    bundle: BundleInfo
+    reused: bool
+    """Nothing was read, as the current version is what was asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnpublishResult:
+    """What `Client.unpublish` did."""
+
+    keeper_updated: bool
+    """A keeper has let go of the name. If one is away and the daemon ends first, it may return."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LeaseInfo:
     """A client of the daemon, and the memory that it holds."""
 
@@ -208,11 +225,23 @@ class BundleDescription:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopyPlanInfo:
+    """Where a copy plan runs, and what it needs there."""
+
+    devices: list[str]
+    """The distinct devices of all shards, in the order in which `run` takes their streams."""
+    workspace_bytes: dict[str, int]
+    """What the daemon sets aside while the plan runs, by device."""
+    host_workspace_bytes: int
+    """The same, in pinned host memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TransferPath:
     """The way that a client's large uploads and downloads take."""
 
     kind: Literal["shared_memory", "grpc"]
-    reason: str
+    cause: str
     """Why, for people."""
 
 

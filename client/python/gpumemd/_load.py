@@ -18,7 +18,7 @@ from ._buffer import Buffer, allocate
 from ._connection import Connection
 from ._errors import Error, TimeoutError
 from ._formats import Checkpoint
-from ._info import BundleInfo, bundle_info
+from ._info import LoadResult, bundle_info
 from ._lease import Lease
 from ._memory import MIB, Bytes
 from ._protocol import Message, parse
@@ -30,10 +30,10 @@ CHUNK_BYTES = 64 * MIB
 """An upload holds two of these: one is read while the other is sent."""
 
 
-def load(lease: Lease, request: Message, progress: Progress | None) -> BundleInfo:
+def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResult:
     """Has the daemon read its files."""
 
-    def receive(stub: Any, **options: object) -> BundleInfo:
+    def receive(stub: Any, **options: object) -> LoadResult:
         call = stub(request.SerializeToString(), **options)
         with Stop().covering(call):
             for encoded in _while_moving(call, lease.options.timeout):
@@ -42,7 +42,7 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> BundleInf
                 if progress and (finished or reply.done_bytes < reply.total_bytes):
                     progress(reply.total_bytes if finished else reply.done_bytes, reply.total_bytes)
                 if finished:
-                    return bundle_info(reply.bundle)
+                    return LoadResult(bundle=bundle_info(reply.bundle), reused=reply.reused)
         raise Error("the daemon ended the load without a bundle")
 
     return lease.exchange("Load", receive, timeout=math.inf)
@@ -50,7 +50,7 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> BundleInf
 
 def upload(
     connection: Connection, request: Message, path: Path, progress: Progress | None
-) -> BundleInfo:
+) -> LoadResult:
     """Does what `request` asks with files that are here."""
     expected = request.expected_version if request.HasField("expected_version") else None
     _publish.expect_version(connection, request.name, expected)
@@ -66,13 +66,14 @@ def upload(
             checkpoint.expect_unchanged()
             if progress:
                 progress(total, total)
-            return _publish.publish(
+            bundle = _publish.publish(
                 connection,
                 request.name,
                 {name: Tensor._trusted(buffer, at) for name, at in checkpoint.tensors.items()},
                 metadata=checkpoint.metadata | dict(request.metadata),
                 expected_version=expected,
             )
+            return LoadResult(bundle=bundle, reused=False)
         finally:
             buffer._reference.drop()
 

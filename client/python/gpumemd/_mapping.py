@@ -37,6 +37,7 @@ class Mapping(LaidOut, Resource):
         self._lease = lease
         self._region: Region | None = region
         self._device = region.device
+        self._cuda_device = region.gpu.ordinal if region.gpu else None
         self._layout = layout
         self._writable = region.writable
 
@@ -47,16 +48,21 @@ class Mapping(LaidOut, Resource):
 
     @property
     def device(self) -> str:
-        """As the daemon names it. `__dlpack_device__` gives this process's ordinal."""
+        """As the daemon names it."""
         return self._device
+
+    @property
+    def cuda_device(self) -> int | None:
+        """The GPU's ordinal here, which may differ from the daemon's. None for host memory."""
+        return self._cuda_device
 
     @property
     def writable(self) -> bool:
         return self._writable
 
     @property
-    def address(self) -> int:
-        """Of the element whose indices are all zero. Valid only while the mapping lives."""
+    def data_ptr(self) -> int:
+        """The address of the element whose indices are all zero, valid while the mapping lives."""
         return self._address_in(self._live_region())
 
     def numpy(self) -> Array:

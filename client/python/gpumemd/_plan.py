@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from ._buffer import Buffer
 from ._connection import Connection, Reference
 from ._errors import InvalidArgumentError
+from ._info import CopyPlanInfo, from_message
 from ._protocol import Message, message
 from ._resource import Resource
 from ._stream import Stream
@@ -25,7 +26,8 @@ class Mode:
 
     Index i lies at `i * stride`. With a block size it is in block `b = i // block_size`, which
     lives on shard `b % shard_count` at `b // shard_count * block_stride + i % block_size * stride`.
-    The last block may be short.
+    The last block may be short. `block_size` counts indices, and has nothing to do with the blocks
+    that memory is made of.
     """
 
     extent: int
@@ -55,22 +57,17 @@ class CopyPlan(Resource):
     Made by `Client.create_copy_plan`.
     """
 
-    devices: tuple[str, ...]
-    """The distinct devices of all shards, in the order in which `run` takes their streams."""
-    workspace_bytes: dict[str, int]
-    """What the daemon sets aside for each run, by device."""
-    host_workspace_bytes: int
-    """The same, in pinned host memory."""
-
     def __init__(self, connection: Connection, created: Message) -> None:
         self._lease = connection.lease
         self._reference = Reference(connection, "plan", created.plan)
-        self.devices = tuple(created.devices)
-        self.workspace_bytes = dict(created.workspace_bytes)
-        self.host_workspace_bytes = created.host_workspace_bytes
+        self._info = from_message(CopyPlanInfo, created, devices=list(created.devices))
 
     def __repr__(self) -> str:
-        return f"<gpumemd.CopyPlan on {', '.join(self.devices)}>"
+        return f"<gpumemd.CopyPlan on {', '.join(self._info.devices)}>"
+
+    @property
+    def info(self) -> CopyPlanInfo:
+        return self._info
 
     def run(
         self,
@@ -87,7 +84,7 @@ class CopyPlan(Resource):
         Args:
             destination, source: One shard for each of the layout's devices: a buffer, or a buffer
                 and the byte in it at which all indices are zero.
-            streams: One on each of the plan's `devices`, in place of the default streams.
+            streams: One on each of `info.devices`, in place of the default streams.
         """
         self._lease.call(run_request(self._reference.name, destination, source, streams, wait))
 

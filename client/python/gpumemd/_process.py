@@ -51,11 +51,13 @@ class Server:
         return status
 
     def _wait(self) -> int:
+        """The exit status, as a shell gives it."""
         try:
-            return self._process.wait(_STOP_SECONDS)
+            status = self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
-            return self._process.wait()
+            status = self._process.wait()
+        return 128 - status if status < 0 else status
 
     def _first_line(self) -> str:
         output = self._process.stdout

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from . import _views
-from ._buffer import Buffer, current_devices, raise_failure
+from ._buffer import Buffer, raise_failure, refresh_devices
+from ._errors import InvalidArgumentError
 from ._layout import Dtype, Layout
 from ._plan import CopyLayout, Mode, create_request, run_request
 from ._protocol import Message, message
@@ -43,7 +44,7 @@ class Spread:
             start = box[self.axis].stop
             yield buffer, layout, box
 
-    def copy_layout(self, devices: dict[Buffer, str]) -> CopyLayout:
+    def copy_layout(self) -> CopyLayout:
         """It must be regular."""
         first = self.parts[0][1]
         if first.dtype.bits % 8:
@@ -56,7 +57,7 @@ class Spread:
                 shard_count=len(self.parts),
                 block_size=first.shape[self.axis],
             )
-        where = [devices.get(buffer) or buffer.device for buffer, _ in self.parts]
+        where = [buffer._device for buffer, _ in self.parts]
         return CopyLayout(first.dtype.bits // 8, modes, where)
 
     def shards(self) -> list[tuple[Buffer, int]]:
@@ -68,19 +69,32 @@ def copy(
 ) -> None:
     """Both have the same dtype and shape."""
     lease = destination.parts[0][0]._lease
-    devices = current_devices(lease, [buffer for buffer, _ in source.parts])
+    refresh_devices(lease, [buffer for buffer, _ in source.parts])  # A bundle may have been moved.
+    on_device = _by_device(streams, [buffer for buffer, _ in (*destination.parts, *source.parts)])
     whole = destination.regular and source.regular
     for to, origin in [(destination, source)] if whole else _pairs(destination, source):
-        create = create_request(to.copy_layout(devices), origin.copy_layout(devices))
+        layouts = to.copy_layout(), origin.copy_layout()
+        devices = dict.fromkeys(device for layout in layouts for device in layout.devices)
+        ordered = [on_device[device] for device in devices] if streams else []
         operations: list[dict[str, Message]] = [
-            {"create_copy_plan": create},
-            {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), streams, wait)},
+            {"create_copy_plan": create_request(*layouts)},
+            {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), ordered, wait)},
             {"destroy_copy_plan": message("DestroyCopyPlanRequest", plan="$0")},
         ]
         reply = lease.call(message("BatchRequest", operations=operations))
         if 0 < len(reply.results) < len(operations):
             lease.drop("plan", reply.results[0].create_copy_plan.plan, lease.generation)
         raise_failure(reply)
+
+
+def _by_device(streams: Sequence[Stream], buffers: Sequence[Buffer]) -> dict[str, Stream]:
+    given = sorted(stream.device for stream in streams)
+    needed = sorted({buffer._device for buffer in buffers})
+    if given and given != needed:
+        raise InvalidArgumentError(
+            f"the copy takes no streams or one on each of {needed}, but they are on {given}"
+        )
+    return {stream.device: stream for stream in streams}
 
 
 def _pairs(destination: Spread, source: Spread) -> Iterator[tuple[Spread, Spread]]:

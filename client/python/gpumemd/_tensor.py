@@ -108,17 +108,11 @@ class Tensor(LaidOut):
         Args:
             source: A tensor on any of the daemon's devices, or anything that `Buffer.upload` takes.
                 That is uploaded, and complete on return.
-            streams, wait: As for `CopyPlan.run`.
+            streams: One on each device of either tensor, in any order, in place of the default
+                streams. Not for an upload.
+            wait: Return when the copy is done, not when it is queued.
         """
-        if isinstance(source, Tensor | ShardedTensor):
-            _check_alike(self, source.dtype, source.shape)
-            _strided.copy(self._spread(), source._spread(), streams=streams, wait=wait)
-            return
-        if streams:
-            raise InvalidArgumentError("an array is copied on the default streams; give no others")
-        elements = Elements.to_read(source)
-        _check_alike(self, elements.layout(0).dtype, elements.array.shape)
-        self._upload(elements.array)
+        _copy(self, source, streams, wait)
 
     def numpy(self, *, progress: Progress | None = None) -> Array:
         """Downloads the elements, and nothing between them, into a new row-major array."""
@@ -242,7 +236,7 @@ class ShardedTensor:
         """The whole as a row-major copy, by default on the first shard's device."""
         return _gather(self, self.shards[0].buffer, device)
 
-    def shard(self, axis: int, devices: Sequence[str] | None = None) -> ShardedTensor:
+    def reshard(self, axis: int, devices: Sequence[str] | None = None) -> ShardedTensor:
         """A copy that is cut anew, as by `Tensor.shard`, without being gathered on the way.
 
         By default it is on the same devices.
@@ -251,16 +245,15 @@ class ShardedTensor:
             devices = [shard.buffer.describe().device for shard in self.shards]
         return _shard(self, self.shards[0].buffer._connection, axis, devices)
 
-    def copy_from(self, source: Tensor | ShardedTensor | Data, *, wait: bool = False) -> None:
+    def copy_from(
+        self,
+        source: Tensor | ShardedTensor | Data,
+        *,
+        streams: Sequence[Stream] = (),
+        wait: bool = False,
+    ) -> None:
         """As `Tensor.copy_from`."""
-        if isinstance(source, Tensor | ShardedTensor):
-            _check_alike(self, source.dtype, source.shape)
-            _strided.copy(self._spread(), source._spread(), wait=wait)
-            return
-        elements = Elements.to_read(source)
-        _check_alike(self, elements.layout(0).dtype, elements.array.shape)
-        for shard, key in self._keyed():
-            shard._upload(elements.array[key])
+        _copy(self, source, streams, wait)
 
     def numpy(self) -> Array:
         """Downloads the whole into a new row-major array."""
@@ -272,6 +265,10 @@ class ShardedTensor:
     def _spread(self) -> Spread:
         return Spread([(shard.buffer, shard._layout) for shard in self.shards], self.axis)
 
+    def _upload(self, array: Array) -> None:
+        for shard, key in self._keyed():
+            shard._upload(array[key])
+
     def _keyed(self) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
         """Each shard, with its index in the whole."""
         for shard, (_, _, box) in zip(self.shards, self._spread().boxes(), strict=True):
@@ -279,10 +276,27 @@ class ShardedTensor:
 
 
 def allocate_tensor(
-    connection: Connection, layout: Layout, device: str | None, *, dedicated: bool = False
+    connection: Connection, layout: Layout, device: str | None, **flags: bool
 ) -> Tensor:
-    described = allocate(connection, layout.nbytes, device, dedicated=dedicated)
+    described = allocate(connection, layout.nbytes, device, **flags)
     return Tensor._trusted(Buffer(connection, described), layout)
+
+
+def _copy(
+    to: Tensor | ShardedTensor,
+    source: Tensor | ShardedTensor | Data,
+    streams: Sequence[Stream],
+    wait: bool,
+) -> None:
+    if isinstance(source, Tensor | ShardedTensor):
+        _check_alike(to, source.dtype, source.shape)
+        _strided.copy(to._spread(), source._spread(), streams=streams, wait=wait)
+        return
+    if streams:
+        raise InvalidArgumentError("an array is copied on the default streams; give no others")
+    elements = Elements.to_read(source)
+    _check_alike(to, elements.layout(0).dtype, elements.array.shape)
+    to._upload(elements.array)
 
 
 def _gather(source: Tensor | ShardedTensor, beside: Buffer, device: str | None) -> Tensor:

@@ -59,13 +59,15 @@ def claim(connection: Connection, name: str, timeout: float | None) -> Claim:
 
 
 def wait_for_version(
-    connection: Connection, name: str, after: int, timeout: float | None
+    connection: Connection, name: str, after_version: int, timeout: float | None
 ) -> BundleInfo:
     for wait_ms in _polls(connection.lease, timeout):
-        request = message("WaitForVersionRequest", name=name, after_version=after, wait_ms=wait_ms)
+        request = message(
+            "WaitForVersionRequest", name=name, after_version=after_version, wait_ms=wait_ms
+        )
         if (reply := _ask(connection, request)).HasField("bundle"):
             return bundle_info(reply.bundle)
-    later = f" later than {after}" if after else ""
+    later = f" later than {after_version}" if after_version else ""
     raise TimeoutError(f"{name!r} had no version{later} after {timeout:g} s")
 
 

@@ -131,7 +131,10 @@ class Daemon:
                 time.sleep(0.01)
 
     def stop(self, signal_number: int = signal.SIGTERM) -> int:
-        """Sends a signal and waits, killing it if need be. Returns its status as Popen does."""
+        """Sends a signal and waits, killing it if need be.
+
+        Returns its exit status, which is 128 + N if it died of signal N.
+        """
         return self._servers[-1].stop(signal_number)
 
     def start(self) -> None:

@@ -21,7 +21,10 @@ from ._weights import Weights
 
 
 class Shared(NamedTuple):
-    """A model that runs on a bundle, and the weights by which it can sleep and wake."""
+    """A model that runs on a bundle, and the weights by which it can sleep and wake.
+
+    It will always have just these two fields, so it is safe to unpack.
+    """
 
     model: nn.Module
     weights: Weights
@@ -30,9 +33,9 @@ class Shared(NamedTuple):
 def attach_or_build(
     client: Client,
     name: str,
+    *,
     skeleton: Callable[[], nn.Module],
     build: Callable[[], nn.Module],
-    *,
     device: str | None = None,
     private: Iterable[str] = (),
     metadata: Mapping[str, str] | None = None,
