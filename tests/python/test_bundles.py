@@ -72,6 +72,15 @@ def test_many_tensors_share_one_buffer_and_map_at_once(client):
     assert client.usage().used_bytes <= count * 256
 
 
+def test_bundles_and_their_mappings_equal_only_themselves(client):
+    client.publish("b", {"x": b"1"}, device="cpu")
+    first, second = client.open("b"), client.open("b")
+    client.unpublish("b")
+    mapping = first.map()
+    assert mapping == mapping
+    assert len({first, second, mapping, first}) == 3
+
+
 def test_list_goes_through_all_pages(client):
     names = [f"a/{i:04}" for i in range(1001)]
     for name in [*names, "b"]:

@@ -1,6 +1,7 @@
 """Connecting, buffers, streams, batches and errors."""
 
 import gc
+import math
 import pickle
 import re
 import signal
@@ -36,7 +37,9 @@ def test_a_malformed_address_is_refused(address):
         gpumemd.connect(address)
 
 
-@pytest.mark.parametrize("options", [{"timeout": 0}, {"connections": 0}, {"ttl": -1}])
+@pytest.mark.parametrize(
+    "options", [{"timeout": 0}, {"connections": 0}, {"ttl": -1}, {"reconnect_timeout": math.nan}]
+)
 def test_a_bad_option_is_named(tmp_path, options):
     with pytest.raises(gpumemd.InvalidArgumentError, match=next(iter(options))):
         gpumemd.connect(tmp_path / "s", **options)

@@ -1,8 +1,10 @@
 """Going on after the daemon has restarted, or the lease has ended."""
 
 import concurrent.futures
+import math
 import signal
 
+import grpc
 import numpy as np
 import pytest
 from support import MIB, open_descriptors, random_bytes, wait_until
@@ -18,6 +20,38 @@ VALUES = np.arange(12).reshape(3, 4)
 def threads():
     with concurrent.futures.ThreadPoolExecutor() as executor:
         yield executor
+
+
+class Cancelled(grpc.RpcError):
+    """How gRPC ends a call that arrives while its server shuts down."""
+
+    def code(self):
+        return grpc.StatusCode.CANCELLED
+
+    def details(self):
+        return "CANCELLED"
+
+    def trailing_metadata(self):
+        return ()
+
+
+def cancel():
+    raise Cancelled
+
+
+def intercept(monkeypatch, client, **steps):
+    """Each call of a method first takes the next of that method's steps, while there are any."""
+    stub = client._lease.transport.stub
+
+    def intercepted(method, *channel):
+        def call(*arguments, **options):
+            if steps.get(method):
+                steps[method].pop(0)()
+            return stub(method, *channel)(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(client._lease.transport, "stub", intercepted)
 
 
 def test_one_call_reopens_bundles_and_the_rest_says_what_happened(daemon, any_client):
@@ -85,6 +119,43 @@ def test_waiting_and_opening_outlast_a_restart(daemon, any_client, threads, sign
     with daemon.connect() as publisher:
         assert publisher.publish("b", {}).version == waiting.result().version
     assert opening.result().info.name == "early"
+
+
+@pytest.mark.parametrize("method", ["Claim", "WaitForVersion", "Open"])
+def test_a_call_that_a_stopping_daemon_cancels_goes_on(daemon, any_client, monkeypatch, method):
+    version = any_client.publish("b", {}).version
+    intercept(monkeypatch, any_client, Batch=[cancel, cancel, daemon.restart], **{method: [cancel]})
+    found = (
+        any_client.claim("b").bundle,
+        any_client.wait_for_version("b"),
+        any_client.open("b").info,
+    )
+    assert [bundle.version for bundle in found] == [version] * 3
+
+
+def test_a_cancelled_call_tells_that_its_lease_was_ended(daemon, client, monkeypatch):
+    def end_and_cancel():
+        client.end_lease(next(each for each in client.list_leases() if each.label == "ended"))
+        cancel()
+
+    with daemon.connect(label="ended") as ended:
+        intercept(monkeypatch, ended, Open=[end_and_cancel])
+        with pytest.raises(gpumemd.LeaseEndedError):
+            ended.open("b")
+
+
+def test_a_wait_outlasts_one_restart_after_another(daemon, any_client, monkeypatch):
+    version = any_client.publish("b", {}).version
+    intercept(monkeypatch, any_client, WaitForVersion=[daemon.restart] * 3)
+    assert any_client.wait_for_version("b").version == version
+
+
+def test_a_wait_for_a_daemon_that_is_away_ends_with_its_own_timeout(daemon):
+    with daemon.connect(reconnect_timeout=math.inf) as patient:
+        daemon.stop(signal.SIGKILL)
+        with pytest.raises(gpumemd.UnreachableError):
+            patient.wait_for_version("b", timeout=0.1)
+    daemon.start()
 
 
 def test_reconnecting_waits_only_so_long_and_can_be_tried_again(daemon, client):

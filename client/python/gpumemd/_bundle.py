@@ -15,7 +15,7 @@ from ._resource import Resource
 from ._tensor import Tensor
 
 
-class Bundle(collections.abc.Mapping[str, Tensor], Resource):
+class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
     """One version of a published name, made by `Client.open`: its tensors by name, read-only.
 
     It stays as it is, whatever happens to the name.
@@ -66,6 +66,6 @@ class Bundle(collections.abc.Mapping[str, Tensor], Resource):
             buffer._reference.drop()
         self._connection.lease.tidy()
 
-
-def open_bundle(connection: Connection, name: str) -> Bundle:
-    return Bundle(connection, *recovering(connection, lambda: open_tensors(connection, name)))
+    @classmethod
+    def _open(cls, connection: Connection, name: str) -> Bundle:
+        return cls(connection, *recovering(connection, lambda: open_tensors(connection, name)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import functools
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _ADVICE = "versions fit each other if they were loaded from like files, or published alike"
 
 
-class BundleMapping(collections.abc.Mapping[str, Mapping], Resource):
+class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
     """The mappings of a bundle's tensors by name, read-only, made by `Bundle.map`. Thread-safe.
 
     Arrays, tensors and captured CUDA graphs that were made from them stay valid across `unmap` and
@@ -93,9 +94,7 @@ class BundleMapping(collections.abc.Mapping[str, Mapping], Resource):
                 in memory. Nothing has changed.
         """
         if bundle is None:
-            from ._bundle import open_bundle  # That module needs this one.
-
-            with open_bundle(self._connection, self._info.name) as current:
+            with self._open_current() as current:
                 self.remap(current)
             return
         with self._lock:
@@ -124,6 +123,7 @@ class BundleMapping(collections.abc.Mapping[str, Mapping], Resource):
     def _describe(self, bundle: Bundle) -> None:
         self._connection = bundle._connection
         self._info, self._metadata = bundle.info, bundle.metadata
+        self._open_current = functools.partial(bundle._open, self._connection, self._info.name)
 
     def _live_places(self) -> dict[str, tuple[Region, Layout]]:
         if (places := self._places) is None:

@@ -17,11 +17,11 @@ from . import _info, _load, _plan, _publish, _recovery, _requests, _waiting
 from ._address import Address
 from ._batch import Batch, BatchResult
 from ._buffer import Buffer, PinnedBuffer, allocate, raise_failure, releasing_on_failure
-from ._bundle import Bundle, open_bundle
+from ._bundle import Bundle
 from ._connection import INLINE_BYTES, Connection
 from ._credentials import CredentialOptions
 from ._data import Data, Elements
-from ._errors import InvalidArgumentError, UnknownBundleError, VersionMismatchError
+from ._errors import InvalidArgumentError, VersionMismatchError
 from ._info import (
     ABSENT,
     BundleDescription,
@@ -403,7 +403,7 @@ class Client:
 
     def open(self, name: str) -> Bundle:
         """The current version of a published name."""
-        return open_bundle(self._connection, name)
+        return Bundle._open(self._connection, name)
 
     def claim(self, name: str, *, timeout: float | None = None) -> Claim:
         """Waits until the name exists, or until it is this client's turn to build it.
@@ -437,25 +437,23 @@ class Client:
             metadata, device, copy, dedicated: As for `publish`, of tensors that `build` returns.
             timeout: As for `claim`.
         """
-        while True:
-            with contextlib.suppress(UnknownBundleError):
-                return self.open(name)
-            with self.claim(name, timeout=timeout) as claim:
-                if not claim.granted:
-                    continue
-                if not isinstance(built := build(), BundleInfo | LoadResult):
-                    # A claim keeps nobody from publishing, and what they published will do.
-                    with contextlib.suppress(VersionMismatchError):
-                        self.publish(
-                            name,
-                            built,
-                            metadata=metadata,
-                            device=device,
-                            expected_version=ABSENT,
-                            copy=copy,
-                            dedicated=dedicated,
-                        )
-                return self.open(name)
+        outcome = _waiting.open_or_claim(self._connection, name, timeout)
+        if isinstance(outcome, Bundle):
+            return outcome
+        with outcome:
+            if not isinstance(built := build(), BundleInfo | LoadResult):
+                # A claim keeps nobody from publishing, and what they published will do.
+                with contextlib.suppress(VersionMismatchError):
+                    self.publish(
+                        name,
+                        built,
+                        metadata=metadata,
+                        device=device,
+                        expected_version=ABSENT,
+                        copy=copy,
+                        dedicated=dedicated,
+                    )
+            return self.open(name)
 
     def wait_for_version(
         self, name: str, *, after_version: int = ABSENT, timeout: float | None = None

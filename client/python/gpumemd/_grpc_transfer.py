@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import CancelledError, Error
+from ._errors import Error
 from ._lease import Lease
 from ._memory import MIB, Bytes, blank_bytes
 from ._protocol import download_payload, message, payload_prefix
@@ -93,16 +93,11 @@ def _move(
 
     connections = lease.options.connections
     stripes = round_up(total, connections * _LONGEST_STRIPE) // _LONGEST_STRIPE
-    try:
-        move_stripes(
-            move,
-            total=total,
-            stripe_size=max(_SHORTEST_STRIPE, round_up(total // stripes, _MESSAGE_BYTES)),
-            workers=connections,
-            stall_timeout=lease.options.timeout,
-            progress=progress,
-        )
-    except CancelledError:
-        # The daemon cannot say why it cancels a stream, but the next call tells.
-        lease.call(message("BatchRequest"))
-        raise
+    move_stripes(
+        move,
+        total=total,
+        stripe_size=max(_SHORTEST_STRIPE, round_up(total // stripes, _MESSAGE_BYTES)),
+        workers=connections,
+        stall_timeout=lease.options.timeout,
+        progress=progress,
+    )

@@ -42,6 +42,12 @@ _PASSING_FAILURES = (
     errors.LimitExceededError,
     errors.UnauthenticatedError,
 )
+_DAEMON_AWAY = (
+    errors.UnreachableError,
+    errors.ShuttingDownError,
+    errors.DeviceLostError,
+    errors.CancelledError,
+)
 
 
 class _SequenceNumbers:
@@ -133,9 +139,8 @@ class Lease:
         )
         stub = self.transport.stub(method)
         with self._numbered() as metadata:
-            return self.transport.retry(
-                lambda: send(stub, metadata=metadata, timeout=deadline - time.monotonic()),
-                stop=stop,
+            return self._retry(
+                lambda: send(stub, metadata=metadata, timeout=deadline - time.monotonic()), 0, stop
             )
 
     def transfer(self, method: str, channel: int, send: Callable[..., None], stop: Stop) -> None:
@@ -146,7 +151,7 @@ class Lease:
             with self._numbered() as metadata:
                 send(self.transport.stub(method, channel), metadata=metadata)
 
-        self.transport.retry(attempt, channel=channel, stop=stop)
+        self._retry(attempt, channel, stop)
 
     def replace_if_ended(self, timeout: float) -> bool:
         """Waits for a daemon, and takes a new lease if this one is no good there. One at a time."""
@@ -158,7 +163,7 @@ class Lease:
                     self.transport.forget_bulk_channels()
                     self._open()
                 return self.generation != generation
-            except (errors.UnreachableError, errors.ShuttingDownError, errors.DeviceLostError):
+            except _DAEMON_AWAY:
                 if time.monotonic() >= deadline:
                     raise
             time.sleep(_RETRY_PAUSE)
@@ -212,6 +217,27 @@ class Lease:
     def _numbered(self) -> Iterator[Metadata]:
         with self._sequence.take() as numbers:
             yield (*self._identity, ("gpumemd-sequence", numbers))
+
+    def _retry(self, send: Callable[[], _T], channel: int, stop: Stop | None) -> _T:
+        try:
+            return self.transport.retry(send, channel=channel, stop=stop)
+        except errors.CancelledError:
+            if stop is None or not stop.requested:
+                self._raise_cause_of_cancellation(stop)
+            raise
+
+    def _raise_cause_of_cancellation(self, stop: Stop | None) -> None:
+        """The daemon cannot say why it cancels a call, but the next one tells."""
+        stub, timeout = self.transport.stub("Batch"), self.options.timeout
+        try:
+            self.transport.retry(
+                lambda: stub(b"", metadata=self._identity, timeout=timeout), stop=stop
+            )
+        except errors.CancelledError:
+            # gRPC cancels the calls that arrive while its server shuts down.
+            raise errors.ShuttingDownError(
+                f"gpumemd at {self.transport.address.text} is shutting down"
+            ) from None
 
     def _call_once(self, request: Message, timeout: float, *, leased: bool = True) -> Message:
         method = method_of(request)

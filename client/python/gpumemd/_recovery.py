@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import math
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -28,21 +30,25 @@ def reconnect(connection: Connection, timeout: float) -> None:
             _reopen(connection, name, buffers)
 
 
-def recovering(connection: Connection, action: Callable[[], _T]) -> _T:
-    """Does `action`, which must be safe to repeat, and again if a restart came in its way.
+def recovering(connection: Connection, action: Callable[[], _T], deadline: float = math.inf) -> _T:
+    """Does `action`, which must be safe to repeat, and again whenever a restart comes in its way.
 
-    A lease that merely ended stays so: an admin may have ended it, and the program should know.
+    The daemon is not waited for past `deadline`. A lease that merely ended stays so: an admin may
+    have ended it, and the program should know.
     """
     lease = connection.lease
-    try:
-        return action()
-    except UnreachableError:
-        if not lease.transport.address.is_unix:
-            raise  # The transport has waited already.
-    except (OtherDaemonError, ShuttingDownError):
-        pass
-    reconnect(connection, lease.options.reconnect_timeout)
-    return action()
+    repeated = False
+    while True:
+        generation = lease.generation
+        try:
+            return action()
+        except (OtherDaemonError, ShuttingDownError, UnreachableError) as error:
+            if isinstance(error, UnreachableError) and not lease.transport.address.is_unix:
+                raise  # The transport has waited already.
+            reconnect(connection, min(lease.options.reconnect_timeout, deadline - time.monotonic()))
+            if repeated and lease.generation == generation:
+                raise  # There was no further restart, so a new lease is no cure.
+        repeated = True
 
 
 def _reopen(connection: Connection, name: str, buffers: list[tuple[Buffer, Origin]]) -> None:

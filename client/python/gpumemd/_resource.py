@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 class Resource(abc.ABC):
     """Released by `release`, at the end of a `with` block, or when collected."""
 
+    # For those that are mappings too, which would compare their values and have no hash.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def __enter__(self) -> Self:
         return self
 

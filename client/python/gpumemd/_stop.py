@@ -16,19 +16,19 @@ class Stop:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._requested = False
+        self.requested = False
         self._calls: set[grpc.RpcContext] = set()
 
     def request(self) -> None:
         with self._lock:
-            self._requested = True
+            self.requested = True
             calls = list(self._calls)
         for call in calls:
             call.cancel()
 
     def check(self) -> None:
-        if self._requested:
-            raise CancelledError("the transfer was stopped")
+        if self.requested:
+            raise CancelledError("the call was stopped")
 
     @contextlib.contextmanager
     def covering(self, call: grpc.RpcContext) -> Iterator[None]:
@@ -39,7 +39,7 @@ class Stop:
                 self._calls.add(call)
             yield
         except grpc.FutureCancelledError:
-            raise CancelledError("the transfer was stopped") from None
+            raise CancelledError("the call was stopped") from None
         finally:
             call.cancel()
             with self._lock:

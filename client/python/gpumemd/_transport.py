@@ -63,6 +63,10 @@ class Options:
             )
         if not self.timeout > 0:
             raise errors.InvalidArgumentError(f"timeout must be positive, not {self.timeout}")
+        if not self.reconnect_timeout >= 0:
+            raise errors.InvalidArgumentError(
+                f"reconnect_timeout must not be negative, but is {self.reconnect_timeout}"
+            )
         object.__setattr__(self, "timeout", min(self.timeout, FOREVER))
 
 

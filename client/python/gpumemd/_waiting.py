@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 import time
 from collections.abc import Iterator
 
+from ._bundle import Bundle
 from ._connection import Connection, Reference
-from ._errors import InvalidArgumentError, TimeoutError
+from ._errors import InvalidArgumentError, TimeoutError, UnknownBundleError
 from ._info import BundleInfo, bundle_info
-from ._lease import Lease
 from ._protocol import Message, message
 from ._recovery import recovering
 from ._resource import Resource
@@ -51,37 +51,44 @@ class Claim(Resource):
 
 def claim(connection: Connection, name: str, timeout: float | None) -> Claim:
     connection.lease.tidy()  # A claim that was let go of must not be waited for.
-    for wait_ms in _polls(connection.lease, timeout):
-        reply = _ask(connection, message("ClaimRequest", name=name, wait_ms=wait_ms))
+    for reply in _polls(connection, message("ClaimRequest", name=name), timeout):
         if reply.WhichOneof("outcome"):
             return Claim(connection, reply)
     raise TimeoutError(f"another client was still building {name!r} after {timeout:g} s")
 
 
+def open_or_claim(connection: Connection, name: str, timeout: float | None) -> Bundle | Claim:
+    """The bundle, or a granted claim. Opening comes first, as read-only credentials may do it."""
+    while True:
+        with contextlib.suppress(UnknownBundleError):
+            return Bundle._open(connection, name)
+        if turn := claim(connection, name, timeout):
+            return turn
+
+
 def wait_for_version(
     connection: Connection, name: str, after_version: int, timeout: float | None
 ) -> BundleInfo:
-    for wait_ms in _polls(connection.lease, timeout):
-        request = message(
-            "WaitForVersionRequest", name=name, after_version=after_version, wait_ms=wait_ms
-        )
-        if (reply := _ask(connection, request)).HasField("bundle"):
+    request = message("WaitForVersionRequest", name=name, after_version=after_version)
+    for reply in _polls(connection, request, timeout):
+        if reply.HasField("bundle"):
             return bundle_info(reply.bundle)
     later = f" later than {after_version}" if after_version else ""
     raise TimeoutError(f"{name!r} had no version{later} after {timeout:g} s")
 
 
-def _ask(connection: Connection, request: Message) -> Message:
-    return recovering(connection, functools.partial(connection.lease.call, request))
-
-
-def _polls(lease: Lease, timeout: float | None) -> Iterator[int]:
-    """How many milliseconds each call may wait, well within its deadline. There is at least one."""
+def _polls(connection: Connection, request: Message, timeout: float | None) -> Iterator[Message]:
+    """The replies to `request`, which each come well within a call's deadline. At least one."""
     if timeout is not None and not timeout >= 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
-    left = math.inf if timeout is None else timeout
-    deadline = time.monotonic() + left
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    longest = min(connection.lease.options.timeout / 2, _LONGEST_POLL)
+
+    def poll() -> Message:
+        request.wait_ms = math.ceil(1000 * min(max(deadline - time.monotonic(), 0), longest))
+        return connection.lease.call(request)
+
     while True:
-        yield math.ceil(1000 * min(left, lease.options.timeout / 2, _LONGEST_POLL))
-        if (left := deadline - time.monotonic()) <= 0:
+        yield recovering(connection, poll, deadline)
+        if time.monotonic() >= deadline:
             return

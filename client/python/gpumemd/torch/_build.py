@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._client import Client
-from .._errors import UnknownBundleError, VersionMismatchError
+from .._errors import VersionMismatchError
 from .._info import ABSENT
+from .._waiting import Claim, open_or_claim
 from ._attach import attach
 from ._publish import publish
 from ._slots import standing_for
@@ -53,27 +54,24 @@ def attach_or_build(
     """
     private = [private] if isinstance(private, str) else list(private)
     client._connection.mapper.connect()  # Fails, if it must, before anything is built.
-    while True:
-        with contextlib.suppress(UnknownBundleError):
-            bundle = client.open(name)
-            break
-        with client.claim(name, timeout=timeout) as claim:
-            if not claim.granted:
-                continue
-            model = build()
+    outcome = open_or_claim(client._connection, name, timeout)
+    if isinstance(outcome, Claim):
+        with outcome:
+            built = build()
             # A claim keeps nobody from publishing, and what they published will do.
             with contextlib.suppress(VersionMismatchError):
                 weights = publish(
                     client,
                     name,
-                    model,
+                    built,
                     device=device,
                     private=private,
                     metadata=metadata,
                     expected_version=ABSENT,
                 )
-                return Shared(model, weights)
-    with bundle:
+                return Shared(built, weights)
+            outcome = client.open(name)
+    with outcome as bundle:
         with meta_parameters():
             model = skeleton()
         return Shared(model, attach(model, bundle, private=private))

@@ -22,7 +22,7 @@ TRANSIENT = "non-persistent:"
 """Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
 
 
-class Weights(collections.abc.Mapping[str, torch.Tensor], Resource):
+class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
     """A state dict whose tensors are a bundle's own memory.
 
     PyTorch does not know that they are read-only: a write kills the CUDA context, or the process
@@ -51,10 +51,6 @@ class Weights(collections.abc.Mapping[str, torch.Tensor], Resource):
 
     def __len__(self) -> int:
         return len(self._tensors)
-
-    # A mapping's own would compare the tensors, element by element.
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
     @property
     def info(self) -> BundleInfo:
