@@ -82,6 +82,7 @@ def test_bytes_like_objects_and_foreign_tensors_are_taken(client):
     assert client.upload(array.array("H", [1, 2])).download() == b"\x01\x00\x02\x00"
     assert client.upload(np.array([(1, 2)], "u1,>u2")).download() == b"\x01\x02\x00"
     assert client.upload(np.array([1], "M8[s]")).download() == (1).to_bytes(8, "little")
+    assert client.upload(np.empty(3, [])).download() == b""
     buffer = client.upload(Foreign(GRID.T))
     assert buffer.download() == GRID.T.tobytes()
     assert (buffer.download(out=Foreign(np.zeros_like(GRID).T)).values == GRID.T).all()
@@ -198,7 +199,7 @@ def test_the_slot_of_an_abandoned_copy_is_not_used_again(daemon):
     with gpumemd.connect(daemon.address, timeout=1) as client:
         first, second = client.allocate(MIB), client.allocate(MIB)
         first.upload(b"a" * MIB)
-        (abandoned,) = client._connection._staging._free
+        (abandoned,) = client._connection.transfers._staging._free
         with paused(daemon), pytest.raises(gpumemd.TimeoutError):
             first.upload(b"b" * MIB)
         second.upload(b"c" * MIB)

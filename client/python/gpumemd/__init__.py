@@ -8,10 +8,11 @@ Start with `connect`:
 """
 
 from ._batch import Batch, BatchResult, Planned
-from ._buffer import Buffer, PinnedBuffer
+from ._buffer import Buffer
 from ._bundle import Bundle
 from ._bundle_mapping import BundleMapping
-from ._client import Client, check_health, connect
+from ._client import Client
+from ._connect import check_health, connect
 from ._errors import (
     BadFileError,
     BusyError,
@@ -68,6 +69,7 @@ from ._info import (
 )
 from ._layout import Dtype
 from ._mapping import Mapping
+from ._pinned import PinnedBuffer
 from ._plan import CopyLayout, CopyPlan, Mode
 from ._stream import Event, Stream
 from ._stripes import Progress

@@ -112,15 +112,8 @@ class Batch:
         stream: Stream | None = None,
         wait: bool = False,
     ) -> None:
-        request = _requests.memset(
-            self._name(buffer),
-            value,
-            offset=offset,
-            size=size,
-            value_bytes=value_bytes,
-            stream=stream,
-            wait=wait,
-        )
+        name = self._name(buffer)
+        request = _requests.memset(name, value, offset, size, value_bytes, stream, wait)
         self._add(stream, memset=request)
 
     def copy(
@@ -135,15 +128,8 @@ class Batch:
         wait: bool = False,
     ) -> None:
         """As `destination.copy_from(source)`."""
-        request = _requests.copy(
-            self._name(destination),
-            self._name(source),
-            offset=offset,
-            source_offset=source_offset,
-            size=size,
-            stream=stream,
-            wait=wait,
-        )
+        to, origin = self._name(destination), self._name(source)
+        request = _requests.copy(to, origin, offset, source_offset, size, stream, wait)
         self._add(stream, copy=request)
 
     def create_copy_plan(

@@ -42,11 +42,9 @@ class Block(abc.ABC):
 
     @staticmethod
     def for_export(exported: Message, *, writable: bool) -> Block:
-        device, size = exported.device, exported.size_bytes
-        if device.startswith("cpu"):
-            return _HostBlock(device=device, size=size, writable=writable)
-        gpu = find_gpu(device, exported.device_uuid)
-        return _GpuBlock(device=device, size=size, writable=writable, gpu=gpu)
+        gpu = gpu_of(exported)
+        kind = _GpuBlock if gpu else _HostBlock
+        return kind(device=exported.device, size=exported.size_bytes, writable=writable, gpu=gpu)
 
     @property
     def has_received(self) -> bool:
@@ -71,6 +69,12 @@ class Block(abc.ABC):
     @abc.abstractmethod
     def free(self) -> None:
         """Gives up the address, once nothing is mapped there."""
+
+
+def gpu_of(exported: Message) -> Gpu | None:
+    """This process's view of an exported block's device; None for host memory."""
+    on_host = exported.device.startswith("cpu")
+    return None if on_host else find_gpu(exported.device, exported.device_uuid)
 
 
 class _HostBlock(Block):

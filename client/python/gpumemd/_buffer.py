@@ -7,29 +7,26 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
-import numpy as np
-import numpy.typing as npt
-
 from . import _requests
-from ._connection import INLINE_BYTES, Connection, Pin, Reference
+from ._connection import Connection
 from ._data import Data, Elements
 from ._errors import (
     InvalidArgumentError,
     OutOfRangeError,
     UnknownBundleError,
-    UnknownHandleError,
-    error_for,
 )
-from ._grpc_transfer import Place
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
 from ._lease import Lease
-from ._mapping import Mapping, convert, map_buffers
-from ._memory import Array, Bytes, array_at, blank_bytes
+from ._mapping import Mapping, map_buffers
+from ._memory import Bytes, blank_bytes
+from ._place import Place
 from ._protocol import Message, message
-from ._resource import Resource
+from ._requests import raise_failure
+from ._resource import Reference, Resource
 from ._stream import Stream, stream_id
 from ._stripes import Progress
+from ._transfers import INLINE_BYTES
 
 _Out = TypeVar("_Out")
 
@@ -97,12 +94,12 @@ class Buffer(Resource):
         range are unspecified.
         """
         source = Elements.to_read(data).packed()
-        place = self._place("upload", offset, source.size, stream)
+        check_range("upload", self.size, offset, source.size)
         if source.size <= INLINE_BYTES:
-            request = _requests.upload(self.handle, source.tobytes(), offset, stream)
-            self._run_inline(upload=request)
+            self._run_inline(upload=_requests.upload(self.handle, source.tobytes(), offset, stream))
         else:
-            self._connection.upload(place, source, progress, copy=self._can_copy_on(stream))
+            place, may_copy = self._place(offset, stream), self._may_copy_on(stream)
+            self._connection.transfers.upload(place, source, progress, may_copy=may_copy)
         if progress:
             progress(source.size, source.size)
 
@@ -142,16 +139,20 @@ class Buffer(Resource):
         Returns `bytes`, or fills all of `out` and returns that. `out` is anything writable in host
         memory that `upload` takes.
         """
-        if out is None:
-            size = check_range("download", self.size, offset, size)
+        if out is not None:
+            elements = Elements.to_fill(out)
+            if size is not None and size != elements.nbytes:
+                raise InvalidArgumentError(f"size is {size}, but out has {elements.nbytes} bytes")
+            size = check_range("download", self.size, offset, elements.nbytes)
+            with elements.filling() as target:
+                self._download_into(target, offset, stream, progress)
+        elif (size := check_range("download", self.size, offset, size)) <= INLINE_BYTES:
+            out = self._download_inline(offset, size, stream)
+        else:
             out, target = blank_bytes(size)
-            self._download(target, offset, stream, progress)
-            return out
-        elements = Elements.to_fill(out)
-        if size is not None and size != elements.nbytes:
-            raise InvalidArgumentError(f"size is {size}, but out has {elements.nbytes} bytes")
-        with elements.filling() as target:
-            self._download(target, offset, stream, progress)
+            self._download_into(target, offset, stream, progress)
+        if progress:
+            progress(size, size)
         return out
 
     def memset(
@@ -168,15 +169,7 @@ class Buffer(Resource):
 
         `value_bytes` is the width of `value`: 1, 2 or 4. It must divide the offset and the size.
         """
-        request = _requests.memset(
-            self.handle,
-            value,
-            offset=offset,
-            size=size,
-            value_bytes=value_bytes,
-            stream=stream,
-            wait=wait,
-        )
+        request = _requests.memset(self.handle, value, offset, size, value_bytes, stream, wait)
         self._lease.call(request)
 
     def copy_from(
@@ -193,16 +186,9 @@ class Buffer(Resource):
 
         No size means to the end of `source`. The ranges may overlap.
         """
-        request = _requests.copy(
-            self.handle,
-            source.handle,
-            offset=offset,
-            source_offset=source_offset,
-            size=size,
-            stream=stream,
-            wait=wait,
+        self._lease.call(
+            _requests.copy(self.handle, source.handle, offset, source_offset, size, stream, wait)
         )
-        self._lease.call(request)
 
     def view(self, offset: int = 0, size: int | None = None, *, read_only: bool = False) -> Buffer:
         """A new handle to the same memory, or to a part of it."""
@@ -214,7 +200,7 @@ class Buffer(Resource):
         target = self._connection.find_device(device).id
         if target == self.describe().device:
             return self.view()
-        copy = Buffer(self._connection, allocate(self._connection, self.size, target))
+        copy = allocate(self._connection, self.size, target)
         with releasing_on_failure(copy):
             copy.copy_from(self)
         return copy
@@ -224,12 +210,11 @@ class Buffer(Resource):
 
         Needs a Unix socket. To map it with a dtype and shape, make a `Tensor` of it.
         """
-        regions = map_buffers(self._connection, [self], writable=writable)
-        return Mapping(self._lease, regions[self], Layout.make(Dtype.U8, (self.size,)))
+        return self._map(Layout.make(Dtype.U8, (self.size,)), writable)
 
     def release(self) -> None:
         """Releases the handle now. Views and mappings stay valid. Repeating it is harmless."""
-        self._reference.end(message("ReleaseRequest", handle=self._reference.name))
+        self._reference.end()
 
     @property
     def _device(self) -> str:
@@ -247,74 +232,38 @@ class Buffer(Resource):
 
     def _recent_info(self) -> BufferInfo:
         moved = self._moves_seen != self._connection.moves
-        alive = (
-            self._reference.owned and self._reference.current and not self._lease.transport.closed
-        )
+        alive = self._reference.owned and self._reference.current and self._lease.transport.usable
         return self.describe() if moved and alive else self._info
 
-    def _download(
+    def _map(self, layout: Layout, writable: bool) -> Mapping:
+        regions = map_buffers(self._connection, [self], writable=writable)
+        return Mapping(self._lease, regions[self], layout)
+
+    def _download_inline(self, offset: int, size: int, stream: Stream | None) -> bytes:
+        request = _requests.download(self.handle, offset, size, stream)
+        data: bytes = self._run_inline(download=request).download.data
+        return data
+
+    def _download_into(
         self, target: Bytes, offset: int, stream: Stream | None, progress: Progress | None
     ) -> None:
-        place = self._place("download", offset, target.size, stream)
         if target.size <= INLINE_BYTES:
-            request = _requests.download(self.handle, offset, target.size, stream)
-            target[:] = np.frombuffer(self._run_inline(download=request).download.data, np.uint8)
+            target.data[:] = self._download_inline(offset, target.size, stream)
         else:
-            self._connection.download(place, target, progress, copy=self._can_copy_on(stream))
-        if progress:
-            progress(target.size, target.size)
+            place, may_copy = self._place(offset, stream), self._may_copy_on(stream)
+            self._connection.transfers.download(place, target, progress, may_copy=may_copy)
 
-    def _place(self, action: str, offset: int, size: int, stream: Stream | None) -> Place:
-        # Checked here as well as in the daemon, which sees only one stripe at a time.
-        check_range(action, self.size, offset, size)
+    def _place(self, offset: int, stream: Stream | None) -> Place:
         return Place(self.handle, operator.index(offset), stream_id(stream))
 
-    def _can_copy_on(self, stream: Stream | None) -> bool:
+    def _may_copy_on(self, stream: Stream | None) -> bool:
         """A transfer may follow any stream, but a Copy only one of its own devices."""
         return stream is None or stream.device == self.describe().device
 
     def _run_inline(self, **operation: Message) -> Message:
-        reply = self._lease.call(message("BatchRequest", operations=[operation]))
+        reply = self._lease.call(_requests.batch(operation))
         raise_failure(reply)
         return reply.results[0]
-
-
-class PinnedBuffer(Buffer):
-    """Page-locked host memory seen as a NumPy array, made by `Client.allocate_pinned`.
-
-    Pass it, its array or any contiguous part of that to `upload` or as `out`, and the bytes move
-    between it and the device directly. Its arrays keep the memory alive.
-    """
-
-    def __init__(self, connection: Connection, described: Message, layout: Layout) -> None:
-        super().__init__(connection, described)
-        with releasing_on_failure(self):
-            self._array: Array | None = None
-            (region,) = connection.mapper.map([self.handle], writable=True)
-            pin = Pin(self._reference, region)
-            connection.add_pin(pin)
-            self._array = array_at(
-                region.address, layout.shape, dtype=layout.dtype.numpy(), owner=pin, writable=True
-            )
-
-    @property
-    def array(self) -> Array:
-        """The memory itself. Synchronize the client before touching what queued work uses."""
-        if (array := self._array) is None:
-            raise UnknownHandleError("the pinned buffer was released")
-        return array
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return convert(self.array, dtype, copy)
-
-    def release(self) -> None:
-        """Releases the handle now. Arrays that are left stay valid, as ordinary memory."""
-        self._array = None
-        super().release()
-        self._lease.tidy()
 
 
 @contextlib.contextmanager
@@ -327,24 +276,58 @@ def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
         raise
 
 
-def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Message:
-    """`flags` are fields of AllocateRequest."""
+def request_memory(connection: Connection, size: int, device: str | None, **flags: bool) -> Message:
+    """Describes a new buffer. `flags` are fields of AllocateRequest."""
     connection.lease.tidy()  # What the program has let go of may be what makes room.
     return connection.lease.call(_requests.allocate(size, device, **flags)).buffer
+
+
+def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Buffer:
+    return Buffer(connection, request_memory(connection, size, device, **flags))
+
+
+def allocate_filled(
+    connection: Connection,
+    data: Bytes,
+    device: str | None,
+    progress: Progress | None,
+    **flags: bool,
+) -> Buffer:
+    """In one round trip, if `data` is small."""
+    if data.size > INLINE_BYTES:
+        buffer = allocate(connection, data.size, device, **flags)
+        with releasing_on_failure(buffer):
+            buffer.upload(data, progress=progress)
+        return buffer
+    connection.lease.tidy()
+    reply = connection.lease.call(
+        _requests.batch(
+            {"allocate": _requests.allocate(data.size, device, **flags)},
+            {"upload": _requests.upload("$0", data.tobytes(), 0, None)},
+        )
+    )
+    if not reply.results:
+        raise_failure(reply)
+    buffer = Buffer(connection, reply.results[0].allocate.buffer)
+    with releasing_on_failure(buffer):
+        raise_failure(reply)
+        if progress:
+            progress(data.size, data.size)
+    return buffer
 
 
 def refresh_devices(lease: Lease, buffers: Sequence[Buffer]) -> None:
     """Describes the buffers in one round trip."""
     distinct = list(dict.fromkeys(buffers))
     operations = [{"describe": {"handle": buffer.handle}} for buffer in distinct]
-    reply = lease.call(message("BatchRequest", operations=operations))
+    reply = lease.call(_requests.batch(*operations))
     raise_failure(reply)
     for buffer, result in zip(distinct, reply.results, strict=True):
         buffer._learn(result.describe.buffer)
 
 
 def check_range(action: str, capacity: int, offset: int, size: int | None) -> int:
-    """Returns the range's size."""
+    """Returns the range's size. The daemon checks too, but sees only one stripe at a time."""
     offset = operator.index(offset)
     length = capacity - offset if size is None else operator.index(size)
     if offset < 0 or not 0 <= length <= capacity - offset:
@@ -353,8 +336,3 @@ def check_range(action: str, capacity: int, offset: int, size: int | None) -> in
             f"{action}{amount} at offset {offset} exceeds the buffer's {capacity}"
         )
     return length
-
-
-def raise_failure(batch_reply: Message) -> None:
-    if batch_reply.HasField("failure"):
-        raise error_for(batch_reply.failure.reason, batch_reply.failure.message)

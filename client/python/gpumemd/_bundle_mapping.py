@@ -6,23 +6,17 @@ import collections.abc
 import functools
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from ._blocks import Block
-from ._cuda import find_gpu
-from ._errors import LayoutMismatchError, UnknownHandleError
+from ._errors import UnknownHandleError
+from ._fit import Places, check_tensors, match_blocks
 from ._info import BundleInfo
-from ._layout import Layout
-from ._mapper import Region
 from ._mapping import Mapping, map_buffers
-from ._protocol import Message
 from ._recovery import recovering
 from ._resource import Resource
 
 if TYPE_CHECKING:
     from ._bundle import Bundle
-
-_ADVICE = "versions fit each other if they were loaded from like files, or published alike"
 
 
 class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
@@ -36,7 +30,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         self._lock = threading.RLock()
         self._describe(bundle)
         regions = map_buffers(bundle._connection, bundle._buffers, writable=False)
-        self._places: dict[str, tuple[Region, Layout]] | None = {
+        self._places: Places | None = {
             name: (regions[tensor.buffer], tensor._layout) for name, tensor in bundle.items()
         }
         self._reservation = next((region.reservation for region in regions.values()), None)
@@ -76,7 +70,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         Until `remap`, touching them kills the CUDA context, or the process for host memory.
         Repeating it is harmless.
         """
-        self._connection.lease.transport.check_process()
+        self._connection.lease.transport.fork_guard.check()
         with self._lock:
             if self._reservation:
                 self._reservation.unmap()
@@ -98,7 +92,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
                 self.remap(current)
             return
         with self._lock:
-            self._check_tensors(bundle)
+            check_tensors(self._live_places(), bundle)
             recovering(bundle._connection, lambda: self._replace(bundle))
             self._mapped_if_empty = True
             self._describe(bundle)
@@ -117,7 +111,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
             bundle._connection.mapper.remap(
                 self._reservation,
                 handles,
-                lambda export: self._match_blocks(bundle, handles, export),
+                functools.partial(match_blocks, self._live_places(), bundle, handles),
             )
 
     def _describe(self, bundle: Bundle) -> None:
@@ -125,57 +119,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         self._info, self._metadata = bundle.info, bundle.metadata
         self._open_current = functools.partial(bundle._open, self._connection, self._info.name)
 
-    def _live_places(self) -> dict[str, tuple[Region, Layout]]:
+    def _live_places(self) -> Places:
         if (places := self._places) is None:
             raise UnknownHandleError("the mapping was released")
         return places
-
-    def _check_tensors(self, bundle: Bundle) -> None:
-        places = self._live_places()
-        for name, (_, old) in places.items():
-            if name not in bundle:
-                _refuse(bundle, f"it lacks the tensor {name!r}")
-            new = bundle[name]._layout
-            if (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
-                _refuse(bundle, f"its tensor {name!r} is {new}, not {old}")
-        for name in bundle.keys() - places.keys():
-            _refuse(bundle, f"it has the further tensor {name!r}")
-
-    def _match_blocks(self, bundle: Bundle, handles: list[str], export: Message) -> list[Block]:
-        """The block of this mapping that each exported one must become."""
-        ranges = dict(zip(handles, export.ranges, strict=True))
-        matches: dict[int, Block] = {}
-        for name, (region, layout) in self._live_places().items():
-            if region.block is None or layout.nbytes == 0:
-                continue
-            tensor, block = bundle[name], region.block
-            place = ranges[tensor.buffer.handle]
-            if place.block not in matches:
-                _check_block(bundle, name, export.blocks[place.block], block)
-            old = region.address - block.address + layout.offset
-            new = place.offset_bytes + tensor.offset
-            if matches.setdefault(place.block, block) is not block or new != old:
-                _refuse(bundle, f"its tensor {name!r} lies elsewhere in memory; {_ADVICE}")
-        if len(set(matches.values())) < len(matches):
-            _refuse(bundle, f"its tensors are spread over blocks in another way; {_ADVICE}")
-        return [matches[index] for index in range(len(matches))]
-
-
-def _check_block(bundle: Bundle, name: str, exported: Message, block: Block) -> None:
-    on_host = exported.device.startswith("cpu")
-    if (None if on_host else find_gpu(exported.device, exported.device_uuid)) is not block.gpu:
-        advice = "; move it back first" if bundle.info.moved else ""
-        _refuse(bundle, f"its tensor {name!r} is on {exported.device}, not {block.device}{advice}")
-    if exported.size_bytes != block.size:
-        _refuse(
-            bundle,
-            f"its tensor {name!r} is in a block of {exported.size_bytes} bytes, not {block.size}; "
-            f"{_ADVICE}",
-        )
-
-
-def _refuse(bundle: Bundle, cause: str) -> NoReturn:
-    raise LayoutMismatchError(
-        f"version {bundle.info.version} of {bundle.info.name!r} cannot take this mapping's "
-        f"addresses: {cause}"
-    )

@@ -1,4 +1,4 @@
-"""The way in: `connect` and the client that it returns."""
+"""The client. Its methods are the reference; other modules do the work."""
 
 from __future__ import annotations
 
@@ -8,18 +8,16 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from . import _info, _load, _plan, _publish, _recovery, _requests, _waiting
-from ._address import Address
 from ._batch import Batch, BatchResult
-from ._buffer import Buffer, PinnedBuffer, allocate, raise_failure, releasing_on_failure
+from ._buffer import Buffer, allocate, allocate_filled
 from ._bundle import Bundle
-from ._connection import INLINE_BYTES, Connection
-from ._credentials import CredentialOptions
+from ._connection import Connection
 from ._data import Data, Elements
 from ._errors import InvalidArgumentError, VersionMismatchError
 from ._info import (
@@ -35,83 +33,16 @@ from ._info import (
     Usage,
 )
 from ._layout import Dtype, Layout
-from ._lease import Lease
+from ._pinned import PinnedBuffer
 from ._plan import CopyLayout, CopyPlan, Labels
 from ._protocol import Message, message
 from ._stream import Event, Stream
 from ._stripes import Progress
 from ._tensor import Tensor, allocate_tensor
-from ._transport import Options, Transport
 from ._waiting import Claim
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
-
-_SERVING = b"\x08\x01"  # An encoded grpc.health.v1.HealthCheckResponse.
-
-
-def connect(
-    address: str | os.PathLike[str] | None = None,
-    *,
-    timeout: float = 60,
-    reconnect_timeout: float = 10,
-    ttl: float | None = None,
-    connections: int = 12,
-    shared_memory: bool = True,
-    label: str | None = None,
-    **credentials: Unpack[CredentialOptions],
-) -> Client:
-    """Connects to a daemon. Times are in seconds.
-
-    Args:
-        address: "unix:PATH" or "HOST:PORT". By default $GPUMEMD_ADDRESS, or the default socket.
-        timeout: The deadline of each call. A transfer has none, but fails if it stands still for
-            this long.
-        reconnect_timeout: How long calls are retried when a TCP connection breaks, and how long a
-            daemon that restarts is waited for. No retried call takes effect twice.
-        ttl: How long the daemon keeps a silent TCP client's memory; by default it decides. Over a
-            Unix socket, it keeps it exactly as long as the client's process lives.
-        connections: The most connections that a large transfer over gRPC is spread over.
-        shared_memory: Whether large transfers may pass through memory shared with a local daemon.
-        label: Names the client in logs and `list_leases`. By default the program's name and
-            process id.
-
-    Each of these, unless given, comes from the environment variable of its name in capitals after
-    GPUMEMD_, such as GPUMEMD_TOKEN_FILE:
-        token: A tenant's bearer token.
-        token_file: A file that holds it, and is read again when it changes.
-        tls: Use TLS over TCP. `ca` and `cert` imply it. A Unix socket never uses it.
-        ca: A PEM file of the authorities to trust, in place of the system's.
-        cert, key: PEM files with this client's certificate and private key.
-        server_name: The name that the daemon's certificate must have, if not the address's host.
-        plaintext_token: Allow a token over TCP without TLS, even to another host.
-    """
-    if ttl is not None and not 0 < ttl < math.inf:
-        raise InvalidArgumentError(f"ttl must be positive and finite, not {ttl}")
-    options = Options(timeout=timeout, reconnect_timeout=reconnect_timeout, connections=connections)
-    transport = Transport(Address.parse(address), options, credentials)
-    try:
-        lease = Lease(transport, ttl=ttl, label=label)
-    except BaseException:
-        transport.close()
-        raise
-    return Client(Connection(lease, shared_memory=shared_memory))
-
-
-def check_health(
-    address: str | os.PathLike[str] | None = None,
-    *,
-    timeout: float = 60,
-    **credentials: Unpack[CredentialOptions],
-) -> bool:
-    """Whether the daemon is fit to serve, by gRPC's health protocol. Raises if none answers.
-
-    It needs no token, but `connect`'s options for TLS apply.
-    """
-    options = Options(timeout=timeout)
-    with contextlib.closing(Transport(Address.parse(address), options, credentials)) as transport:
-        check: Any = transport.channel(0).unary_unary("/grpc.health.v1.Health/Check")
-        return transport.attempt(lambda: bool(check(b"", timeout=options.timeout) == _SERVING))
+    from typing_extensions import Self
 
 
 class Client:
@@ -161,7 +92,7 @@ class Client:
 
     def transfer_path(self) -> TransferPath:
         """The way that a large upload or download would take now, found by trying."""
-        return self._connection.transfer_path()
+        return self._connection.transfers.path()
 
     def list_leases(self) -> builtins.list[LeaseInfo]:
         """The tenant's clients and what they hold, or for an admin everyone's, oldest first."""
@@ -184,8 +115,7 @@ class Client:
             dedicated: Start a block of its own, however small it is. Its place in a mapping is then
                 always the same, as `BundleMapping.remap` needs.
         """
-        described = allocate(self._connection, size, device, pinned=pinned, dedicated=dedicated)
-        return Buffer(self._connection, described)
+        return allocate(self._connection, size, device, pinned=pinned, dedicated=dedicated)
 
     def allocate_tensor(
         self,
@@ -204,10 +134,7 @@ class Client:
         self, shape: int | Iterable[int], dtype: Dtype | npt.DTypeLike = np.uint8
     ) -> PinnedBuffer:
         """Zeroed, pinned memory that this process sees as an array. Needs a Unix socket."""
-        layout = _row_major(shape, dtype)
-        self._connection.mapper.connect()
-        described = allocate(self._connection, layout.nbytes, None, pinned=True)
-        return PinnedBuffer(self._connection, described, layout)
+        return PinnedBuffer(self._connection, _row_major(shape, dtype))
 
     def upload(
         self,
@@ -220,29 +147,9 @@ class Client:
     ) -> Buffer:
         """Allocates a buffer and fills it, as `Buffer.upload` does."""
         source = Elements.to_read(data).packed()
-        if source.size > INLINE_BYTES:
-            buffer = self.allocate(source.size, device=device, pinned=pinned, dedicated=dedicated)
-            with releasing_on_failure(buffer):
-                buffer.upload(source, progress=progress)
-            return buffer
-        operations = [
-            {
-                "allocate": _requests.allocate(
-                    source.size, device, pinned=pinned, dedicated=dedicated
-                )
-            },
-            {"upload": _requests.upload("$0", source.tobytes(), 0, None)},
-        ]
-        self._lease.tidy()
-        reply = self._lease.call(message("BatchRequest", operations=operations))
-        if not reply.results:
-            raise_failure(reply)
-        buffer = Buffer(self._connection, reply.results[0].allocate.buffer)
-        with releasing_on_failure(buffer):
-            raise_failure(reply)
-            if progress:
-                progress(source.size, source.size)
-        return buffer
+        return allocate_filled(
+            self._connection, source, device, progress, pinned=pinned, dedicated=dedicated
+        )
 
     def upload_tensor(
         self,
@@ -259,7 +166,7 @@ class Client:
         buffer = self.upload(
             elements.packed(), device=device, pinned=pinned, dedicated=dedicated, progress=progress
         )
-        return Tensor(buffer, layout.dtype, layout.shape)
+        return Tensor._trusted(buffer, layout)
 
     def retain(
         self, handle: str, *, offset: int = 0, size: int | None = None, read_only: bool = False

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,8 +19,7 @@ Data: TypeAlias = Any
 """A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack."""
 
 
-@dataclass(frozen=True)
-class Elements:
+class Elements(NamedTuple):
     """The caller's data as an array on the host."""
 
     array: Array
@@ -129,9 +127,6 @@ def _as_array(data: Data) -> Array | None:
 
 
 def _bytes_of(contiguous: Array) -> Bytes:
-    return array_at(
-        address_of(contiguous),
-        (contiguous.nbytes,),
-        owner=contiguous,
-        writable=contiguous.flags.writeable,
-    )
+    if contiguous.nbytes == 0:  # Its items may have no width, which a view cannot divide.
+        return np.empty(0, np.uint8)
+    return contiguous.reshape(-1).view(np.uint8)

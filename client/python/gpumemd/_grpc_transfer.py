@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ._errors import Error
 from ._lease import Lease
-from ._memory import MIB, Bytes, blank_bytes
+from ._memory import MIB, Bytes, blank_bytes, round_up
+from ._place import Place
 from ._protocol import download_payload, message, payload_prefix
-from ._stripes import Progress, Stripe, move_stripes, round_up
+from ._stop import cancelling
+from ._stripes import Progress, Stripe, move_stripes
 
 _MESSAGE_BYTES = 2 * MIB
 # A stripe is one call: the unit in which work is shared between connections, and retried.
@@ -21,28 +22,10 @@ _LONGEST_STRIPE = 128 * MIB
 _UPLOAD_DATA_FIELD = 2
 
 
-@dataclass(frozen=True)
-class Place:
-    """The daemon's end of a transfer."""
-
-    handle: str
-    offset: int
-    stream: str | None
-
-    def fields(self, offset: int, size: int) -> dict[str, object]:
-        """A part of it, as UploadHeader and DownloadRequest give one."""
-        return {
-            "handle": self.handle,
-            "offset_bytes": self.offset + offset,
-            "size_bytes": size,
-            "stream": self.stream,
-        }
-
-
 def upload(lease: Lease, place: Place, data: Bytes, progress: Progress | None) -> None:
     def send(stripe: Stripe, stub: Any, **options: object) -> None:
         call = stub.future(_upload_messages(place, stripe, data[stripe.span]), **options)
-        with stripe.stop.covering(call):
+        with cancelling(call, stripe.stop):
             call.result()
 
     _move(lease, "Upload", send, data.size, progress)
@@ -50,10 +33,10 @@ def upload(lease: Lease, place: Place, data: Bytes, progress: Progress | None) -
 
 def download(lease: Lease, place: Place, out: Bytes, progress: Progress | None) -> None:
     def receive(stripe: Stripe, stub: Any, **options: object) -> None:
-        request = message("DownloadRequest", **place.fields(stripe.offset, stripe.size))
+        request = message("DownloadRequest", **place.after(stripe.offset).fields(stripe.size))
         call = stub(request.SerializeToString(), **options)
         target, received = out[stripe.span], 0
-        with stripe.stop.covering(call):
+        with cancelling(call, stripe.stop):
             for encoded in call:
                 part = np.frombuffer(download_payload(encoded), np.uint8)
                 start, received = received, received + part.size
@@ -69,7 +52,7 @@ def download(lease: Lease, place: Place, out: Bytes, progress: Progress | None) 
 
 def _upload_messages(place: Place, stripe: Stripe, data: Bytes) -> Iterator[bytes]:
     """Encodes UploadRequests by hand: protobuf would copy the data thrice, holding the GIL."""
-    header = place.fields(stripe.offset, stripe.size)
+    header = place.after(stripe.offset).fields(stripe.size)
     fields = message("UploadRequest", header=header).SerializeToString()
     for start in range(0, data.size, _MESSAGE_BYTES):
         part = data[start : start + _MESSAGE_BYTES]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -248,7 +249,7 @@ class TransferPath:
 def from_message(kind: type[_T], source: Message, /, **given: object) -> _T:
     """Makes a dataclass. The fields that are not given come from those of the same name."""
     record: Any = kind
-    names = (entry.name for entry in dataclasses.fields(record) if entry.name not in given)
+    names = (name for name in _field_names(record) if name not in given)
     return kind(**{name: _plain(getattr(source, name)) for name in names}, **given)
 
 
@@ -256,8 +257,7 @@ def daemon_info(reply: Message) -> DaemonInfo:
     # An unknown role promises no more than the least.
     role = next((role for role in Role if role == reply.role), Role.READ_ONLY)
     limits = from_message(Limits, reply.limits)
-    roots = list(reply.model_roots)
-    return from_message(DaemonInfo, reply, limits=limits, role=role, model_roots=roots)
+    return from_message(DaemonInfo, reply, limits=limits, role=role)
 
 
 def usage(reply: Message) -> Usage:
@@ -297,8 +297,16 @@ def bundle_description(reply: Message) -> BundleDescription:
     return BundleDescription(bundle=bundle_info(reply.bundle), holders=holders)
 
 
-def _plain(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else value
+@functools.cache
+def _field_names(record: Any) -> list[str]:
+    return [entry.name for entry in dataclasses.fields(record)]
+
+
+def _plain(value: Any) -> object:
+    """Protobuf's maps and repeated fields are views that keep their whole message alive."""
+    if isinstance(value, str | int):
+        return value
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 def _time(unix_ms: int) -> datetime:

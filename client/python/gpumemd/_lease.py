@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -19,7 +19,8 @@ from ._credentials import Metadata
 from ._info import daemon_info
 from ._janitor import Janitor
 from ._protocol import Message, message, method_of, parse
-from ._stop import Stop
+from ._sequence import SequenceNumbers
+from ._stop import Stop, cancelling
 from ._transport import FOREVER, Transport
 
 _T = TypeVar("_T")
@@ -28,13 +29,13 @@ Kind: TypeAlias = Literal["handle", "stream", "event", "plan", "claim"]
 
 _BRIEF_TIMEOUT = 2.0  # The most that clean-up waits for the daemon.
 _RETRY_PAUSE = 0.01
-_MAX_IN_FLIGHT = 256  # Bounds the size of `gpumemd-sequence`.
+# The request that ends each kind, and that request's field in a batch's operation.
 _ENDED_BY = {
-    "handle": "release",
-    "stream": "destroy_stream",
-    "event": "drop_event",
-    "plan": "destroy_copy_plan",
-    "claim": "drop_claim",
+    "handle": ("ReleaseRequest", "release"),
+    "stream": ("DestroyStreamRequest", "destroy_stream"),
+    "event": ("DropEventRequest", "drop_event"),
+    "plan": ("DestroyCopyPlanRequest", "destroy_copy_plan"),
+    "claim": ("DropClaimRequest", "drop_claim"),
 }
 _PASSING_FAILURES = (
     errors.UnreachableError,
@@ -50,40 +51,13 @@ _DAEMON_AWAY = (
 )
 
 
-class _SequenceNumbers:
-    """Makes the values of `gpumemd-sequence`, which service.proto describes."""
-
-    def __init__(self) -> None:
-        # Reentrant, as a user's finalizer may call the client while its thread is in here.
-        self._returned = threading.Condition(threading.RLock())
-        self._last = 0
-        self._awaited: set[int] = set()
-        self.finished = 0
-
-    @contextlib.contextmanager
-    def take(self) -> Iterator[str]:
-        number = 0
-        try:
-            with self._returned:
-                self._returned.wait_for(lambda: len(self._awaited) < _MAX_IN_FLIGHT)
-                number = self._last = self._last + 1
-                self._awaited.add(number)
-                text = " ".join(map(str, sorted(self._awaited, reverse=True)))
-            yield text
-        finally:
-            with self._returned:
-                self._awaited.discard(number)
-                self.finished += 1
-                self._returned.notify()
-
-
 class Lease:
     """Thread-safe. Owns its transport."""
 
     def __init__(self, transport: Transport, *, ttl: float | None, label: str | None) -> None:
         self.transport = transport
         self.options = transport.options
-        self._sequence = _SequenceNumbers()
+        self._sequence = SequenceNumbers()
         self._settled_at = 0
         self._drops: collections.deque[tuple[Kind, str, int]] = collections.deque()
         self._sending_drops = threading.RLock()
@@ -119,7 +93,7 @@ class Lease:
             if stop is None:
                 return stub(encoded, **options)
             call = stub.future(encoded, **options)
-            with stop.covering(call):
+            with cancelling(call, stop):
                 return call.result()
 
         return parse(f"{method}Response", self.exchange(method, send, stop, timeout=timeout))
@@ -138,18 +112,21 @@ class Lease:
             self.options.timeout if timeout is None else min(timeout, FOREVER)
         )
         stub = self.transport.stub(method)
-        with self._numbered() as metadata:
+        with self._sequence.take() as number:
+            metadata = (*self._identity, number)
             return self._retry(
                 lambda: send(stub, metadata=metadata, timeout=deadline - time.monotonic()), 0, stop
             )
 
-    def transfer(self, method: str, channel: int, send: Callable[..., None], stop: Stop) -> None:
+    def transfer(
+        self, method: str, channel: int, send: Callable[..., None], stop: Stop | None
+    ) -> None:
         """Like `exchange`, for bulk data: it has no deadline, and a retry starts afresh."""
 
         def attempt() -> None:
             # A new number makes the daemon stop the last attempt, which may hang on a dead socket.
-            with self._numbered() as metadata:
-                send(self.transport.stub(method, channel), metadata=metadata)
+            with self._sequence.take() as number:
+                send(self.transport.stub(method, channel), metadata=(*self._identity, number))
 
         self._retry(attempt, channel, stop)
 
@@ -184,6 +161,12 @@ class Lease:
             self.call(message("SynchronizeRequest"))
         self._settled_at = finished + 1
 
+    def end(self, kind: Kind, name: str) -> None:
+        """Ends something that the lease has. Harmless if the lease has ended."""
+        if self.transport.usable:
+            with contextlib.suppress(errors.LeaseEndedError, errors.OtherDaemonError):
+                self.call(message(_ENDED_BY[kind][0], **{kind: name}))
+
     def drop(self, kind: Kind, name: str, generation: int) -> None:
         """Soon ends something that that generation's lease has. Safe in a finalizer."""
         self._drops.append((kind, name, generation))
@@ -212,11 +195,6 @@ class Lease:
     @property
     def _identity(self) -> Metadata:
         return (*self.transport.credentials.metadata(), *self._token)
-
-    @contextlib.contextmanager
-    def _numbered(self) -> Iterator[Metadata]:
-        with self._sequence.take() as numbers:
-            yield (*self._identity, ("gpumemd-sequence", numbers))
 
     def _retry(self, send: Callable[[], _T], channel: int, stop: Stop | None) -> _T:
         try:
@@ -293,7 +271,7 @@ class Lease:
             count = min(len(self._drops), self.info.limits.batch_operations)
             taken = (self._drops.popleft() for _ in range(count))
             drops = [drop for drop in taken if drop[2] == self.generation]
-            operations = [{_ENDED_BY[kind]: {kind: name}} for kind, name, _ in drops]
+            operations = [{_ENDED_BY[kind][1]: {kind: name}} for kind, name, _ in drops]
             request = message("BatchRequest", operations=operations)
             try:
                 reply = self._call_once(request, _BRIEF_TIMEOUT)

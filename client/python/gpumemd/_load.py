@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import _publish
-from ._buffer import Buffer, allocate
+from ._buffer import allocate
 from ._connection import Connection
 from ._errors import Error, TimeoutError
 from ._formats import Checkpoint
@@ -22,7 +22,7 @@ from ._info import LoadResult, bundle_info
 from ._lease import Lease
 from ._memory import MIB, Bytes
 from ._protocol import Message, parse
-from ._stop import Stop
+from ._stop import cancelling
 from ._stripes import Progress
 from ._tensor import Tensor
 
@@ -35,7 +35,7 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResul
 
     def receive(stub: Any, **options: object) -> LoadResult:
         call = stub(request.SerializeToString(), **options)
-        with Stop().covering(call):
+        with cancelling(call):
             for encoded in _while_moving(call, lease.options.timeout):
                 reply = parse("LoadResponse", encoded)
                 finished = reply.HasField("bundle")
@@ -56,7 +56,7 @@ def upload(
     _publish.expect_version(connection, request.name, expected)
     with Checkpoint.open(path) as checkpoint:
         total = checkpoint.image_bytes
-        buffer = Buffer(connection, allocate(connection, total, request.device, dedicated=True))
+        buffer = allocate(connection, total, request.device, dedicated=True)
         try:
             with contextlib.closing(_chunks(checkpoint)) as chunks:
                 for offset, chunk in chunks:

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import numpy.typing as npt
 
 from . import _dlpack
@@ -16,7 +15,7 @@ from ._errors import UnknownHandleError, UnsupportedError
 from ._layout import LaidOut, Layout
 from ._lease import Lease
 from ._mapper import Region
-from ._memory import Array, array_at
+from ._memory import Array, array_at, convert
 from ._resource import Resource
 
 if TYPE_CHECKING:
@@ -150,14 +149,6 @@ class Mapping(LaidOut, Resource):
 
     def _address_in(self, region: Region) -> int:
         return region.address + self._layout.offset if self.nbytes else 0
-
-
-def convert(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> Array:
-    """What `__array__` owes its caller."""
-    result = array.astype(array.dtype if dtype is None else np.dtype(dtype), copy=bool(copy))
-    if copy is False and result is not array:
-        raise ValueError(f"{array.dtype} cannot be seen as {result.dtype} without a copy")
-    return result
 
 
 def map_buffers(

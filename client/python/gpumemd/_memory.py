@@ -57,3 +57,15 @@ def blank_bytes(size: int) -> tuple[bytes, Bytes]:
     blank = _new_bytes(None, size)
     address = address_of(np.frombuffer(blank, np.uint8))
     return blank, array_at(address, (size,), owner=blank, writable=True)
+
+
+def convert(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> Array:
+    """What `__array__` owes its caller."""
+    result = array.astype(array.dtype if dtype is None else np.dtype(dtype), copy=bool(copy))
+    if copy is False and result is not array:
+        raise ValueError(f"{array.dtype} cannot be seen as {result.dtype} without a copy")
+    return result
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -11,7 +11,7 @@ from ._errors import UnsupportedError
 from ._info import BundleInfo, bundle_info
 from ._layout import Dtype, Layout
 from ._protocol import Message, message, parse
-from ._stop import Stop
+from ._stop import cancelling
 from ._tensor import Tensor
 
 
@@ -26,7 +26,7 @@ def open_tensors(connection: Connection, name: str) -> Opened:
 
     def receive(stub: Any, **options: object) -> list[Message]:
         call = stub(request, **options)
-        with Stop().covering(call):
+        with cancelling(call):
             return [parse("OpenResponse", part) for part in call]
 
     parts = connection.lease.exchange("Open", receive)

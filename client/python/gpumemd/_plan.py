@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ._buffer import Buffer
-from ._connection import Connection, Reference
+from ._connection import Connection
 from ._errors import InvalidArgumentError
 from ._info import CopyPlanInfo, from_message
 from ._protocol import Message, message
-from ._resource import Resource
+from ._resource import Reference, Resource
 from ._stream import Stream
 
 Labels: TypeAlias = str | Sequence[int]
@@ -60,7 +60,7 @@ class CopyPlan(Resource):
     def __init__(self, connection: Connection, created: Message) -> None:
         self._lease = connection.lease
         self._reference = Reference(connection, "plan", created.plan)
-        self._info = from_message(CopyPlanInfo, created, devices=list(created.devices))
+        self._info = from_message(CopyPlanInfo, created)
 
     def __repr__(self) -> str:
         return f"<gpumemd.CopyPlan on {', '.join(self._info.devices)}>"
@@ -90,7 +90,7 @@ class CopyPlan(Resource):
 
     def release(self) -> None:
         """Destroys the plan now; its queued runs still finish. Repeating it is harmless."""
-        self._reference.end(message("DestroyCopyPlanRequest", plan=self._reference.name))
+        self._reference.end()
 
 
 def create_request(

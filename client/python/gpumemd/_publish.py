@@ -7,16 +7,17 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from ._buffer import Buffer, PinnedBuffer, allocate
-from ._connection import INLINE_BYTES, Connection
+from ._buffer import Buffer, allocate
+from ._connection import Connection
 from ._data import Data, Elements, identity
 from ._errors import VersionMismatchError
 from ._info import ABSENT, BundleInfo, bundle_info
 from ._layout import ALIGNMENT, Dtype, Layout
-from ._memory import KIB, MIB
+from ._memory import KIB, MIB, round_up
+from ._pinned import PinnedBuffer
 from ._protocol import Message, message, parse
-from ._stripes import round_up
 from ._tensor import Tensor
+from ._transfers import INLINE_BYTES
 
 _GATHER_BYTES = 16 * MIB  # Small arrays are uploaded together, about this much at a time.
 _MESSAGE_BYTES = 256 * KIB  # A manifest's messages are sent once they have grown to this.
@@ -84,7 +85,7 @@ def _as_tensors(
     if not placed:
         yield tensors
         return
-    buffer = Buffer(connection, allocate(connection, size, device, dedicated=dedicated))
+    buffer = allocate(connection, size, device, dedicated=dedicated)
     try:
         _fill(buffer, list(placed.values()))
         tensors |= {name: Tensor._trusted(buffer, placed[key][1]) for name, key in keys.items()}

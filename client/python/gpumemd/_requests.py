@@ -1,7 +1,10 @@
-"""The requests that are made both alone and in batches."""
+"""The requests that are made both alone and in batches, and the library's own batches."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from ._errors import error_for
 from ._protocol import Message, message
 from ._stream import Stream, stream_id
 
@@ -40,7 +43,6 @@ def download(handle: str, offset: int, size: int | None, stream: Stream | None) 
 def memset(
     handle: str,
     value: int,
-    *,
     offset: int,
     size: int | None,
     value_bytes: int,
@@ -62,7 +64,6 @@ def memset(
 def copy(
     destination: str,
     source: str,
-    *,
     offset: int,
     source_offset: int,
     size: int | None,
@@ -79,3 +80,13 @@ def copy(
         stream=stream_id(stream),
         wait=wait,
     )
+
+
+def batch(*operations: Mapping[str, object]) -> Message:
+    """Each operation is its kind with its request. "$N" in one is what operation N makes."""
+    return message("BatchRequest", operations=operations)
+
+
+def raise_failure(batch_reply: Message) -> None:
+    if batch_reply.HasField("failure"):
+        raise error_for(batch_reply.failure.reason, batch_reply.failure.message)

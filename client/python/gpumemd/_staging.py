@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from . import _errors as errors
-from ._grpc_transfer import Place
 from ._host import available_cpus
 from ._lease import Lease
 from ._mapper import Mapper
-from ._memory import MIB, Bytes
-from ._protocol import Message, message
+from ._memory import MIB, Bytes, round_up
+from ._place import Place, copy_request
+from ._protocol import message
 from ._stop import Stop
-from ._stripes import Progress, Stripe, move_stripes, round_up
+from ._stripes import Progress, Stripe, move_stripes
 
 # A call costs Python far more than it costs C++, so slots are few and large.
 _SLOT_BYTES = 32 * MIB
@@ -39,26 +39,6 @@ _REFUSALS = (
 
 class NoSlotError(Exception):
     """Not one slot can be had. The message says why."""
-
-
-def copy_in(place: Place, offset: int, source: str, source_offset: int, size: int) -> Message:
-    """The Copy that stands for a part of an upload."""
-    return message(
-        "CopyRequest",
-        destination=place.handle,
-        destination_offset_bytes=place.offset + offset,
-        source=source,
-        source_offset_bytes=source_offset,
-        size_bytes=size,
-        stream=place.stream,
-        wait=True,
-    )
-
-
-def copy_out(place: Place, offset: int, target: str, target_offset: int, size: int) -> Message:
-    """The Copy that stands for a part of a download."""
-    destination = Place(target, target_offset, place.stream)
-    return copy_in(destination, 0, place.handle, place.offset + offset, size)
 
 
 @dataclass(frozen=True)
@@ -91,7 +71,7 @@ class Staging:
     def obstacle(self) -> str | None:
         """Why staging cannot be used now, if it cannot."""
         try:
-            with self._borrow(Stop()):
+            with self._borrow():
                 return None
         except NoSlotError as error:
             return str(error)
@@ -100,7 +80,7 @@ class Staging:
         def move(stripe: Stripe) -> None:
             with self._borrow(stripe.stop) as slot:
                 slot.memory[: stripe.size] = data[stripe.span]
-                copy = copy_in(place, stripe.offset, slot.handle, 0, stripe.size)
+                copy = copy_request(place.after(stripe.offset), Place(slot.handle), stripe.size)
                 self._lease.call(copy, stripe.stop)
 
         self._move(move, data.size, progress)
@@ -108,7 +88,7 @@ class Staging:
     def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
         def move(stripe: Stripe) -> None:
             with self._borrow(stripe.stop) as slot:
-                copy = copy_out(place, stripe.offset, slot.handle, 0, stripe.size)
+                copy = copy_request(Place(slot.handle), place.after(stripe.offset), stripe.size)
                 self._lease.call(copy, stripe.stop)
                 out[stripe.span] = slot.memory[: stripe.size]
 
@@ -122,9 +102,9 @@ class Staging:
 
     def _move(self, move: Callable[[Stripe], None], total: int, progress: Progress | None) -> None:
         if total <= _SHORTEST_STRIPE:
-            move(Stripe(worker=0, offset=0, size=total, stop=Stop()))  # Not worth a thread.
+            move(Stripe(worker=0, offset=0, size=total))  # Not worth a thread.
             return
-        with self._borrow(Stop()):
+        with self._borrow():
             pass  # Fails, if it must, before any thread has started.
         even_share = round_up(total // self._workers, MIB)
         move_stripes(
@@ -137,7 +117,7 @@ class Staging:
         )
 
     @contextlib.contextmanager
-    def _borrow(self, stop: Stop) -> Iterator[_Slot]:
+    def _borrow(self, stop: Stop | None = None) -> Iterator[_Slot]:
         slot = None
         while slot is None:
             slot = self._take(stop) or self._make()
@@ -160,7 +140,7 @@ class Staging:
                 )
                 self._reaper.start()
 
-    def _take(self, stop: Stop) -> _Slot | None:
+    def _take(self, stop: Stop | None) -> _Slot | None:
         """A free slot, or None and the duty to call `_make`."""
         with self._changed:
             while not self._free:
@@ -170,7 +150,8 @@ class Staging:
                 if not refused and self._count < self._workers:
                     self._count += 1
                     return None
-                stop.check()
+                if stop:
+                    stop.check()
                 self._changed.wait(_POLL_SECONDS)
             return self._free.pop()
 

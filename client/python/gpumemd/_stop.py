@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import grpc
 
@@ -31,8 +32,7 @@ class Stop:
             raise CancelledError("the call was stopped")
 
     @contextlib.contextmanager
-    def covering(self, call: grpc.RpcContext) -> Iterator[None]:
-        """Cancels `call` on request, and at the latest when the block is left."""
+    def _covering(self, call: grpc.RpcContext) -> Iterator[None]:
         try:
             with self._lock:
                 self.check()
@@ -44,3 +44,8 @@ class Stop:
             call.cancel()
             with self._lock:
                 self._calls.discard(call)
+
+
+def cancelling(call: grpc.RpcContext, stop: Stop | None = None) -> AbstractContextManager[None]:
+    """Cancels `call` when `stop` is requested, and at the latest when the block is left."""
+    return (stop or Stop())._covering(call)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ._connection import Connection, Reference
+from ._connection import Connection
 from ._protocol import message
-from ._resource import Resource
+from ._resource import Reference, Resource
 
 
 class Event(Resource):
@@ -29,7 +29,7 @@ class Event(Resource):
 
     def release(self) -> None:
         """Drops the event now, unless it is borrowed. Streams that wait for it still do."""
-        self._reference.end(message("DropEventRequest", event=self.id))
+        self._reference.end()
 
 
 class Stream(Resource):
@@ -71,7 +71,7 @@ class Stream(Resource):
 
     def release(self) -> None:
         """Destroys the stream now. Repeating it is harmless."""
-        self._reference.end(message("DestroyStreamRequest", stream=self.id))
+        self._reference.end()
 
 
 def stream_id(stream: Stream | None) -> str | None:

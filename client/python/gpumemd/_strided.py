@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from . import _views
-from ._buffer import Buffer, raise_failure, refresh_devices
+from ._buffer import Buffer, refresh_devices
 from ._errors import InvalidArgumentError
 from ._layout import Dtype, Layout
 from ._plan import CopyLayout, Mode, create_request, run_request
 from ._protocol import Message, message
+from ._requests import batch, raise_failure
 from ._stream import Stream
 
 
@@ -81,7 +82,7 @@ def copy(
             {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), ordered, wait)},
             {"destroy_copy_plan": message("DestroyCopyPlanRequest", plan="$0")},
         ]
-        reply = lease.call(message("BatchRequest", operations=operations))
+        reply = lease.call(batch(*operations))
         if 0 < len(reply.results) < len(operations):
             lease.drop("plan", reply.results[0].create_copy_plan.plan, lease.generation)
         raise_failure(reply)

@@ -22,7 +22,8 @@ class Stripe:
     worker: int
     offset: int
     size: int
-    stop: Stop
+    stop: Stop | None = None
+    """None on the caller's own thread: Ctrl-C reaches it, and a stoppable call costs more."""
     done: int = 0
     """The most that any attempt has moved."""
     last_moved: float = 0
@@ -102,7 +103,3 @@ def move_stripes(
         for thread in threads:
             thread.join()
         failures.clear()  # They refer to this frame.
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

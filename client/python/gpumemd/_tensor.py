@@ -15,7 +15,7 @@ from ._connection import Connection
 from ._data import Data, Elements
 from ._errors import InvalidArgumentError, OutOfMemoryError
 from ._layout import Dtype, LaidOut, Layout
-from ._mapping import Mapping, map_buffers
+from ._mapping import Mapping
 from ._memory import MIB, Array, address_of, array_at
 from ._stream import Stream
 from ._strided import Spread
@@ -132,9 +132,7 @@ class Tensor(LaidOut):
 
     def map(self, *, writable: bool = False) -> Mapping:
         """The elements themselves, as `Buffer.map` gives bytes."""
-        buffer = self._buffer
-        regions = map_buffers(buffer._connection, [buffer], writable=writable)
-        return Mapping(buffer._lease, regions[buffer], self._layout)
+        return self._buffer._map(self._layout, writable)
 
     @classmethod
     def _trusted(cls, buffer: Buffer, layout: Layout) -> Tensor:
@@ -174,11 +172,11 @@ class Tensor(LaidOut):
         """The index of each piece, and a row-major tensor of its shape in one scratch buffer."""
         connection, size = self._buffer._connection, min(self.nbytes, SCRATCH_BYTES)
         try:
-            buffer = allocate(connection, size, self._buffer.describe().device, staging=True)
+            scratch = allocate(connection, size, self._buffer.describe().device, staging=True)
         except OutOfMemoryError:
-            buffer = allocate(connection, size, "cpu", staging=True)
+            scratch = allocate(connection, size, "cpu", staging=True)
         keys = _views.pieces(self.shape, SCRATCH_BYTES * 8 // self.dtype.bits)
-        with Buffer(connection, buffer) as scratch:
+        with scratch:
             yield ((key, Tensor(scratch, self.dtype, self[key].shape)) for key in keys)
 
 
@@ -278,8 +276,7 @@ class ShardedTensor:
 def allocate_tensor(
     connection: Connection, layout: Layout, device: str | None, **flags: bool
 ) -> Tensor:
-    described = allocate(connection, layout.nbytes, device, **flags)
-    return Tensor._trusted(Buffer(connection, described), layout)
+    return Tensor._trusted(allocate(connection, layout.nbytes, device, **flags), layout)
 
 
 def _copy(

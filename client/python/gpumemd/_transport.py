@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import os
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -19,6 +15,7 @@ import grpc
 from . import _errors as errors
 from ._address import Address, connect_unix
 from ._credentials import CredentialOptions, Credentials
+from ._fork import ForkGuard, check_no_client_inherited
 from ._protocol import SERVICE
 from ._stop import Stop
 from ._tls import diagnose_plaintext
@@ -74,48 +71,40 @@ class Transport:
     """Thread-safe. Channel 0 is for calls; the others are for bulk data and open on first use."""
 
     def __init__(self, address: Address, options: Options, credentials: CredentialOptions) -> None:
-        for parents in _inherited:
-            parents.check_process()
+        check_no_client_inherited()
         self.address = address
         self.options = options
         self.credentials = Credentials(address, credentials)
         self.closed = False
         self.held_calls: list[grpc.RpcContext] = []
         """Calls that stay open until `close`."""
-        self._process = os.getpid()
         self._lock = threading.RLock()
         self._channels: dict[int, grpc.Channel] = {}
         self._stubs: dict[tuple[str, int], Any] = {}
         # Shared by all calls, so that they do not each wait out the reconnect timeout.
         self._broken_since: float | None = None
         self._reached = False
-        self._peer_name = None
+        self.fork_guard = ForkGuard(self)
         if address.path is not None:
-            # The daemon's own name for its socket, which differs from ours in a container.
             with connect_unix(address.path, socket.SOCK_STREAM, options.timeout) as probe:
-                self._peer_name = _peer_name(probe.fileno())
-        _transports.add(self)
+                self.fork_guard.watch_peer_of(probe)
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy."""
-        return self._process != os.getpid()
+        return self.fork_guard.inherited
+
+    @property
+    def usable(self) -> bool:
+        return not (self.closed or self.inherited)
 
     @property
     def broken(self) -> bool:
         """Whether the last call failed to reach the daemon."""
         return self._broken_since is not None
 
-    def check_process(self) -> None:
-        if self.inherited:
-            raise errors.ForkedError(
-                f"this process was forked from {self._process}, which had a client open, and gRPC "
-                "does not survive a fork; use multiprocessing's 'spawn' start method, connect in "
-                "the child, and retain the handles that it needs"
-            )
-
     def check_usable(self) -> None:
-        self.check_process()
+        self.fork_guard.check()
         if self.closed:
             raise errors.LeaseEndedError("the client was closed")
 
@@ -200,17 +189,6 @@ class Transport:
         for channel in self._channels.values():
             channel.close()
 
-    def drop_inherited_sockets(self) -> None:
-        """For a forked child, which would otherwise keep its parent's lease after its death."""
-        if self._peer_name is None:
-            return
-        with contextlib.suppress(OSError), Path(os.devnull).open("rb") as nothing:
-            for entry in list(Path("/proc/self/fd").iterdir()):
-                descriptor = int(entry.name)
-                # gRPC does not tell which sockets are its own, and still thinks that it owns them.
-                if _peer_name(descriptor) == self._peer_name:
-                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
     def _open_channel(self) -> grpc.Channel:
         target = self.address.grpc_target
         arguments: list[tuple[str, object]] = [*_CHANNEL_ARGUMENTS.items()]
@@ -256,29 +234,3 @@ class Transport:
         except errors.UnreachableError as error:
             return error.with_traceback(None)
         return None
-
-
-def _peer_name(descriptor: int) -> bytes | None:
-    """Through libc, as wrapping the descriptor in a `socket` could change its blocking mode."""
-    name = ctypes.create_string_buffer(128)
-    size = ctypes.c_uint(len(name))
-    if _libc.getpeername(descriptor, name, ctypes.byref(size)) != 0:
-        return None
-    return name.raw[: size.value]
-
-
-_libc = ctypes.CDLL(None)
-_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
-_inherited: list[Transport] = []
-
-
-def _abandon_inherited() -> None:
-    """A child shares its parent's sockets, so gRPC's destructors must never run there."""
-    for transport in _transports:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))  # Outlasts even finalization.
-        if not transport.closed:
-            _inherited.append(transport)
-            transport.drop_inherited_sockets()
-
-
-os.register_at_fork(after_in_child=_abandon_inherited)

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 
 from ._bundle import Bundle
-from ._connection import Connection, Reference
+from ._connection import Connection
 from ._errors import InvalidArgumentError, TimeoutError, UnknownBundleError
 from ._info import BundleInfo, bundle_info
 from ._protocol import Message, message
 from ._recovery import recovering
-from ._resource import Resource
+from ._resource import Reference, Resource
 
 _LONGEST_POLL = 30.0
 
@@ -46,7 +46,7 @@ class Claim(Resource):
 
     def release(self) -> None:
         """Ends the turn now. Repeating it is harmless."""
-        self._reference.end(message("DropClaimRequest", claim=self._reference.name))
+        self._reference.end()
 
 
 def claim(connection: Connection, name: str, timeout: float | None) -> Claim:

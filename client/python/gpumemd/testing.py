@@ -15,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._client import Client, connect
+from ._client import Client
+from ._connect import connect
 from ._errors import UnreachableError
 from ._process import Server
 

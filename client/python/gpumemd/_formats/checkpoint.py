@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 
 from .._errors import BadFileError, UnknownFileError, some
 from .._layout import ALIGNMENT, Layout
-from .._memory import Bytes
-from .._stripes import round_up
+from .._memory import Bytes, round_up
 from . import npy, safetensors
 from .file import File, Header, about
 from .folder import find_checkpoint

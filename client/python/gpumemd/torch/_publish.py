@@ -16,8 +16,7 @@ from .._client import Client
 from .._cuda import gpu_at
 from .._errors import InvalidArgumentError, UnknownDeviceError
 from .._layout import ALIGNMENT, Layout
-from .._memory import MIB
-from .._stripes import round_up
+from .._memory import MIB, round_up
 from .._tensor import Tensor
 from ._slots import slots_of
 from ._storage import Run, as_bytes, find_runs, layout_of, repoint

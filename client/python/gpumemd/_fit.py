@@ -1,0 +1,71 @@
+"""Whether a bundle can take the addresses of one that is mapped."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
+
+from ._blocks import Block, gpu_of
+from ._errors import LayoutMismatchError
+from ._layout import Layout
+from ._mapper import Region
+from ._protocol import Message
+
+if TYPE_CHECKING:
+    from ._bundle import Bundle
+
+Places: TypeAlias = dict[str, tuple[Region, Layout]]
+"""Where each of a mapped bundle's tensors lies."""
+
+_ADVICE = "versions fit each other if they were loaded from like files, or published alike"
+
+
+def check_tensors(places: Places, bundle: Bundle) -> None:
+    for name, (_, old) in places.items():
+        if name not in bundle:
+            _refuse(bundle, f"it lacks the tensor {name!r}")
+        new = bundle[name]._layout
+        if (new.dtype, new.shape, new.strides) != (old.dtype, old.shape, old.strides):
+            _refuse(bundle, f"its tensor {name!r} is {new}, not {old}")
+    for name in bundle.keys() - places.keys():
+        _refuse(bundle, f"it has the further tensor {name!r}")
+
+
+def match_blocks(
+    places: Places, bundle: Bundle, handles: list[str], export: Message
+) -> list[Block]:
+    """The block of the mapping that each exported one must become."""
+    ranges = dict(zip(handles, export.ranges, strict=True))
+    matches: dict[int, Block] = {}
+    for name, (region, layout) in places.items():
+        if region.block is None or layout.nbytes == 0:
+            continue
+        tensor, block = bundle[name], region.block
+        place = ranges[tensor.buffer.handle]
+        if place.block not in matches:
+            _check_block(bundle, name, export.blocks[place.block], block)
+        old = region.address - block.address + layout.offset
+        new = place.offset_bytes + tensor.offset
+        if matches.setdefault(place.block, block) is not block or new != old:
+            _refuse(bundle, f"its tensor {name!r} lies elsewhere in memory; {_ADVICE}")
+    if len(set(matches.values())) < len(matches):
+        _refuse(bundle, f"its tensors are spread over blocks in another way; {_ADVICE}")
+    return [matches[index] for index in range(len(matches))]
+
+
+def _check_block(bundle: Bundle, name: str, exported: Message, block: Block) -> None:
+    if gpu_of(exported) is not block.gpu:
+        advice = "; move it back first" if bundle.info.moved else ""
+        _refuse(bundle, f"its tensor {name!r} is on {exported.device}, not {block.device}{advice}")
+    if exported.size_bytes != block.size:
+        _refuse(
+            bundle,
+            f"its tensor {name!r} is in a block of {exported.size_bytes} bytes, not {block.size}; "
+            f"{_ADVICE}",
+        )
+
+
+def _refuse(bundle: Bundle, cause: str) -> NoReturn:
+    raise LayoutMismatchError(
+        f"version {bundle.info.version} of {bundle.info.name!r} cannot take this mapping's "
+        f"addresses: {cause}"
+    )

@@ -1,0 +1,51 @@
+"""Host memory that transfers need not stage."""
+
+from __future__ import annotations
+
+import numpy.typing as npt
+
+from ._buffer import Buffer, releasing_on_failure, request_memory
+from ._connection import Connection
+from ._errors import UnknownHandleError
+from ._layout import Layout
+from ._memory import Array, array_at, convert
+from ._transfers import Pin
+
+
+class PinnedBuffer(Buffer):
+    """Page-locked host memory seen as a NumPy array, made by `Client.allocate_pinned`.
+
+    Pass it, its array or any contiguous part of that to `upload` or as `out`, and the bytes move
+    between it and the device directly. Its arrays keep the memory alive.
+    """
+
+    def __init__(self, connection: Connection, layout: Layout) -> None:
+        connection.mapper.connect()  # Fails, if it must, before any memory is pinned.
+        super().__init__(connection, request_memory(connection, layout.nbytes, None, pinned=True))
+        with releasing_on_failure(self):
+            self._array: Array | None = None
+            (region,) = connection.mapper.map([self.handle], writable=True)
+            pin = Pin(self._reference, region)
+            connection.transfers.add_pin(pin)
+            self._array = array_at(
+                region.address, layout.shape, dtype=layout.dtype.numpy(), owner=pin, writable=True
+            )
+
+    @property
+    def array(self) -> Array:
+        """The memory itself. Synchronize the client before touching what queued work uses."""
+        if (array := self._array) is None:
+            raise UnknownHandleError("the pinned buffer was released")
+        return array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return convert(self.array, dtype, copy)
+
+    def release(self) -> None:
+        """Releases the handle now. Arrays that are left stay valid, as ordinary memory."""
+        self._array = None
+        super().release()
+        self._lease.tidy()
