@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 
 import pytest
@@ -27,3 +28,9 @@ def remote(daemon):
 @pytest.fixture(params=["local", "remote"])
 def any_client(request):
     return request.getfixturevalue({"local": "client", "remote": "remote"}[request.param])
+
+
+@pytest.fixture
+def threads():
+    with concurrent.futures.ThreadPoolExecutor() as executor:
+        yield executor

@@ -65,6 +65,15 @@ def test_a_daemon_that_cannot_start_says_why(tmp_path):
         Daemon(arguments=["--no-such-flag"])
 
 
+def test_a_daemon_takes_no_settings_from_the_shell(monkeypatch):
+    def devices(**options):
+        with Daemon(backend="cpu", **options) as daemon, daemon.connect() as client:
+            return len(client.list_devices())
+
+    monkeypatch.setenv("GPUMEMD_CPU_DEVICES", "3")
+    assert (devices(), devices(environment={"GPUMEMD_CPU_DEVICES": "2"})) == (1, 2)
+
+
 def test_a_daemon_dies_with_its_test():
     source = """
         from gpumemd.testing import Daemon

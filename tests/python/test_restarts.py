@@ -16,12 +16,6 @@ pytestmark = pytest.mark.gpumemd(backend="cpu", keeper=True)
 VALUES = np.arange(12).reshape(3, 4)
 
 
-@pytest.fixture
-def threads():
-    with concurrent.futures.ThreadPoolExecutor() as executor:
-        yield executor
-
-
 class Cancelled(grpc.RpcError):
     """How gRPC ends a call that arrives while its server shuts down."""
 
@@ -182,7 +176,6 @@ def test_restarts_leave_nothing_behind_and_transfers_stay_fast(daemon, client):
         assert client.transfer_path().kind == "shared_memory"
         counts.append(open_descriptors())
     # A count may catch a connection between closing and opening, so one is no measure.
-    print(counts)
     wait_until(lambda: open_descriptors() <= max(counts[:3]))
 
 

@@ -11,7 +11,7 @@ import pytest
 from support import KIB, MIB, Relay, paused, random_bytes, wait_until
 
 import gpumemd
-from gpumemd import _dlpack
+from gpumemd import _dlpack, _staging
 
 GRID = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
 ODD_ARRAYS = {
@@ -207,11 +207,11 @@ def test_the_slot_of_an_abandoned_copy_is_not_used_again(daemon):
         assert second.download() == b"c" * MIB
 
 
-@pytest.mark.gpumemd(arguments=["--pinned-limit=32MiB"])
+@pytest.mark.gpumemd(arguments=[f"--pinned-limit={_staging.SLOT_BYTES}"])
 def test_staging_makes_do_with_little_pinned_memory(client):
     data = random_bytes(50 * MIB)
     assert client.upload(data).download() == data
-    assert client.usage().staging_bytes == 32 * MIB
+    assert client.usage().staging_bytes == _staging.SLOT_BYTES
 
 
 @pytest.mark.gpumemd(arguments=["--pinned-limit=2MiB"])

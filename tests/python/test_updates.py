@@ -14,12 +14,6 @@ from gpumemd import LayoutMismatchError, Tensor
 pytestmark = pytest.mark.gpumemd(backend="cpu", arguments=["--cpu-devices=2"])
 
 
-@pytest.fixture
-def threads():
-    with concurrent.futures.ThreadPoolExecutor() as executor:
-        yield executor
-
-
 def version(value):
     return {"w": np.full((2, 3), value, np.int32), "b": np.full(5, -value), "none": np.empty(0)}
 

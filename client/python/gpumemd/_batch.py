@@ -168,7 +168,10 @@ class Batch:
         self._add(stream, wait_event=request)
 
     def synchronize(self, *, stream: Stream | None = None) -> None:
-        """Waits for the work queued so far. `Client.run` first waits for this process's kernels."""
+        """Waits for the work queued so far.
+
+        `Client.run` waits for this process's kernels before it sends a batch that has this.
+        """
         self._synchronizes = True
         self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
 

@@ -64,7 +64,7 @@ class Buffer(Resource):
 
     @property
     def device(self) -> str:
-        """Published memory can be moved. After another client's move, `describe` updates this."""
+        """Stale from another client's `move` until `describe`; operations are right anyway."""
         return self._recent_info().device
 
     @property
@@ -90,8 +90,13 @@ class Buffer(Resource):
     ) -> None:
         """Writes `data`, after the work queued in `stream`, and returns when that is complete.
 
-        Elements are written in row-major order, little-endian. After a failure, the bytes of the
-        range are unspecified.
+        After a failure, the bytes of the range are unspecified.
+
+        Args:
+            data: A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack.
+                Its elements are written in row-major order, little-endian. A CUDA tensor passes
+                through host memory; to avoid that, map the buffer and copy into the mapping.
+            progress: Gets the bytes done and the total, on the calling thread.
         """
         source = Elements.to_read(data).packed()
         check_range("upload", self.size, offset, source.size)

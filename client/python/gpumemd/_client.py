@@ -248,8 +248,9 @@ class Client:
         The bundle lives until its name is unpublished or published again, and its holders let go.
 
         Args:
-            tensors: A `Tensor` is published in place, and so is a `Buffer`, as bytes. Anything
-                that `upload` takes is uploaded first, and keeps its dtype and shape.
+            tensors: A `Tensor` is published in place, with its strides, and so is a `Buffer`, as
+                bytes. Anything that `upload` takes is uploaded first, row-major, and keeps its
+                dtype and shape.
             device: Where to upload those to.
             expected_version: Raise `VersionMismatchError` unless this is the name's current
                 version, which may be `ABSENT`.
@@ -283,16 +284,19 @@ class Client:
     ) -> LoadResult:
         """Publishes a checkpoint. After a failure, the name is as it was.
 
-        So it is after Ctrl-C, unless the load was about to finish.
+        So it is after Ctrl-C, unless the load was about to finish. `UnknownFileError`,
+        `BadFileError` and `PermissionDeniedError` give the file's name and fault.
 
         Args:
-            path: A safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
-                file. It is relative to one of `info.model_roots`, or absolute and inside one.
+            path: A safetensors file, a sharded checkpoint's index, a folder with either, a model's
+                folder in a Hugging Face cache, or a .npy file. Unless it is uploaded, it is
+                relative to one of `info.model_roots`, or absolute and inside one.
             metadata: Added to what the files have, and preferred to it.
             expected_version: As for `publish`.
             force: Read the files even if the current version was loaded from them and they are
                 unchanged. Otherwise that version is reused.
-            upload: The files are this process's, not the daemon's: read them here, every time.
+            upload: The files are this process's, not the daemon's: read them here, every time,
+                holding 128 MiB of them at once. The layout is the same either way.
         """
         self._lease.tidy()
         request = message(

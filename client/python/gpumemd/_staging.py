@@ -19,7 +19,7 @@ from ._stop import Stop
 from ._stripes import Progress, Stripe, move_stripes
 
 # A call costs Python far more than it costs C++, so slots are few and large.
-_SLOT_BYTES = 32 * MIB
+SLOT_BYTES = 32 * MIB
 _MAX_SLOTS = 8
 _SHORTEST_STRIPE = 4 * MIB
 _IDLE_SECONDS = 2.0
@@ -110,7 +110,7 @@ class Staging:
         move_stripes(
             move,
             total=total,
-            stripe_size=min(max(even_share, _SHORTEST_STRIPE), _SLOT_BYTES),
+            stripe_size=min(max(even_share, _SHORTEST_STRIPE), SLOT_BYTES),
             workers=self._workers,
             stall_timeout=self._lease.options.timeout,
             progress=progress,
@@ -174,7 +174,7 @@ class Staging:
         self._mapper.connect()
         if not self._lease.info.may_map:
             raise errors.PermissionDeniedError("the client's credentials may not map memory")
-        request = message("AllocateRequest", size_bytes=_SLOT_BYTES, pinned=True, staging=True)
+        request = message("AllocateRequest", size_bytes=SLOT_BYTES, pinned=True, staging=True)
         generation = self._lease.generation
         handle = self._lease.call(request).buffer.handle
         try:

@@ -32,7 +32,8 @@ class Tensor(LaidOut):
     at which all indices are zero.
 
     Indexing, as NumPy's with integers, slices, Ellipsis and None, gives a view and makes no call.
-    Copies go on the default streams and return once queued.
+    Copies go on the default streams and return once queued. A scattered tensor travels to or from
+    this process through at most 64 MiB of scratch memory in the daemon.
     """
 
     def __init__(

@@ -43,7 +43,7 @@ class Daemon:
             "testing" is added, whose token is `token`.
         keeper: Run gpumemd-keeper too, from beside the program, so that bundles survive `restart`.
         arguments: More flags for gpumemd.
-        environment: Added to this process's.
+        environment: Added to this process's, of which it gets no GPUMEMD_ variable.
         binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH.
     """
 
@@ -70,7 +70,9 @@ class Daemon:
         program = _find(binary or os.environ.get("GPUMEMD_BINARY") or "gpumemd")
         # Not $TMPDIR, which test runners make too long for a socket's path.
         self._directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
-        self._environment = dict(environment or {})
+        # gpumemd reads these as flags, which could tie it to a real daemon's keeper.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("GPUMEMD_")}
+        self._environment = inherited | dict(environment or {})
         self._servers: list[Server] = []
         self.address = f"unix:{self._directory}/gpumemd.sock"
         self.tcp_address = "127.0.0.1:0"

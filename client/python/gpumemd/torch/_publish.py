@@ -42,6 +42,9 @@ def publish(
     so memory is never needed for two copies. That holds only if nothing else refers to their old
     memory: pass the model, not its `state_dict()`, which is made of further views.
 
+    Sparse tensors, and subclasses that wrap other tensors, are refused: publish their parts. In the
+    bundle, the names of a model's non-persistent tensors begin with "non-persistent:".
+
     Afterwards the tensors are read-only, and a model is as `attach` leaves it. After a failure they
     have their values in ordinary memory again, as far as there is room for that.
 

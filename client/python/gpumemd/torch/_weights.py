@@ -68,15 +68,15 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
     def sleep(self) -> None:
         """Waits for this process's kernels, and lets go of the memory behind the shared tensors.
 
-        Until `wake`, even reading or printing one is as fatal as a write.
+        This is `BundleMapping.unmap`. Until `wake`, even reading one is as fatal as a write.
         """
         self._mapping.unmap()
 
     def wake(self, bundle: Bundle | None = None) -> None:
         """Puts the name's current version, or `bundle`, behind the same tensors, asleep or not.
 
-        Views and captured CUDA graphs stay valid, and private copies stay as they are. Nothing may
-        use the tensors meanwhile. Raises as `BundleMapping.remap` does.
+        This is `BundleMapping.remap`, and raises as that does. Views and captured CUDA graphs stay
+        valid, and private copies stay as they are. Nothing may use the tensors meanwhile.
         """
         self._mapping.remap(bundle)
 
@@ -87,11 +87,17 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
 
 
 def state_dict(bundle: Bundle, *, private: Iterable[str] = ()) -> Weights:
-    """The bundle's tensors, with no copy. Those that overlap share a storage.
+    """The bundle's tensors, with no copy. Only those that overlap share a storage.
+
+    F4 appears as `float4_e2m1fn_x2`, with half the last extent.
 
     Args:
         private: Names, or patterns such as "*.lora_A", of tensors to take writable copies of.
             Their aliases are copied with them, and stay aliases.
+
+    Raises:
+        UnsupportedError: A tensor has negative strides, misaligned elements, or a dtype that
+            PyTorch lacks.
     """
     chosen = choose(private, bundle)
     mapping = bundle.map()
