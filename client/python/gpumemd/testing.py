@@ -177,7 +177,9 @@ class Daemon:
 
 def _find(program: str | os.PathLike[str]) -> str:
     if (found := shutil.which(os.fspath(program))) is None:
-        raise UnreachableError(f"the program {program} was not found; set GPUMEMD_BINARY")
+        raise UnreachableError(
+            f"the program {program} was not found; install it, or set GPUMEMD_BINARY"
+        )
     return found
 
 
