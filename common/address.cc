@@ -1,6 +1,7 @@
 #include "common/address.h"
 
-#include <sys/socket.h>
+#include <arpa/inet.h>
+#include <netinet/in.h>
 #include <sys/stat.h>
 
 #include <charconv>
@@ -8,6 +9,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "absl/strings/match.h"
 #include "common/status.h"
 
 namespace gpumemd {
@@ -24,6 +26,12 @@ std::optional<std::string> AddressFromEnvironment() {
   if (address == nullptr || *address == '\0') return std::nullopt;
   return address;
 }
+
+bool IsLoopbackIp(const in_addr& ip) {
+  return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
+bool IsLoopbackIp(const in6_addr& ip) { return IN6_IS_ADDR_LOOPBACK(&ip); }
 
 }  // namespace
 
@@ -58,6 +66,12 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   return address;
 }
 
+bool Address::is_loopback() const {
+  if (in_addr ip{}; ::inet_pton(AF_INET, host_.c_str(), &ip) == 1) return IsLoopbackIp(ip);
+  if (in6_addr ip{}; ::inet_pton(AF_INET6, host_.c_str(), &ip) == 1) return IsLoopbackIp(ip);
+  return absl::EqualsIgnoreCase(host_, "localhost");
+}
+
 Address Address::WithPort(std::uint16_t port) const {
   Address address = *this;
   address.port_ = port;
@@ -68,6 +82,12 @@ std::string Address::ToString() const {
   if (is_unix()) return "unix:" + path_;
   if (host_.find(':') != std::string::npos) return fmt::format("[{}]:{}", host_, port_);
   return fmt::format("{}:{}", host_, port_);
+}
+
+bool IsLoopback(const sockaddr& address) {
+  return address.sa_family == AF_INET
+             ? IsLoopbackIp(reinterpret_cast<const sockaddr_in&>(address).sin_addr)
+             : IsLoopbackIp(reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
 }
 
 std::string DefaultSocketDirectory() {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cstdint>
@@ -19,6 +20,8 @@ class Address {
   static absl::StatusOr<Address> Parse(std::string_view text);
 
   bool is_unix() const { return !path_.empty(); }
+  // Whether the host is "localhost" or a loopback address in numbers. Resolves no name.
+  bool is_loopback() const;
   // Absolute; empty for TCP.
   const std::string& path() const { return path_; }
   // Without brackets.
@@ -36,6 +39,9 @@ class Address {
   std::string host_;
   std::uint16_t port_ = 0;
 };
+
+// `address` is of IPv4 or IPv6.
+bool IsLoopback(const sockaddr& address);
 
 // The directory of this user's default socket: /run/gpumemd for root, else /tmp/gpumemd-UID.
 std::string DefaultSocketDirectory();

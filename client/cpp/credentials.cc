@@ -1,8 +1,5 @@
 #include "client/cpp/credentials.h"
 
-#include <arpa/inet.h>
-#include <netinet/in.h>
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -38,16 +35,6 @@ std::string Absolute(const std::string& path) {
   std::error_code error;
   const fs::path absolute = fs::absolute(path, error);
   return error ? path : absolute.string();
-}
-
-bool IsLoopback(const std::string& host) {
-  if (in_addr v4{}; ::inet_pton(AF_INET, host.c_str(), &v4) == 1) {
-    return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  if (in6_addr v6{}; ::inet_pton(AF_INET6, host.c_str(), &v6) == 1) {
-    return IN6_IS_ADDR_LOOPBACK(&v6);
-  }
-  return absl::AsciiStrToLower(host) == "localhost";
 }
 
 absl::StatusOr<std::string> CleanToken(std::string token, std::string_view what) {
@@ -108,7 +95,7 @@ absl::StatusOr<std::unique_ptr<BearerToken>> BearerToken::For(const Address& add
   }
   ASSIGN_OR_RETURN(const bool plaintext,
                    FlagOrEnvironment(options.plaintext_token, "GPUMEMD_PLAINTEXT_TOKEN"));
-  if (!address.is_unix() && !tls && !plaintext && !IsLoopback(address.host())) {
+  if (!address.is_unix() && !tls && !plaintext && !address.is_loopback()) {
     return Error(Reason::kInvalidArgument,
                  "the token would travel to {} unencrypted; use TLS (GPUMEMD_CA or GPUMEMD_TLS=1), "
                  "or allow it with GPUMEMD_PLAINTEXT_TOKEN=1",

@@ -14,14 +14,6 @@
 namespace gpumemd::server {
 namespace {
 
-bool IsLoopback(const addrinfo& info) {
-  if (info.ai_family == AF_INET) {
-    const in_addr& ip = reinterpret_cast<const sockaddr_in*>(info.ai_addr)->sin_addr;
-    return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(info.ai_addr)->sin6_addr);
-}
-
 in_port_t& PortOf(const addrinfo& info) {
   return info.ai_family == AF_INET ? reinterpret_cast<sockaddr_in*>(info.ai_addr)->sin_port
                                    : reinterpret_cast<sockaddr_in6*>(info.ai_addr)->sin6_port;
@@ -81,7 +73,7 @@ absl::Status Listener::OpenTcp(const ListenOptions& options) {
   for (addrinfo* info = found; info != nullptr; info = info->ai_next) {
     if (!seen.emplace(reinterpret_cast<const char*>(info->ai_addr), info->ai_addrlen).second)
       continue;
-    if (!options.loopback_only.empty() && !IsLoopback(*info)) {
+    if (!options.loopback_only.empty() && !IsLoopback(*info->ai_addr)) {
       return Error(Reason::kInvalidArgument, "it is not a loopback address, and {}",
                    options.loopback_only);
     }

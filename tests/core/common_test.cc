@@ -37,6 +37,15 @@ TEST(AddressTest, ReadsBothKinds) {
   }
 }
 
+TEST(AddressTest, KnowsLoopbackWithoutResolvingNames) {
+  for (const char* text : {"127.0.0.1:1", "127.9.9.9:1", "[::1]:1", "LocalHost:1"}) {
+    EXPECT_TRUE(Must(Address::Parse(text)).is_loopback()) << text;
+  }
+  for (const char* text : {"0.0.0.0:1", "128.0.0.1:1", "[::]:1", "127.0.0.1.example:1", "/run/a"}) {
+    EXPECT_FALSE(Must(Address::Parse(text)).is_loopback()) << text;
+  }
+}
+
 TEST(QuoteTest, KeepsMessagesPrintableAndValid) {
   EXPECT_EQ(Quote("é\n"), "\"é\\n\"");
   EXPECT_EQ(Quote("\xff"), "\"\\xff\"");
