@@ -17,7 +17,8 @@ namespace gpumemd {
 // who else could hold it.
 absl::StatusOr<UniqueFd> LockSocketPath(const std::string& path, std::string_view server);
 
-// Non-blocking. Replaces a stale socket, and nothing else. Without a `group`, it has the process's.
+// Non-blocking. Replaces a stale socket, and nothing else. Without a `group`, it has the one that
+// any new file in its folder gets.
 absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type, mode_t mode,
                                     std::optional<gid_t> group = {});
 

@@ -154,7 +154,7 @@ void AddSecurity(CLI::App& app, AccessOptions& access, Requests& requests) {
 void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
   // Together well below what would wake the kernel's OOM killer.
   const std::uint64_t host_bytes = HostMemoryBytes();
-  backend.host_bytes = host_bytes / 2;
+  backend.cpu_bytes = host_bytes / 2;
   memory.pinned_bytes = host_bytes / 4;
 
   using enum BackendChoice;
@@ -168,7 +168,7 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
       ->check(CLI::Range(1, 64).description(""));
   Add(app, "--memory-limit", "SIZE", ParseBlocks, memory.device_bytes,
       "The most to use of each device (default: all that it has)");
-  Add(app, "--cpu-memory", "SIZE", ParseBlocks, backend.host_bytes,
+  Add(app, "--cpu-memory", "SIZE", ParseBlocks, backend.cpu_bytes,
       "What the CPU devices have, together (default: half of the host's or cgroup's)");
   Add(app, "--pinned-limit", "SIZE", ParseSize, memory.pinned_bytes,
       "The most pinned memory for clients, besides that (default: a quarter)");

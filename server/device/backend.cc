@@ -64,7 +64,7 @@ absl::StatusOr<Backend> Choose(const BackendOptions& options) {
 
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options) {
   ASSIGN_OR_RETURN(Backend backend, Choose(options));
-  const std::uint64_t share = options.host_bytes / options.cpu_devices / kBlockBytes * kBlockBytes;
+  const std::uint64_t share = options.cpu_bytes / options.cpu_devices / kBlockBytes * kBlockBytes;
   for (int index = 0; index < options.cpu_devices; ++index) {
     backend.devices.push_back(MakeCpuDevice(index, share));
   }

@@ -20,7 +20,7 @@ struct BackendOptions {
   std::vector<std::string> gpus;
   int cpu_devices = 1;
   // Split evenly between the CPU devices.
-  std::uint64_t host_bytes = 0;
+  std::uint64_t cpu_bytes = 0;
 };
 
 struct Backend {

@@ -60,7 +60,8 @@ void AddTenant(Samples& samples, const std::string& tenant, const TenantUsage& t
   const Labels labels = {{"tenant", tenant}};
   samples.Add({"tenant_leases", "Open leases."}, labels, total.leases);
   samples.Add({"tenant_bundles", "Published bundles."}, labels, total.bundles);
-  samples.Add({"tenant_bundle_bytes", "Their resident bytes."}, labels, total.bundle_bytes);
+  samples.Add({"tenant_bundle_bytes", "The resident bytes of published bundles."}, labels,
+              total.bundle_bytes);
   for (const auto& [operation, bytes] : total.transferred_bytes) {
     samples.Add(
         {"tenant_transferred_bytes_total", "Bytes moved, by the operation that moved them."},
@@ -76,7 +77,8 @@ void AddTenant(Samples& samples, const std::string& tenant, const TenantUsage& t
     add("tenant_exported_bytes", "Reserved blocks handed out for mapping.", usage.exported_bytes);
     add("tenant_pinned_bytes", "Reserved blocks that are pinned.", usage.pinned_bytes);
     add("tenant_limit_bytes", "The quota, or the device's limit if less.", usage.limit_bytes);
-    add("tenant_pinned_limit_bytes", "The same for pinned memory.", usage.pinned_limit_bytes);
+    add("tenant_pinned_limit_bytes", "The quota or limit of pinned memory.",
+        usage.pinned_limit_bytes);
   }
 }
 

@@ -9,8 +9,8 @@
 
 namespace gpumemd::server {
 
-// The ways by which bytes move.
-enum class Path : std::uint8_t {
+// The operations that move bytes, as usage and metrics tell them apart.
+enum class Transfer : std::uint8_t {
   kUpload,
   kDownload,
   kSharedUpload,
@@ -20,18 +20,20 @@ enum class Path : std::uint8_t {
   kLoad,
   kMove
 };
-inline constexpr auto kPathNames = std::to_array<std::string_view>(
+inline constexpr auto kTransferNames = std::to_array<std::string_view>(
     {"upload", "download", "shared_upload", "shared_download", "copy", "plan", "load", "move"});
 
 using ByteCounter = std::atomic<std::uint64_t>;
 
 // What a tenant has going on, memory apart, which the pools count. Thread-safe.
 struct Tenant {
-  ByteCounter& transferred(Path path) { return by_path.at(static_cast<std::size_t>(path)); }
+  ByteCounter& transferred(Transfer kind) {
+    return transferred_bytes.at(static_cast<std::size_t>(kind));
+  }
 
   Tally leases;
   Tally calls;
-  std::array<ByteCounter, kPathNames.size()> by_path{};
+  std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};
 };
 
 }  // namespace gpumemd::server

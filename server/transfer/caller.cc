@@ -29,9 +29,9 @@ absl::Status AdmitReader(const BlockPool& pool, const std::string& tenant, std::
                FormatSize(size));
 }
 
-Path PathOfCopy(const Storage& to, const Storage& from) {
-  if (to.staging() == from.staging()) return Path::kCopy;
-  return from.staging() ? Path::kSharedUpload : Path::kSharedDownload;
+Transfer KindOfCopy(const Storage& to, const Storage& from) {
+  if (to.staging() == from.staging()) return Transfer::kCopy;
+  return from.staging() ? Transfer::kSharedUpload : Transfer::kSharedDownload;
 }
 
 }  // namespace
@@ -67,7 +67,9 @@ absl::Status Caller::Remove(std::string_view text) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<View> Caller::FindHandle(std::string_view handle) { return FindOwn<View>(handle); }
+absl::StatusOr<View> Caller::FindHandle(std::string_view handle) const {
+  return FindOwn<View>(handle);
+}
 
 absl::StatusOr<Plan> Caller::FindPlan(std::string_view plan) const { return FindOwn<Plan>(plan); }
 
@@ -128,7 +130,7 @@ absl::StatusOr<Upload> Caller::BeginUpload(const Extent& extent, std::string_vie
   ASSIGN_OR_RETURN(View target, whole.WritableSlice(extent.offset, extent.size, "upload"));
   RETURN_IF_ERROR(AwaitEarlierWork(target, stream));
   return Upload::Begin(std::move(target), engine_.staging().get(),
-                       lease_.tenant().transferred(Path::kUpload));
+                       lease_.tenant().transferred(Transfer::kUpload));
 }
 
 absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string_view stream) {
@@ -136,7 +138,7 @@ absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string
   ASSIGN_OR_RETURN(View source, whole.Slice(extent.offset, extent.size, "download"));
   RETURN_IF_ERROR(AwaitEarlierWork(source, stream));
   return Download::Begin(std::move(source), engine_.staging().get(),
-                         lease_.tenant().transferred(Path::kDownload));
+                         lease_.tenant().transferred(Transfer::kDownload));
 }
 
 absl::Status Caller::SubmitWrite(const View& target, Timeline& timeline, Device& device,
@@ -171,7 +173,7 @@ absl::Status Caller::Copy(std::string_view to, std::uint64_t to_offset, const Ex
   ASSIGN_OR_RETURN(const View target,
                    whole_target.WritableSlice(to_offset, source.size(), "copy destination"));
   RETURN_IF_ERROR(CopyViews(target, source, ordering));
-  Count(PathOfCopy(*target.storage(), *source.storage()), source.size());
+  Count(KindOfCopy(*target.storage(), *source.storage()), source.size());
   return absl::OkStatus();
 }
 

@@ -95,7 +95,7 @@ class Caller {
                                                            BundleTable::Deadline deadline);
 
   // The parts that the methods above are made of, for larger operations.
-  absl::StatusOr<View> FindHandle(std::string_view handle);
+  absl::StatusOr<View> FindHandle(std::string_view handle) const;
   absl::StatusOr<View> NewStorage(std::uint64_t size, std::string_view device,
                                   StorageOptions options = {});
   // The default streams have no device.
@@ -103,7 +103,9 @@ class Caller {
   absl::StatusOr<std::string> AddPlan(Plan plan) { return lease_.Add(std::move(plan)); }
   absl::StatusOr<Plan> FindPlan(std::string_view plan) const;
   BundleTable::Key KeyOf(const std::string& name) const { return {lease_.options().tenant, name}; }
-  void Count(Path path, std::uint64_t bytes) const { lease_.tenant().transferred(path) += bytes; }
+  void Count(Transfer kind, std::uint64_t bytes) const {
+    lease_.tenant().transferred(kind) += bytes;
+  }
   absl::Status CopyViews(const View& to, const View& from, Ordering ordering);
 
  private:

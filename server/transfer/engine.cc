@@ -5,6 +5,16 @@
 #include "server/device/cpu/host_block.h"
 
 namespace gpumemd::server {
+namespace {
+
+void AddActivity(const Tenant& tenant, TenantUsage& usage) {
+  usage.leases = tenant.leases.count();
+  for (std::size_t kind = 0; kind < kTransferNames.size(); ++kind) {
+    usage.transferred_bytes.emplace(kTransferNames.at(kind), tenant.transferred_bytes.at(kind));
+  }
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
                                                        const EngineOptions& options) {
@@ -67,15 +77,12 @@ Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
   Usage usage = pools_.GetUsage(names);
   for (auto& [name, own] : usage.tenants) {
     const BundleTable::Totals totals = bundles_.TotalsOf(name);
-    usage.bundles += own.bundles = totals.bundles;
+    own.bundles = totals.bundles;
     own.bundle_bytes = totals.bytes;
+    if (const auto found = known.find(name); found != known.end()) AddActivity(*found->second, own);
+    usage.bundles += own.bundles;
     usage.unkept_bundles += totals.unkept;
-    const auto activity = known.find(name);
-    if (activity == known.end()) continue;
-    usage.leases += own.leases = activity->second->leases.count();
-    for (std::size_t path = 0; path < kPathNames.size(); ++path) {
-      own.transferred_bytes.emplace(kPathNames.at(path), activity->second->by_path.at(path));
-    }
+    usage.leases += own.leases;
   }
   for (const auto& lease : leases_.List()) {
     if (names.contains(lease->options().tenant)) usage.handles += lease->handle_count();

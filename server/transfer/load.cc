@@ -61,7 +61,7 @@ absl::Status Fill(Caller& caller, const View& target, const format::Checkpoint& 
                           ? checkpoint.Read(offset, {target.data() + offset, size})
                           : stage(lanes.at(reader), offset, size, stop));
       done += size;
-      caller.Count(Path::kLoad, size);
+      caller.Count(Transfer::kLoad, size);
     }
     return absl::OkStatus();
   };

@@ -102,7 +102,7 @@ absl::Status Deliver(Caller& caller, std::vector<Shipment>& shipments) {
     if (!timeline) timeline = std::make_unique<Timeline>(device, engine.executor());
     ASSIGN_OR_RETURN(const Fence done,
                      timeline->Submit(device, CopyOperation(to, from, device, engine.staging())));
-    caller.Count(Path::kMove, from.size());
+    caller.Count(Transfer::kMove, from.size());
     return Await(done, stop);
   };
   return InParallel(kWorkers, pieces.size(), copy, caller.interrupt());

@@ -129,7 +129,7 @@ TEST_F(DriverFailureTest, EachDriverCallMayFail) {
   };
   const auto start = []() -> absl::StatusOr<std::unique_ptr<Engine>> {
     ASSIGN_OR_RETURN(Backend backend,
-                     OpenBackend({.choice = BackendChoice::kCuda, .host_bytes = kGiB}));
+                     OpenBackend({.choice = BackendChoice::kCuda, .cpu_bytes = kGiB}));
     return Engine::Create(std::move(backend), {.memory = {.pinned_bytes = kGiB}});
   };
 

@@ -28,7 +28,7 @@ class EngineTest : public testing::Test {
       Must(OpenBackend(
           {.choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu,
            .cpu_devices = 2,
-           .host_bytes = kGiB})),
+           .cpu_bytes = kGiB})),
       {.memory = {.pinned_bytes = kGiB}}));
   std::vector<DeviceInfo> devices_ = Must(engine_->pools().ListDevices());
 };

@@ -19,7 +19,7 @@ inline Engine& SharedEngine() {
     options.limits.handles = kHandleLimit;
     options.limits.bundles = kBundleLimit;
     const BackendOptions backend = {
-        .choice = BackendChoice::kCpu, .cpu_devices = 2, .host_bytes = 1 << 30};
+        .choice = BackendChoice::kCpu, .cpu_devices = 2, .cpu_bytes = 1 << 30};
     return Engine::Create(OpenBackend(backend).value(), options).value();
   }();
   return *engine;

@@ -63,7 +63,7 @@ class PlanFixture : public testing::Test {
   std::unique_ptr<Engine> engine_ = Must(Engine::Create(
       Must(OpenBackend({.choice = OnGpus() ? BackendChoice::kCuda : BackendChoice::kCpu,
                         .cpu_devices = 2,
-                        .host_bytes = 10 * kGiB})),
+                        .cpu_bytes = 10 * kGiB})),
       {.memory = {.pinned_bytes = kGiB}}));
   std::shared_ptr<Lease> lease_ = Must(engine_->leases().Open({.tenant = "default"}));
   Caller caller_{*engine_, *lease_, Uninterrupted};

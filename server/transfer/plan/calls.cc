@@ -103,7 +103,7 @@ absl::Status RunCopyPlan(Caller& caller, const PlanRun& run) {
   };
   ASSIGN_OR_RETURN(const Fence write, SubmitWrite(storages, submit));
   for (const auto& timeline : others) RETURN_IF_ERROR(timeline->Mark(write));
-  caller.Count(Path::kPlan, schedule.destination().bytes() * schedule.destination().replicas());
+  caller.Count(Transfer::kPlan, schedule.destination().bytes() * schedule.destination().replicas());
 
   if (!run.wait) return absl::OkStatus();
   RETURN_IF_ERROR(Await(write, caller.interrupt()));
