@@ -11,8 +11,8 @@
 #include "server/transfer/move.h"
 #include "server/transfer/plan/calls.h"
 #include "server/transfer/publish.h"
-#include "tests/core/actor.h"
 #include "tests/fake_cuda/control.h"
+#include "tests/support/actor.h"
 
 namespace gpumemd::server {
 namespace {
@@ -39,7 +39,7 @@ class DriverFailureTest : public testing::Test {
   // A read may fail, but one that succeeds after all else has is right.
   absl::Status Check(Caller& caller, const std::string& handle) const {
     RETURN_IF_ERROR(caller.Synchronize({}));
-    ASSIGN_OR_RETURN(const ByteVector found, Read(caller, handle));
+    ASSIGN_OR_RETURN(const ByteVector found, Read(caller, {handle}));
     EXPECT_TRUE(SameBytes(found, data_));
     return absl::OkStatus();
   }

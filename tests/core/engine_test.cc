@@ -1,11 +1,11 @@
-// The core under concurrency, without gRPC. It uses the fake driver when $FAKE_CUDA is set.
+// The core without gRPC, mostly under concurrency. It uses the fake driver when $FAKE_CUDA is set.
 
 #include <atomic>
 #include <future>
 
 #include "server/transfer/move.h"
 #include "server/transfer/publish.h"
-#include "tests/core/actor.h"
+#include "tests/support/actor.h"
 
 namespace gpumemd::server {
 namespace {
@@ -43,14 +43,14 @@ TEST_F(EngineTest, ThreadsOfOneLeaseShareItsStreamsAndBlocks) {
       const ByteVector data = RandomBytes(1 + (random() % 200'000), random());
       const std::string from = Must(caller.Allocate(data.size(), any_device())).handle;
       const BufferInfo to = Must(caller.Allocate(data.size(), any_device()));
-      ASSERT_TRUE(SameBytes(Must(Read(caller, to.handle)), Filled(data.size(), 0)));
+      ASSERT_TRUE(SameBytes(Must(Read(caller, {to.handle})), Filled(data.size(), 0)));
       ASSERT_OK(Write(caller, from, data));
       const std::string stream = Must(caller.CreateStream(to.device)).id;
       ASSERT_OK(caller.Copy(to.handle, 0, {from}, {stream}));
       ASSERT_OK(caller.WaitEvent(Must(caller.RecordEvent(stream)), {}));
       ASSERT_OK(caller.DestroyStream(stream));
       ASSERT_OK(caller.Release(from));
-      ASSERT_TRUE(SameBytes(Must(Read(caller, to.handle)), data));
+      ASSERT_TRUE(SameBytes(Must(Read(caller, {to.handle})), data));
       ASSERT_OK(caller.Release(to.handle));
     }
   });
@@ -93,7 +93,7 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
     ASSERT_TRUE(Eventually([&] { return accepted > round; }));
     const TensorLayout layout = Must(TensorLayout::Make(Dtype::kU8, {100'000}));
     EXPECT_OK(Publish(owner.caller, {.name = "x", .tensors = {{"t", handle, layout}}}));
-    const ByteVector seen = Must(Read(owner.caller, handle));
+    const ByteVector seen = Must(Read(owner.caller, {handle}));
     writing.get();
     EXPECT_TRUE(SameBytes(seen, Filled(100'000, accepted % 256)));
   }
@@ -121,7 +121,7 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
       }
       const std::string opened = Must(actor.caller.Open("x")).buffers.at(0).handle;
       EXPECT_OK(engine_->leases().Redeem(Must(actor.caller.Export({opened}, false)).id));
-      EXPECT_TRUE(SameBytes(Must(Read(actor.caller, opened)), data));
+      EXPECT_TRUE(SameBytes(Must(Read(actor.caller, {opened})), data));
       EXPECT_OK(actor.caller.Release(opened));
     }
   });
@@ -162,39 +162,17 @@ TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {
   for (const Download::Piece& piece : stalled) EXPECT_TRUE(SameBytes(piece.bytes, data));
 }
 
-class SequencerTest : public testing::Test {
- protected:
-  auto Begin(std::string_view text) {
-    return sequencer_.Begin(Must(Sequence::Parse(text)), "call", Uninterrupted);
-  }
-  Sequencer sequencer_;
-};
-
-TEST_F(SequencerTest, ADuplicateJoinsTheOriginal) {
-  auto original = Must(Begin("1"));
-  auto duplicate = std::async(std::launch::async, [this] { return Must(Begin("1"))->outcome(); });
-  EXPECT_EQ(duplicate.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
-  original->Keep(std::any(42));
-  original.reset();
-  EXPECT_EQ(std::any_cast<int>(Must(duplicate.get().value())), 42);
-}
-
-TEST_F(SequencerTest, OnlyAwaitedCallsMayArriveLate) {
-  ASSERT_OK(Begin("5 2"));
-  EXPECT_FAILS(kAbandoned, "call 3", Begin("3 2"));
-  EXPECT_OK(Begin("2"));
-  ASSERT_OK(Begin("6"));
-  EXPECT_FAILS(kAbandoned, "call 2", Begin("2"));
-  EXPECT_FAILS(kInvalidArgument, "another kind", sequencer_.Begin({6}, "other", Uninterrupted));
-}
-
-TEST_F(SequencerTest, ALaterCallStopsAnAbandonedOneAndWaitsForIt) {
-  auto abandoned = Must(Begin("1"));
-  auto later = std::async(std::launch::async, [this] { return Begin("2").status(); });
-  ASSERT_TRUE(Eventually([&] { return abandoned->abandoned().stop_requested(); }));
-  EXPECT_EQ(later.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
-  abandoned.reset();
-  EXPECT_OK(later.get());
+TEST_F(EngineTest, ADestroyedStreamCountsUntilItsWorkIsDone) {
+  Actor actor(*engine_);
+  Gate gate;
+  const std::string busy = Must(actor.caller.CreateStream({})).id;
+  gate.Block(actor.caller, busy);
+  ASSERT_OK(actor.caller.DestroyStream(busy));
+  for (std::uint64_t i = 1; i < kLimits.streams; ++i) ASSERT_OK(actor.caller.CreateStream({}));
+  EXPECT_FAILS(kLimitExceeded, "streams", actor.caller.CreateStream({}));
+  gate.Open();
+  ASSERT_OK(actor.caller.Synchronize({}));
+  EXPECT_OK(actor.caller.CreateStream({}));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "server/transfer/plan/calls.h"
 #include "tests/plan/reference.h"
-#include "tests/support/testing.h"
+#include "tests/support/actor.h"
 
 namespace gpumemd::server {
 
@@ -21,19 +21,11 @@ class PlanFixture : public testing::Test {
   }
 
   void Write(const std::string& handle, Bytes data) {
-    Upload upload = Must(caller_.BeginUpload({handle, 0, data.size()}, {}));
-    ASSERT_OK(upload.Write({&data, 1}, Uninterrupted));
-    ASSERT_OK(upload.Finish());
+    ASSERT_OK(server::Write(caller_, handle, data));
   }
 
   ByteVector Read(const Extent& extent, std::string_view stream = {}) {
-    Download download = Must(caller_.BeginDownload(extent, stream));
-    ByteVector bytes;
-    while (!download.done()) {
-      const Download::Piece piece = Must(download.Next(Uninterrupted));
-      bytes.insert(bytes.end(), piece.bytes.begin(), piece.bytes.end());
-    }
-    return bytes;
+    return Must(server::Read(caller_, extent, stream));
   }
 
   // Makes a plan, queues it once and destroys it.
@@ -51,12 +43,9 @@ class PlanFixture : public testing::Test {
     return ids;
   }
 
-  // No calls renew the lease, and a test may outlast its TTL.
-  void SetUp() override { lease_->Hold(); }
-
   void TearDown() override {
     EXPECT_OK(caller_.Synchronize({}));
-    engine_->leases().End(lease_, "the test ended");
+    engine_->leases().End(actor_.lease, "the test ended");
     EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
   }
 
@@ -65,8 +54,8 @@ class PlanFixture : public testing::Test {
                         .cpu_devices = 2,
                         .cpu_bytes = 10 * kGiB})),
       {.memory = {.pinned_bytes = kGiB}}));
-  std::shared_ptr<Lease> lease_ = Must(engine_->leases().Open({.tenant = "default"}));
-  Caller caller_{*engine_, *lease_, Uninterrupted};
+  Actor actor_{*engine_};
+  Caller& caller_ = actor_.caller;
   const std::vector<std::string> devices_ = DeviceIds();
   const std::string first_ = devices_.front();
 };

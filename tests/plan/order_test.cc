@@ -14,24 +14,12 @@ class OrderTest : public PlanFixture {
   static constexpr std::int64_t kSide = 48;
   static constexpr std::uint64_t kBytes = kSide * kSide;
 
-  // Holds up a stream until Release.
-  void Hold(const std::string& stream) {
-    const UserStream found = Must(caller_.FindStream(stream));
-    const auto wait = [released = released_](Stream&) {
-      released.wait();
-      return absl::OkStatus();
-    };
-    ASSERT_OK(found.timeline->Submit(*found.device, {.issue = wait, .slow = true}));
-  }
-  void Release() { gate_.reset(); }
-
   void TearDown() override {
-    Release();
+    gate_.Open();
     PlanFixture::TearDown();
   }
 
-  std::optional<std::promise<void>> gate_{std::in_place};
-  std::shared_future<void> released_ = gate_->get_future();
+  Gate gate_;
   const std::string last_ = devices_.back();
   const std::string to_ = Allocate(kBytes, first_);
   const std::string from_ = Allocate(kBytes, last_);
@@ -43,39 +31,39 @@ class OrderTest : public PlanFixture {
 };
 
 TEST_F(OrderTest, ARunComesAfterTheEarlierWorkOfAllItsStreams) {
-  Hold(from_stream_);
+  gate_.Block(caller_, from_stream_);
   ASSERT_OK(caller_.Memset({from_}, 7, 1, {from_stream_}));
   ASSERT_OK(RunCopyPlan(caller_, run_));
   EXPECT_FALSE(Must(caller_.QueryEvent(Must(caller_.RecordEvent(to_stream_)), false)));
-  Release();
+  gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, to_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, ARunComesBeforeTheLaterWorkOfAllItsStreams) {
   ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
-  Hold(to_stream_);
+  gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
   ASSERT_OK(caller_.Memset({from_}, 8, 1, {from_stream_}));
   EXPECT_FALSE(Must(caller_.QueryEvent(Must(caller_.RecordEvent(from_stream_)), false)));
-  Release();
+  gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, from_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, AQueuedRunOutlivesItsPlanAndItsSource) {
   ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
-  Hold(to_stream_);
+  gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
   ASSERT_OK(caller_.DestroyCopyPlan(plan_.id));
   ASSERT_OK(caller_.Release(from_));
   ASSERT_OK(caller_.Memset({Allocate(kBytes, last_)}, 8, 1, {.wait = true}));
-  Release();
+  gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, to_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, WhoeverSealsAStorageWaitsForItsRuns) {
   const std::shared_ptr<Storage> storage = Must(caller_.FindHandle(to_)).storage();
   ASSERT_OK(caller_.Synchronize({}));
-  Hold(to_stream_);
+  gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
   ASSERT_OK(storage->Seal());
   const auto give_up = [] { return Error(Reason::kTimeout, "still waiting"); };
@@ -91,13 +79,17 @@ TEST_F(OrderTest, QueuedRunsShareOneWorkspace) {
   const std::string to = Allocate(2 * kMiB, first_);
   const std::string from = Allocate(2 * kMiB, last_);
   const std::uint64_t before = engine_->GetUsage().reserved_bytes;
-  Hold(to_stream_);
+  gate_.Block(caller_, to_stream_);
   for (int i = 0; i < 20; ++i) {
     ASSERT_OK(RunCopyPlan(caller_, {plan.id, {{to}}, {{from}}, {to_stream_, from_stream_}}));
   }
   EXPECT_EQ(engine_->GetUsage().reserved_bytes - before,
             plan.info.host_workspace_bytes + plan.info.workspace_bytes.at(first_));
-  Release();
+  // Whoever runs out of memory does not wait for the workspace, which later runs may keep for ever.
+  const auto give_up = [] { return Error(Reason::kTimeout, "still waiting"); };
+  const std::shared_ptr<BlockPool> pool = Must(engine_->pools().FindPool(first_, /*pinned=*/false));
+  EXPECT_TRUE(Eventually([&] { return pool->Reclaim(give_up).ok(); }));
+  gate_.Open();
   EXPECT_TRUE(Eventually([&] { return engine_->GetUsage().reserved_bytes == before; }));
 }
 
@@ -109,7 +101,7 @@ TEST_F(OrderTest, ThreadsRunOnePlanIntoTheSameStoragesInAnyOrder) {
   const std::array<std::string, 2> targets = {to_, Allocate(kBytes, first_)};
   ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
   const auto work = [&](int side) {
-    Caller caller(*engine_, *lease_, Uninterrupted);
+    Caller caller(*engine_, *actor_.lease, Uninterrupted);
     for (int i = 0; i < 100; ++i) {
       EXPECT_OK(RunCopyPlan(caller, {plan, {{targets[side]}, {targets[1 - side]}}, {{from_}}}));
     }

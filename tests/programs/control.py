@@ -65,9 +65,7 @@ def table(output, heading):
 
 def publish(stub, name, data, metadata=None, **layouts):
     """A bundle of views of one buffer, which the stub goes on holding."""
-    handle = stub.allocate(len(data))
-    chunks = [{"data": data[i : i + (1 << 20)]} for i in range(0, len(data), 1 << 20)]
-    stub.Upload([{"header": {"handle": handle, "size_bytes": len(data)}}, *chunks])
+    handle = stub.upload(data)
     tensors = [{"name": key, "handle": handle, "layout": value} for key, value in layouts.items()]
     header = {"name": name, "tensor_count": len(tensors), "metadata": metadata}
     return stub.Publish([{"header": header, "tensors": tensors}]).bundle

@@ -342,6 +342,20 @@ def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
     assert list(listing(host.start())) == ["b"]
 
 
+def test_calls_without_a_lease_are_limited_too(host):
+    stub = host.start("--limit=calls_in_flight=1")
+    for name in "ab":
+        stub.publish_handles(name)
+    leaseless = Stub(stub.address)
+    with host.keeper.paused():  # Holds up whichever removal is admitted.
+        calls = [leaseless.Unpublish(name=name, future=True) for name in "ab"]
+        assert eventually(lambda: any(call.done() for call in calls))
+    [refused] = [call for call in calls if call.exception()]
+    with fails("LIMIT_EXCEEDED", "calls without a lease"):
+        refused.result()
+    assert len(leaseless.List().bundles) == 1
+
+
 def test_one_daemon_attaches_at_a_time(host):
     stub = host.start()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:

@@ -110,7 +110,7 @@ def test_a_tenants_calls_in_flight_are_limited(limited):
     assert eventually(lambda: stub.Synchronize(future=True).exception() is None)
 
 
-def test_a_lease_has_few_keepers(limited):
+def test_a_lease_has_few_keep_lease_calls(limited):
     stub = limited()
     attached = [stub.KeepLease() for _ in range(17)]
     with fails("LIMIT_EXCEEDED", "16 KeepLease calls"):

@@ -1,0 +1,46 @@
+#include "server/store/sequencer.h"
+
+#include <future>
+
+#include "tests/support/testing.h"
+
+namespace gpumemd::server {
+namespace {
+
+class SequencerTest : public testing::Test {
+ protected:
+  auto Begin(std::string_view text) {
+    return sequencer_.Begin(Must(Sequence::Parse(text)), "call", Uninterrupted);
+  }
+  Sequencer sequencer_;
+};
+
+TEST_F(SequencerTest, ADuplicateJoinsTheOriginal) {
+  auto original = Must(Begin("1"));
+  auto duplicate = std::async(std::launch::async, [this] { return Must(Begin("1"))->outcome(); });
+  EXPECT_EQ(duplicate.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  original->Keep(std::any(42));
+  original.reset();
+  EXPECT_EQ(std::any_cast<int>(Must(duplicate.get().value())), 42);
+}
+
+TEST_F(SequencerTest, OnlyAwaitedCallsMayArriveLate) {
+  ASSERT_OK(Begin("5 2"));
+  EXPECT_FAILS(kAbandoned, "call 3", Begin("3 2"));
+  EXPECT_OK(Begin("2"));
+  ASSERT_OK(Begin("6"));
+  EXPECT_FAILS(kAbandoned, "call 2", Begin("2"));
+  EXPECT_FAILS(kInvalidArgument, "another kind", sequencer_.Begin({6}, "other", Uninterrupted));
+}
+
+TEST_F(SequencerTest, ALaterCallStopsAnAbandonedOneAndWaitsForIt) {
+  auto abandoned = Must(Begin("1"));
+  auto later = std::async(std::launch::async, [this] { return Begin("2").status(); });
+  ASSERT_TRUE(Eventually([&] { return abandoned->abandoned().stop_requested(); }));
+  EXPECT_EQ(later.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  abandoned.reset();
+  EXPECT_OK(later.get());
+}
+
+}  // namespace
+}  // namespace gpumemd::server
