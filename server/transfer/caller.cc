@@ -179,11 +179,6 @@ absl::Status Caller::Copy(std::string_view to, std::uint64_t to_offset, const Ex
 
 absl::Status Caller::CopyViews(const View& to, const View& from, Ordering ordering) {
   ASSIGN_OR_RETURN(const UserStream stream, FindStream(ordering.stream));
-  if (stream.device != nullptr && stream.device != &to.device() &&
-      stream.device != &from.device()) {
-    return Error(Reason::kInvalidArgument, "the stream is on {}, but the copy is from {} to {}",
-                 stream.device->info().id, from.device().info().id, to.device().info().id);
-  }
   Device& device = CopyDevice(to, from);
   const auto make = [&] { return CopyOperation(to, from, device, engine_.staging()); };
   return SubmitWrite(to, *stream.timeline, device, make, ordering.wait);

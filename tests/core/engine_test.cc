@@ -175,5 +175,23 @@ TEST_F(EngineTest, ADestroyedStreamCountsUntilItsWorkIsDone) {
   EXPECT_OK(actor.caller.CreateStream({}));
 }
 
+TEST_F(EngineTest, ACopyKeepsItsPlaceInAStreamOfAThirdDevice) {
+  Actor actor(*engine_);
+  Caller& caller = actor.caller;
+  const ByteVector data = RandomBytes(4096);
+  const std::string from = Must(caller.Allocate(data.size(), {})).handle;
+  const std::string to = Must(caller.Allocate(data.size(), "cpu:0")).handle;
+  const std::string last = Must(caller.Allocate(data.size(), "cpu:1")).handle;
+  const std::string stream = Must(caller.CreateStream("cpu:1")).id;
+  ASSERT_OK(Write(caller, from, data));
+  Gate gate;
+  gate.Block(caller, stream);
+  ASSERT_OK(caller.Copy(to, 0, {from}, {stream}));
+  ASSERT_OK(caller.Copy(last, 0, {to}, {stream}));
+  EXPECT_TRUE(SameBytes(Must(Read(caller, {to})), Filled(data.size(), 0)));
+  gate.Open();
+  EXPECT_TRUE(SameBytes(Must(Read(caller, {last}, stream)), data));
+}
+
 }  // namespace
 }  // namespace gpumemd::server
