@@ -1,5 +1,8 @@
 #include "server/store/lease.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "common/status.h"
 
 namespace gpumemd::server {
@@ -176,13 +179,22 @@ absl::StatusOr<std::shared_ptr<Arena>> Lease::ArenaFor(const std::shared_ptr<Blo
 }
 
 absl::Status Lease::Synchronize(Interrupt interrupt) {
-  std::unique_lock lock(mutex_);
-  std::vector<std::shared_ptr<Timeline>> timelines = owned_.destroyed_streams;
-  for (const auto& [secret, stream] : std::get<Table<UserStream>>(owned_.tables)) {
-    timelines.push_back(stream.timeline);
+  std::vector<std::shared_ptr<Timeline>> timelines = {default_timeline_};
+  {
+    const std::lock_guard lock(mutex_);
+    std::ranges::copy(owned_.destroyed_streams, std::back_inserter(timelines));
+    for (const auto& [secret, stream] : std::get<Table<UserStream>>(owned_.tables)) {
+      timelines.push_back(stream.timeline);
+    }
   }
-  lock.unlock();
-  absl::Status failure = default_timeline_->Synchronize(interrupt);
+  // A failure is reported only once, so none is taken while the wait may still be interrupted.
+  absl::Status interruption;
+  const auto note_interruption = [&] { return interruption = interrupt(); };
+  for (const auto& timeline : timelines) {
+    timeline->Wait(note_interruption).IgnoreError();
+    RETURN_IF_ERROR(interruption);
+  }
+  absl::Status failure;
   for (const auto& timeline : timelines) failure.Update(timeline->Synchronize(interrupt));
   return failure;
 }

@@ -193,5 +193,21 @@ TEST_F(EngineTest, ACopyKeepsItsPlaceInAStreamOfAThirdDevice) {
   EXPECT_TRUE(SameBytes(Must(Read(caller, {last}, stream)), data));
 }
 
+TEST_F(EngineTest, AnInterruptedSynchronizeLeavesAFailureForTheNext) {
+  Actor actor(*engine_);
+  const UserStream stream = Must(actor.caller.FindStream(Must(actor.caller.CreateStream({})).id));
+  const auto fail = [](Stream&) { return Error(Reason::kDeviceError, "the work failed"); };
+  const Fence work = Must(stream.timeline->Submit(*stream.device, {.issue = fail, .slow = true}));
+  ASSERT_OK(work->Wait(Uninterrupted));
+
+  Gate gate;
+  gate.Block(actor.caller, {});
+  const auto give_up = [] { return Error(Reason::kCancelled, "given up"); };
+  EXPECT_FAILS(kCancelled, "given up", Caller(*engine_, *actor.lease, give_up).Synchronize({}));
+  gate.Open();
+  EXPECT_FAILS(kDeviceError, "the work failed", actor.caller.Synchronize({}));
+  EXPECT_OK(actor.caller.Synchronize({}));
+}
+
 }  // namespace
 }  // namespace gpumemd::server
