@@ -2,7 +2,8 @@ find_package(OpenSSL 3 REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
 add_library(gpumemd_rpc STATIC
-  bundle_streams.cc byte_streams.cc call.cc descriptor_service.cc handlers.cc health.cc service.cc
+  admission.cc call.cc descriptor_service.cc health.cc service.cc
+  bundle_calls.cc byte_streams.cc daemon_calls.cc handlers.cc
   acceptor.cc anonymous_calls.cc credentials.cc grpc_log.cc listener.cc server.cc strangers.cc
   access.cc certificates.cc spelling.cc tenants.cc tenants_file.cc watched_files.cc
   metrics.cc metrics_listener.cc)

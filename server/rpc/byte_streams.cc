@@ -1,8 +1,9 @@
+#include "server/rpc/byte_streams.h"
+
 #include <variant>
 
 #include "common/wire/transport.h"
 #include "server/rpc/handlers.h"
-#include "server/rpc/streams.h"
 
 namespace gpumemd::server {
 namespace {

@@ -1,5 +1,6 @@
 #include "server/rpc/call.h"
 
+#include "absl/strings/str_replace.h"
 #include "common/sleep.h"
 #include "common/wire/transport.h"
 
@@ -24,12 +25,15 @@ grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& stat
   return {static_cast<grpc::StatusCode>(status.code()), MessageOf(status)};
 }
 
-bool NamesLease(const grpc::ServerContextBase& context) {
-  return FindMetadata(context, wire::kLeaseKey).has_value();
+std::string Arrival::Peer() const {
+  const std::string peer = context.peer();  // Such as "ipv4:10.0.0.7:41234".
+  if (peer.starts_with("unix")) return "unix";
+  return absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
 }
 
-absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine, const Principal& principal,
-                                               const grpc::ServerContextBase& context) {
+bool Arrival::NamesLease() const { return FindMetadata(context, wire::kLeaseKey).has_value(); }
+
+absl::StatusOr<std::shared_ptr<Lease>> Arrival::FindLease() const {
   RETURN_IF_ERROR(engine.status());
   const auto token = FindMetadata(context, wire::kLeaseKey);
   if (!token) {
@@ -54,13 +58,11 @@ void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop
   }
 }
 
-absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, const Principal& principal,
-                                                  grpc::ServerContext& context,
-                                                  std::string_view method) {
-  ASSIGN_OR_RETURN(auto lease, LeaseOf(engine, principal, context));
+absl::StatusOr<std::unique_ptr<Call>> Call::Begin(const Arrival& arrival, std::string_view method) {
+  ASSIGN_OR_RETURN(auto lease, arrival.FindLease());
   RETURN_IF_ERROR(lease->BeginCall());
-  std::unique_ptr<Call> call(new Call(engine, context, std::move(lease)));
-  if (const auto text = FindMetadata(context, wire::kSequenceKey)) {
+  std::unique_ptr<Call> call(new Call(arrival, std::move(lease)));
+  if (const auto text = FindMetadata(arrival.context, wire::kSequenceKey)) {
     ASSIGN_OR_RETURN(const Sequence sequence, Sequence::Parse(*text));
     ASSIGN_OR_RETURN(call->turn_,
                      call->lease_->sequencer().Begin(sequence, method, call->interrupt_));
@@ -68,12 +70,12 @@ absl::StatusOr<std::unique_ptr<Call>> Call::Begin(Engine& engine, const Principa
   return call;
 }
 
-Call::Call(Engine& engine, grpc::ServerContext& context, std::shared_ptr<Lease> lease)
-    : context_(context), lease_(std::move(lease)), caller_(engine, *lease_, interrupt_) {}
+Call::Call(const Arrival& arrival, std::shared_ptr<Lease> lease)
+    : arrival_(arrival), lease_(std::move(lease)), caller_(arrival.engine, *lease_, interrupt_) {}
 
 bool Call::Exchange(absl::FunctionRef<bool()> read_or_write) {
   // Nothing else ends a read or write that is blocked.
-  const auto cancel = [this] { context_.TryCancel(); };
+  const auto cancel = [this] { arrival_.context.TryCancel(); };
   const std::stop_callback on_lease_end(lease_->ended(), cancel);
   const std::stop_callback on_abandon(turn_ ? turn_->abandoned() : std::stop_token(), cancel);
   lease_->Unhold();
@@ -103,8 +105,8 @@ absl::Status Call::Superseded() const {
 
 absl::Status Call::Interrupted() const {
   RETURN_IF_ERROR(Superseded());
-  return (!turn_ || ends_with_connection_) && context_.IsCancelled() ? Cancelled()
-                                                                     : absl::OkStatus();
+  const bool outlives_connection = turn_ && !ends_with_connection_;
+  return outlives_connection || !arrival_.context.IsCancelled() ? absl::OkStatus() : Cancelled();
 }
 
 }  // namespace gpumemd::server

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <stop_token>
+#include <string>
 #include <string_view>
 
 #include "common/status.h"
@@ -16,10 +17,18 @@ namespace gpumemd::server {
 // Makes `status` the result of the call.
 grpc::Status Conclude(grpc::ServerContextBase& context, const absl::Status& status);
 
-// The lease that the call's metadata names, if it is for `principal` to use. It is renewed.
-absl::StatusOr<std::shared_ptr<Lease>> LeaseOf(Engine& engine, const Principal& principal,
-                                               const grpc::ServerContextBase& context);
-bool NamesLease(const grpc::ServerContextBase& context);
+// An RPC whose caller is known, whether or not it names a lease.
+struct Arrival {
+  // "unix", or such as "10.0.0.7:41234".
+  std::string Peer() const;
+  bool NamesLease() const;
+  // The lease that its metadata names, if that is for the principal to use. It is renewed.
+  absl::StatusOr<std::shared_ptr<Lease>> FindLease() const;
+
+  Engine& engine;
+  const Principal& principal;
+  grpc::ServerContext& context;
+};
 
 // Returns when the client has gone, `stop` is requested, or `go_on` is false.
 void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop,
@@ -29,13 +38,13 @@ void WaitWhileAttached(grpc::ServerContext& context, const std::stop_token& stop
 class Call {
  public:
   // `method` must be a constant. May wait for earlier calls of the lease.
-  static absl::StatusOr<std::unique_ptr<Call>> Begin(Engine& engine, const Principal& principal,
-                                                     grpc::ServerContext& context,
+  static absl::StatusOr<std::unique_ptr<Call>> Begin(const Arrival& arrival,
                                                      std::string_view method);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() { lease_->EndCall(); }
 
+  const Arrival& arrival() const { return arrival_; }
   Caller& caller() { return caller_; }
   // Whether it can be repeated, so that Once keeps its result.
   bool sequenced() const { return turn_ != nullptr; }
@@ -69,13 +78,13 @@ class Call {
   absl::Status StreamError();
 
  private:
-  Call(Engine& engine, grpc::ServerContext& context, std::shared_ptr<Lease> lease);
+  Call(const Arrival& arrival, std::shared_ptr<Lease> lease);
 
   // Whether a repetition should get this result, rather than run again.
   static bool IsFinal(const absl::Status& status);
   absl::Status Interrupted() const;
 
-  grpc::ServerContext& context_;
+  const Arrival arrival_;
   const std::shared_ptr<Lease> lease_;
   std::unique_ptr<Sequencer::Turn> turn_;  // Null without a sequence number.
   bool ends_with_connection_ = false;

@@ -1,6 +1,7 @@
+#include "server/rpc/health.h"
+
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "server/rpc/call.h"
-#include "server/rpc/service.h"
 
 namespace gpumemd::server {
 namespace {

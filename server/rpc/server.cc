@@ -13,13 +13,13 @@
 #include "common/sleep.h"
 #include "common/status.h"
 #include "common/wire/transport.h"
-#include "server/device/log.h"
 #include "server/rpc/acceptor.h"
+#include "server/rpc/admission.h"
 #include "server/rpc/anonymous_calls.h"
 #include "server/rpc/credentials.h"
 #include "server/rpc/descriptor_service.h"
 #include "server/rpc/grpc_log.h"
-#include "server/rpc/metrics.h"
+#include "server/rpc/health.h"
 #include "server/rpc/service.h"
 
 namespace gpumemd::server {
@@ -30,19 +30,6 @@ using Entrance = grpc::experimental::ExternalConnectionAcceptor;
 
 constexpr int kHandshakeMilliseconds = 20'000;
 constexpr std::size_t kAnonymousCalls = 128;
-
-Hooks MakeHooks(Access& access, Metrics* metrics) {
-  return {
-      .identify = [&access](const grpc::ServerContext& call) { return access.Identify(call); },
-      .observe =
-          [metrics](std::string_view method, const absl::Status& status, auto duration) {
-            if (metrics != nullptr) metrics->Observe(method, status, duration);
-            if (status.ok()) return;
-            // Not its message, which may name a handle.
-            Log(Level::kDebug, "{} failed with {}", method, ReasonName(ReasonOf(status)));
-          },
-  };
-}
 
 void Configure(grpc::ServerBuilder& builder) {
   for (const auto& [name, value] : wire::TransportArguments()) {
@@ -76,6 +63,12 @@ void AddSources(const Listener& listener, const std::shared_ptr<Entrance>& entra
 }  // namespace
 
 struct Server::Parts {
+  Parts(Engine& engine, Access& access, Metrics* metrics)
+      : admission(engine, access, metrics),
+        service(MakeService(admission)),
+        health(MakeHealthService(engine)) {}
+
+  Admission admission;
   std::shared_ptr<grpc::Service> service;
   std::shared_ptr<grpc::Service> health;
   std::unique_ptr<grpc::Server> grpc;
@@ -85,8 +78,7 @@ struct Server::Parts {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Listeners& listeners,
                                                       Access& access, Metrics* metrics) {
   CaptureGrpcLog();
-  auto parts = std::make_unique<Parts>(
-      Parts{MakeService(engine, MakeHooks(access, metrics)), MakeHealthService(engine)});
+  auto parts = std::make_unique<Parts>(engine, access, metrics);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,11 @@ namespace gpumemd::server {
 
 // Whom a call's credentials make the caller, and what they allow.
 struct Principal {
+  // The tenant whose usage and leases it sees; none stands for all.
+  std::optional<std::string> VisibleTenant() const {
+    return role == Role::kAdmin ? std::nullopt : std::optional(tenant);
+  }
+
   std::string tenant = "default";
   Role role = Role::kAdmin;
   bool may_map = true;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <future>
 
+#include "server/transfer/listing.h"
 #include "server/transfer/move.h"
 #include "server/transfer/publish.h"
 #include "tests/support/actor.h"
@@ -207,6 +208,40 @@ TEST_F(EngineTest, AnInterruptedSynchronizeLeavesAFailureForTheNext) {
   gate.Open();
   EXPECT_FAILS(kDeviceError, "the work failed", actor.caller.Synchronize({}));
   EXPECT_OK(actor.caller.Synchronize({}));
+}
+
+TEST_F(EngineTest, PagesOfLeasesGoOnAfterTheLastOneHasEnded) {
+  const Actor first(*engine_);
+  const Actor second(*engine_);
+  ASSERT_OK(engine_->leases().Open({.tenant = "other"}));
+  const Actor third(*engine_);
+  const Principal member{.role = Role::kReadWrite};
+  const Page<LeaseInfo> page = Must(ListLeases(*engine_, member, {.size = 2}));
+  ASSERT_EQ(page.entries.size(), 2);
+  engine_->leases().End(second.lease, "of the test");
+
+  const Page<LeaseInfo> rest = Must(ListLeases(*engine_, member, {1, page.next_token}));
+  ASSERT_EQ(rest.entries.size(), 1);
+  EXPECT_EQ(rest.entries[0].id, third.lease->token().lease);
+  EXPECT_EQ(rest.next_token, "");
+  EXPECT_EQ(Must(ListLeases(*engine_, {.role = Role::kAdmin}, {})).entries.size(), 3);
+  EXPECT_FAILS(kInvalidArgument, "page token", ListLeases(*engine_, member, {.token = "x"}));
+}
+
+TEST_F(EngineTest, PagesOfBundlesStayWithinTheirPrefix) {
+  Actor actor(*engine_);
+  for (const char* name : {"a", "b", "b1", "b2", "b3", "c"}) {
+    ASSERT_OK(Publish(actor.caller, {.name = name}));
+  }
+  std::string names;
+  PageRequest request{.size = 2};
+  do {
+    const Page<BundleInfo> page = ListBundles(*engine_, "default", "b", request);
+    for (const BundleInfo& bundle : page.entries) names += bundle.name + ' ';
+    names += '|';
+    request.token = page.next_token;
+  } while (!request.token.empty());
+  EXPECT_EQ(names, "b b1 |b2 b3 |");
 }
 
 }  // namespace

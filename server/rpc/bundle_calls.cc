@@ -1,8 +1,14 @@
+#include "server/rpc/bundle_calls.h"
+
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <algorithm>
+#include <optional>
+
 #include "common/wire/messages.h"
-#include "server/rpc/streams.h"
+#include "server/transfer/listing.h"
 #include "server/transfer/load.h"
+#include "server/transfer/move.h"
 #include "server/transfer/publish.h"
 
 namespace gpumemd::server {
@@ -10,6 +16,17 @@ namespace {
 
 // A response is sent once it has grown to this, far below what clients accept by default.
 constexpr std::size_t kResponseBytes = 256 * kKiB;
+
+std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
+  if (!request.has_expected_version()) return std::nullopt;
+  return request.expected_version();
+}
+
+BundleTable::Deadline DeadlineOf(const auto& request) {
+  constexpr std::uint64_t kLongestMs = 60'000;
+  const std::chrono::milliseconds wait(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
+  return std::chrono::steady_clock::now() + wait;
+}
 
 absl::StatusOr<Publication> ReadPublication(Call& call,
                                             grpc::ServerReader<v1::PublishRequest>& reader) {
@@ -49,11 +66,11 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
 
 absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
                           v1::PublishResponse& response) {
-  ASSIGN_OR_RETURN(const BundleInfo info,
-                   call.Once<BundleInfo>([&]() -> absl::StatusOr<BundleInfo> {
-                     ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
-                     return Publish(call.caller(), std::move(publication));
-                   }));
+  const auto publish = [&]() -> absl::StatusOr<BundleInfo> {
+    ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
+    return Publish(call.caller(), std::move(publication));
+  };
+  ASSIGN_OR_RETURN(const BundleInfo info, call.Once<BundleInfo>(publish));
   *response.mutable_bundle() = wire::ToProto(info);
   return absl::OkStatus();
 }
@@ -91,12 +108,12 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
   return absl::OkStatus();
 }
 
-absl::Status ServeLoad(Call& call, const Principal& who, const v1::LoadRequest& request,
+absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                        grpc::ServerWriter<v1::LoadResponse>& writer) {
   call.EndWithConnection();
   const LoadOrder order{.name = request.name(),
                         .path = request.path(),
-                        .model_roots = who.model_roots,
+                        .model_roots = call.arrival().principal.model_roots,
                         .device = request.device(),
                         .expected_version = ExpectedVersion(request),
                         .metadata = {request.metadata().begin(), request.metadata().end()},
@@ -116,6 +133,60 @@ absl::Status ServeLoad(Call& call, const Principal& who, const v1::LoadRequest& 
   message.set_reused(loaded.reused);
   *message.mutable_bundle() = wire::ToProto(loaded.bundle);
   writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+absl::Status ServeClaim(Call& call, const v1::ClaimRequest& request, v1::ClaimResponse& response) {
+  call.EndWithConnection();
+  ASSIGN_OR_RETURN(const Claimed claimed,
+                   call.caller().TakeClaim(request.name(), DeadlineOf(request)));
+  if (const auto* id = std::get_if<std::string>(&claimed)) response.set_claim(*id);
+  if (const auto* bundle = std::get_if<BundleInfo>(&claimed)) {
+    *response.mutable_bundle() = wire::ToProto(*bundle);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& request,
+                                 v1::WaitForVersionResponse& response) {
+  call.EndWithConnection();
+  ASSIGN_OR_RETURN(
+      const auto bundle,
+      call.caller().WaitForVersion(request.name(), request.after_version(), DeadlineOf(request)));
+  if (bundle) *response.mutable_bundle() = wire::ToProto(*bundle);
+  return absl::OkStatus();
+}
+
+absl::Status ServeMove(Call& call, const v1::MoveRequest& request, v1::MoveResponse& response) {
+  ASSIGN_OR_RETURN(const BundleInfo bundle,
+                   Move(call.caller(), request.name(), request.device(), ExpectedVersion(request)));
+  *response.mutable_bundle() = wire::ToProto(bundle);
+  return absl::OkStatus();
+}
+
+absl::Status ServeList(const Arrival& arrival, const v1::ListRequest& request,
+                       v1::ListResponse& response) {
+  const PageRequest wanted{request.page_size(), request.page_token()};
+  const auto page = ListBundles(arrival.engine, arrival.principal.tenant, request.prefix(), wanted);
+  for (const BundleInfo& bundle : page.entries) *response.add_bundles() = wire::ToProto(bundle);
+  response.set_next_page_token(page.next_token);
+  return absl::OkStatus();
+}
+
+absl::Status ServeDescribeBundle(const Arrival& arrival, const v1::DescribeBundleRequest& request,
+                                 v1::DescribeBundleResponse& response) {
+  const BundleTable::Key key{arrival.principal.tenant, request.name()};
+  ASSIGN_OR_RETURN(const BundleDescription description, DescribeBundle(arrival.engine, key));
+  response = wire::ToProto(description);
+  return absl::OkStatus();
+}
+
+absl::Status ServeUnpublish(const Arrival& arrival, const v1::UnpublishRequest& request,
+                            v1::UnpublishResponse& response) {
+  const BundleTable::Key key{arrival.principal.tenant, request.name()};
+  ASSIGN_OR_RETURN(const bool updated,
+                   arrival.engine.bundles().Remove(key, ExpectedVersion(request)));
+  response.set_keeper_updated(updated);
   return absl::OkStatus();
 }
 
