@@ -8,7 +8,7 @@ add_subdirectory(rpc)
 add_subdirectory(keeper)
 
 find_package(tomlplusplus CONFIG REQUIRED)
-add_executable(gpumemd config.cc main.cc options.cc)
+add_executable(gpumemd config.cc flag_values.cc main.cc options.cc)
 target_link_libraries(gpumemd
   PRIVATE gpumemd_cli gpumemd_rpc absl::synchronization tomlplusplus::tomlplusplus)
 gpumemd_install_documents(gpumemd 8)

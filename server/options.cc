@@ -1,9 +1,6 @@
 #include "server/options.h"
 
-#include <grp.h>
-
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <filesystem>
 
 #include "common/address.h"
@@ -11,90 +8,19 @@
 #include "common/host.h"
 #include "common/status.h"
 #include "server/config.h"
-#include "server/rpc/spelling.h"
+#include "server/flag_values.h"
 
 namespace gpumemd::server {
 namespace {
 
 constexpr int kUsageError = 2;
 
-// What is asked for beside the Options themselves.
-struct Requests {
+// The flags that only steer how the Options are made.
+struct Steering {
   std::string config;
   bool insecure = false;
   bool insecure_metrics = false;
 };
-
-absl::Status Invalid(std::string_view text, std::string_view expected) {
-  return Error(Reason::kInvalidArgument, "{} is not {}", Quote(text), expected);
-}
-
-template <typename T>
-std::optional<T> ReadNumber(const std::string& text, int base = 10) {
-  T number = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number, base);
-  return error == std::errc() && rest == end ? std::optional(number) : std::nullopt;
-}
-
-absl::StatusOr<std::uint64_t> ParseBlocks(const std::string& text) {
-  ASSIGN_OR_RETURN(const std::uint64_t size, ParseSize(text));
-  if (size >= kBlockBytes) return size;
-  return Error(Reason::kInvalidArgument, "{} is less than one block of {}", FormatSize(size),
-               FormatSize(kBlockBytes));
-}
-
-absl::StatusOr<mode_t> ParseMode(const std::string& text) {
-  if (const auto mode = ReadNumber<mode_t>(text, 8); mode && *mode <= 0777) return *mode;
-  return Invalid(text, "an octal mode such as 660");
-}
-
-absl::StatusOr<gid_t> ParseGroup(const std::string& text) {
-  if (const group* found = ::getgrnam(text.c_str())) return found->gr_gid;
-  if (const auto number = ReadNumber<gid_t>(text)) return *number;
-  return Invalid(text, "the name or number of a group");
-}
-
-absl::StatusOr<std::string> ParseTcpAddress(const std::string& text) {
-  const absl::StatusOr<Address> address = Address::Parse(text);
-  if (!address.ok() || address->is_unix()) return Invalid(text, "HOST:PORT");
-  return text;
-}
-
-// An empty path, as from a variable that is not set, must not turn protection off.
-absl::StatusOr<std::string> ParsePath(const std::string& text) {
-  if (text.empty()) return Invalid(text, "a path");
-  return text;
-}
-
-// Reads "NAME=N".
-absl::Status SetLimit(const std::string& text, Limits& limits) {
-  const std::map<std::string, std::uint64_t*> settable = {
-      {"bundle_tensors", &limits.bundle_tensors},
-      {"bundles", &limits.bundles},
-      {"calls_in_flight", &limits.calls_in_flight},
-      {"claims", &limits.claims},
-      {"events", &limits.events},
-      {"exports", &limits.exports},
-      {"handles", &limits.handles},
-      {"leases", &limits.leases},
-      {"manifest_bytes", &limits.manifest_bytes},
-      {"plans", &limits.plans},
-      {"streams", &limits.streams}};
-  const std::size_t equals = text.find('=');
-  if (equals == std::string::npos) return Invalid(text, "NAME=N");
-  const std::string name = text.substr(0, equals);
-  if (!settable.contains(name)) {
-    return MakeError(Reason::kInvalidArgument, UnknownKey(name, KeysOf(settable)));
-  }
-  const std::string value = text.substr(equals + 1);
-  const std::uint64_t limit = name.ends_with("_bytes")
-                                  ? ParseSize(value).value_or(0)
-                                  : ReadNumber<std::uint64_t>(value).value_or(0);
-  if (limit == 0) return Invalid(value, "a whole number above zero");
-  *settable.at(name) = limit;
-  return absl::OkStatus();
-}
 
 // Adds a flag whose value `parse` reads into `target`.
 void Add(CLI::App& app, const std::string& flag, const char* type, auto parse, auto& target,
@@ -134,7 +60,7 @@ void AddListening(CLI::App& app, Options& options) {
       "The group of Unix sockets, by name or number (default: the daemon's)");
 }
 
-void AddSecurity(CLI::App& app, AccessOptions& access, Requests& requests) {
+void AddSecurity(CLI::App& app, AccessOptions& access, Steering& steering) {
   Add(app, "--tls-cert", "FILE", ParsePath, access.tls.cert,
       "The certificate chain for TCP addresses, as PEM; reloaded when it changes");
   Add(app, "--tls-key", "FILE", ParsePath, access.tls.key, "Its private key, as PEM");
@@ -147,7 +73,7 @@ void AddSecurity(CLI::App& app, AccessOptions& access, Requests& requests) {
   AddList(app, "--model-root", "DIR", access.model_roots,
           "A folder that checkpoints may be loaded from; repeatable (default: none)")
       ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
-  app.add_flag("--insecure", requests.insecure,
+  app.add_flag("--insecure", steering.insecure,
                "Allow addresses that are not loopback without TLS and authentication");
 }
 
@@ -187,12 +113,12 @@ void AddLimits(CLI::App& app, Limits& limits) {
       ->allow_extra_args(false);
 }
 
-void AddMonitoring(CLI::App& app, Options& options, Requests& requests) {
+void AddMonitoring(CLI::App& app, Options& options, Steering& steering) {
   Add(app, "--health-listen", "HOST:PORT", ParseTcpAddress, options.health_address,
       "Answers gRPC health checks without TLS, and nothing else");
   Add(app, "--metrics-listen", "HOST:PORT", ParseTcpAddress, options.metrics_address,
       "Serves Prometheus metrics at /metrics");
-  app.add_flag("--insecure-metrics", requests.insecure_metrics,
+  app.add_flag("--insecure-metrics", steering.insecure_metrics,
                "Allow a metrics address that is not loopback");
   using enum Level;
   AddChoice(app, "--log-level", options.log.level,
@@ -217,29 +143,31 @@ cli::Manual MakeManual() {
           }};
 }
 
-void AddFlags(CLI::App& app, Options& options, Requests& requests) {
+void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
   cli::AddGenerateFlag(app, MakeManual());
-  app.get_option("--generate")->configurable(false);
-  Add(app, "--config", "FILE", ParsePath, requests.config, "A TOML file of flags and their values");
+  Add(app, "--config", "FILE", ParsePath, steering.config, "A TOML file of flags and their values");
   app.option_defaults()->group("Listening");
   AddListening(app, options);
   app.option_defaults()->group("Security");
-  AddSecurity(app, options.access, requests);
+  AddSecurity(app, options.access, steering);
   app.option_defaults()->group("Memory");
   AddMemory(app, options.backend, options.engine.memory);
   AddLimits(app, options.engine.limits);
   Add(app, "--keeper", "PATH", ParsePath, options.engine.keeper,
       "The socket of a gpumemd-keeper, so that bundles outlive the daemon (default: none)");
   app.option_defaults()->group("Monitoring");
-  AddMonitoring(app, options, requests);
+  AddMonitoring(app, options, steering);
 }
 
-void CheckCombination(const AccessOptions& access) {
+void CheckCombination(const Options& options) {
   const auto expect = [](bool holds, const char* message) {
     if (!holds) throw CLI::ValidationError(message);
   };
+  const AccessOptions& access = options.access;
   const TlsOptions& tls = access.tls;
+  expect(options.backend.cpu_bytes / options.backend.cpu_devices >= kBlockBytes,
+         "--cpu-memory must give each of --cpu-devices at least one block of 2 MiB");
   expect(tls.cert.empty() == tls.key.empty(), "--tls-cert and --tls-key need each other");
   expect(!tls.mutual() || tls.enabled(), "--tls-client-ca needs --tls-cert and --tls-key");
   expect(!tls.client_optional || (tls.mutual() && !access.tenants_file.empty()),
@@ -255,17 +183,17 @@ std::string MissingProtection(const AccessOptions& access) {
   return authenticates ? tls : tls + " and " + authentication;
 }
 
-void Complete(Options& options, const Requests& requests) {
+void Complete(Options& options, const Steering& steering) {
   if (options.addresses.empty()) options.addresses = {DefaultListenAddress()};
   for (std::string& root : options.access.model_roots) root = std::filesystem::absolute(root);
-  if (requests.insecure) return;
+  if (steering.insecure) return;
   if (const std::string missing = MissingProtection(options.access); !missing.empty()) {
     options.listen.loopback_only = fmt::format(
         "without {} others could read and replace what is published; pass --insecure to accept "
         "that",
         missing);
   }
-  if (!requests.insecure_metrics) {
+  if (!steering.insecure_metrics) {
     options.metrics_listen.loopback_only =
         "anyone who reached it could read the tenants' names and usage; pass --insecure-metrics to "
         "accept that";
@@ -276,21 +204,21 @@ void Complete(Options& options, const Requests& requests) {
 
 std::variant<Options, int> ParseOptions(int argc, char** argv) {
   Options options;
-  Requests requests;
+  Steering steering;
   CLI::App app("Owns this host's GPU memory and serves it over gRPC.", "gpumemd");
   app.footer(
       "Each --some-flag is also the variable GPUMEMD_SOME_FLAG and the key some-flag of the "
       "--config file.\nThe command line comes first, then the environment, then the file.\n");
-  AddFlags(app, options, requests);
+  AddFlags(app, options, steering);
   try {
     app.parse(argc, argv);
     options.warnings = ApplyEnvironment(app);
-    if (!requests.config.empty()) ApplyConfigFile(app, requests.config);
-    CheckCombination(options.access);
+    if (!steering.config.empty()) ApplyConfigFile(app, steering.config);
+    CheckCombination(options);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  Complete(options, requests);
+  Complete(options, steering);
   return options;
 }
 

@@ -119,12 +119,17 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, message):
         ("--socket-group=no such", "group"),
         ("--metrics-listen=unix:/x", "HOST:PORT"),
         ("--limit=lease=1", 'did you mean "leases"?'),
+        ("--limit=batch_operations=1", "batch_operations is fixed"),
         ("--limit=leases=0", "above zero"),
         ("--limit=leases", "NAME=N"),
     ],
 )
 def test_a_bad_flag_is_named(flag, message):
     assert message in refusal(flag, "--tls-client-optional")
+
+
+def test_no_cpu_device_is_left_without_memory():
+    assert "one block" in refusal("--cpu-memory=6MiB", "--cpu-devices=4", "--tls-client-optional")
 
 
 def test_the_manual_and_the_man_page_have_every_flag():

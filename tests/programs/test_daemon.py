@@ -109,7 +109,7 @@ def test_it_takes_no_path_that_is_not_its_own(short_path):
         ("--socket-mode=999", "octal"),
     ],
 )
-def test_a_bad_flag_is_named(flag, message):
+def test_a_bad_address_or_value_keeps_it_from_starting(flag, message):
     assert message in refusal(flag)
 
 
