@@ -69,6 +69,15 @@ absl::StatusOr<std::string> ReadName(const Json& json) {
   return Mistake("it must be a string that is not empty");
 }
 
+// With a bundle's name, it must fit one packet to the keeper.
+absl::StatusOr<std::string> ReadTenantName(const Json& json) {
+  constexpr std::size_t kMaxBytes = 256;
+  ASSIGN_OR_RETURN(std::string name, ReadName(json));
+  if (name.size() <= kMaxBytes) return name;
+  return Mistake(
+      fmt::format("it has {} bytes, and at most {} are allowed", name.size(), kMaxBytes));
+}
+
 absl::StatusOr<bool> ReadBool(const Json& json) {
   if (json.is_boolean()) return json.get<bool>();
   return Mistake("it must be true or false");
@@ -142,7 +151,7 @@ absl::Status AddTenant(const Json& json, Principal principal, TenantsFile& file)
       json, {"name", "credentials", "role", "quota", "pinned_quota", "model_roots", "may_map"}));
   if (!json.contains("name")) return Mistake("it has no name");
   Quota quota;
-  RETURN_IF_ERROR(ReadKey(json, "name", ReadName, principal.tenant));
+  RETURN_IF_ERROR(ReadKey(json, "name", ReadTenantName, principal.tenant));
   RETURN_IF_ERROR(ReadKey(json, "role", ReadRole, principal.role));
   RETURN_IF_ERROR(ReadKey(json, "model_roots", ReadRoots, principal.model_roots));
   RETURN_IF_ERROR(ReadKey(json, "may_map", ReadBool, principal.may_map));

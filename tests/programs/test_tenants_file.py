@@ -97,6 +97,7 @@ MISTAKES = [
     (document(tenant("a"), 7), "tenant 2: it must be an object"),
     (document({"credentials": []}), "tenant 1: it has no name"),
     (document(tenant("")), "name: it must be a string that is not empty"),
+    (document(tenant("n" * 257)), "name: it has 257 bytes, and at most 256"),
     (document({"name": "a"}), 'tenant "a": it must have an array named credentials'),
     (document(tenant("a"), tenant("a")), 'tenant "a": it is listed twice'),
     (document(tenant("a", qouta={})), 'tenant "a": unknown key "qouta"; did you mean "quota"?'),
