@@ -16,8 +16,9 @@ struct alignas(cmsghdr) ControlBuffer {
 };
 
 absl::Status SocketError(int error) {
-  if (error == EAGAIN)
+  if (error == EAGAIN) {
     return Error(Reason::kTimeout, "the descriptor socket did not answer in time");
+  }
   if (error == EPIPE || error == ECONNRESET) {
     return Error(Reason::kUnreachable, "the descriptor socket was closed");
   }

@@ -47,8 +47,9 @@ absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type, mode_t mo
   std::error_code ignored;
   if (const auto status = fs::symlink_status(path, ignored); fs::exists(status)) {
     if (!fs::is_socket(status)) return Error(Reason::kBusy, "{} exists and is no socket", path);
-    if (ConnectUnix(path, type).ok())
+    if (ConnectUnix(path, type).ok()) {
       return Error(Reason::kBusy, "another program serves {}", path);
+    }
     ::unlink(path.c_str());
   }
   UniqueFd socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

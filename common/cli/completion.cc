@@ -241,8 +241,9 @@ std::string FishCompletion(const Command& program) {
   std::string valued = Flags(program.options, true);
   std::string lines = FishLines(program, program);
   for (const Command& command : program.commands) {
-    if (const std::string flags = Flags(command.options, true); !flags.empty())
+    if (const std::string flags = Flags(command.options, true); !flags.empty()) {
       valued += ' ' + flags;
+    }
     lines += fmt::format("complete -c {0} -n '__{0}_at \"\"' -a {1} -d {2}\n", program.name,
                          command.name, Word(Summary(command.help)));
     lines += FishLines(program, command);

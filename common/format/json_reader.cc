@@ -135,8 +135,9 @@ std::string_view JsonReader::TakeNumber() {
 
 bool JsonReader::TakeDigits() {
   const std::size_t start = position_;
-  while (position_ < text_.size() && text_[position_] >= '0' && text_[position_] <= '9')
+  while (position_ < text_.size() && text_[position_] >= '0' && text_[position_] <= '9') {
     ++position_;
+  }
   return position_ > start;
 }
 

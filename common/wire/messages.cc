@@ -115,8 +115,9 @@ v1::GetUsageResponse ToProto(const Usage& usage) {
   auto message = Written<v1::GetUsageResponse>(usage);
   Write(usage, *message.mutable_total());
   message.set_keeper(static_cast<v1::KeeperState>(usage.keeper));
-  for (const StrandedBundle& bundle : usage.stranded_bundles)
+  for (const StrandedBundle& bundle : usage.stranded_bundles) {
     Write(bundle, *message.add_stranded_bundles());
+  }
   WriteDevices(usage.devices, *message.mutable_devices());
   for (const auto& [name, tenant] : usage.tenants) {
     v1::TenantUsage& entry = *message.add_tenants();
@@ -133,8 +134,9 @@ Usage FromProto(const v1::GetUsageResponse& message) {
   auto usage = ReadAs<Usage>(message);
   Read(message.total(), usage);
   usage.keeper = static_cast<KeeperState>(message.keeper());
-  for (const auto& entry : message.stranded_bundles())
+  for (const auto& entry : message.stranded_bundles()) {
     Read(entry, usage.stranded_bundles.emplace_back());
+  }
   usage.devices = ReadDevices(message.devices());
   for (const v1::TenantUsage& entry : message.tenants()) {
     TenantUsage& tenant = usage.tenants[entry.tenant()];

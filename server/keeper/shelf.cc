@@ -24,8 +24,9 @@ absl::StatusOr<Shelf::Reply> Shelf::Run(Packet request) {
     records_.erase(std::string(rest));
   } else if (verb == "next") {
     const auto next = records_.upper_bound(rest);
-    if (next != records_.end())
+    if (next != records_.end()) {
       return Reply{fmt::format("ok {} {}", next->second.size(), next->first)};
+    }
   } else if (verb == "get") {
     return Get(rest);
   } else {

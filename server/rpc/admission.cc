@@ -38,8 +38,9 @@ grpc::Status Admission::Admit(Method method, grpc::ServerContext& context, Body 
     metrics_->Observe(method.name, status, std::chrono::steady_clock::now() - start);
   }
   // Not its message, which may name a handle.
-  if (!status.ok())
+  if (!status.ok()) {
     Log(Level::kDebug, "{} failed with {}", method.name, ReasonName(ReasonOf(status)));
+  }
   return Conclude(context, status);
 }
 

@@ -74,8 +74,9 @@ absl::Status ServeEndLease(const Arrival& arrival, const v1::EndLeaseRequest& re
                            v1::EndLeaseResponse&) {
   LeaseTable& leases = arrival.engine.leases();
   const std::shared_ptr<Lease> lease = leases.Find(request.id());
-  if (!lease)
+  if (!lease) {
     return Error(Reason::kLeaseEnded, "lease {} has ended, or never existed", request.id());
+  }
   leases.End(lease, "an admin ended it");
   return absl::OkStatus();
 }

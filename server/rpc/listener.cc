@@ -71,8 +71,9 @@ absl::Status Listener::OpenTcp(const ListenOptions& options) {
   std::set<std::string> seen;  // A hosts file may list an address twice.
   absl::Status absent;
   for (addrinfo* info = found; info != nullptr; info = info->ai_next) {
-    if (!seen.emplace(reinterpret_cast<const char*>(info->ai_addr), info->ai_addrlen).second)
+    if (!seen.emplace(reinterpret_cast<const char*>(info->ai_addr), info->ai_addrlen).second) {
       continue;
+    }
     if (!options.loopback_only.empty() && !IsLoopback(*info->ai_addr)) {
       return Error(Reason::kInvalidArgument, "it is not a loopback address, and {}",
                    options.loopback_only);

@@ -51,8 +51,9 @@ Holder::Holdings Holder::Among(const Holdings& holdings, const StorageSet& stora
     }
   } else {
     for (const Storage* storage : storages) {
-      if (const auto entry = holdings.counts.find(storage); entry != holdings.counts.end())
+      if (const auto entry = holdings.counts.find(storage); entry != holdings.counts.end()) {
         add(*entry);
+      }
     }
   }
   return sums;

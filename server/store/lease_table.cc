@@ -39,8 +39,9 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Authenticate(std::string_view
   ASSIGN_OR_RETURN(const Id id, Id::Parse(token, Id::Kind::kLease, instance_));
   std::shared_ptr<Lease> lease = Find(id.lease);
   // One comparison of the whole secret: its time tells nothing about where the two differ.
-  if (lease && (lease->token().secret ^ id.secret) == 0 && lease->options().tenant == tenant)
+  if (lease && (lease->token().secret ^ id.secret) == 0 && lease->options().tenant == tenant) {
     return lease;
+  }
   return Error(Reason::kLeaseEnded,
                "the lease has ended: it was closed, or its client was silent or disconnected");
 }
@@ -83,8 +84,9 @@ std::map<std::string, const Tenant*> LeaseTable::Tenants() const {
 absl::StatusOr<Ticket> LeaseTable::Redeem(std::string_view ticket) {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(ticket, Id::Kind::kTicket, instance_));
   const std::shared_ptr<Lease> owner = Find(id.lease);
-  if (auto found = owner ? owner->Remove<Ticket>(id.secret) : std::nullopt)
+  if (auto found = owner ? owner->Remove<Ticket>(id.secret) : std::nullopt) {
     return *std::move(found);
+  }
   return Error(Reason::kUnknownHandle, "the ticket was used already, or its lease has ended");
 }
 

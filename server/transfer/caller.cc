@@ -18,8 +18,9 @@ BufferInfo InfoOf(std::string handle, const View& view) {
 absl::Status AdmitReader(const BlockPool& pool, const std::string& tenant, std::uint64_t size,
                          bool staging) {
   constexpr std::uint64_t kMostStaging = 1 * kGiB;
-  if (!staging)
+  if (!staging) {
     return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
+  }
   const std::uint64_t taken = pool.report().tenants[tenant].staging_bytes;
   if (size <= kMostStaging - std::min(taken, kMostStaging)) return absl::OkStatus();
   return Error(Reason::kOutOfMemory,
@@ -256,8 +257,9 @@ absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
 absl::StatusOr<Claimed> Caller::TakeClaim(const std::string& name, BundleTable::Deadline deadline) {
   RETURN_IF_ERROR(ValidateBundleName(name));
   ASSIGN_OR_RETURN(auto outcome, engine_.bundles().TakeClaim(KeyOf(name), deadline, interrupt_));
-  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome))
+  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome)) {
     return (*bundle)->CurrentInfo();
+  }
   auto* claim = std::get_if<Claim>(&outcome);
   if (claim == nullptr) return Claimed();
   RETURN_IF_ERROR(interrupt_());  // A claim that nobody learns of would hold up all others.

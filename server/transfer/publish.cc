@@ -96,8 +96,9 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
     tensor->buffer = packing.buffer;
   }
 
-  for (const View& buffer : draft.buffers)
+  for (const View& buffer : draft.buffers) {
     RETURN_IF_ERROR(buffer.storage()->AwaitWrites(caller.interrupt()));
+  }
   std::map<std::size_t, View> copies;
   for (const auto& [device, packing] : packings) {
     ASSIGN_OR_RETURN(const View copy,

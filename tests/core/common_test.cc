@@ -86,8 +86,9 @@ TEST(ChunkTest, SplitsAMessageWhereverItIsCut) {
   for (std::size_t cut = 0; cut <= bytes.size(); ++cut) {
     const Chunk chunk = Must(SplitChunk(std::vector{bytes.first(cut), bytes.subspan(cut)}, 2));
     std::string found;
-    for (const Bytes piece : chunk.payload)
+    for (const Bytes piece : chunk.payload) {
       found.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+    }
     EXPECT_EQ(found, payload);
     EXPECT_EQ(chunk.other_fields, others);
   }

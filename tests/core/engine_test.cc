@@ -20,8 +20,9 @@ class EngineTest : public testing::Test {
   }
 
   void TearDown() override {
-    for (const auto& lease : engine_->leases().List())
+    for (const auto& lease : engine_->leases().List()) {
       engine_->leases().End(lease, "the test ended");
+    }
     EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
   }
 
@@ -87,9 +88,10 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
     const std::string theirs = Must(writer.caller.Retain({handle}, false)).handle;
     std::atomic<int> accepted = 0;
     auto writing = std::async(std::launch::async, [&] {
-      while (
-          writer.caller.Memset({theirs}, (accepted + 1) % 256, 1, {.wait = accepted % 8 == 0}).ok())
+      while (writer.caller.Memset({theirs}, (accepted + 1) % 256, 1, {.wait = accepted % 8 == 0})
+                 .ok()) {
         ++accepted;
+      }
     });
     ASSERT_TRUE(Eventually([&] { return accepted > round; }));
     const TensorLayout layout = Must(TensorLayout::Make(Dtype::kU8, {100'000}));

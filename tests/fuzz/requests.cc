@@ -59,8 +59,9 @@ class Run {
       who_ = handle.owner;
       if (handle.live) Require(Read(handle) == handle.Bytes());
     }
-    for (const auto& [key, bundle] : bundles_)
+    for (const auto& [key, bundle] : bundles_) {
       Require(SharedEngine().bundles().Remove(key, {}).ok());
+    }
   }
 
  private:

@@ -1,7 +1,5 @@
 // How runs fit in with streams, sealing and the workspace's accounting.
 
-#include <future>
-
 #include "tests/plan/fixture.h"
 
 namespace gpumemd::server {
@@ -110,8 +108,9 @@ TEST_F(OrderTest, ThreadsRunOnePlanIntoTheSameStoragesInAnyOrder) {
     const std::jthread other(work, 1);
     work(0);
   }
-  for (const std::string& target : targets)
+  for (const std::string& target : targets) {
     EXPECT_TRUE(SameBytes(Read({target}), Filled(kBytes, 7)));
+  }
 }
 
 }  // namespace

@@ -54,8 +54,9 @@ absl::Status Mover::Finish() {
 }
 
 absl::StatusOr<Stream*> Mover::StreamOn(Device& device) {
-  if (const auto found = streams_.find(&device); found != streams_.end())
+  if (const auto found = streams_.find(&device); found != streams_.end()) {
     return found->second.get();
+  }
   ASSIGN_OR_RETURN(auto stream, device.CreateStream());
   return (streams_[&device] = std::move(stream)).get();
 }
