@@ -35,12 +35,22 @@ Transfer KindOfCopy(const Storage& to, const Storage& from) {
   return from.staging() ? Transfer::kSharedUpload : Transfer::kSharedDownload;
 }
 
+// The lease that `id` is from. Null if it has ended, and another tenant's is as good as ended.
+std::shared_ptr<Lease> OwnerOf(const Id& id, const Caller& caller) {
+  std::shared_ptr<Lease> owner = caller.engine().leases().Find(id.lease);
+  return owner && owner->options().tenant == caller.lease().options().tenant ? owner : nullptr;
+}
+
 }  // namespace
 
 template <typename T>
 absl::StatusOr<Id> Caller::ParseOwn(std::string_view text) const {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(text, kKindOf<T>, lease_.token().instance));
   if (id.lease == lease_.token().lease) return id;
+  if (!OwnerOf(id, *this)) {
+    return Error(Reason::kOtherLease, "the {} belonged to another lease, and ended with it",
+                 KindName(id.kind));
+  }
   return Error(Reason::kOtherLease, "the {} belongs to another lease{}", KindName(id.kind),
                id.kind == Id::Kind::kHandle ? "; Retain it to get one of your own" : "");
 }
@@ -56,8 +66,7 @@ absl::StatusOr<T> Caller::FindOwn(std::string_view text) const {
 template <typename T>
 absl::StatusOr<T> Caller::FindInTenant(std::string_view text) const {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(text, kKindOf<T>, lease_.token().instance));
-  const std::shared_ptr<Lease> owner = engine_.leases().Find(id.lease);
-  if (owner && owner->options().tenant == lease_.options().tenant) return owner->Find<T>(id.secret);
+  if (const std::shared_ptr<Lease> owner = OwnerOf(id, *this)) return owner->Find<T>(id.secret);
   return Error(Reason::kUnknownHandle, "the {}'s lease has ended", KindName(id.kind));
 }
 

@@ -57,6 +57,16 @@ def test_calls_need_a_living_lease(stub):
         stub.allocate(1)
 
 
+def test_only_a_living_leases_handle_is_said_to_be_retainable(daemon, stub):
+    other = Stub(daemon.tcp).lease()
+    handle = other.allocate(1)
+    with fails("OTHER_LEASE", "Retain it"):
+        stub.Memset(handle=handle)
+    other.CloseLease()
+    with fails("OTHER_LEASE", "ended with it"):
+        stub.Memset(handle=handle)
+
+
 def test_upload_takes_messages_of_any_size(stub):
     data = random.randbytes(7 * MIB)
     handle = stub.allocate(len(data))

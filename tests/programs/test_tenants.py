@@ -208,8 +208,9 @@ def test_another_tenants_handle_looks_like_one_that_never_was(cluster):
     gone = cluster.connect("owner")
     handles = [live, live[:-8] + "0" * 8, gone.allocate(1)]
     gone.CloseLease()
-    describe = owner.service.methods_by_name["Describe"]
-    assert len({attempt(stranger, describe, {"handle": handle}) for handle in handles}) == 1
+    for name in ("Describe", "Memset"):
+        method = owner.service.methods_by_name[name]
+        assert len({attempt(stranger, method, {"handle": handle}) for handle in handles}) == 1
 
 
 def test_names_are_each_tenants_own(cluster):
