@@ -1,6 +1,6 @@
 add_library(gpumemd_common STATIC
-  address.cc chunk.cc descriptor_socket.cc device_name.cc host.cc process.cc range.cc size.cc
-  status.cc tensor_layout.cc unix_listener.cc)
+  address.cc chunk.cc descriptor_socket.cc device_name.cc executor.cc host.cc process.cc range.cc
+  size.cc status.cc tensor_layout.cc unix_listener.cc)
 target_include_directories(gpumemd_common PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
@@ -12,7 +12,7 @@ target_link_libraries(gpumemd_common PUBLIC
   absl::flat_hash_map absl::status absl::statusor absl::strings fmt::fmt Threads::Threads)
 
 add_library(gpumemd_wire STATIC wire/messages.cc wire/transport.cc)
-target_link_libraries(gpumemd_wire PUBLIC gpumemd_common gpumemd_proto)
+target_link_libraries(gpumemd_wire PUBLIC gpumemd_common gpumemd_proto PRIVATE absl::synchronization)
 
 if(GPUMEMD_HAS_CUDA)
   add_library(gpumemd_cuda STATIC cuda/driver.cc cuda/virtual_memory.cc)

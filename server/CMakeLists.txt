@@ -10,7 +10,7 @@ add_subdirectory(keeper)
 find_package(tomlplusplus CONFIG REQUIRED)
 add_executable(gpumemd config.cc flag_values.cc main.cc options.cc)
 target_link_libraries(gpumemd
-  PRIVATE gpumemd_cli gpumemd_rpc absl::synchronization tomlplusplus::tomlplusplus)
+  PRIVATE gpumemd_cli gpumemd_rpc tomlplusplus::tomlplusplus)
 gpumemd_install_documents(gpumemd 8)
 # gRPC allocates a buffer for each read and frees it on another thread. glibc either gives such
 # buffers back, to fault them in again, or keeps a peak of them for each thread.

@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <thread>
 
-#include "absl/synchronization/mutex.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "server/device/log.h"
@@ -116,8 +115,6 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
 int main(int argc, char** argv) {
   namespace server = gpumemd::server;
   const sigset_t signals = gpumemd::PrepareServerProcess({SIGHUP, SIGINT, SIGTERM});
-  // Distributions build Abseil with a debugging aid that takes one global lock for each of gRPC's.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const auto parsed = server::ParseOptions(argc, argv);
   const auto* options = std::get_if<server::Options>(&parsed);
   if (options == nullptr) return *std::get_if<int>(&parsed);

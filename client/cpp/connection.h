@@ -15,6 +15,7 @@
 #include "client/cpp/recovery.h"
 #include "client/cpp/sequence_numbers.h"
 #include "common/address.h"
+#include "common/executor.h"
 #include "common/status.h"
 #include "gpumemd/client.h"
 #include "gpumemd/v1/batch.pb.h"
@@ -58,6 +59,7 @@ class Connection {
   OpenedBundles& opened() { return opened_; }
   Mapper& mapper() { return mapper_; }
   Staging& staging() { return staging_; }
+  Executor& executor() { return executor_; }
   // An error if the connection is closed, or belongs to the parent of this process.
   absl::Status CheckUsable() const;
 
@@ -115,6 +117,7 @@ class Connection {
   Mapper mapper_{*this};
   Staging staging_{*this};
   OpenedBundles opened_;
+  Executor executor_;  // For the stripes of transfers.
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<v1::Operation> unsent_drops_;

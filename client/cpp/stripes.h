@@ -3,9 +3,11 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stop_token>
 
 #include "absl/functional/function_ref.h"
+#include "common/executor.h"
 #include "gpumemd/buffer.h"
 
 namespace gpumemd::internal {
@@ -25,16 +27,17 @@ struct StripePlan {
   std::uint64_t total_bytes;
   std::uint64_t stripe_bytes;
   int workers;
-  std::chrono::milliseconds stall_timeout = std::chrono::milliseconds::max();
+  std::optional<std::chrono::milliseconds> stall_timeout = {};
   // Called after a stall has stopped the stripes.
   std::function<void()> on_stall = {};
   // Ends the transfer with Reason::kCancelled.
   std::stop_token stop = {};
 };
 
-// Has up to `plan.workers` threads take stripes in turn, while the calling thread reports progress
-// and watches for a stall. Returns the first failure, when all threads have ended.
-absl::Status RunStripes(const StripePlan& plan, const Progress& progress,
+// Has up to `plan.workers` threads take stripes in turn. The calling thread reports progress and
+// watches for a stall; asked for neither, it is one of the workers. Returns the first failure, when
+// no stripe is moving any more.
+absl::Status RunStripes(Executor& executor, const StripePlan& plan, const Progress& progress,
                         absl::FunctionRef<absl::Status(const Stripe&)> move);
 
 }  // namespace gpumemd::internal

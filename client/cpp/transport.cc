@@ -41,6 +41,7 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view ad
   if (with_token) {
     ASSIGN_OR_RETURN(token, BearerToken::For(parsed, tls.has_value(), options));
   }
+  wire::PrepareProcess();
   return std::unique_ptr<Transport>(
       new Transport(std::move(parsed), options, std::move(tls), std::move(token)));
 }

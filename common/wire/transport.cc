@@ -3,10 +3,17 @@
 #include <grpc/grpc.h>
 
 #include <array>
+#include <mutex>
 
+#include "absl/synchronization/mutex.h"
 #include "common/status.h"
 
 namespace gpumemd::wire {
+
+void PrepareProcess() {
+  static std::once_flag once;
+  std::call_once(once, absl::SetMutexDeadlockDetectionMode, absl::OnDeadlockCycle::kIgnore);
+}
 
 std::vector<std::pair<std::string, int>> TransportArguments() {
   // Probing for the window stays on: without it, gRPC 1.51 keeps a connection's window at 64 KiB

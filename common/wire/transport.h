@@ -19,6 +19,10 @@ inline constexpr const char* kLeaseKey = "gpumemd-lease";
 inline constexpr const char* kSequenceKey = "gpumemd-sequence";
 inline constexpr const char* kReasonKey = "gpumemd-reason";
 
+// Readies the process for gRPC, before its first channel or server. Distributions build Abseil with
+// a debugging aid that takes one global lock for each of gRPC's; this turns it off, once.
+void PrepareProcess();
+
 // The channel arguments of both ends.
 std::vector<std::pair<std::string, int>> TransportArguments();
 

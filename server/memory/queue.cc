@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "server/device/log.h"
 
 namespace gpumemd::server {
 namespace {
@@ -60,7 +61,9 @@ absl::StatusOr<Fence> Queue::Submit(Operation operation) {
     return Error(Reason::kLimitExceeded, "the stream already has {} unfinished operations",
                  kMaxOperations);
   }
-  if (!std::exchange(pumping_, true)) executor_.Run([self = shared_from_this()] { self->Pump(); });
+  if (std::exchange(pumping_, true)) return work;
+  const absl::Status started = executor_.Run([self = shared_from_this()] { self->Pump(); });
+  if (!started.ok()) Log(Level::kWarning, "queued work is held up: {}", MessageOf(started));
   return work;
 }
 

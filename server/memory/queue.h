@@ -14,10 +14,10 @@
 #include <mutex>
 
 #include "absl/container/inlined_vector.h"
+#include "common/executor.h"
 #include "server/device/device.h"
 #include "server/device/error_latch.h"
 #include "server/device/wait.h"
-#include "server/memory/executor.h"
 
 namespace gpumemd::server {
 

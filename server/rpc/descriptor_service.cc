@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "common/descriptor_socket.h"
 #include "common/status.h"
+#include "server/device/log.h"
 
 namespace gpumemd::server {
 namespace {
@@ -64,7 +65,8 @@ class DescriptorConnection {
 
 void ServeDescriptors(Engine& engine, UniqueFd socket) {
   const auto connection = std::make_shared<DescriptorConnection>(engine, std::move(socket));
-  engine.executor().Run([connection] { connection->Serve(); });
+  const absl::Status started = engine.executor().Run([connection] { connection->Serve(); });
+  if (!started.ok()) Log(Level::kWarning, "a mapping is held up: {}", MessageOf(started));
 }
 
 }  // namespace gpumemd::server

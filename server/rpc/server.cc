@@ -77,6 +77,7 @@ struct Server::Parts {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Listeners& listeners,
                                                       Access& access, Metrics* metrics) {
+  wire::PrepareProcess();
   CaptureGrpcLog();
   auto parts = std::make_unique<Parts>(engine, access, metrics);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

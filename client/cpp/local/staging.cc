@@ -20,6 +20,20 @@ void DropHandle(Connection& connection, std::string handle, const Lease& owner) 
 
 }  // namespace
 
+bool Staging::PaysFor(std::uint64_t size) {
+  if (size < 16 * kKiB) return false;
+  const std::lock_guard lock(mutex_);
+  if (!idle_.empty()) return true;
+  const auto now = Clock::now();
+  small_bytes_ += size;
+  const bool enough = small_bytes_ > kSlotBytes / 2;
+  if (enough || now - counting_since_ > kIdleTime) {
+    counting_since_ = now;
+    small_bytes_ = 0;
+  }
+  return enough;
+}
+
 absl::StatusOr<std::unique_ptr<Staging::Slot>> Staging::Take() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !idle_.empty() || slots_ < kMaxSlots; });

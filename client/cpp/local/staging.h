@@ -32,6 +32,9 @@ class Staging {
 
   explicit Staging(Connection& connection) : connection_(connection) {}
 
+  // Whether a transfer that would fit inside a call should take a slot all the same. Making one
+  // costs more than a few such transfers gain, so that waits until they come in numbers.
+  bool PaysFor(std::uint64_t size);
   // Waits for a slot if no more can be made. Fails only if there is none at all.
   absl::StatusOr<std::unique_ptr<Slot>> Take();
   // A slot that a failed call may still be using must not be `reusable`.
@@ -51,6 +54,8 @@ class Staging {
   std::deque<std::unique_ptr<Slot>> idle_;  // Longest idle first.
   std::size_t slots_ = 0;                   // Idle, in use or being made.
   bool closed_ = false;
+  std::chrono::steady_clock::time_point counting_since_;
+  std::uint64_t small_bytes_ = 0;  // Asked about since then.
   std::jthread janitor_;
 };
 

@@ -54,12 +54,13 @@ class LocalTransfer {
     if (const auto pinned = connection_.mapper().FindPinned({from_ ? from_ : to_, size_})) {
       return Copy(pinned->buffer->id(), pinned->offset, 0, size_);
     }
-    if (size_ <= kInlineBytes || !CanTransferLocally(connection_)) return std::nullopt;
+    if (size_ <= kInlineBytes && !connection_.staging().PaysFor(size_)) return std::nullopt;
+    if (!CanTransferLocally(connection_)) return std::nullopt;
     if (size_ <= Staging::kSlotBytes) return MoveThroughSlot(0, size_);
 
-    return RunStripes(StripesFor(size_), options_.progress, [this](const Stripe& stripe) {
-      return MoveThroughSlot(stripe.offset, stripe.size);
-    });
+    return RunStripes(
+        connection_.executor(), StripesFor(size_), options_.progress,
+        [this](const Stripe& stripe) { return MoveThroughSlot(stripe.offset, stripe.size); });
   }
 
   absl::Status MoveThroughSlot(std::uint64_t offset, std::uint64_t size) {
@@ -116,17 +117,19 @@ std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer
 absl::Status FillLocally(Connection& connection, const Buffer& buffer, const Source& source) {
   StripePlan plan = StripesFor(buffer.size());
   plan.stop = source.stop;
-  return RunStripes(plan, source.progress, [&](const Stripe& stripe) -> absl::Status {
-    ASSIGN_OR_RETURN(auto slot, connection.staging().Take());
-    absl::Status status = source.read(stripe.offset, {slot->mapping.data(), stripe.size});
-    if (status.ok()) {
-      const CopyOptions copy{.offset = stripe.offset, .size = stripe.size, .wait = true};
-      status = connection.Call<v1::CopyResponse>(CopyRequest(buffer.handle(), slot->handle, copy))
-                   .status();
-    }
-    connection.staging().Return(std::move(slot), /*reusable=*/status.ok());
-    return status;
-  });
+  return RunStripes(
+      connection.executor(), plan, source.progress, [&](const Stripe& stripe) -> absl::Status {
+        ASSIGN_OR_RETURN(auto slot, connection.staging().Take());
+        absl::Status status = source.read(stripe.offset, {slot->mapping.data(), stripe.size});
+        if (status.ok()) {
+          const CopyOptions copy{.offset = stripe.offset, .size = stripe.size, .wait = true};
+          status =
+              connection.Call<v1::CopyResponse>(CopyRequest(buffer.handle(), slot->handle, copy))
+                  .status();
+        }
+        connection.staging().Return(std::move(slot), /*reusable=*/status.ok());
+        return status;
+      });
 }
 
 }  // namespace gpumemd::internal

@@ -8,7 +8,9 @@
 #include <mutex>
 #include <thread>
 
-namespace gpumemd::server {
+#include "absl/status/status.h"
+
+namespace gpumemd {
 
 // Runs tasks that may block, each at once: a task that finds no idle thread gets a new one, and
 // threads that stay idle end. Thread-safe.
@@ -19,7 +21,8 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   ~Executor() { Stop(); }
 
-  void Run(std::function<void()> task);
+  // An error means that no thread could be started: the task then waits for one that runs.
+  absl::Status Run(std::function<void()> task);
 
   // Sets stopping() and waits for all tasks, those that they start included.
   void Stop();
@@ -42,4 +45,4 @@ class Executor {
   std::jthread last_ended_;  // Joined by the next thread to end.
 };
 
-}  // namespace gpumemd::server
+}  // namespace gpumemd

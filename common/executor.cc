@@ -1,27 +1,28 @@
-#include "server/memory/executor.h"
+#include "common/executor.h"
 
 #include <chrono>
 #include <system_error>
 #include <utility>
 
-#include "server/device/log.h"
+#include "common/status.h"
 
-namespace gpumemd::server {
+namespace gpumemd {
 
-void Executor::Run(std::function<void()> task) {
+absl::Status Executor::Run(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
   if (tasks_.size() <= idle_) {
     task_added_.notify_one();
-    return;
+    return absl::OkStatus();
   }
   const auto self = threads_.emplace(threads_.end());
   try {
     *self = std::jthread([this, self] { Work(self); });
   } catch (const std::system_error& error) {
     threads_.erase(self);
-    Log(Level::kWarning, "cannot start a thread, so work waits for another: {}", error.what());
+    return SystemError("cannot start a thread", error.code().value());
   }
+  return absl::OkStatus();
 }
 
 void Executor::Stop() {
@@ -54,4 +55,4 @@ void Executor::Work(Threads::iterator self) {
   thread_ended_.notify_all();
 }
 
-}  // namespace gpumemd::server
+}  // namespace gpumemd
