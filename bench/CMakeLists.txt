@@ -1,12 +1,10 @@
 add_executable(empty_call empty_call.cc)
-target_link_libraries(empty_call PRIVATE gpumemd_proto)
+target_link_libraries(empty_call PRIVATE gpumemd_wire)
 
-add_executable(scale scale.cc)
-target_link_libraries(scale PRIVATE gpumemd::testing)
+add_executable(crowds crowds.cc)
+target_link_libraries(crowds PRIVATE gpumemd::testing)
 
 if(GPUMEMD_HAS_CUDA)
-  foreach(program map_time open_time)
-    add_executable(${program} ${program}.cc)
-    target_link_libraries(${program} PRIVATE gpumemd::client gpumemd_cuda)
-  endforeach()
+  add_executable(map_time map_time.cc)
+  target_link_libraries(map_time PRIVATE gpumemd::client gpumemd_cuda)
 endif()

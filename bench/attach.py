@@ -1,11 +1,7 @@
-"""Attaching to a model in the daemon: how long it takes, and how much memory is held.
-
-python bench/attach.py [--gigabytes 10] [--workers 4] [--backend cuda]
-"""
+"""Attaching to a model from PyTorch: how long it takes, and how much memory is held."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import multiprocessing
 import resource
@@ -17,13 +13,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import BIN, report, verify
+from figures import Baseline, report
+from harness import BACKEND, BIN, verify
 
 import gpumemd
 import gpumemd.torch
 from gpumemd.testing import Daemon
 
 TENSORS = 300
+MODEL_BYTES = 10**10 if BACKEND == "cuda" else 10**8
+WORKERS = 4
 COUNTS = (20_000, 200_000)
 RUNS = 9
 
@@ -110,23 +109,23 @@ def measure_model(
     time.sleep(1)  # The daemon's cache empties.
     free_bytes = client.list_devices()[0].free_bytes
     size, sums = publish_model(client, device, size)
-    for layout in ("in pieces, as published from PyTorch", "in one block, as loaded"):
-        what = f"{size / 1e9:.1f} GB {layout}"
+    for layout in ("in pieces", "in one block"):
         times = []
         for _ in range(RUNS):
             times.append(pools[0].submit(attach, "model").result() * 1000)
             pools[0].submit(detach).result()
-        report(f"Open and map {TENSORS} tensors, {what}: the first time", times[0], "ms")
-        report("The same: median", statistics.median(times), "ms")
+        report(f"Open and map, {layout}", statistics.median(times), "ms", target=50)
+        report("The first time", times[0], "ms", target=50)
         for count, pool in enumerate(pools, 1):
             pool.submit(attach, "model").result()
             if count in (1, len(pools)):
                 time.sleep(1)
                 held = free_bytes - client.list_devices()[0].free_bytes
                 report(
-                    f"Memory held beyond the tensors', {count} worker(s)",
+                    f"GPU memory beyond the tensors', {count} attached",
                     100 * (held / size - 1),
                     "%",
+                    target=1,
                 )
         for pool in pools:
             verify(pool.submit(checksums).result() == sums, "attaching")
@@ -150,31 +149,26 @@ def measure_growth(
         attaching, growth = pool.submit(attach_many, str(count)).result()
         totals = {
             ("Publish", "µs"): publishing * 1e6,
-            ("Open and map as PyTorch tensors", "µs"): attaching * 1e6,
-            ("The worker's memory", "bytes"): growth,
-            ("The daemon's memory", "bytes"): resident_bytes(daemon.pid) - before,
-            ("The device's memory", "bytes"): sum(info.resident_bytes.values()),
+            ("Open and map", "µs"): attaching * 1e6,
+            ("The worker's memory", "B"): growth,
+            ("The daemon's memory", "B"): resident_bytes(daemon.pid) - before,
+            ("The device's memory", "B"): sum(info.resident_bytes.values()),
         }
         figures.append({key: total / count for key, total in totals.items()})
     few, many = figures
     for (what, unit), figure in many.items():
         work = f"{what}, for each of {COUNTS[1]:,} tensors"
-        peer = f"of {COUNTS[0]:,}" if few[what, unit] > 0 else ""
-        report(work, figure, unit, peer, few[what, unit])
+        fewer = [Baseline(f"each of {COUNTS[0]:,}", few[what, unit])] if few[what, unit] > 0 else []
+        report(work, figure, unit, *fewer)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=10)
-    parser.add_argument("--workers", type=int, default=4, choices=range(2, 33), metavar="N")
-    parser.add_argument("--backend", default="cuda", choices=["cuda", "cpu"])
-    options = parser.parse_args()
     with (
-        Daemon(backend=options.backend, binary=BIN / "gpumemd") as daemon,
+        Daemon(backend=BACKEND, binary=BIN / "gpumemd") as daemon,
         daemon.connect() as client,
-        workers(options.workers, daemon, options.backend) as pools,
+        workers(WORKERS, daemon, BACKEND) as pools,
     ):
-        measure_model(client, pools, options.backend, int(options.gigabytes * 1e9))
+        measure_model(client, pools, BACKEND, MODEL_BYTES)
         measure_growth(daemon, client, pools[-2:])
 
 

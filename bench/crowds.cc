@@ -63,7 +63,8 @@ absl::StatusOr<std::size_t> OneByOne(const Client& client) {
   return 3 * kBuffers;
 }
 
-absl::Status Compare(std::string_view what, const std::array<Crowd, 2>& crowds) {
+// The first crowd has `few` of `what`.
+absl::Status Compare(std::string_view what, std::size_t few, const std::array<Crowd, 2>& crowds) {
   for (const auto work : {InABatch, OneByOne}) {
     std::array<std::array<double, 15>, 2> times{};
     for (std::size_t round = 0; round < times[0].size(); ++round) {
@@ -76,9 +77,8 @@ absl::Status Compare(std::string_view what, const std::array<Crowd, 2>& crowds) 
       }
     }
     for (auto& side : times) std::ranges::sort(side);
-    std::cout << fmt::format(
-                     R"({{"beside": "{}", "batched": {}, "few_us": {:.2f}, "many_us": {:.2f}}})",
-                     what, work == InABatch, times[0][7], times[1][7])
+    std::cout << fmt::format(R"({{"beside":"{}","few":{},"batched":{},"few_us":{},"many_us":{}}})",
+                             what, few, work == InABatch, times[0][7], times[1][7])
               << '\n';
   }
   return absl::OkStatus();
@@ -88,11 +88,11 @@ absl::Status Run() {
   {
     ASSIGN_OR_RETURN(Crowd few, Crowd::Gather(100'000, 1));
     ASSIGN_OR_RETURN(Crowd many, Crowd::Gather(1'000'000, 1));
-    RETURN_IF_ERROR(Compare("100,000 or 1,000,000 handles", {std::move(few), std::move(many)}));
+    RETURN_IF_ERROR(Compare("handles", 100'000, {std::move(few), std::move(many)}));
   }
   ASSIGN_OR_RETURN(Crowd few, Crowd::Gather(kBatch, 100));
   ASSIGN_OR_RETURN(Crowd many, Crowd::Gather(kBatch, 1000));
-  return Compare("100 or 1,000 leases", {std::move(few), std::move(many)});
+  return Compare("leases", 100, {std::move(few), std::move(many)});
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
-// The baseline for single calls: an empty unary call to a bare gRPC server, with default settings.
+// The baseline for single calls: an empty unary call to a bare gRPC server.
 //
-//   empty_call serve            prints its address, and serves until standard input ends
-//   empty_call ADDRESS COUNT    prints the median and 99th percentile in microseconds, as JSON
+//   empty_call SETTINGS            prints its address, and serves until standard input ends
+//   empty_call SETTINGS ADDRESS    prints the median and 99th percentile in microseconds, as JSON
+//
+// SETTINGS is "stock", or "tuned" for a process that is prepared as gpumemd's are.
 
 #include <grpcpp/grpcpp.h>
 
@@ -11,6 +13,7 @@
 #include <iostream>
 #include <vector>
 
+#include "common/wire/transport.h"
 #include "gpumemd/v1/service.grpc.pb.h"
 
 namespace {
@@ -36,12 +39,13 @@ int Serve() {
   return EXIT_SUCCESS;
 }
 
-int Call(const std::string& address, std::size_t count) {
+int Call(const std::string& address) {
+  constexpr std::size_t kCount = 8000;
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   const auto stub = v1::DaemonService::NewStub(
       grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
-  std::vector<double> micros(count);
+  std::vector<double> micros(kCount);
   for (double& sample : micros) {
     const auto start = std::chrono::steady_clock::now();
     grpc::ClientContext context;
@@ -51,7 +55,7 @@ int Call(const std::string& address, std::size_t count) {
         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(micros);
-  std::cout << R"({"median": )" << micros[count / 2] << R"(, "p99": )" << micros[count * 99 / 100]
+  std::cout << R"({"median": )" << micros[kCount / 2] << R"(, "p99": )" << micros[kCount * 99 / 100]
             << "}\n";
   return EXIT_SUCCESS;
 }
@@ -59,5 +63,6 @@ int Call(const std::string& address, std::size_t count) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return argc == 3 ? Call(argv[1], std::max(1UL, std::strtoul(argv[2], nullptr, 10))) : Serve();
+  if (argc > 1 && std::string_view(argv[1]) == "tuned") gpumemd::wire::PrepareProcess();
+  return argc > 2 ? Call(argv[2]) : Serve();
 }

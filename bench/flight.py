@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from harness import MIB, Bytes, gb_per_s, verify
+from harness import MIB, Bytes, gb_per_s, same, verify
 from pyarrow import flight
 
 CONNECTIONS = 8
@@ -60,7 +60,7 @@ class Server(flight.FlightServerBase):  # type: ignore[misc]
         return flight.RecordBatchStream(pa.Table.from_batches(map(as_batch, parts)))
 
 
-def measure(data: Bytes, gpu: bool) -> tuple[float, float]:
+def measure(data: Bytes, gpu: bool) -> dict[str, float]:
     """The put and get rates in GB/s. A get fills one array, as gpumemd's download does."""
     command = [sys.executable, __file__, str(len(data)), "gpu" if gpu else "host"]
     share = len(data) // CONNECTIONS
@@ -92,8 +92,8 @@ def measure(data: Bytes, gpu: bool) -> tuple[float, float]:
         put_rate = gb_per_s(len(data), lambda: list(pool.map(put, range(CONNECTIONS))))
         list(pool.map(lambda index: put(index, "1"), range(CONNECTIONS)))
         get_rate = gb_per_s(len(data), lambda: list(pool.map(get, range(CONNECTIONS))))
-    verify(np.array_equal(back, data), "Arrow Flight")
-    return put_rate, get_rate
+    verify(same(back, data), "Arrow Flight")
+    return {"upload": put_rate, "download": get_rate}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the built programs, a daemon to measure, timing and reporting."""
+"""What the benchmarks share: the built programs, a daemon to measure, data and timing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,33 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 BIN = Path(os.environ.get("GPUMEMD_BIN", Path(__file__).parents[1] / "build/release/bin"))
+# "cpu" rehearses the suites that can do without a GPU.
+BACKEND = os.environ.get("GPUMEMD_BACKEND", "cuda")
+THREADS = 16
 
 Bytes = npt.NDArray[np.uint8]
 
 
 def random_bytes(size: int) -> Bytes:
     """`size` must be a multiple of 8."""
-    return np.random.default_rng().integers(0, 1 << 64, size // 8, dtype=np.uint64).view(np.uint8)
+    words = np.empty(size // 8, np.uint64)
+
+    def fill(part: npt.NDArray[np.uint64]) -> None:
+        part[:] = np.random.PCG64().random_raw(len(part))
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(fill, np.array_split(words, size // (8 * MIB) + 1)))
+    return words.view(np.uint8)
+
+
+def same(first: Bytes, second: Bytes) -> bool:
+    parts = (np.array_split(array, len(first) // (8 * MIB) + 1) for array in (first, second))
+    with ThreadPoolExecutor(THREADS) as pool:
+        return all(pool.map(np.array_equal, *parts))
 
 
 def median_seconds(work: Callable[[], object], runs: int = 5) -> float:
@@ -53,14 +71,23 @@ def run_json(*command: str | Path) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def bench(address: str, size: int, parts: str, runs: int = 5) -> Any:
+def bench(address: str, size: int, parts: str, runs: int = 5, flags: Sequence[str] = ()) -> Any:
     """The C++ client's figures, from `gpumemctl bench`."""
     options = [f"--size={size}", f"--only={parts}", f"--runs={runs}"]
-    return run_json(BIN / "gpumemctl", "--address", address, "--json", "bench", *options)
+    return run_json(BIN / "gpumemctl", "--address", address, *flags, "--json", "bench", *options)
 
 
 def rate(figures: Any, work: str, size: int) -> float:
     return float(figures[f"{work}_gb_per_s"][str(size)])
+
+
+def micros(figures: Any, work: str, size: int) -> float:
+    return size / rate(figures, work, size) / 1e3
+
+
+def size_name(size: int) -> str:
+    unit, name = next((u, n) for u, n in [(GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")] if size >= u)
+    return f"{size // unit} {name}"
 
 
 @dataclass
@@ -68,6 +95,7 @@ class Daemon:
     pid: int
     tcp: str
     unix: str
+    other_addresses: list[str]
     start_seconds: float
 
     def memory_bytes(self, field: str) -> int:
@@ -91,16 +119,10 @@ def serving(program: str, *flags: str) -> Iterator[tuple[subprocess.Popen[str], 
 
 @contextlib.contextmanager
 def gpu_daemon(*flags: str, directory: str | None = None) -> Iterator[Daemon]:
-    """A daemon on loopback TCP and on a Unix socket. $GPUMEMD_BACKEND=cpu rehearses with no GPU."""
+    """A daemon on loopback TCP and on a Unix socket."""
     with tempfile.TemporaryDirectory() as scratch:
-        backend = f"--backend={os.environ.get('GPUMEMD_BACKEND', 'cuda')}"
+        backend = f"--backend={BACKEND}"
         listen = ["--listen=127.0.0.1:0", f"--listen=unix:{directory or scratch}/gpumemd.sock"]
         start = time.perf_counter()
-        with serving("gpumemd", backend, *listen, *flags) as (process, (tcp, unix, *_)):
-            yield Daemon(process.pid, tcp, unix, time.perf_counter() - start)
-
-
-def report(work: str, ours: float, unit: str, peer: str = "", theirs: float = 0) -> None:
-    """Prints one row of a Markdown table: our figure, a peer's from the same run, their ratio."""
-    comparison = f"{peer}: {theirs:,.2f} {unit} | {ours / theirs:.2f}x" if peer else " | "
-    print(f"| {work} | {ours:,.2f} {unit} | {comparison} |", flush=True)
+        with serving("gpumemd", backend, *listen, *flags) as (process, (tcp, unix, *others)):
+            yield Daemon(process.pid, tcp, unix, others, time.perf_counter() - start)

@@ -1,6 +1,6 @@
-"""Measures loading a checkpoint to the GPU against safetensors, fastsafetensors and the disk.
+"""Loading a checkpoint to the GPU, against safetensors, fastsafetensors, the bus and the disk.
 
-python bench/load.py [FOLDER]    (on the disk to measure; it needs 11 GB free)
+The files take 11 GB in $TMPDIR, whose disk is the one that is measured.
 """
 
 from __future__ import annotations
@@ -11,23 +11,23 @@ import json
 import mmap
 import os
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import BIN, MIB, gpu_daemon, report, run_json, verify
+from figures import Baseline, report
+from harness import BACKEND, BIN, MIB, gpu_daemon, run_json, verify
 from safetensors.torch import load_file, save_file
 
 import gpumemd
 import gpumemd.torch
 
-DEVICE = "cpu" if os.environ.get("GPUMEMD_BACKEND") == "cpu" else "cuda:0"
+DEVICE = "cpu" if BACKEND == "cpu" else "cuda:0"
 SHARDS, TENSORS = 4, 300
 SHAPE = (4096, 4352 if DEVICE != "cpu" else 64)
 
@@ -116,6 +116,19 @@ def measure(
     return sum(tensor.nbytes for tensor in expected.values()) / statistics.median(times) / 1e9
 
 
+def cached_baselines(tensors: Tensors, files: list[Path]) -> Iterator[Baseline]:
+    yield Baseline("safetensors", measure(tensors, partial(with_safetensors, files)), target=7)
+    if importlib.util.find_spec("fastsafetensors"):
+        os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # Or it would pass the cache by.
+        with contextlib.ExitStack() as held:
+            rate = measure(tensors, partial(with_fastsafetensors, files, held), held.close)
+        yield Baseline("fastsafetensors", rate, target=1)
+    if DEVICE != "cpu":
+        import driver
+
+        yield Baseline("the bus", driver.bus_rates()["upload"], target=0.85, ceiling=True)
+
+
 def main(folder: Path) -> None:
     tensors, files = write_checkpoint(folder)
     with gpu_daemon(f"--model-root={folder}") as daemon, gpumemd.connect(daemon.unix) as client:
@@ -126,24 +139,17 @@ def main(folder: Path) -> None:
             read=lambda _: gpumemd.torch.state_dict(client.open("model")),
         )
         cached = ours()
-        theirs = measure(tensors, partial(with_safetensors, files))
-        report("Load, files cached", cached, "GB/s", "safetensors", theirs)
+        baselines = cached_baselines(tensors, files)
+        report("Load, files cached", cached, "GB/s", *baselines, chart="Load a cached checkpoint")
         if DEVICE != "cpu":
-            report("Open and map it, C++", run_json(BIN / "open_time", daemon.unix, "model"), "ms")
+            times = run_json(BIN / "map_time", daemon.unix, "model")
+            report("Open and map it, C++", times["ms"], "ms", target=10)
 
-        ways = [(1, 0), (4, 0), (16, os.O_DIRECT)]
-        rates = [disk_rate(files, *way) for way in ways]
-        print("The disk, in GB/s:", *(f"{rate:.2f}" for rate in rates), flush=True)
-        cold = ours(before=partial(evict, files))
-        report("Load, cache cold", cold, "GB/s", "the disk's best", max(rates))
-
-    if importlib.util.find_spec("fastsafetensors"):
-        os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # Or it would pass the cache by.
-        with contextlib.ExitStack() as held:
-            theirs = measure(tensors, partial(with_fastsafetensors, files, held), held.close)
-        report("Load, files cached", cached, "GB/s", "fastsafetensors", theirs)
+        best = max(disk_rate(files, *way) for way in [(1, 0), (4, 0), (16, os.O_DIRECT)])
+        disk = Baseline("the disk's best", best, target=0.8, ceiling=True)
+        report("Load, cache cold", ours(before=partial(evict, files)), "GB/s", disk)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1] if len(sys.argv) > 1 else None) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

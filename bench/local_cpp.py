@@ -1,4 +1,4 @@
-"""Measures the C++ client on the daemon's host against the driver in process. Needs CuPy."""
+"""The C++ client on the daemon's host, against the driver in process."""
 
 from __future__ import annotations
 
@@ -8,39 +8,26 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
-import cupyx
+import driver
 import numpy as np
+from figures import Baseline, report
 from harness import (
     BIN,
     GIB,
+    KIB,
     MIB,
-    Bytes,
     bench,
-    gb_per_s,
     gpu_daemon,
+    micros,
     random_bytes,
     rate,
-    report,
     run_json,
-    verify,
+    size_name,
 )
 
 SIZE = 4 * GIB
 WAYS = ("upload", "download")
-
-
-def driver_rates(data: Bytes, back: Bytes) -> tuple[float, float]:
-    """What cuMemcpy reaches from `data` to the GPU, and from there into `back`."""
-    memory = cupy.cuda.alloc(len(data))
-
-    def upload() -> None:
-        memory.copy_from_host(data.ctypes.data, len(data))
-        cupy.cuda.runtime.deviceSynchronize()
-
-    up = gb_per_s(len(data), upload)
-    down = gb_per_s(len(data), lambda: memory.copy_to_host(back.ctypes.data, len(data)))
-    verify(np.array_equal(data, back), "cuMemcpy")
-    return up, down
+PAGEABLE = "cuMemcpy in process"
 
 
 @contextlib.contextmanager
@@ -63,41 +50,61 @@ def saturated_gpu() -> Iterator[None]:
         running.result()
 
 
-def main() -> None:
+def transfers(address: str) -> None:
     # Ordinary memory on both sides: NumPy would ask for huge pages, and a std::vector does not.
     np._core.multiarray._set_madvise_hugepage(False)  # type: ignore[attr-defined]
     data = random_bytes(SIZE)
-    with gpu_daemon() as daemon:
-        report("Mapping of 8 GiB", run_json(BIN / "map_time", daemon.unix), "ms")
-        ours = bench(daemon.unix, SIZE, "transfers,sizes,pinned")
-        for size in (4096 << shift for shift in range(0, 15, 2)):
-            peers = driver_rates(data[:size], np.empty(size, np.uint8))
-            for way, peer in zip(WAYS, peers, strict=True):
-                report(f"{way}, {size >> 10} KiB", rate(ours, way, size), "GB/s", "pageable", peer)
-        for way, peer in zip(WAYS, driver_rates(data, np.empty_like(data)), strict=True):
-            report(f"{way}, 4 GiB", rate(ours, way, SIZE), "GB/s", "pageable", peer)
-        pinned, pinned_back = (cupyx.empty_pinned(SIZE, np.uint8) for _ in range(2))
-        pinned[:] = data
-        for way, peer in zip(WAYS, driver_rates(pinned, pinned_back), strict=True):
-            report(
-                f"pinned {way}, 4 GiB", rate(ours, f"pinned_{way}", SIZE), "GB/s", "pinned", peer
-            )
+    ours = bench(address, SIZE, "transfers,sizes,pinned")
+    pageable, bus = driver.transfer_rates(data, np.empty_like(data)), driver.bus_rates()
+    for way, over_pageable, of_bus in ("upload", 5, 0.85), ("download", 2.5, None):
+        report(
+            f"{way.capitalize()} 4 GiB",
+            rate(ours, way, SIZE),
+            "GB/s",
+            Baseline(PAGEABLE, pageable[way], target=over_pageable),
+            Baseline("the bus", bus[way], target=of_bus, ceiling=True),
+            chart=f"{way.capitalize()} on the daemon's host",
+        )
+    for way in WAYS:
+        ceiling = Baseline("the bus", bus[way], target=0.95, ceiling=True)
+        pinned = rate(ours, f"pinned_{way}", SIZE)
+        report(f"{way.capitalize()} 4 GiB, pinned", pinned, "GB/s", ceiling)
 
-        # Many runs of a modest size, so that the clients overlap for nearly all of them.
-        share = 256 * MIB
-        with ThreadPoolExecutor(8) as pool:
-            clients = list(pool.map(lambda _: bench(daemon.unix, share, "transfers", 41), range(8)))
-        for way in WAYS:
-            report(f"{way}, 8 clients together", sum(rate(c, way, share) for c in clients), "GB/s")
+    sizes = [4 * KIB, *(64 * KIB << shift for shift in range(0, 11, 2))]
+    peers = {size: driver.transfer_rates(data[:size], np.empty(size, np.uint8)) for size in sizes}
+    for way in WAYS:
+        for size in sizes:
+            work = f"{way.capitalize()} {size_name(size)}"
+            peer = Baseline(PAGEABLE, size / peers[size][way] / 1e3)
+            chart = work if (way, size) == ("upload", 4 * KIB) else None
+            report(work, micros(ours, way, size), "µs", peer, chart=chart)
 
-        with saturated_gpu():
-            for size in (4096, MIB, GIB):
-                busy = bench(daemon.unix, size, "transfers", runs=3)
-                for way in WAYS:
-                    report(
-                        f"{way}, {size >> 10} KiB, GPU busy", rate(busy, way, size) * 1e3, "MB/s"
-                    )
+
+def mapping(address: str) -> None:
+    times = run_json(BIN / "map_time", address)
+    alone = Baseline("the driver's calls alone", times["driver_ms"], ceiling=True)
+    report("Map a new buffer of 8 GiB", times["ms"], "ms", alone, target=2)
+
+
+def in_company(address: str) -> None:
+    # Many runs of a modest size, so that the clients overlap for nearly all of them.
+    share = 256 * MIB
+    with ThreadPoolExecutor(8) as pool:
+        clients = list(pool.map(lambda _: bench(address, share, "transfers", 41), range(8)))
+    for way in WAYS:
+        total = sum(rate(client, way, share) for client in clients)
+        report(f"{way.capitalize()}, sum of 8 clients", total, "GB/s")
+
+    with saturated_gpu():
+        busy = {size: bench(address, size, "transfers", runs=3) for size in (4 * KIB, MIB, GIB)}
+    for way in WAYS:
+        for size, figures in busy.items():
+            work = f"{way.capitalize()} {size_name(size)}, GPU busy"
+            report(work, micros(figures, way, size), "µs")
 
 
 if __name__ == "__main__":
-    main()
+    with gpu_daemon() as daemon:
+        transfers(daemon.unix)
+        mapping(daemon.unix)
+        in_company(daemon.unix)

@@ -1,4 +1,4 @@
-"""Measures the Python client against its peers, on a GPU. Needs PyTorch."""
+"""The Python client against PyTorch and plain grpcio."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import grpc
 import numpy as np
 import torch
-from harness import GIB, MIB, Bytes, gpu_daemon, median_seconds, report, verify
+from figures import Baseline, report
+from harness import GIB, KIB, MIB, Bytes, gpu_daemon, median_seconds, size_name, verify
 
 import gpumemd
 from gpumemd._protocol import message, parse
@@ -57,7 +58,7 @@ def local_upload(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) ->
     theirs = rate(SIZE, lambda: torch.from_numpy(data).to("cuda"))
     ours = rate(SIZE, lambda: buffer.upload(data))
     verify_and_clear(buffer, expected, "upload")
-    report("Upload of 4 GiB", ours, "GB/s", "PyTorch", theirs)
+    report("Upload 4 GiB", ours, "GB/s", Baseline("PyTorch", theirs, target=3))
 
 
 def local_download(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) -> None:
@@ -66,26 +67,28 @@ def local_download(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) 
     ours = rate(GIB, lambda: buffer.download(out=out))
     verify(torch.equal(torch.from_numpy(out).to("cuda"), expected[:GIB]), "download")
     theirs = rate(GIB, lambda: torch.from_numpy(out).copy_(expected[:GIB]))
-    report("Download of 1 GiB", ours, "GB/s", "PyTorch", theirs)
+    report("Download 1 GiB", ours, "GB/s", Baseline("PyTorch", theirs))
 
 
 def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:
     def compare(part: Bytes) -> None:
         ours = median_seconds(lambda: buffer.upload(part), 21)
         theirs = median_seconds(lambda: torch.from_numpy(part).to("cuda"), 21)
-        report(f"Upload of {part.size >> 10} KiB", ours * 1e6, "us", "PyTorch", theirs * 1e6)
+        report(
+            f"Upload {size_name(part.size)}", ours * 1e6, "µs", Baseline("PyTorch", theirs * 1e6)
+        )
         verify(buffer.download(size=part.size) == part.tobytes(), "a smaller upload")
 
-    for size in (4 << 10, 256 << 10, 4 * MIB, 64 * MIB):
+    for size in (4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB):
         compare(data[size : 2 * size])
 
 
 def pinned_transfers(client: gpumemd.Client, data: Bytes, expected: torch.Tensor) -> None:
     with client.allocate_pinned(GIB) as pinned, client.allocate(GIB) as buffer:
         pinned.upload(data[:GIB])
-        report("Upload of 1 GiB, pinned", rate(GIB, lambda: buffer.upload(pinned)), "GB/s")
+        report("Upload 1 GiB, pinned", rate(GIB, lambda: buffer.upload(pinned)), "GB/s")
         pinned.memset(0, wait=True)
-        report("Download of 1 GiB, pinned", rate(GIB, lambda: buffer.download(out=pinned)), "GB/s")
+        report("Download 1 GiB, pinned", rate(GIB, lambda: buffer.download(out=pinned)), "GB/s")
         returned = torch.from_numpy(pinned.array).to("cuda")
         verify(torch.equal(returned, expected[:GIB]), "a pinned transfer")
 
@@ -98,7 +101,7 @@ def remote_upload(
     verify_and_clear(buffer, expected, "upload over TCP")
     theirs = plain_upload_rate(address, buffer.handle, data)
     verify_and_clear(buffer, expected, "the plain upload")
-    report("Upload of 4 GiB over TCP", ours, "GB/s", "plain grpcio", theirs)
+    report("Upload 4 GiB over TCP", ours, "GB/s", Baseline("one grpcio stream", theirs, target=2))
 
 
 def mapping_seconds(client: gpumemd.Client) -> float:
@@ -119,11 +122,12 @@ def main() -> None:
     with gpu_daemon() as daemon, gpumemd.connect(daemon.unix) as client:
         buffer = client.allocate(SIZE)
         local_upload(buffer, data, expected)
+        local_download(buffer, data, expected)
+        buffer.memset(0, wait=True)
         seconds = statistics.median(mapping_seconds(client) for _ in range(9))
-        report("Mapping of 8 GiB", seconds * 1e3, "ms")
+        report("Map a new buffer of 8 GiB", seconds * 1e3, "ms", target=2)
         remote_upload(daemon.tcp, buffer, data, expected)
         smaller_uploads(buffer, data)
-        local_download(buffer, data, expected)
         pinned_transfers(client, data, expected)
 
 

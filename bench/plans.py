@@ -1,4 +1,4 @@
-"""Measures copy plans against a plain copy, torch.compile and NumPy, on a GPU. Needs PyTorch."""
+"""Copy plans against a plain copy, torch.compile and NumPy."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from harness import MIB, gpu_daemon, median_seconds, random_bytes, report, verify
+from figures import Baseline, report
+from harness import MIB, gpu_daemon, median_seconds, random_bytes, verify
 from plan_cases import COMMON, Permutation, random_permutation
 
 import gpumemd
@@ -92,23 +93,27 @@ def compiled_traffic(case: Permutation) -> float:
     return torch_traffic(case, lambda: permute(source))
 
 
+def plain_copy(rate: float, target: float | None = None) -> Baseline:
+    return Baseline("a plain copy", rate, target, ceiling=True)
+
+
 def common_permutations(client: gpumemd.Client) -> None:
-    rates = []
-    for case in COMMON:
-        ours, plain = on_gpu(client, case)
-        report(str(case), ours, "GB/s", "plain copy", plain)
-        rates.append(ours)
-    theirs = statistics.geometric_mean(map(compiled_traffic, COMMON))
-    report("Geometric mean", statistics.geometric_mean(rates), "GB/s", "torch.compile", theirs)
+    rates = [on_gpu(client, case) for case in COMMON]
+    for case, (ours, plain) in zip(COMMON, rates, strict=True):
+        report(str(case), ours, "GB/s", plain_copy(plain, target=0.75))
+    ours, plain = (statistics.geometric_mean(column) for column in zip(*rates, strict=True))
+    compiled = statistics.geometric_mean(map(compiled_traffic, COMMON))
+    peer = Baseline("torch.compile", compiled, target=1)
+    report("Their geometric mean", ours, "GB/s", peer, plain_copy(plain), chart="Permute a tensor")
 
 
 def random_permutations(client: gpumemd.Client) -> None:
     results = sorted(
         ((*on_gpu(client, case), case) for case in RANDOM), key=lambda row: row[0] / row[1]
     )
-    for rank, index in ("Median", (len(results) - 1) // 2), ("Worst", 0):
+    for rank, index, target in ("Median", (len(results) - 1) // 2, 0.7), ("Worst", 0, None):
         ours, plain, case = results[index]
-        report(f"{rank} of {len(results)} random ones, {case}", ours, "GB/s", "plain copy", plain)
+        report(f"{rank} of {len(results)} random: {case}", ours, "GB/s", plain_copy(plain, target))
 
 
 def planning(client: gpumemd.Client) -> None:
@@ -121,11 +126,11 @@ def planning(client: gpumemd.Client) -> None:
         times.append((time.perf_counter() - start) * 1e6)
         planned = batch.create_copy_plan(*layouts(case, "cuda:0"), destination_labels=case.axes)
         batch.release(planned)
-    empty = "empty call", median_seconds(client.synchronize, runs=len(times)) * 1e6
-    report(f"Making a plan, median of {len(times)} calls", statistics.median(times), "µs", *empty)
-    report("Making a plan, slowest call", max(times), "µs", *empty)
+    empty = Baseline("an empty call", median_seconds(client.synchronize, runs=len(times)) * 1e6)
+    report("Make a plan from Python", statistics.median(times), "µs", empty, target=1000)
+    report(f"The slowest of {len(times)}", max(times), "µs", target=1000)
     each = median_seconds(lambda: client.run(batch)) / len(plans) * 1e6
-    report("Making and destroying a plan, within a batch", each, "µs")
+    report("Make and destroy one in a batch", each, "µs")
 
 
 def on_cpu(client: gpumemd.Client, case: Permutation) -> None:
@@ -140,17 +145,17 @@ def on_cpu(client: gpumemd.Client, case: Permutation) -> None:
         ours = traffic(case, lambda: plan.run([target], [source], wait=True), repeats=1)
         found = np.frombuffer(target.download(), array.dtype)
     verify(np.array_equal(found, expected.ravel()), str(case))
-    report(f"On the CPU, {case}", ours, "GB/s", "NumPy", theirs)
+    report(f"On the CPU: {case}", ours, "GB/s", Baseline("NumPy", theirs, target=1))
 
 
 def main() -> None:
     with gpu_daemon() as daemon, gpumemd.connect(daemon.unix) as client:
-        planning(client)
+        common_permutations(client)
         random_permutations(client)
+        planning(client)
         on_cpu(client, Permutation(4, (8192, 8192), (1, 0)))
         on_cpu(client, Permutation(4, (8190, 8209), (1, 0)))
         on_cpu(client, Permutation(1, (64, 720, 1280, 3), (0, 3, 1, 2)))
-        common_permutations(client)
 
 
 if __name__ == "__main__":

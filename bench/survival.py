@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import torch
-from harness import MIB, Daemon, gpu_daemon, report, serving, verify
+from figures import Baseline, report
+from harness import BACKEND, MIB, Daemon, gpu_daemon, serving, verify
 
 import gpumemd
 import gpumemd.torch
 
-DEVICE = "cpu" if os.environ.get("GPUMEMD_BACKEND") == "cpu" else "cuda"
-SIDE = 8192 if DEVICE == "cuda" else 256
+SIDE = 8192 if BACKEND == "cuda" else 256
 LAYERS = 300
 KILLS = 20
 
@@ -31,7 +31,8 @@ def checksum(weights: gpumemd.torch.Weights) -> list[int]:
 
 def build(address: str, conductor: Connection) -> None:
     tensors = {
-        f"w{i}": torch.randn(SIDE, SIDE, dtype=torch.bfloat16, device=DEVICE) for i in range(LAYERS)
+        f"w{i}": torch.randn(SIDE, SIDE, dtype=torch.bfloat16, device=BACKEND)
+        for i in range(LAYERS)
     }
     with gpumemd.connect(address) as client:
         weights = gpumemd.torch.publish(client, "model", tensors)
@@ -43,7 +44,7 @@ def work(address: str, conductor: Connection) -> None:
     """Runs through all layers without pause. When asked, opens the bundle anew for a checksum."""
     client = gpumemd.connect(address)
     weights = gpumemd.torch.state_dict(client.open("model"))
-    start = torch.randn(16, SIDE, dtype=torch.bfloat16, device=DEVICE)
+    start = torch.randn(16, SIDE, dtype=torch.bfloat16, device=BACKEND)
 
     def forward() -> torch.Tensor:
         x = start
@@ -112,15 +113,16 @@ def main(directory: str) -> None:
                 worker.send(True)
                 verify(worker.recv() == expected, "the adopted bundle")
             worker.send(False)
-            print(f"The worker's {worker.recv()} passes all gave the same result.")
+            report("The worker's passes, all with the same result", worker.recv(), "passes")
 
         with gpumemd.connect(daemon.unix) as client:
             report("The bundle", client.usage().used_bytes / 1e9, "GB")
             client.unpublish("model")
         for origin, times in zip(["Start", "SIGKILL"], zip(*restarts, strict=True), strict=True):
             report(f"{origin} to ready, median of {KILLS}", statistics.median(times), "s")
-            report(f"{origin} to ready, worst", max(times), "s")
-        report("Free memory at the end", free_mib(daemon.unix), "MiB", "at the start", before)
+            report("The slowest", max(times), "s", target=1 if origin == "Start" else None)
+        at_first = Baseline("at the start", before)
+        report("Free GPU memory at the end", free_mib(daemon.unix), "MiB", at_first)
 
 
 if __name__ == "__main__":
