@@ -143,7 +143,7 @@ class Benchmark {
   absl::Status Pinned(const Buffer& buffer) {
     ASSIGN_OR_RETURN(const auto data, PinnedBuffer<std::byte>::Allocate(client_, data_.size()));
     ASSIGN_OR_RETURN(const auto back, PinnedBuffer<std::byte>::Allocate(client_, data_.size()));
-    std::ranges::copy(data_, data.begin());
+    std::memcpy(data.span().data(), data_.data(), data_.size());
     return Transfers("pinned_", buffer, data.span(), back.span());
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <future>
 #include <mutex>
 
@@ -95,7 +96,8 @@ grpc::Status ReceiveStripe(Attempt& attempt, const Stripe& stripe,
       break;
     }
     for (const Bytes piece : chunk->payload) {
-      std::ranges::copy(piece, out.data() + received);
+      // Not std::ranges::copy, which GCC 12 compiles to a loop over single bytes.
+      if (!piece.empty()) std::memcpy(out.data() + received, piece.data(), piece.size());
       received += piece.size();
     }
     stripe.moved(received);

@@ -17,7 +17,8 @@ class Gatherer {
     while (size > 0) {
       const Bytes rest = pieces_.front().subspan(offset_);
       const std::uint64_t step = std::min<std::uint64_t>(size, rest.size());
-      std::ranges::copy(rest.first(step), to);
+      // Not std::ranges::copy, which GCC 12 compiles to a loop over single bytes.
+      if (step > 0) std::memcpy(to, rest.data(), step);
       to += step;
       size -= step;
       offset_ = step == rest.size() ? 0 : offset_ + step;
