@@ -22,7 +22,7 @@ constexpr std::uint64_t kMessageBytes = 2 * kMiB;
 // A stripe is one call: the unit in which work is shared between connections, and retried. It is
 // short because gRPC widens its window until a slower receiver would buffer all of a long one.
 constexpr std::uint64_t kLongestStripe = 8 * kMiB;
-constexpr std::uint64_t kShortestStripe = 1 * kMiB;
+constexpr std::uint64_t kShortestStripe = 512 * kKiB;
 
 // gRPC allocates a buffer for each read, and by default glibc gives such buffers back to the
 // kernel, so that a download spends much of its time on page faults. glibc stops doing that for

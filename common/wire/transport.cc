@@ -24,6 +24,9 @@ std::vector<std::pair<std::string, int>> TransportArguments() {
       // No client is ever dropped for its pings.
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      // Neither end uses these, and each costs time on every call.
+      {GRPC_ARG_ENABLE_CHANNELZ, 0},
+      {GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION, 0},
   };
 }
 

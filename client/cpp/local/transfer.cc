@@ -14,6 +14,7 @@ namespace {
 
 // More threads than this only queue for the bus, and take CPUs from the daemon.
 constexpr unsigned kMaxWorkers = 12;
+// A shorter one does not pay for its call and its thread.
 constexpr std::uint64_t kShortestStripe = 2 * kMiB;
 
 // Each copy has the client's deadline, so nothing else need watch for a stall.
@@ -56,7 +57,7 @@ class LocalTransfer {
     }
     if (size_ <= kInlineBytes && !connection_.staging().PaysFor(size_)) return std::nullopt;
     if (!CanTransferLocally(connection_)) return std::nullopt;
-    if (size_ <= Staging::kSlotBytes) return MoveThroughSlot(0, size_);
+    if (size_ <= kShortestStripe) return MoveThroughSlot(0, size_);
 
     return RunStripes(
         connection_.executor(), StripesFor(size_), options_.progress,

@@ -19,8 +19,9 @@ from ._stop import Stop
 from ._stripes import Progress, Stripe, move_stripes
 
 # A call costs Python far more than it costs C++, so slots are few and large.
-SLOT_BYTES = 32 * MIB
-_MAX_SLOTS = 8
+SLOT_BYTES = 20 * MIB
+_MAX_SLOTS = 12
+_MAX_SHORT_STRIPES = 8  # Only stripes that fill their slots pay for more threads.
 _SHORTEST_STRIPE = 4 * MIB
 _IDLE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
@@ -106,7 +107,7 @@ class Staging:
             return
         with self._borrow():
             pass  # Fails, if it must, before any thread has started.
-        even_share = round_up(total // self._workers, MIB)
+        even_share = round_up(total // min(self._workers, _MAX_SHORT_STRIPES), MIB)
         move_stripes(
             move,
             total=total,
