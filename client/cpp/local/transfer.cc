@@ -37,20 +37,6 @@ class LocalTransfer {
         options_(options) {}
 
   std::optional<absl::Status> Run() {
-    // A copy, unlike a transfer, needs a stream of the buffer's device.
-    const auto stream_fits = [this] {
-      return options_.stream == nullptr || options_.stream->device() == buffer_.device();
-    };
-    if (!stream_fits()) return std::nullopt;
-    std::optional<absl::Status> status = Move();
-    // The buffer may have been moved since its device was last heard of.
-    const bool refused = status && ReasonOf(*status) == Reason::kInvalidArgument;
-    if (refused && buffer_.Describe().ok() && !stream_fits()) return std::nullopt;
-    return status;
-  }
-
- private:
-  std::optional<absl::Status> Move() {
     if (size_ == 0) return std::nullopt;
     if (const auto pinned = connection_.mapper().FindPinned({from_ ? from_ : to_, size_})) {
       return Copy(pinned->buffer->id(), pinned->offset, 0, size_);
@@ -64,6 +50,7 @@ class LocalTransfer {
         [this](const Stripe& stripe) { return MoveThroughSlot(stripe.offset, stripe.size); });
   }
 
+ private:
   absl::Status MoveThroughSlot(std::uint64_t offset, std::uint64_t size) {
     ASSIGN_OR_RETURN(auto slot, connection_.staging().Take());
     if (from_ != nullptr) std::memcpy(slot->mapping.data(), from_ + offset, size);

@@ -103,8 +103,8 @@ class Buffer(Resource):
         if source.size <= INLINE_BYTES:
             self._run_inline(upload=_requests.upload(self.handle, source.tobytes(), offset, stream))
         else:
-            place, may_copy = self._place(offset, stream), self._may_copy_on(stream)
-            self._connection.transfers.upload(place, source, progress, may_copy=may_copy)
+            place = self._place(offset, stream)
+            self._connection.transfers.upload(place, source, progress)
         if progress:
             progress(source.size, source.size)
 
@@ -255,15 +255,11 @@ class Buffer(Resource):
         if target.size <= INLINE_BYTES:
             target.data[:] = self._download_inline(offset, target.size, stream)
         else:
-            place, may_copy = self._place(offset, stream), self._may_copy_on(stream)
-            self._connection.transfers.download(place, target, progress, may_copy=may_copy)
+            place = self._place(offset, stream)
+            self._connection.transfers.download(place, target, progress)
 
     def _place(self, offset: int, stream: Stream | None) -> Place:
         return Place(self.handle, operator.index(offset), stream_id(stream))
-
-    def _may_copy_on(self, stream: Stream | None) -> bool:
-        """A transfer may follow any stream, but a Copy only one of its own devices."""
-        return stream is None or stream.device == self.describe().device
 
     def _run_inline(self, **operation: Message) -> Message:
         reply = self._lease.call(_requests.batch(operation))

@@ -30,10 +30,7 @@ class Pin:
 
 
 class Transfers:
-    """Takes the first that works: one Copy of pinned memory, staging, and gRPC. Thread-safe.
-
-    Without `may_copy`, only the last is tried.
-    """
+    """Takes the first that works: one Copy of pinned memory, staging, and gRPC. Thread-safe."""
 
     def __init__(self, lease: Lease, mapper: Mapper, *, shared_memory: bool) -> None:
         self._lease = lease
@@ -50,27 +47,23 @@ class Transfers:
             kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
-    def upload(
-        self, place: Place, data: Bytes, progress: Progress | None, *, may_copy: bool
-    ) -> None:
+    def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
         self._lease.transport.check_usable()
-        if may_copy and (pinned := self._find_pinned(data)):
+        if pinned := self._find_pinned(data):
             self._lease.call(copy_request(place, pinned, data.size))
             return
-        if may_copy and self._staging:
+        if self._staging:
             with contextlib.suppress(NoSlotError):
                 self._staging.upload(place, data, progress)
                 return
         _grpc_transfer.upload(self._lease, place, data, progress)
 
-    def download(
-        self, place: Place, out: Bytes, progress: Progress | None, *, may_copy: bool
-    ) -> None:
+    def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
         self._lease.transport.check_usable()
-        if may_copy and (pinned := self._find_pinned(out)):
+        if pinned := self._find_pinned(out):
             self._lease.call(copy_request(pinned, place, out.size))
             return
-        if may_copy and self._staging:
+        if self._staging:
             with contextlib.suppress(NoSlotError):
                 self._staging.download(place, out, progress)
                 return

@@ -31,9 +31,9 @@ struct CopyLayout {
 // Modes with equal labels pair up. A list that is left empty stands for 0, 1, 2...
 struct CopySpec {
   CopyLayout destination;
-  std::vector<std::int32_t> destination_labels;
+  std::vector<std::int32_t> destination_labels = {};
   CopyLayout source;
-  std::vector<std::int32_t> source_labels;
+  std::vector<std::int32_t> source_labels = {};
 };
 
 struct CopyPlanInfo {
