@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "common/device_name.h"
 #include "common/status.h"
 
@@ -40,14 +41,16 @@ bool IsQuotaKey(std::string_view key) {
   if (key.starts_with("GPU-") || key.starts_with("CPU-")) return key.size() == 40;
   const std::string_view ordinal = key.substr(key.find(':') + 1);
   return (key.starts_with("cuda:") || key.starts_with("cpu:")) && !ordinal.empty() &&
+         (ordinal == "0" || !ordinal.starts_with('0')) &&
          std::ranges::all_of(ordinal, absl::ascii_isdigit);
 }
 
 std::optional<std::uint64_t> QuotaOn(const DeviceInfo& device, const Quota& quota) {
   const char* kind = device.is_cpu() ? "cpu" : "cuda";
   for (const char* key : {device.id.c_str(), device.uuid.c_str(), kind, "*"}) {
-    const auto found = quota.device_bytes.find(key);
-    if (found != quota.device_bytes.end()) return found->second;
+    for (const auto& [name, bytes] : quota.device_bytes) {
+      if (absl::EqualsIgnoreCase(name, key)) return bytes;  // A UUID's digits have either case.
+    }
   }
   return std::nullopt;
 }

@@ -270,7 +270,7 @@ def test_a_quota_counts_all_of_a_tenant_and_nobody_else(cluster):
     second.Release(handle=held)
     first.allocate(4 * MIB)
 
-    cluster.tenants[1]["quota"] = {"*": "16MiB"}
+    cluster.tenants[1]["quota"] = {first.ListDevices().devices[0].uuid.upper(): "16MiB"}
     cluster.file.write_text(json.dumps({"tenants": cluster.tenants}))
     assert eventually(lambda: first.GetUsage().tenants[0].devices[0].limit_bytes == 16 * MIB)
     first.allocate(8 * MIB)
