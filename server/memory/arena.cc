@@ -122,8 +122,9 @@ std::uint64_t Arena::MarkExported(Slab& slab) {
   if (std::exchange(slab.exported, true)) return slab.name;
   std::random_device random;
   slab.name = std::uniform_int_distribution<std::uint64_t>()(random);
-  for (const auto& [offset, size] : std::exchange(slab.gaps, {}))
+  for (const auto& [offset, size] : std::exchange(slab.gaps, {})) {
     gaps_.erase({size, &slab, offset});
+  }
   pool_->Count(tenant_, &MemoryUsage::exported_bytes,
                static_cast<std::int64_t>(slab.block->size()));
   return slab.name;

@@ -8,9 +8,9 @@
 
 namespace gpumemd::server {
 
-// Operations that take effect in the order of their submission, on whatever devices. A client's
-// stream is a timeline that is kept to one device; a lease's default streams together are one that
-// is not. Thread-safe. Work outlives its timeline.
+// Operations that take effect in the order of their submission, on whatever devices. Each of a
+// client's streams is one, and so are a lease's default streams together. Thread-safe. Work
+// outlives its timeline.
 class Timeline {
  public:
   // Markers go to `home` until other work has been submitted.

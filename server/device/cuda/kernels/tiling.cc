@@ -263,8 +263,9 @@ class Tiler {
   int64_t Steps(End end) const {
     int64_t bits = 0;
     for (const TileAxis& axis : axes_) {
-      if (axis.last() > 0)
+      if (axis.last() > 0) {
         bits |= (axis.step() * axis.global[end]) | (axis.last() * axis.global[end]);
+      }
     }
     return bits;
   }
