@@ -11,3 +11,7 @@ target_link_libraries(gpumemd_rpc
   PUBLIC gpumemd_transfer prometheus-cpp::core
   PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection nlohmann_json::nlohmann_json
           OpenSSL::SSL prometheus-cpp::pull)
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65) # For grpc_log.cc.
+  target_link_libraries(gpumemd_rpc
+    PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()

@@ -20,8 +20,8 @@ absl::Status RunOrReplay(Call& call, Admission::Response& response, Admission::L
     return response.SerializeAsString();
   };
   ASSIGN_OR_RETURN(const std::string reply, call.Once<std::string>(run));
-  if (!ran) response.ParseFromString(reply);
-  return absl::OkStatus();
+  if (ran || response.ParseFromString(reply)) return absl::OkStatus();
+  return Error(Reason::kSystemError, "the original call's reply cannot be read back");
 }
 
 }  // namespace
