@@ -75,9 +75,9 @@ class Benchmark {
 
   absl::Status Run() {
     ASSIGN_OR_RETURN(const Buffer buffer, client_.Allocate(data_.size(), where_));
-    const bool local = client_.transfer_path() == TransferPath::kSharedMemory;
-    json_ = {{"device", buffer.device()}, {"path", local ? "shared memory" : "gRPC"}};
-    rows_.push_back({"device and path", buffer.device() + ", " + json_["path"].get<std::string>()});
+    const bool local = client_.transfer_path().kind == TransferPath::Kind::kSharedMemory;
+    json_ = {{"device", buffer.device()}, {"transfer_path", local ? "shared_memory" : "grpc"}};
+    rows_.push_back({"device and path", buffer.device() + (local ? ", shared memory" : ", gRPC")});
     const auto wanted = [this](const char* part) { return std::ranges::count(parts_, part) > 0; };
     if (wanted("transfers")) RETURN_IF_ERROR(Transfers("", buffer, data_, back_));
     if (wanted("sizes")) RETURN_IF_ERROR(Sizes(buffer));

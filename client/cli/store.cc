@@ -88,7 +88,7 @@ absl::Status Load(const Context& context, const Change& change, const std::strin
 
 absl::Status Move(const Context& context, const Change& change) {
   ASSIGN_OR_RETURN(const BundleInfo info,
-                   context.client.Move(change.name, change.device, change.expected_version));
+                   context.client.Move(change.name, change.device, {change.expected_version}));
   if (!info.kept) WarnIfKeeperIsAway(context);
   context.json ? PrintJson(ToJson(info))
                : PrintLine(fmt::format("{} now has {}", Quote(info.name),
@@ -111,7 +111,7 @@ absl::Status Wait(const Context& context, const std::string& name, const WaitArg
 }
 
 absl::Status Remove(const Context& context, const Change& change) {
-  RETURN_IF_ERROR(context.client.Unpublish(change.name, change.expected_version));
+  RETURN_IF_ERROR(context.client.Unpublish(change.name, {change.expected_version}));
   WarnIfKeeperIsAway(context);
   context.json ? PrintJson({{"name", change.name}}) : PrintLine("removed " + Quote(change.name));
   return absl::OkStatus();

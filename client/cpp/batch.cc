@@ -1,6 +1,5 @@
 #include "gpumemd/batch.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 #include <variant>
@@ -17,11 +16,13 @@ namespace gpumemd {
 
 using internal::Access;
 
-struct Batch::Plan {
+struct Batch::Contents {
   v1::Operation& Add() { return *request.add_operations(); }
   std::size_t last() const { return request.operations_size() - 1; }
 
   v1::BatchRequest request;
+  // Why the request cannot be sent, if so.
+  absl::Status unfit;
   bool synchronizes = false;
   std::set<std::shared_ptr<internal::Reference>> kept;
   // By the index of the operation.
@@ -32,7 +33,7 @@ struct Batch::Plan {
 
 struct BatchResult::Contents {
   ~Contents() {
-    connection->DropTogether([this] { made.clear(); });
+    connection->drops().Group([this] { made.clear(); });
   }
 
   template <typename T>
@@ -51,86 +52,91 @@ struct BatchResult::Contents {
   std::map<std::size_t, std::variant<Buffer, Event, CopyPlan>> made;
 };
 
-Batch::Batch() : plan_(std::make_unique<Plan>()) {}
+Batch::Batch() : contents_(std::make_unique<Contents>()) {}
 Batch::Batch(Batch&& other) noexcept
-    : plan_(std::exchange(other.plan_, std::make_unique<Plan>())) {}
+    : contents_(std::exchange(other.contents_, std::make_unique<Contents>())) {}
 Batch& Batch::operator=(Batch&& other) noexcept {
-  std::swap(plan_, other.plan_);
+  std::swap(contents_, other.contents_);
   return *this;
 }
 Batch::~Batch() = default;
 
-std::size_t Batch::size() const { return plan_->request.operations_size(); }
+std::size_t Batch::size() const { return contents_->request.operations_size(); }
 
 template <typename T>
 std::string Batch::Name(Operand<T> operand) {
   if (operand.object_ == nullptr) return absl::StrCat("$", operand.index_);
   const auto& reference = Access::ReferenceOf(*operand.object_);
-  plan_->kept.insert(reference);
+  contents_->kept.insert(reference);
   return reference->id();
 }
 
 template <typename T>
 void Batch::NoteRelease(Operand<T> operand) {
   if (operand.object_ == nullptr) {
-    plan_->releases.emplace_back(plan_->last(), operand.index_);
+    contents_->releases.emplace_back(contents_->last(), operand.index_);
   } else {
-    plan_->releases.emplace_back(plan_->last(), Access::ReferenceOf(*operand.object_).get());
+    contents_->releases.emplace_back(contents_->last(),
+                                     Access::ReferenceOf(*operand.object_).get());
   }
 }
 
 void Batch::Keep(const Stream* stream) {
-  if (stream != nullptr) plan_->kept.insert(Access::ReferenceOf(*stream));
+  if (stream != nullptr) contents_->kept.insert(Access::ReferenceOf(*stream));
 }
 
 Planned<Buffer> Batch::Allocate(std::uint64_t size, const AllocateOptions& options) {
-  *plan_->Add().mutable_allocate() = internal::AllocateRequest(size, options);
-  return {plan_->last()};
+  contents_->unfit.Update(ExpectUtf8("the device", options.device));
+  *contents_->Add().mutable_allocate() = internal::AllocateRequest(size, options);
+  return {contents_->last()};
 }
 
 Planned<Buffer> Batch::View(Operand<Buffer> buffer, const ViewOptions& options) {
-  *plan_->Add().mutable_retain() = internal::RetainRequest(Name(buffer), options);
-  return {plan_->last()};
+  *contents_->Add().mutable_retain() = internal::RetainRequest(Name(buffer), options);
+  return {contents_->last()};
 }
 
 void Batch::Release(Operand<Buffer> buffer) {
-  *plan_->Add().mutable_release() = internal::ReleaseRequest(Name(buffer));
+  *contents_->Add().mutable_release() = internal::ReleaseRequest(Name(buffer));
   NoteRelease(buffer);
 }
 
 void Batch::Upload(Operand<Buffer> buffer, Bytes data, const TransferOptions& options) {
   Keep(options.stream);
-  v1::UploadRequest& request = *plan_->Add().mutable_upload();
+  v1::UploadRequest& request = *contents_->Add().mutable_upload();
   request = internal::UploadRequest(Name(buffer), options.offset, data.size(), options.stream);
   request.mutable_data()->assign(reinterpret_cast<const char*>(data.data()), data.size());
 }
 
 void Batch::Download(Operand<Buffer> buffer, MutableBytes out, const TransferOptions& options) {
   Keep(options.stream);
-  *plan_->Add().mutable_download() =
+  *contents_->Add().mutable_download() =
       internal::DownloadRequest(Name(buffer), options.offset, out.size(), options.stream);
-  plan_->downloads.emplace(plan_->last(), out);
+  contents_->downloads.emplace(contents_->last(), out);
 }
 
 void Batch::Memset(Operand<Buffer> buffer, std::uint32_t value, const MemsetOptions& options) {
   Keep(options.stream);
-  *plan_->Add().mutable_memset() = internal::MemsetRequest(Name(buffer), value, options);
+  *contents_->Add().mutable_memset() = internal::MemsetRequest(Name(buffer), value, options);
 }
 
 void Batch::Copy(Operand<Buffer> destination, Operand<Buffer> source, const CopyOptions& options) {
   Keep(options.stream);
-  *plan_->Add().mutable_copy() = internal::CopyRequest(Name(destination), Name(source), options);
+  *contents_->Add().mutable_copy() =
+      internal::CopyRequest(Name(destination), Name(source), options);
 }
 
 Planned<CopyPlan> Batch::CreateCopyPlan(const CopySpec& spec) {
-  *plan_->Add().mutable_create_copy_plan() = wire::ToProto(spec);
-  return {plan_->last()};
+  const auto request = internal::CreateCopyPlanRequest(spec);
+  contents_->unfit.Update(request.status());
+  *contents_->Add().mutable_create_copy_plan() = request.value_or(v1::CreateCopyPlanRequest());
+  return {contents_->last()};
 }
 
 void Batch::RunCopyPlan(Operand<CopyPlan> plan, const std::vector<ShardOperand>& destination,
                         const std::vector<ShardOperand>& source, const RunOptions& options) {
   for (const Stream& stream : options.streams) Keep(&stream);
-  v1::RunCopyPlanRequest& request = *plan_->Add().mutable_run_copy_plan();
+  v1::RunCopyPlanRequest& request = *contents_->Add().mutable_run_copy_plan();
   request = internal::RunCopyPlanRequest(Name(plan), options);
   for (const ShardOperand& shard : destination) {
     *request.add_destination() = internal::ShardMessage(Name(shard.buffer), shard.offset);
@@ -141,25 +147,27 @@ void Batch::RunCopyPlan(Operand<CopyPlan> plan, const std::vector<ShardOperand>&
 }
 
 void Batch::Release(Operand<CopyPlan> plan) {
-  plan_->Add().mutable_destroy_copy_plan()->set_plan(Name(plan));
+  contents_->Add().mutable_destroy_copy_plan()->set_plan(Name(plan));
   NoteRelease(plan);
 }
 
 Planned<Event> Batch::RecordEvent(const Stream* stream) {
   Keep(stream);
-  *plan_->Add().mutable_record_event() = internal::RecordEventRequest(stream);
-  return {plan_->last()};
+  *contents_->Add().mutable_record_event() = internal::RecordEventRequest(stream);
+  return {contents_->last()};
 }
 
 void Batch::WaitEvent(Operand<Event> event, const Stream* stream) {
   Keep(stream);
-  *plan_->Add().mutable_wait_event() = internal::WaitEventRequest(Name(event), stream);
+  std::string id = Name(event);
+  contents_->unfit.Update(ExpectUtf8("the event", id));
+  *contents_->Add().mutable_wait_event() = internal::WaitEventRequest(std::move(id), stream);
 }
 
 void Batch::Synchronize(const Stream* stream) {
   Keep(stream);
-  plan_->synchronizes = true;
-  *plan_->Add().mutable_synchronize() = internal::SynchronizeRequest(stream);
+  contents_->synchronizes = true;
+  *contents_->Add().mutable_synchronize() = internal::SynchronizeRequest(stream);
 }
 
 const absl::Status& BatchResult::status() const { return contents_->status; }
@@ -181,13 +189,14 @@ namespace {
 
 BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, const Batch& batch,
                      bool name_operation) {
-  const auto& plan = Access::PlanOf(batch);
+  const auto& contents = Access::ContentsOf(batch);
   const auto result = Access::NewContents<BatchResult>();
   result->connection = connection;
   google::protobuf::Arena arena;  // Thousands of small results are cheaper in one.
   v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
-  if (plan.synchronizes) result->status = connection->mapper().FinishKernels();
-  if (result->status.ok()) result->status = connection->Call(plan.request, response);
+  result->status = contents.unfit;
+  if (contents.synchronizes) result->status.Update(connection->mapper().FinishKernels());
+  if (result->status.ok()) result->status = connection->Call(contents.request, response);
   result->completed = response.results_size();
   if (response.has_failure()) {
     result->status = wire::FromProto(response.failure());
@@ -197,7 +206,7 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   }
 
   std::vector<bool> released(result->completed);
-  for (const auto& [index, what] : plan.releases) {
+  for (const auto& [index, what] : contents.releases) {
     if (index >= result->completed) continue;
     if (const auto* reference = std::get_if<internal::Reference*>(&what)) {
       (*reference)->Disown();
@@ -216,7 +225,7 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
       result->made.emplace(index, AdoptEvent(connection, entry.record_event().event()));
     } else if (entry.has_create_copy_plan()) {
       result->made.emplace(index, AdoptPlan(connection, entry.create_copy_plan()));
-    } else if (const auto out = plan.downloads.find(index); out != plan.downloads.end()) {
+    } else if (const auto out = contents.downloads.find(index); out != contents.downloads.end()) {
       entry.download().data().copy(reinterpret_cast<char*>(out->second.data()), out->second.size());
     }
   }

@@ -11,7 +11,7 @@
 
 namespace gpumemd {
 
-using internal::Access;
+using internal::ClientOf;
 using internal::kInlineBytes;
 
 namespace {
@@ -90,11 +90,11 @@ absl::Status Buffer::CopyFrom(const Buffer& source, const CopyOptions& options) 
 
 absl::StatusOr<Buffer> Buffer::View(const ViewOptions& options) const {
   RETURN_IF_ERROR(reference_->CheckUsable());
-  return Access::Make<Client>(reference_->connection()).Retain(handle(), options);
+  return ClientOf(*this).Retain(handle(), options);
 }
 
 absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
-  const auto client = Access::Make<Client>(reference_->connection());
+  const Client client = ClientOf(*this);
   ASSIGN_OR_RETURN(const auto devices, client.ListDevices());
   ASSIGN_OR_RETURN(const std::size_t index, FindDevice(devices, device));
   ASSIGN_OR_RETURN(const BufferInfo info, Describe());  // It may have been moved.
@@ -105,16 +105,10 @@ absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
 }
 
 absl::StatusOr<Mapping> Buffer::Map(const MapOptions& options) const {
-  ASSIGN_OR_RETURN(const auto mappings,
-                   Access::Make<Client>(reference_->connection()).Map({this, 1}, options));
+  ASSIGN_OR_RETURN(const auto mappings, ClientOf(*this).Map({this, 1}, options));
   return mappings.front();
 }
 
-absl::Status Buffer::Release() const {
-  RETURN_IF_ERROR(
-      reference_->connection()->Call<v1::ReleaseResponse>(internal::ReleaseRequest(handle())));
-  reference_->Disown();
-  return absl::OkStatus();
-}
+absl::Status Buffer::Release() const { return reference_->Release(); }
 
 }  // namespace gpumemd

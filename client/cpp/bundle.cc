@@ -14,7 +14,7 @@ using internal::Attempt;
 
 struct Bundle::Contents {
   ~Contents() {
-    connection->DropTogether([this] { tensors.clear(); });
+    connection->drops().Group([this] { tensors.clear(); });
   }
 
   std::shared_ptr<internal::Connection> connection;
@@ -90,13 +90,13 @@ absl::StatusOr<Bundle> Client::Open(std::string_view name) const {
 }
 
 absl::StatusOr<BundleInfo> Client::Move(std::string_view name, std::string_view device,
-                                        std::optional<std::uint64_t> expected_version) const {
+                                        const MoveOptions& options) const {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   RETURN_IF_ERROR(ExpectUtf8("the device", device));
   v1::MoveRequest request;
   request.set_name(std::string(name));
   request.set_device(std::string(device));
-  if (expected_version) request.set_expected_version(*expected_version);
+  if (options.expected_version) request.set_expected_version(*options.expected_version);
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::MoveResponse>(request));
   return wire::FromProto(response.bundle());
 }
@@ -122,12 +122,12 @@ absl::StatusOr<std::vector<BundleInfo>> Client::List(std::string_view prefix) co
   return bundles;
 }
 
-absl::StatusOr<UnpublishResult> Client::Unpublish(
-    std::string_view name, std::optional<std::uint64_t> expected_version) const {
+absl::StatusOr<UnpublishResult> Client::Unpublish(std::string_view name,
+                                                  const UnpublishOptions& options) const {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   v1::UnpublishRequest request;
   request.set_name(std::string(name));
-  if (expected_version) request.set_expected_version(*expected_version);
+  if (options.expected_version) request.set_expected_version(*options.expected_version);
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::UnpublishResponse>(request));
   return UnpublishResult{response.keeper_updated()};
 }

@@ -3,31 +3,18 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
 #include "client/cpp/local/export.h"
+#include "client/cpp/placement.h"
 #include "client/cpp/reference.h"
 
 namespace gpumemd {
 namespace {
 
+using internal::Placement;
 using Exports = std::vector<std::shared_ptr<internal::Export>>;
-
-// Where a bundle's tensors lie. Blocks are numbered by the first tensor in each, so bundles that
-// lie alike have equal placements.
-struct Placement {
-  struct Spot {
-    std::size_t block;
-    std::uint64_t offset;
-    bool operator==(const Spot&) const = default;
-  };
-
-  std::vector<v1::ExportedBlock> blocks;
-  // For each tensor, by name. An empty tensor has none.
-  std::vector<std::optional<Spot>> spots;
-};
 
 // A bundle that the daemon holds ready for mapping.
 struct Offer {
@@ -69,67 +56,6 @@ absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
   return offer;
 }
 
-absl::Status Mismatch(std::string_view tensor, std::string_view difference) {
-  return Error(Reason::kLayoutMismatch, "tensor {} {}", Quote(tensor), difference);
-}
-
-absl::Status CompareLayouts(const MappedTensors& expected, const Tensors& found) {
-  auto old = expected.begin();
-  for (const auto& [name, tensor] : found) {
-    if (old == expected.end() || name < old->first) return Mismatch(name, "is not in the mapping");
-    if (name > old->first) break;
-    const MappedTensor& mapped = (old++)->second;
-    const TensorLayout& layout = tensor.layout;
-    if (layout.dtype() != mapped.dtype) {
-      return Mismatch(
-          name, fmt::format("is {}, not {}", DtypeName(layout.dtype()), DtypeName(mapped.dtype)));
-    }
-    if (layout.shape() != mapped.shape) {
-      return Mismatch(name, fmt::format("has shape [{}], not [{}]", fmt::join(layout.shape(), ", "),
-                                        fmt::join(mapped.shape, ", ")));
-    }
-    if (layout.strides() != mapped.strides) {
-      return Mismatch(name,
-                      fmt::format("has strides [{}], not [{}]", fmt::join(layout.strides(), ", "),
-                                  fmt::join(mapped.strides, ", ")));
-    }
-  }
-  return old == expected.end() ? absl::OkStatus() : Mismatch(old->first, "is missing");
-}
-
-// Daemons may number their GPUs differently.
-const std::string& DeviceOf(const v1::ExportedBlock& block) {
-  return block.device().starts_with("cpu") ? block.device() : block.device_uuid();
-}
-
-// The layouts are equal.
-absl::Status ComparePlacements(const MappedTensors& tensors, const Placement& expected,
-                               const Placement& found) {
-  auto tensor = tensors.begin();
-  for (std::size_t i = 0; i < tensors.size(); ++i, ++tensor) {
-    if (!found.spots[i]) continue;
-    const Placement::Spot& spot = *found.spots[i];
-    const Placement::Spot& old_spot = *expected.spots[i];
-    const v1::ExportedBlock& block = found.blocks[spot.block];
-    const v1::ExportedBlock& old_block = expected.blocks[old_spot.block];
-    if (DeviceOf(block) != DeviceOf(old_block)) {
-      const bool same_id = block.device() == old_block.device();
-      return Mismatch(tensor->first,
-                      fmt::format("is on {}, not {}", same_id ? DeviceOf(block) : block.device(),
-                                  same_id ? DeviceOf(old_block) : old_block.device()));
-    }
-    if (spot != old_spot || block.size_bytes() != old_block.size_bytes()) {
-      return Mismatch(
-          tensor->first,
-          fmt::format("is at byte {} of {} in block {}, not at byte {} of {} in block {}; publish "
-                      "each version alike, in dedicated memory",
-                      spot.offset, block.size_bytes(), spot.block, old_spot.offset,
-                      old_block.size_bytes(), old_spot.block));
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 class BundleMapping::Contents {
@@ -169,7 +95,7 @@ class BundleMapping::Contents {
     RETURN_IF_ERROR(ExpectOwnProcess());
     const std::string context = fmt::format("version {} of {} does not fit the mapping",
                                             bundle.info().version, Quote(bundle.info().name));
-    RETURN_IF_ERROR(Annotate(CompareLayouts(tensors_, bundle.tensors()), context));
+    RETURN_IF_ERROR(Annotate(internal::CompareLayouts(tensors_, bundle.tensors()), context));
     ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
     RETURN_IF_ERROR(Annotate(ComparePlacements(tensors_, placement_, offer.placement), context));
     return Replace(bundle, std::move(offer.exports));

@@ -8,15 +8,9 @@
 
 namespace gpumemd {
 
-using internal::Reference;
-
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
   ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(address, options));
   return Client(std::move(connection));
-}
-
-absl::StatusOr<bool> Client::CheckHealth(std::string_view address, const ClientOptions& options) {
-  return internal::CheckHealth(address, options);
 }
 
 std::string Client::address() const { return connection_->address().ToString(); }
@@ -24,8 +18,12 @@ std::string Client::address() const { return connection_->address().ToString(); 
 const DaemonInfo& Client::info() const { return connection_->info(); }
 
 TransferPath Client::transfer_path() const {
-  const bool local = connection_->CheckUsable().ok() && CanTransferLocally(*connection_);
-  return local ? TransferPath::kSharedMemory : TransferPath::kGrpc;
+  using enum TransferPath::Kind;
+  if (const absl::Status usable = connection_->CheckUsable(); !usable.ok()) {
+    return {kGrpc, MessageOf(usable)};
+  }
+  if (auto obstacle = ObstacleToLocalTransfers(*connection_)) return {kGrpc, *std::move(obstacle)};
+  return {kSharedMemory, "the daemon is local and lends pinned memory"};
 }
 
 absl::StatusOr<std::vector<DeviceInfo>> Client::ListDevices() const {
@@ -69,7 +67,6 @@ absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOption
 absl::StatusOr<Buffer> Client::Upload(std::span<const std::byte> data,
                                       const AllocateOptions& options,
                                       const Progress& progress) const {
-  RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
   if (data.size() > internal::kInlineBytes) {
     ASSIGN_OR_RETURN(Buffer buffer, Allocate(data.size(), options));
     RETURN_IF_ERROR(buffer.Upload(data, {.progress = progress}));
@@ -105,37 +102,6 @@ absl::StatusOr<std::vector<Mapping>> Client::Map(std::span<const Buffer> buffers
     }
   }
   return mappings;
-}
-
-absl::StatusOr<Stream> Client::CreateStream(std::string_view device) const {
-  RETURN_IF_ERROR(ExpectUtf8("the device", device));
-  v1::CreateStreamRequest request;
-  request.set_device(std::string(device));
-  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::CreateStreamResponse>(request));
-  return internal::Access::Make<Stream>(
-      std::make_shared<Reference>(connection_, Reference::Kind::kStream,
-                                  BufferInfo{response.stream()}),
-      response.device());
-}
-
-absl::StatusOr<Event> Client::RecordEvent() const {
-  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::RecordEventResponse>(
-                                            internal::RecordEventRequest(nullptr)));
-  return AdoptEvent(connection_, response.event());
-}
-
-absl::Status Client::WaitEvent(const Event& event) const {
-  return connection_->Call<v1::WaitEventResponse>(internal::WaitEventRequest(event.id(), nullptr))
-      .status();
-}
-
-Event Client::BorrowEvent(std::string_view id) const {
-  return AdoptEvent(connection_, std::string(id), Reference::Kind::kBorrowed);
-}
-
-absl::Status Client::Synchronize() const {
-  RETURN_IF_ERROR(connection_->mapper().FinishKernels());
-  return connection_->Call<v1::SynchronizeResponse>(internal::SynchronizeRequest(nullptr)).status();
 }
 
 absl::Status Client::Close() const { return connection_->Close(); }

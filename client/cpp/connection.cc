@@ -1,8 +1,5 @@
 #include "client/cpp/connection.h"
 
-#include <google/protobuf/empty.pb.h>
-#include <google/protobuf/wrappers.pb.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,22 +11,11 @@
 namespace gpumemd::internal {
 namespace {
 
-// The drops that this thread is collecting, if any.
-struct DropGroup {
-  const Connection* connection;
-  std::vector<v1::Operation> drops;
-};
-thread_local DropGroup* drop_group = nullptr;
-
 constexpr std::chrono::milliseconds kReconnectStep(100);
 
 bool MeansAway(Reason reason) {
   return reason == Reason::kUnreachable || reason == Reason::kTimeout ||
          reason == Reason::kShuttingDown || reason == Reason::kDeviceLost;
-}
-
-bool MeansLeaseGone(Reason reason) {
-  return reason == Reason::kLeaseEnded || reason == Reason::kOtherDaemon;
 }
 
 void Identify(Attempt& attempt, const Lease& lease, const SequenceNumbers::Ticket* ticket) {
@@ -45,19 +31,6 @@ std::string PathFor(const google::protobuf::Message& request) {
 }
 
 }  // namespace
-
-absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options) {
-  ASSIGN_OR_RETURN(const auto transport, Transport::Create(address, options, /*with_token=*/false));
-  // On the wire these two equal grpc.health.v1's messages, which gRPC for C++ does not ship.
-  const google::protobuf::Empty whole_server;
-  google::protobuf::Int32Value status;
-  RETURN_IF_ERROR(
-      transport->Run({.timeout = options.timeout, .first = true}, [&](Attempt& attempt) {
-        return attempt.Unary("/grpc.health.v1.Health/Check", whole_server, status);
-      }));
-  constexpr int kServing = 1;
-  return status.value() == kServing;
-}
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              const ClientOptions& options) {
@@ -82,12 +55,8 @@ absl::Status Connection::OpenLease() {
   ASSIGN_OR_RETURN(std::unique_ptr<Lease> lease, Lease::Open(*transport_, options_));
   if (!leases_.empty()) leases_.back()->Detach();
   const std::chrono::milliseconds interval = lease->ttl() / 4;
-  {
-    const std::lock_guard lock(mutex_);
-    unsent_drops_.clear();
-    lease_ = leases_.emplace_back(std::move(lease)).get();
-  }
-  unanswered_ = false;
+  drops_.Clear();
+  lease_ = leases_.emplace_back(std::move(lease)).get();
   if (address().is_unix()) return absl::OkStatus();
 
   // Over TCP, calls prove life better than an open stream does: a vanished client's lease then ends
@@ -113,7 +82,7 @@ absl::Status Connection::ReplaceEndedLease(std::chrono::milliseconds timeout,
 }
 
 absl::Status Connection::TryToReplaceEndedLease() {
-  const std::lock_guard lock(lease_mutex_);
+  const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckUsable());
   v1::BatchResponse response;
   const absl::Status status = CallBriefly(v1::BatchRequest(), response);
@@ -129,9 +98,9 @@ void Connection::AwaitChannel() {
 }
 
 void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
-  while (SleepUnlessStopped(unanswered_ ? kReconnectStep : interval, stop)) {
+  while (SleepUnlessStopped(drops_.unanswered() ? kReconnectStep : interval, stop)) {
     AwaitChannel();
-    SendDrops({});
+    drops_.Flush();
   }
 }
 
@@ -163,7 +132,7 @@ absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)>
     Identify(attempt, first, &ticket);
     return body(attempt);
   }));
-  if (unanswered_ || HasUnsentDrops()) SendDrops({});
+  if (drops_.overdue()) drops_.Flush();
   return absl::OkStatus();
 }
 
@@ -188,62 +157,11 @@ absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
                          });
 }
 
-void Connection::Drop(v1::Operation release, const Lease& owner) {
-  if (!CheckUsable().ok() || &owner != &lease()) return;
-  DropTogether([&] { drop_group->drops.push_back(std::move(release)); });
-}
-
-void Connection::DropTogether(absl::FunctionRef<void()> body) {
-  if ((drop_group != nullptr && drop_group->connection == this) || !CheckUsable().ok()) {
-    body();
-    return;
-  }
-  DropGroup group{this};
-  DropGroup* const outer = std::exchange(drop_group, &group);
-  body();
-  drop_group = outer;
-  if (group.drops.empty()) return;
-  // Destructors do not each wait for a daemon that has just failed to answer.
-  unanswered_ ? KeepDrops(group.drops) : SendDrops(std::move(group.drops));
-}
-
-void Connection::SendDrops(std::vector<v1::Operation> drops) {
-  {
-    const std::lock_guard lock(mutex_);
-    drops.insert(drops.end(), unsent_drops_.begin(), unsent_drops_.end());
-    unsent_drops_.clear();
-  }
-  do {
-    const std::size_t count = std::min<std::size_t>(drops.size(), info().limits.batch_operations);
-    const auto first = drops.end() - static_cast<std::ptrdiff_t>(count);
-    v1::BatchRequest request;
-    request.mutable_operations()->Add(first, drops.end());
-    v1::BatchResponse response;
-    const absl::Status status = CallBriefly(request, response);
-    const Reason reason = ReasonOf(status);
-    unanswered_ = reason == Reason::kUnreachable || reason == Reason::kTimeout;
-    // Unless the lease has gone, whatever refused them may pass: a limit, or a stale token.
-    if (!status.ok() && !MeansLeaseGone(reason)) break;
-    // One that fails was made just as the lease was replaced. Those after it were not tried.
-    drops.erase(first, response.has_failure() ? first + response.results_size() + 1 : drops.end());
-  } while (!drops.empty());
-  KeepDrops(drops);
-}
-
-void Connection::KeepDrops(const std::vector<v1::Operation>& drops) {
-  const std::lock_guard lock(mutex_);
-  unsent_drops_.insert(unsent_drops_.end(), drops.begin(), drops.end());
-}
-
-bool Connection::HasUnsentDrops() {
-  const std::lock_guard lock(mutex_);
-  return !unsent_drops_.empty();
-}
-
 absl::Status Connection::Close() {
-  if (process_ != ::getpid() || closed_.exchange(true) || lease_ == nullptr)
+  if (process_ != ::getpid() || closed_.exchange(true) || lease_ == nullptr) {
     return absl::OkStatus();
-  const std::lock_guard lock(lease_mutex_);
+  }
+  const std::lock_guard lock(mutex_);
   renewer_ = {};
   staging_.Close();
   v1::CloseLeaseResponse response;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/drops.h"
 #include "client/cpp/lease.h"
 #include "client/cpp/local/mapper.h"
 #include "client/cpp/local/staging.h"
@@ -18,7 +19,6 @@
 #include "common/executor.h"
 #include "common/status.h"
 #include "gpumemd/client.h"
-#include "gpumemd/v1/batch.pb.h"
 
 namespace grpc {
 class Status;
@@ -31,8 +31,6 @@ class Transport;
 
 // The most that a destructor waits for the daemon.
 inline constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(5);
-
-absl::StatusOr<bool> CheckHealth(std::string_view address, const ClientOptions& options);
 
 // For a call that is expected to take long.
 struct Patience {
@@ -57,6 +55,7 @@ class Connection {
   const Lease& lease() const { return *lease_; }
   const DaemonInfo& info() const { return lease().info(); }
   OpenedBundles& opened() { return opened_; }
+  Drops& drops() { return drops_; }
   Mapper& mapper() { return mapper_; }
   Staging& staging() { return staging_; }
   Executor& executor() { return executor_; }
@@ -75,17 +74,14 @@ class Connection {
   // The same for a streaming call, which `body` makes from start to end each time.
   absl::Status CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body,
                              const Patience& patience = {});
+  // One try at a unary call, with a short deadline and no sequence number.
+  absl::Status CallBriefly(const google::protobuf::Message& request,
+                           google::protobuf::Message& response);
   // A call for bulk data, without a deadline, on one of the options' connections. It may take
   // effect again when it is retried, but never after a later call.
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
   // Ends such calls even if the daemon is paused.
   void SeverTransfers();
-
-  // Sends a release for a destructor: never fails and never waits long. What cannot be sent now
-  // goes once the daemon answers again. What an earlier lease owned needs none.
-  void Drop(v1::Operation release, const Lease& owner);
-  // Runs `body`, and then sends the drops that it made together.
-  void DropTogether(absl::FunctionRef<void()> body);
 
   // Waits up to `timeout` for a daemon, and opens a new lease unless it knows the current one.
   absl::Status ReplaceEndedLease(std::chrono::milliseconds timeout, const std::stop_token& stop);
@@ -99,13 +95,6 @@ class Connection {
   // Gives a TCP channel a moment to connect.
   void AwaitChannel();
   void RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval);
-  // Sends these and the unsent ones; even with none, that renews the lease.
-  void SendDrops(std::vector<v1::Operation> drops);
-  void KeepDrops(const std::vector<v1::Operation>& drops);
-  bool HasUnsentDrops();
-  // One try, with a short deadline and no sequence number.
-  absl::Status CallBriefly(const google::protobuf::Message& request,
-                           google::protobuf::Message& response);
 
   const pid_t process_;
   const ClientOptions options_;
@@ -113,16 +102,13 @@ class Connection {
   std::atomic<const Lease*> lease_ = nullptr;
   SequenceNumbers sequence_;
   std::atomic<bool> closed_ = false;
-  std::atomic<bool> unanswered_ = false;  // Whether the last drops went unanswered.
+  Drops drops_{*this};
   Mapper mapper_{*this};
   Staging staging_{*this};
   OpenedBundles opened_;
   Executor executor_;  // For the stripes of transfers.
 
-  std::mutex mutex_;  // Guards what follows.
-  std::vector<v1::Operation> unsent_drops_;
-
-  std::mutex lease_mutex_;                      // Guards what follows.
+  std::mutex mutex_;                            // Guards what follows.
   std::vector<std::unique_ptr<Lease>> leases_;  // All that there have been.
   std::jthread renewer_;                        // For TCP.
 };

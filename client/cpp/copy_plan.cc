@@ -2,17 +2,12 @@
 
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
-#include "common/wire/messages.h"
 
 namespace gpumemd {
 
 absl::StatusOr<CopyPlan> Client::CreateCopyPlan(const CopySpec& spec) const {
-  for (const CopyLayout* layout : {&spec.destination, &spec.source}) {
-    for (const std::string& device : layout->devices)
-      RETURN_IF_ERROR(ExpectUtf8("a device", device));
-  }
-  ASSIGN_OR_RETURN(const auto response,
-                   connection_->Call<v1::CreateCopyPlanResponse>(wire::ToProto(spec)));
+  ASSIGN_OR_RETURN(const auto request, internal::CreateCopyPlanRequest(spec));
+  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::CreateCopyPlanResponse>(request));
   return AdoptPlan(connection_, response);
 }
 
@@ -27,5 +22,7 @@ absl::Status CopyPlan::Run(const std::vector<Shard>& destination, const std::vec
   }
   return reference_->connection()->Call<v1::RunCopyPlanResponse>(request).status();
 }
+
+absl::Status CopyPlan::Release() const { return reference_->Release(); }
 
 }  // namespace gpumemd

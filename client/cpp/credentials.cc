@@ -1,12 +1,12 @@
 #include "client/cpp/credentials.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "client/cpp/small_file.h"
+#include "common/environment.h"
 #include "common/status.h"
 
 namespace gpumemd::internal {
@@ -16,11 +16,6 @@ namespace fs = std::filesystem;
 
 // With the rest of a call's metadata, it must fit the 8 KiB that gRPC accepts.
 constexpr std::size_t kMaxTokenBytes = 4096;
-
-std::string OrEnvironment(const std::string& value, const char* variable) {
-  const char* found = std::getenv(variable);
-  return value.empty() && found != nullptr ? found : value;
-}
 
 absl::StatusOr<bool> FlagOrEnvironment(std::optional<bool> value, const char* variable) {
   if (value) return *value;

@@ -11,6 +11,10 @@ namespace gpumemd::internal {
 
 class Transport;
 
+inline bool MeansLeaseGone(Reason reason) {
+  return reason == Reason::kLeaseEnded || reason == Reason::kOtherDaemon;
+}
+
 // One lease, and what its daemon said when it granted it. Its const methods are thread-safe.
 class Lease {
  public:

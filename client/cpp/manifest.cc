@@ -30,7 +30,7 @@ absl::StatusOr<Manifest> Manifest::Start(std::string_view name, const PublishOpt
   header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
   if (options.expected_version) header.set_expected_version(*options.expected_version);
   header.set_copy(options.copy);
-  header.set_dedicated(options.dedicated);
+  header.set_dedicated(options.copy && options.dedicated);
   return manifest;
 }
 

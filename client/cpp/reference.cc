@@ -1,31 +1,50 @@
 #include "client/cpp/reference.h"
 
+#include <google/protobuf/empty.pb.h>
+
 #include "common/wire/messages.h"
 
 namespace gpumemd::internal {
+namespace {
+
+// Makes `operation` the one that gives an object back, and returns the request inside it.
+const google::protobuf::Message& SetRelease(v1::Operation& operation, Reference::Kind kind,
+                                            const std::string& id) {
+  switch (kind) {
+    case Reference::Kind::kStream:
+      operation.mutable_destroy_stream()->set_stream(id);
+      return operation.destroy_stream();
+    case Reference::Kind::kEvent:
+      operation.mutable_drop_event()->set_event(id);
+      return operation.drop_event();
+    case Reference::Kind::kPlan:
+      operation.mutable_destroy_copy_plan()->set_plan(id);
+      return operation.destroy_copy_plan();
+    case Reference::Kind::kClaim:
+      operation.mutable_drop_claim()->set_claim(id);
+      return operation.drop_claim();
+    case Reference::Kind::kHandle:
+      break;
+  }
+  operation.mutable_release()->set_handle(id);
+  return operation.release();
+}
+
+}  // namespace
 
 Reference::~Reference() {
+  if (!owned_) return;
   v1::Operation release;
-  switch (kind_.load()) {
-    case Kind::kHandle:
-      release.mutable_release()->set_handle(id());
-      break;
-    case Kind::kStream:
-      release.mutable_destroy_stream()->set_stream(id());
-      break;
-    case Kind::kEvent:
-      release.mutable_drop_event()->set_event(id());
-      break;
-    case Kind::kPlan:
-      release.mutable_destroy_copy_plan()->set_plan(id());
-      break;
-    case Kind::kClaim:
-      release.mutable_drop_claim()->set_claim(id());
-      break;
-    case Kind::kBorrowed:
-      return;
-  }
-  connection_->Drop(std::move(release), *lease_);
+  SetRelease(release, kind_, id());
+  connection_->drops().Add(std::move(release), *lease_);
+}
+
+absl::Status Reference::Release() {
+  if (!owned_) return absl::OkStatus();
+  v1::Operation release;
+  RETURN_IF_ERROR(connection_->Call<google::protobuf::Empty>(SetRelease(release, kind_, id())));
+  Disown();
+  return absl::OkStatus();
 }
 
 const std::string& Reference::id() const {
@@ -77,10 +96,8 @@ absl::Status Reference::CheckUsable() const {
 
 CopyPlan AdoptPlan(std::shared_ptr<Connection> connection,
                    const v1::CreateCopyPlanResponse& message) {
-  return Access::Make<CopyPlan>(
-      std::make_shared<Reference>(std::move(connection), Reference::Kind::kPlan,
-                                  BufferInfo{message.plan()}),
-      wire::FromProto(message));
+  return Access::Adopt<CopyPlan>(std::move(connection), Reference::Kind::kPlan, message.plan(),
+                                 wire::FromProto(message));
 }
 
 Buffer AdoptBuffer(std::shared_ptr<Connection> connection, const v1::Buffer& message) {
@@ -88,9 +105,8 @@ Buffer AdoptBuffer(std::shared_ptr<Connection> connection, const v1::Buffer& mes
       std::move(connection), Reference::Kind::kHandle, wire::FromProto(message)));
 }
 
-Event AdoptEvent(std::shared_ptr<Connection> connection, std::string id, Reference::Kind kind) {
-  return Access::Make<Event>(
-      std::make_shared<Reference>(std::move(connection), kind, BufferInfo{std::move(id)}));
+Event AdoptEvent(std::shared_ptr<Connection> connection, std::string id) {
+  return Access::Adopt<Event>(std::move(connection), Reference::Kind::kEvent, std::move(id));
 }
 
 }  // namespace gpumemd::internal

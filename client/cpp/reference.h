@@ -16,7 +16,7 @@ namespace gpumemd::internal {
 // Thread-safe.
 class Reference {
  public:
-  enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kPlan, kClaim, kBorrowed };
+  enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kPlan, kClaim };
 
   // All but a handle fill in only `info.handle`, with their id.
   Reference(std::shared_ptr<Connection> connection, Kind kind, BufferInfo info)
@@ -39,9 +39,11 @@ class Reference {
   // Notes where the daemon says that the memory is now.
   void Update(const BufferInfo& info);
 
-  bool owned() const { return kind_ != Kind::kBorrowed; }
-  // Says that the daemon has let go of it already.
-  void Disown() { kind_ = Kind::kBorrowed; }
+  bool owned() const { return owned_; }
+  // Says that it is another client's, or that the daemon has let go of it already.
+  void Disown() { owned_ = false; }
+  // Gives it back now, if it is owned.
+  absl::Status Release();
 
   // Whether it is of the connection's current lease.
   bool current() const;
@@ -53,8 +55,9 @@ class Reference {
 
  private:
   const std::shared_ptr<Connection> connection_;
-  std::atomic<Kind> kind_;
+  const Kind kind_;
   const std::uint64_t size_;
+  std::atomic<bool> owned_ = true;
 
   mutable std::mutex mutex_;  // Guards what follows.
   const Lease* lease_;
@@ -78,9 +81,15 @@ struct Access {
   static auto NewContents() {
     return std::make_shared<typename T::Contents>();
   }
+  // For a class that is a reference and perhaps more.
+  template <typename T, typename... More>
+  static T Adopt(std::shared_ptr<Connection> connection, Reference::Kind kind, std::string id,
+                 More&&... more) {
+    return T(std::make_shared<Reference>(std::move(connection), kind, BufferInfo{std::move(id)}),
+             std::forward<More>(more)...);
+  }
   static const auto& ContentsOf(const auto& object) { return *object.contents_; }
   static const auto& OwnerOf(const Mapping& mapping) { return mapping.owner_; }
-  static const auto& PlanOf(const auto& batch) { return *batch.plan_; }
 };
 
 inline absl::Status CheckUsable(const Buffer& buffer) {
@@ -91,11 +100,13 @@ const std::shared_ptr<Connection>& ConnectionOf(const Bundle& bundle);
 inline const std::shared_ptr<Connection>& ConnectionOf(const Tensor& tensor) {
   return Access::ReferenceOf(tensor.buffer)->connection();
 }
+inline Client ClientOf(const Buffer& buffer) {
+  return Access::Make<Client>(Access::ReferenceOf(buffer)->connection());
+}
 
 CopyPlan AdoptPlan(std::shared_ptr<Connection> connection,
                    const v1::CreateCopyPlanResponse& message);
 Buffer AdoptBuffer(std::shared_ptr<Connection> connection, const v1::Buffer& message);
-Event AdoptEvent(std::shared_ptr<Connection> connection, std::string id,
-                 Reference::Kind kind = Reference::Kind::kEvent);
+Event AdoptEvent(std::shared_ptr<Connection> connection, std::string id);
 
 }  // namespace gpumemd::internal

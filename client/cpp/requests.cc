@@ -1,5 +1,10 @@
 #include "client/cpp/requests.h"
 
+#include <numeric>
+
+#include "common/status.h"
+#include "common/wire/messages.h"
+
 namespace gpumemd::internal {
 namespace {
 
@@ -14,13 +19,20 @@ Message RangeMessage(std::string handle, std::uint64_t offset, std::optional<std
 
 template <typename Message>
 Message OnStream(Message message, const Stream* stream) {
-  message.set_stream(IdOf(stream));
+  if (stream != nullptr) message.set_stream(stream->id());
   return message;
 }
 
-}  // namespace
+absl::Status CompleteSide(const CopyLayout& layout, std::vector<std::int32_t>& labels) {
+  for (const std::string& device : layout.devices) RETURN_IF_ERROR(ExpectUtf8("a device", device));
+  if (labels.empty()) {
+    labels.resize(layout.modes.size());
+    std::iota(labels.begin(), labels.end(), 0);
+  }
+  return absl::OkStatus();
+}
 
-std::string IdOf(const Stream* stream) { return stream == nullptr ? "" : stream->id(); }
+}  // namespace
 
 v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& options) {
   v1::AllocateRequest request;
@@ -75,6 +87,12 @@ v1::CopyRequest CopyRequest(std::string destination, std::string source,
   if (options.size) request.set_size_bytes(*options.size);
   request.set_wait(options.wait);
   return OnStream(std::move(request), options.stream);
+}
+
+absl::StatusOr<v1::CreateCopyPlanRequest> CreateCopyPlanRequest(CopySpec spec) {
+  RETURN_IF_ERROR(CompleteSide(spec.destination, spec.destination_labels));
+  RETURN_IF_ERROR(CompleteSide(spec.source, spec.source_labels));
+  return wire::ToProto(spec);
 }
 
 v1::RunCopyPlanRequest RunCopyPlanRequest(std::string plan, const RunOptions& options) {

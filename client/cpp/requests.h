@@ -11,9 +11,6 @@
 
 namespace gpumemd::internal {
 
-// Empty for the default streams.
-std::string IdOf(const Stream* stream);
-
 v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& options);
 v1::RetainRequest RetainRequest(std::string handle, const ViewOptions& options);
 v1::ReleaseRequest ReleaseRequest(std::string handle);
@@ -26,6 +23,8 @@ v1::MemsetRequest MemsetRequest(std::string handle, std::uint32_t value,
                                 const MemsetOptions& options);
 v1::CopyRequest CopyRequest(std::string destination, std::string source,
                             const CopyOptions& options);
+// Fails if a device's name cannot be sent.
+absl::StatusOr<v1::CreateCopyPlanRequest> CreateCopyPlanRequest(CopySpec spec);
 // Without the shards.
 v1::RunCopyPlanRequest RunCopyPlanRequest(std::string plan, const RunOptions& options);
 v1::Shard ShardMessage(std::string handle, std::uint64_t offset);

@@ -1,6 +1,7 @@
 // Waiting for a name: for its next version, or for the turn to build it.
 
 #include <algorithm>
+#include <variant>
 
 #include "client/cpp/reference.h"
 #include "common/wire/messages.h"
@@ -9,6 +10,7 @@ namespace gpumemd {
 namespace {
 
 using internal::Access;
+using internal::Connection;
 using internal::Reference;
 using std::chrono::milliseconds;
 
@@ -18,11 +20,14 @@ constexpr milliseconds kLongestPoll = std::chrono::seconds(10);
 // So those calls are never cancelled, and are kept short where they may have to stop.
 constexpr milliseconds kStoppableClaimPoll(100);
 
-// Calls `poll` with how long it may wait, until it has a result or the options end the wait.
+// Asks the daemon once, and lets it wait for the given time. Nothing means to ask again.
 template <typename T>
-absl::StatusOr<T> Await(const std::shared_ptr<internal::Connection>& connection,
-                        std::string_view what, const WaitOptions& options, milliseconds longest,
-                        absl::FunctionRef<absl::StatusOr<std::optional<T>>(milliseconds)> poll) {
+using Poll = absl::FunctionRef<absl::StatusOr<std::optional<T>>(milliseconds)>;
+
+// Calls `poll` until it has a result or the options end the wait.
+template <typename T>
+absl::StatusOr<T> Await(const std::shared_ptr<Connection>& connection, std::string_view what,
+                        const WaitOptions& options, milliseconds longest, Poll<T> poll) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   const milliseconds timeout =
@@ -50,16 +55,39 @@ absl::StatusOr<T> Await(const std::shared_ptr<internal::Connection>& connection,
   return Error(Reason::kCancelled, "the wait for {} was stopped", what);
 }
 
+template <typename T>
+absl::StatusOr<T> AwaitTurn(const std::shared_ptr<Connection>& connection, std::string_view name,
+                            const WaitOptions& options, Poll<T> poll) {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  return Await<T>(connection, "another client to build " + Quote(name), options,
+                  options.stop.stop_possible() ? kStoppableClaimPoll : kLongestPoll, poll);
+}
+
+// Nothing if it is still another client's turn after `wait`.
+absl::StatusOr<std::optional<Claim>> PollClaim(const std::shared_ptr<Connection>& connection,
+                                               std::string_view name, milliseconds wait) {
+  v1::ClaimRequest request;
+  request.set_name(std::string(name));
+  request.set_wait_ms(wait.count());
+  v1::ClaimResponse response;
+  RETURN_IF_ERROR(connection->Call(request, response, {wait}));
+  if (response.has_bundle()) return Access::Make<Claim>(wire::FromProto(response.bundle()));
+  if (response.claim().empty()) return std::nullopt;
+  return Access::Adopt<Claim>(connection, Reference::Kind::kClaim, response.claim());
+}
+
 }  // namespace
 
-absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name, std::uint64_t after,
+absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name,
+                                                  std::uint64_t after_version,
                                                   const WaitOptions& options) const {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   v1::WaitForVersionRequest request;
   request.set_name(std::string(name));
-  request.set_after_version(after);
-  const std::string what =
-      after == kAbsent ? Quote(name) : fmt::format("a version of {} after {}", Quote(name), after);
+  request.set_after_version(after_version);
+  const std::string what = after_version == kAbsent ? Quote(name)
+                                                    : fmt::format("a version of {} after {}",
+                                                                  Quote(name), after_version);
   return Await<BundleInfo>(
       connection_, what, options, kLongestPoll,
       [&](milliseconds wait) -> absl::StatusOr<std::optional<BundleInfo>> {
@@ -71,53 +99,41 @@ absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name, std::ui
       });
 }
 
-absl::StatusOr<std::variant<Bundle, Turn>> Client::Claim(std::string_view name,
-                                                         const WaitOptions& options) const {
-  using Claimed = std::variant<Bundle, Turn>;
-  v1::ClaimRequest request;
-  request.set_name(std::string(name));
-  const auto poll = [&](milliseconds wait) -> absl::StatusOr<std::optional<Claimed>> {
-    while (true) {
-      // Opening comes first: it is the usual case, and read-only credentials may do it.
-      const absl::StatusOr<Bundle> bundle = OpenAndRemember(connection_, name);
-      if (bundle.ok()) return *bundle;
-      if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
-      request.set_wait_ms(wait.count());
-      v1::ClaimResponse response;
-      RETURN_IF_ERROR(connection_->Call(request, response, {wait}));
-      if (response.outcome_case() == v1::ClaimResponse::kClaim) {
-        return Access::Make<Turn>(std::make_shared<Reference>(connection_, Reference::Kind::kClaim,
-                                                              BufferInfo{response.claim()}));
-      }
-      if (!response.has_bundle()) return std::nullopt;
-    }
-  };
-  return Await<Claimed>(connection_, "another client to build " + Quote(name), options,
-                        options.stop.stop_possible() ? kStoppableClaimPoll : kLongestPoll, poll);
+absl::StatusOr<Claim> Client::Claim(std::string_view name, const WaitOptions& options) const {
+  return AwaitTurn<gpumemd::Claim>(connection_, name, options, [&](milliseconds wait) {
+    return PollClaim(connection_, name, wait);
+  });
 }
 
 absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
                                            const std::function<absl::StatusOr<Tensors>()>& build,
                                            const PublishOptions& publish,
                                            const WaitOptions& wait) const {
-  ASSIGN_OR_RETURN(const auto claimed, Claim(name, wait));
-  if (const Bundle* bundle = std::get_if<Bundle>(&claimed)) return *bundle;
+  using Outcome = std::variant<Bundle, gpumemd::Claim>;
+  const auto poll = [&](milliseconds time) -> absl::StatusOr<std::optional<Outcome>> {
+    while (true) {
+      // Opening comes first: it is the usual case, and read-only credentials may do it.
+      const absl::StatusOr<Bundle> bundle = OpenAndRemember(connection_, name);
+      if (bundle.ok()) return *bundle;
+      if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
+      ASSIGN_OR_RETURN(const auto claim, PollClaim(connection_, name, time));
+      if (!claim) return std::nullopt;
+      if (claim->granted()) return *claim;
+    }
+  };
+  ASSIGN_OR_RETURN(const Outcome outcome, AwaitTurn<Outcome>(connection_, name, wait, poll));
+  if (const Bundle* bundle = std::get_if<Bundle>(&outcome)) return *bundle;
+
   ASSIGN_OR_RETURN(Tensors tensors, build());
   PublishOptions if_absent = publish;
   if_absent.expected_version = kAbsent;
   const absl::Status published = Publish(name, tensors, if_absent).status();
-  connection_->DropTogether([&tensors] { tensors.clear(); });
-  // A turn keeps nobody from publishing, and then theirs serves.
+  connection_->drops().Group([&tensors] { tensors.clear(); });
+  // A claim keeps nobody from publishing, and then theirs serves.
   if (ReasonOf(published) != Reason::kVersionMismatch) RETURN_IF_ERROR(published);
   return Open(name);
 }
 
-absl::Status Turn::Release() const {
-  v1::DropClaimRequest request;
-  request.set_claim(reference_->id());
-  RETURN_IF_ERROR(reference_->connection()->Call<v1::DropClaimResponse>(request));
-  reference_->Disown();
-  return absl::OkStatus();
-}
+absl::Status Claim::Release() const { return granted() ? reference_->Release() : absl::OkStatus(); }
 
 }  // namespace gpumemd

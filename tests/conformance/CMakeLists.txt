@@ -2,11 +2,18 @@ find_package(OpenSSL 3 REQUIRED)
 
 add_executable(conformance_test
   certificates.cc claimant.cc main.cc
-  access_test.cc bundle_test.cc claim_test.cc client_test.cc example_test.cc load_test.cc
-  mapping_test.cc memory_test.cc model_test.cc order_test.cc remap_test.cc restart_test.cc
-  tensor_test.cc)
+  access_test.cc batch_test.cc bundle_test.cc claim_test.cc client_test.cc copy_plan_test.cc
+  example_test.cc load_test.cc mapping_test.cc memory_test.cc model_test.cc order_test.cc
+  remap_test.cc restart_test.cc tensor_test.cc)
 target_link_libraries(conformance_test PRIVATE gpumemd::testing GTest::gtest OpenSSL::Crypto)
-add_dependencies(conformance_test gpumemd gpumemd-keeper reshard)
+add_dependencies(conformance_test gpumemd gpumemd-keeper cpp_manual reshard)
+
+set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)
+add_custom_command(OUTPUT cpp_manual.cc DEPENDS ${page} manual.cmake
+  COMMAND ${CMAKE_COMMAND} -DPAGE=${page} -DOUTPUT=cpp_manual.cc
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/manual.cmake)
+add_executable(cpp_manual ${CMAKE_CURRENT_BINARY_DIR}/cpp_manual.cc)
+target_link_libraries(cpp_manual PRIVATE gpumemd::client)
 
 function(add_conformance name)
   add_test(NAME conformance.${name} COMMAND conformance_test --gtest_brief)

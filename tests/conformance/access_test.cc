@@ -1,6 +1,5 @@
 // Tokens, roles, TLS, and what a client says when they are wrong.
 
-#include "absl/cleanup/cleanup.h"
 #include "tests/conformance/certificates.h"
 #include "tests/conformance/fixture.h"
 
@@ -8,11 +7,6 @@ namespace gpumemd {
 namespace {
 
 using namespace std::chrono_literals;
-
-auto SetVariable(const char* name, const std::string& value) {
-  ::setenv(name, value.c_str(), 1);
-  return absl::Cleanup([name] { ::unsetenv(name); });
-}
 
 class TokenTest : public ConformanceTest {
  protected:
@@ -98,7 +92,8 @@ TEST_F(TokenTest, ReadOnlyCredentialsDownloadInEveryWay) {
   ASSERT_OK(writer.Publish("x", {{"data", Tensor::Bytes(Must(writer.Upload(data)))}}));
   for (const Client& reader :
        {Connect({.token = "reader-secret"}), ConnectTcp({.token = "reader-secret"})}) {
-    const Tensor tensor = Must(std::get<Bundle>(Must(reader.Claim("x"))).Find("data"));
+    const Bundle bundle = Must(reader.OpenOrBuild("x", [] { return Tensors(); }));
+    const Tensor tensor = Must(bundle.Find("data"));
     EXPECT_TRUE(SameBytes(Must(tensor.Download()), data));
     EXPECT_TRUE(SameBytes(Must(Must(tensor.Slice(0, {2, {}, -2})).Download()),
                           ByteVector{data[2], data[0]}));
@@ -113,7 +108,7 @@ TEST_F(TokenTest, CredentialsThatMayNotMapStillTransfer) {
   const Client guest = Connect({.token = "guest-secret"});
   const Buffer buffer = Must(guest.Upload(data));
   EXPECT_TRUE(Holds(buffer, data));
-  EXPECT_EQ(guest.transfer_path(), TransferPath::kGrpc);
+  EXPECT_TRUE(UsesGrpc(guest, "may not map"));
   EXPECT_FAILS(kPermissionDenied, "map", buffer.Map());
 }
 

@@ -54,7 +54,7 @@ TEST_F(BundleTest, AnExpectedVersionGuardsPublishAndUnpublish) {
   const Buffer next = Allocate(8);
   EXPECT_FAILS(kVersionMismatch, "expected no version",
                Publish("x", next, {.expected_version = kAbsent}));
-  EXPECT_FAILS(kVersionMismatch, std::to_string(version), client().Unpublish("x", version + 1));
+  EXPECT_FAILS(kVersionMismatch, std::to_string(version), client().Unpublish("x", {version + 1}));
   EXPECT_OK(next.Memset(1));
   EXPECT_OK(Publish("x", next, {.expected_version = version}));
 }
@@ -111,6 +111,14 @@ TEST_F(BundleTest, ACopyHoldsOtherLeasesWritesAndKeepsElementsAligned) {
   const Tensor copy = Must(Must(client().Open("x")).Find("data"));
   EXPECT_EQ(copy.layout.offset_bytes() % 4, 0);
   EXPECT_TRUE(SameBytes(Must(copy.buffer.Download({copy.layout.offset_bytes()})), Filled(8, 7)));
+}
+
+TEST_F(BundleTest, ACopyHasItsOwnBlockUnlessToldOtherwise) {
+  const Buffer buffer = Allocate(8);
+  ASSERT_OK(Publish("shares", buffer, {.copy = true, .dedicated = false}));
+  EXPECT_EQ(usage().reserved_bytes, 2 * kMiB);
+  ASSERT_OK(Publish("own", buffer, {.copy = true}));
+  EXPECT_EQ(usage().reserved_bytes, 4 * kMiB);
 }
 
 TEST_F(BundleTest, BadManifestsAreRefusedByName) {

@@ -40,6 +40,22 @@ TEST_F(ClaimTest, OfManyWorkersOneBuilds) {
   EXPECT_EQ(usage().used_bytes, 64);
 }
 
+TEST_F(ClaimTest, OneClaimIsGrantedAndTheOthersLearnOfItsVersion) {
+  const Claim first = Must(client().Claim("x"));
+  EXPECT_TRUE(first.granted());
+  EXPECT_FALSE(first.bundle());
+  auto waiting = std::async(std::launch::async, [other = Connect()] { return other.Claim("x"); });
+  const BundleInfo published = Must(Publish("x", Allocate(8)));
+
+  const Claim second = Must(waiting.get());
+  ASSERT_FALSE(second.granted());
+  EXPECT_EQ(second.bundle()->version, published.version);
+  EXPECT_EQ(usage().handles, 0);
+  EXPECT_OK(second.Release());
+  EXPECT_OK(first.Release());
+  EXPECT_FAILS(kInvalidArgument, "UTF-8", client().Claim("\xff"));
+}
+
 TEST_F(ClaimTest, WhenTheBuilderIsKilledTheNextTakesOver) {
   auto first = std::make_unique<Claimant>(daemon().address(), "x");
   auto next = std::async(std::launch::async, [this] {
@@ -54,7 +70,7 @@ TEST_F(ClaimTest, WhenTheBuilderIsKilledTheNextTakesOver) {
 TEST_F(ClaimTest, AFailedBuildIsReportedAndGivesUpTheTurn) {
   EXPECT_FAILS(kBadFile, "no weights",
                client().OpenOrBuild("x", [] { return MakeError(Reason::kBadFile, "no weights"); }));
-  EXPECT_TRUE(std::holds_alternative<Turn>(Must(Connect().Claim("x", {0ms}))));
+  EXPECT_TRUE(Must(Connect().Claim("x", {0ms})).granted());
 }
 
 TEST_F(ClaimTest, ABuilderThatIsOvertakenOpensWhatWasPublished) {
@@ -67,7 +83,7 @@ TEST_F(ClaimTest, ABuilderThatIsOvertakenOpensWhatWasPublished) {
 }
 
 TEST_F(ClaimTest, WaitsEndOnTimeOrWhenStoppedAndLeaveNoTurnBehind) {
-  const Turn turn = std::get<Turn>(Must(client().Claim("x")));
+  const Claim turn = Must(client().Claim("x"));
   const Client other = ConnectTcp();
   EXPECT_FAILS(kTimeout, "to build \"x\"", other.Claim("x", {20ms}));
   EXPECT_FAILS(kTimeout, "\"x\"", other.WaitForVersion("x", kAbsent, {0ms}));
@@ -84,7 +100,7 @@ TEST_F(ClaimTest, WaitsEndOnTimeOrWhenStoppedAndLeaveNoTurnBehind) {
 
   ASSERT_OK(turn.Release());
   ASSERT_OK(turn.Release());
-  EXPECT_TRUE(std::holds_alternative<Turn>(Must(Connect().Claim("x", {0ms}))));
+  EXPECT_TRUE(Must(Connect().Claim("x", {0ms})).granted());
 }
 
 TEST_F(ClaimTest, AWaitOutlastsTheClientsTimeoutAndEndsWithTheClient) {

@@ -13,7 +13,8 @@ namespace gpumemd {
 
 int Claimant::Main(const char* address, const char* name) {
   const Client client = Client::Connect(address).value();
-  const Turn turn = std::get<Turn>(client.Claim(name).value());
+  const Claim claim = client.Claim(name).value();
+  if (!claim.granted()) return 1;
   const Buffer half_built = client.Allocate(4096).value();
   return std::raise(SIGSTOP);
 }

@@ -3,9 +3,12 @@
 
 #pragma once
 
+#include <sys/wait.h>
+
 #include <cstdlib>
 #include <string>
 
+#include "absl/cleanup/cleanup.h"
 #include "gpumemd/gtest.h"
 #include "tests/support/testing.h"
 
@@ -39,6 +42,14 @@ class ConformanceTest : public DaemonTest {
     return Must(client().Allocate(size, options));
   }
   Usage usage() const { return Must(client().GetUsage()); }
+
+  // Returns once the daemon stands still.
+  void PauseDaemon() const {
+    ::kill(daemon().pid(), SIGSTOP);
+    siginfo_t stopped;
+    ::waitid(P_PID, daemon().pid(), &stopped, WSTOPPED);
+  }
+  void ResumeDaemon() const { ::kill(daemon().pid(), SIGCONT); }
 
   // Every device, and pinned memory.
   std::vector<AllocateOptions> Places() const {
@@ -83,6 +94,27 @@ class BundleTest : public ConformanceTest {
 
 inline testing::AssertionResult Holds(const Buffer& buffer, std::span<const std::byte> expected) {
   return SameBytes(Must(buffer.Download()), expected);
+}
+
+// `cause` is a part of the explanation.
+inline testing::AssertionResult UsesGrpc(const Client& client, std::string_view cause) {
+  const TransferPath path = client.transfer_path();
+  return testing::AssertionResult(path.kind == TransferPath::Kind::kGrpc &&
+                                  path.cause.find(cause) != std::string::npos)
+         << path.cause;
+}
+
+inline bool TrueInForkedChild(const std::function<bool()>& check) {
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(check() ? 0 : 1);
+  int status = -1;
+  return child > 0 && ::waitpid(child, &status, 0) == child && status == 0;
+}
+
+// Until the result is destroyed.
+inline auto SetVariable(const char* name, const std::string& value) {
+  ::setenv(name, value.c_str(), 1);
+  return absl::Cleanup([name] { ::unsetenv(name); });
 }
 
 }  // namespace gpumemd

@@ -1,32 +1,18 @@
 // Loading files through the library. tests/format and tests/programs cover the formats.
 
-#include <sys/wait.h>
-
 #include <future>
 
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/mapped_reader.h"
+#include "tests/conformance/safetensors.h"
 #include "tests/conformance/scratch_folder.h"
 
 namespace gpumemd {
 namespace {
 
 using namespace std::chrono_literals;
-using Contents = std::vector<std::pair<std::string, ByteVector>>;
 
-std::string Safetensors(const Contents& tensors) {
-  std::string header = R"({"__metadata__":{"format":"pt","note":"file"})";
-  std::string data;
-  for (const auto& [name, bytes] : tensors) {
-    header += fmt::format(R"(,"{}":{{"dtype":"U8","shape":[{}],"data_offsets":[{},{}]}})", name,
-                          bytes.size(), data.size(), data.size() + bytes.size());
-    data.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  }
-  const std::uint64_t size = header.size() + 1;
-  return std::string(reinterpret_cast<const char*>(&size), sizeof size) + header + "}" + data;
-}
-
-Contents Model(int seed, std::size_t large = 1000) {
+NamedBytes Model(int seed, std::size_t large = 1000) {
   return {{"z", RandomBytes(3, seed)}, {"none", {}}, {"a", RandomBytes(large, seed + 1)}};
 }
 
@@ -34,10 +20,10 @@ class LoadTest : public BundleTest {
  protected:
   TestDaemonOptions daemon_options() const override { return {.model_roots = {root_.path()}}; }
 
-  std::string Save(const Contents& tensors) const {
+  std::string Save(const NamedBytes& tensors) const {
     return root_.Write("model.safetensors", Safetensors(tensors));
   }
-  void ExpectBundle(const Contents& expected) const {
+  void ExpectBundle(const NamedBytes& expected) const {
     const Bundle bundle = Must(client().Open("x"));
     EXPECT_EQ(bundle.tensors().size(), expected.size());
     for (const auto& [name, bytes] : expected) {
@@ -90,16 +76,14 @@ TEST_F(LoadTest, FilesOutsideTheRootsMustBeUploadedAndThenLieAlike) {
 TEST_F(LoadTest, ALoadThatStandsStillFailsOrCanBeStopped) {
   const std::string path = Save(Model(1));
   const Client impatient = Connect({.timeout = 500ms});
-  ::kill(daemon().pid(), SIGSTOP);
-  siginfo_t stopped;
-  ::waitid(P_PID, daemon().pid(), &stopped, WSTOPPED);
+  PauseDaemon();
   std::stop_source stop;
   auto patient = std::async(std::launch::async,
                             [&] { return client().Load("x", path, {.stop = stop.get_token()}); });
   EXPECT_FAILS(kTimeout, "stood still for 500 ms", impatient.Load("x", path));
   stop.request_stop();
   EXPECT_FAILS(kCancelled, "stopped", patient.get());
-  ::kill(daemon().pid(), SIGCONT);
+  ResumeDaemon();
   ASSERT_OK(client().Load("x", path));
   ASSERT_OK(impatient.Load("x", path));
   ExpectBundle(Model(1));
@@ -118,7 +102,7 @@ INSTANTIATE_TEST_SUITE_P(, AnyLoadTest, testing::Values("daemon", "local", "tcp"
                          [](const auto& info) { return info.param; });
 
 TEST_P(AnyLoadTest, PublishesTensorsAndMetadataAndReportsProgress) {
-  const Contents model = Model(1, (20 * kMiB) + 5);
+  const NamedBytes model = Model(1, (20 * kMiB) + 5);
   std::vector<std::uint64_t> done;
   std::uint64_t total = 0;
   const Progress note = [&](std::uint64_t so_far, std::uint64_t all) {

@@ -63,14 +63,16 @@ TEST_F(MappingTest, ManyBuffersMapTogether) {
   }
   const auto mappings = Must(client().Map(buffers));
   EXPECT_EQ(mappings[0].size(), 0);
-  for (int i = 1; i < 260; ++i)
+  for (int i = 1; i < 260; ++i) {
     EXPECT_TRUE(SameBytes(BytesOf(mappings[i]).first(8), Filled(8, i % 256)));
+  }
 }
 
 TEST_F(MappingTest, TcpClientsAreToldWhatTheyNeed) {
   const Client remote = ConnectTcp();
   EXPECT_FAILS(kNotLocal, "local socket", Must(remote.Allocate(8)).Map());
-  EXPECT_EQ(remote.transfer_path(), TransferPath::kGrpc);
+  EXPECT_TRUE(UsesGrpc(remote, "TCP"));
+  EXPECT_TRUE(UsesGrpc(Connect({.shared_memory = false}), "shared_memory is off"));
 }
 
 TEST_F(MappingTest, PinnedBuffersMoveWithoutStaging) {
@@ -95,7 +97,7 @@ TEST_F(MappingTest, StagingIsTakenOnFirstNeedAndReturnedWhenIdle) {
   ASSERT_OK(client().Upload(Filled(64 * kMiB, 1)));
   EXPECT_GT(usage().staging_bytes, 0);
   EXPECT_LE(usage().staging_bytes, 256 * kMiB);
-  EXPECT_EQ(client().transfer_path(), TransferPath::kSharedMemory);
+  EXPECT_EQ(client().transfer_path().kind, TransferPath::Kind::kSharedMemory);
   EXPECT_TRUE(Eventually([&] { return usage().pinned_bytes == 0; }));
 }
 
@@ -104,7 +106,7 @@ TEST_F(MappingTest, TransfersFallBackWhereDescriptorsCannotPass) {
   const ByteVector data = RandomBytes(4 * kMiB);
   const Buffer buffer = Must(client().Upload(data));
   EXPECT_TRUE(Holds(buffer, data));
-  EXPECT_EQ(client().transfer_path(), TransferPath::kGrpc);
+  EXPECT_TRUE(UsesGrpc(client(), "descriptor socket"));
   EXPECT_FAILS(kNotLocal, "share their folder", buffer.Map());
 }
 
@@ -124,7 +126,7 @@ TEST_F(PinnedLimitTest, PinnedMemoryHasItsOwnLimitAndTransfersMakeDo) {
   }
   const auto hog = Must(PinnedBuffer<char>::Allocate(client(), 10 * kMiB));
   EXPECT_TRUE(Holds(Must(client().Upload(data)), data));
-  EXPECT_EQ(client().transfer_path(), TransferPath::kGrpc);
+  EXPECT_TRUE(UsesGrpc(client(), "out of pinned memory"));
 }
 
 }  // namespace

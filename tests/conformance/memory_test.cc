@@ -94,8 +94,9 @@ TEST_F(MemoryTest, MemsetRepeatsValuesOfOneTwoAndFourBytes) {
       const std::uint32_t value = 0x04030201U & (0xFFFFFFFFU >> (32 - (8 * width)));
       ASSERT_OK(buffer.Memset(value, {.offset = 4, .size = kSize, .value_bytes = width}));
       ByteVector expected(kSize + 8);
-      for (std::uint64_t i = 0; i < kSize; ++i)
+      for (std::uint64_t i = 0; i < kSize; ++i) {
         expected[4 + i] = static_cast<std::byte>((i % width) + 1);
+      }
       EXPECT_TRUE(Holds(buffer, expected)) << place.device << width;
     }
   }

@@ -1,4 +1,4 @@
-// Streams, events and batches.
+// Streams, events and threads.
 
 #include "tests/conformance/fixture.h"
 
@@ -92,69 +92,35 @@ TEST_F(OrderTest, QueuedWorkFinishesAfterItsLeaseHasEnded) {
   EXPECT_TRUE(Holds(target, Filled(4096, 8)));
 }
 
-TEST_F(OrderTest, AStreamServesOnlyItsDevice) {
+TEST_F(OrderTest, OnlyAMemsetNeedsAStreamOfItsDevice) {
   const Stream stream = Must(client().CreateStream("cpu:1"));
   const Buffer buffer = Allocate(8);
   EXPECT_FAILS(kInvalidArgument, "the stream is on cpu:1", buffer.Memset(0, {.stream = &stream}));
-  EXPECT_FAILS(kInvalidArgument, "the stream is on cpu:1",
-               buffer.CopyFrom(buffer, {.stream = &stream}));
+  EXPECT_OK(buffer.CopyFrom(buffer, {.stream = &stream}));
 }
 
-TEST_F(OrderTest, ABatchUsesItsOwnResults) {
-  const ByteVector data = RandomBytes(100);
-  ByteVector middle(10);
-  Batch batch;
-  const auto scratch = batch.Allocate(100);
-  batch.Upload(scratch, data);
-  const auto part = batch.View(scratch, {.offset = 40, .size = 10});
-  const auto kept = batch.Allocate(10, {"cpu:1"});
-  batch.Copy(kept, part);
-  const auto event = batch.RecordEvent();
-  batch.WaitEvent(event);
-  batch.Download(kept, middle);
-  batch.Release(scratch);
-  batch.Release(part);
-  batch.Synchronize();
-
-  const BatchResult result = client().Run(batch);
-  ASSERT_OK(result.status());
-  EXPECT_TRUE(SameBytes(middle, std::span(data).subspan(40, 10)));
-  EXPECT_TRUE(Holds(Must(result.Get(kept)), middle));
-  EXPECT_TRUE(Must(Must(result.Get(event)).Query()));
-  EXPECT_FAILS(kUnknownHandle, "released", result.Get(scratch));
-  EXPECT_EQ(usage().used_bytes, 10);
+TEST_F(OrderTest, ReleasingAStreamOrAnEventEndsItForAllCopiesButNotItsWork) {
+  const Buffer buffer = Allocate(64);
+  const Stream stream = Must(client().CreateStream());
+  Delay(client(), &stream);
+  ASSERT_OK(buffer.Memset(3, {.stream = &stream}));
+  const Event event = Must(stream.RecordEvent());
+  ASSERT_OK(client().WaitEvent(event));
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    ASSERT_OK(Stream(stream).Release());
+    ASSERT_OK(Event(event).Release());
+  }
+  EXPECT_FAILS(kUnknownHandle, "stream", stream.RecordEvent());
+  EXPECT_FAILS(kUnknownHandle, "event", event.Query());
+  EXPECT_TRUE(Holds(buffer, Filled(64, 3)));
 }
 
-TEST_F(OrderTest, ABatchStopsAtItsFirstFailureAndUndoesNothing) {
-  Batch batch;
-  const auto buffer = batch.Allocate(8);
-  batch.Memset(buffer, 1);
-  batch.Memset(buffer, 2, {.size = 9});
-  batch.Memset(buffer, 3);
-  const auto never = batch.Allocate(8);
-  const BatchResult result = client().Run(batch);
-  EXPECT_FAILS(kOutOfRange, "operation 2: memset of 9 bytes", result.status());
-  EXPECT_EQ(result.completed(), 2);
-  EXPECT_TRUE(Holds(Must(result.Get(buffer)), Filled(8, 1)));
-  EXPECT_FAILS(kOutOfRange, "operation 2", result.Get(never));
-}
-
-TEST_F(OrderTest, ABatchIsBounded) {
-  const Limits limits = client().info().limits;
-  Batch batch;
-  for (std::uint64_t i = 0; i < limits.batch_operations; ++i) batch.Allocate(1);
-  EXPECT_OK(client().Run(batch).status());
-  batch.Allocate(1);
-  EXPECT_FAILS(kLimitExceeded, "16385 operations", client().Run(batch).status());
-
-  ByteVector out(limits.batch_download_bytes + 1);
-  Batch download;
-  download.Download(download.Allocate(out.size()), out);
-  EXPECT_FAILS(kLimitExceeded, "downloads", client().Run(download).status());
-
-  Batch forward;
-  forward.Memset(Planned<Buffer>{5}, 0);
-  EXPECT_FAILS(kInvalidArgument, "earlier operation", client().Run(forward).status());
+TEST_F(OrderTest, ABorrowedEventStaysItsOwners) {
+  const Event event = Must(client().RecordEvent());
+  ASSERT_OK(client().BorrowEvent(event.id()).Release());
+  EXPECT_OK(event.Synchronize());
+  EXPECT_FAILS(kInvalidArgument, "UTF-8", client().BorrowEvent("\xff").Query());
+  EXPECT_FAILS(kInvalidArgument, "UTF-8", client().WaitEvent(client().BorrowEvent("\xff")));
 }
 
 TEST_F(OrderTest, OneClientServesManyThreads) {

@@ -1,7 +1,6 @@
 // Mappings of whole bundles, putting them to sleep, and moving bundles between devices.
 
 #include <sys/resource.h>
-#include <sys/wait.h>
 
 #include "absl/cleanup/cleanup.h"
 #include "tests/conformance/fixture.h"
@@ -92,7 +91,7 @@ TEST_P(RemapTest, UnmappedItHoldsNoMemoryAndANewVersionTakesItsAddresses) {
 }
 
 TEST_P(RemapTest, RemappingInPlaceLetsGoOfTheOldVersion) {
-  const PublishOptions packed{.copy = true, .dedicated = true};
+  const PublishOptions packed{.copy = true};
   const auto version = [&](int seed) {
     const Buffer weights = Random(seed);
     return Published({{"w", Tensor::Bytes(weights)}, {"alias", Tensor::Bytes(weights)}}, packed);
@@ -146,7 +145,7 @@ TEST_P(RemapTest, SleepFreesTheDeviceAndWakingRestoresTheAddresses) {
   EXPECT_FAILS(kBusy, "map", client().Move("x", "cpu:1"));
   ASSERT_OK(mapping.Unmap());
 
-  const BundleInfo asleep = Must(client().Move("x", "cpu:1", bundle.info().version));
+  const BundleInfo asleep = Must(client().Move("x", "cpu:1", {bundle.info().version}));
   EXPECT_TRUE(asleep.moved);
   EXPECT_EQ(asleep.resident_bytes, (std::map<std::string, std::uint64_t>{{"cpu:1", 2 * kBytes}}));
   EXPECT_TRUE(Eventually([&] {
@@ -158,7 +157,7 @@ TEST_P(RemapTest, SleepFreesTheDeviceAndWakingRestoresTheAddresses) {
   EXPECT_FALSE(Must(client().Move("x")).moved);
   ASSERT_OK(mapping.Remap(bundle));
   EXPECT_TRUE(Shows(mapping, 1));
-  EXPECT_FAILS(kVersionMismatch, "", client().Move("x", "cpu:1", kAbsent));
+  EXPECT_FAILS(kVersionMismatch, "", client().Move("x", "cpu:1", {kAbsent}));
 }
 
 TEST_P(RemapTest, BuffersFollowAMoveThatTheyWereNotToldOf) {
@@ -194,15 +193,11 @@ TEST_P(RemapTest, HoldersAreNamedUntilTheyUnmap) {
 
 TEST_P(RemapTest, AForkedChildCannotUnmapItsParentsBundle) {
   std::optional mapping = Must(Published(Model(1)).Map());
-  const pid_t child = ::fork();
-  if (child == 0) {
+  EXPECT_TRUE(TrueInForkedChild([&] {
     const bool refused = ReasonOf(mapping->Unmap()) == Reason::kForked;
     mapping.reset();
-    ::_exit(refused ? 0 : 1);
-  }
-  int status = -1;
-  ::waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+    return refused;
+  }));
   EXPECT_TRUE(Shows(*mapping, 1));
 }
 

@@ -1,15 +1,12 @@
-// Views of tensors, copies between them, and copy plans. tests/plan covers the kernels.
+// Views of tensors, and copies between them. tests/plan covers the kernels.
 
 #include <limits>
 #include <numeric>
 
-#include "tests/conformance/fixture.h"
+#include "tests/conformance/tensor_fixture.h"
 
 namespace gpumemd {
 namespace {
-
-using Shape = std::vector<std::int64_t>;
-using Values = std::vector<std::int32_t>;
 
 // The bytes of `layout`'s elements in `memory`, in row-major order, by a naive loop.
 ByteVector Pick(const ByteVector& memory, const TensorLayout& layout) {
@@ -25,31 +22,6 @@ ByteVector Pick(const ByteVector& memory, const TensorLayout& layout) {
   }
   return picked;
 }
-
-Values ValuesOf(const absl::StatusOr<Tensor>& tensor) {
-  Values values(Must(tensor).layout.size_bytes() / sizeof(std::int32_t));
-  EXPECT_OK(tensor->Download(std::as_writable_bytes(std::span(values))));
-  return values;
-}
-
-class TensorTest : public ConformanceTest {
- protected:
-  // Holds 0, 1, 2 and so on.
-  Tensor Counting(const Shape& shape, const std::string& device = {}) const {
-    const Tensor tensor = Must(Tensor::Allocate(client(), Dtype::kI32, shape, {device}));
-    Values values(tensor.layout.size_bytes() / sizeof(std::int32_t));
-    std::iota(values.begin(), values.end(), 0);
-    EXPECT_OK(tensor.Upload(std::as_bytes(std::span(values))));
-    return tensor;
-  }
-  // Cycles through all devices.
-  std::vector<std::string> Devices(std::size_t count) const {
-    const std::vector<DeviceInfo> all = Must(client().ListDevices());
-    std::vector<std::string> devices(count);
-    for (std::size_t i = 0; i < count; ++i) devices[i] = all[i % all.size()].id;
-    return devices;
-  }
-};
 
 TEST_F(TensorTest, SlicesAreThoseOfPython) {
   const Tensor line = Counting({6});
@@ -106,7 +78,7 @@ TEST_F(TensorTest, MistakesAreNamed) {
   EXPECT_FAILS(kInvalidArgument, "one device", matrix.Shard(0, {}));
   EXPECT_FAILS(kUnknownDevice, "cuda:9", matrix.Shard(0, {"cpu", "cuda:9"}));
   EXPECT_FAILS(kInvalidArgument, "shard 1 is I32 [2, 3]",
-               ShardedTensor::FromShards(0, {matrix, Counting({2, 3})}));
+               ShardedTensor::FromShards({matrix, Counting({2, 3})}, 0));
   EXPECT_EQ(ValuesOf(matrix), (Values{0, 1, 2, 3}));
 }
 
@@ -206,83 +178,11 @@ TEST_F(TensorTest, ShardsAreBlocksOnTheirDevicesWhateverTheExtents) {
 
 TEST_F(TensorTest, ShardsOfAnySizesCanBeJoinedAndFilled) {
   const auto joined =
-      Must(ShardedTensor::FromShards(1, {Counting({2, 1}), Counting({2, 2}, "cpu:1")}));
+      Must(ShardedTensor::FromShards({Counting({2, 1}), Counting({2, 2}, "cpu:1")}, 1));
   EXPECT_EQ(joined.shape(), (Shape{2, 3}));
   EXPECT_EQ(ValuesOf(joined.Gather()), (Values{0, 0, 1, 1, 2, 3}));
   ASSERT_OK(joined.CopyFrom(Must(Counting({2, 3}).Shard(0, Devices(2)))));
   EXPECT_EQ(ValuesOf(joined.shards()[1]), (Values{1, 2, 4, 5}));
-}
-
-class CopyPlanTest : public TensorTest {
- protected:
-  TestDaemonOptions daemon_options() const override {
-    return {.arguments = {"--cpu-devices=2", "--limit=plans=1"}};
-  }
-  // Deals seven elements out in blocks of two, over the default device and cpu:1.
-  static CopySpec Deal() {
-    return {{4, {{7, 1, 2, 2, 2}}, {"", "cpu:1"}}, {'i'}, {4, {{7, 1}}, {""}}, {'i'}};
-  }
-  Tensor Zeros(const std::string& device = {}) const {
-    return Must(Tensor::Allocate(client(), Dtype::kI32, {4}, {device}));
-  }
-};
-
-TEST_F(CopyPlanTest, RunsManyTimesAndOnStreams) {
-  const CopyPlan plan = Must(client().CreateCopyPlan(Deal()));
-  const Tensor source = Counting({8});
-  const Tensor even = Zeros();
-  const Tensor odd = Zeros("cpu:1");
-  ASSERT_OK(plan.Run({{even.buffer}, {odd.buffer}}, {{source.buffer}}));
-  EXPECT_EQ(ValuesOf(even), (Values{0, 1, 4, 5}));
-  EXPECT_EQ(ValuesOf(odd), (Values{2, 3, 6, 0}));
-
-  RunOptions options{.wait = true};
-  for (const std::string& device : plan.info().devices) {
-    options.streams.push_back(Must(client().CreateStream(device)));
-  }
-  ASSERT_EQ(options.streams.size(), 2);
-  Delay(client(), &options.streams.back());
-  ASSERT_OK(plan.Run({{even.buffer}, {odd.buffer}}, {{source.buffer, 4}}, options));
-  EXPECT_EQ(ValuesOf(odd), (Values{3, 4, 7, 0}));
-}
-
-TEST_F(CopyPlanTest, RefusesBeforeAnyByteMoves) {
-  CopySpec unequal = Deal();
-  unequal.source.modes[0].extent = 6;
-  EXPECT_FAILS(kInvalidArgument, "6", client().CreateCopyPlan(unequal));
-  const CopyPlan plan = Must(client().CreateCopyPlan(Deal()));
-  const Buffer source = Counting({7}).buffer;
-  const Tensor even = Zeros();
-  const Buffer odd = Zeros("cpu:1").buffer;
-  EXPECT_FAILS(kInvalidArgument, "found 1", plan.Run({{even.buffer}}, {{source}}));
-  EXPECT_FAILS(kInvalidArgument, "cpu:1", plan.Run({{even.buffer}, {Zeros().buffer}}, {{source}}));
-  EXPECT_FAILS(kOutOfRange, "", plan.Run({{even.buffer}, {odd, 8}}, {{source}}));
-  EXPECT_FAILS(kOtherLease, "", plan.Run({{even.buffer}, {odd}}, {{Must(Connect().Allocate(28))}}));
-  EXPECT_EQ(ValuesOf(even), Values(4));
-}
-
-TEST_F(CopyPlanTest, ABatchMakesRunsAndReleasesPlans) {
-  const Buffer source = Counting({7}).buffer;
-  const Tensor odd = Zeros("cpu:1");
-  Batch first;
-  const Planned<CopyPlan> planned = first.CreateCopyPlan(Deal());
-  first.RunCopyPlan(planned, {{first.Allocate(16)}, {odd.buffer}}, {{source}});
-  const CopyPlan plan = Must(client().Run(first).Get(planned));
-  EXPECT_EQ(ValuesOf(odd), (Values{2, 3, 6, 0}));
-
-  Batch second;
-  second.Release(plan);
-  ASSERT_OK(client().Run(second).status());
-  EXPECT_FAILS(kUnknownHandle, "", plan.Run({{Zeros().buffer}, {odd.buffer}}, {{source}}));
-}
-
-TEST_F(CopyPlanTest, PlansGoWithTheirLastCopy) {
-  std::optional plan = Must(client().CreateCopyPlan(Deal()));
-  std::optional copy = plan;
-  plan.reset();
-  EXPECT_FAILS(kLimitExceeded, "plans", client().CreateCopyPlan(Deal()));
-  copy.reset();
-  EXPECT_OK(client().CreateCopyPlan(Deal()));
 }
 
 }  // namespace

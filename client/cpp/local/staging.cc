@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds kIdleTime(2000);
 void DropHandle(Connection& connection, std::string handle, const Lease& owner) {
   v1::Operation release;
   *release.mutable_release() = ReleaseRequest(std::move(handle));
-  connection.Drop(std::move(release), owner);
+  connection.drops().Add(std::move(release), owner);
 }
 
 }  // namespace

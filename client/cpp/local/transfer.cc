@@ -81,15 +81,14 @@ class LocalTransfer {
 
 }  // namespace
 
-bool CanTransferLocally(Connection& connection) {
-  if (!connection.address().is_unix() || !connection.options().shared_memory ||
-      !connection.info().may_map) {
-    return false;
-  }
+std::optional<std::string> ObstacleToLocalTransfers(Connection& connection) {
+  if (!connection.options().shared_memory) return "shared_memory is off";
+  if (!connection.address().is_unix()) return "this client uses TCP";
+  if (!connection.info().may_map) return "these credentials may not map memory";
   auto slot = connection.staging().Take();
-  if (!slot.ok()) return false;
+  if (!slot.ok()) return MessageOf(slot.status());
   connection.staging().Return(*std::move(slot), /*reusable=*/true);
-  return true;
+  return std::nullopt;
 }
 
 std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& buffer, Bytes data,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "client/cpp/connection.h"
 #include "client/cpp/source.h"
@@ -11,8 +12,11 @@
 
 namespace gpumemd::internal {
 
-// Whether large transfers take this way now. Finding out takes one slot of staging.
-bool CanTransferLocally(Connection& connection);
+// Why large transfers cannot take this way now, if so. Finding out takes one slot of staging.
+std::optional<std::string> ObstacleToLocalTransfers(Connection& connection);
+inline bool CanTransferLocally(Connection& connection) {
+  return !ObstacleToLocalTransfers(connection);
+}
 
 std::optional<absl::Status> UploadLocally(Connection& connection, const Buffer& buffer, Bytes data,
                                           const TransferOptions& options);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "client/cpp/batch_runner.h"
 #include "client/cpp/reference.h"
@@ -55,8 +54,6 @@ std::vector<ShardOperand> OperandsOf(const Joined& tensor) {
 // Both are regular.
 absl::Status RunPlan(const Joined& destination, const Joined& source) {
   for (const Tensor& shard : source.shards) RETURN_IF_ERROR(CheckUsable(shard.buffer));
-  std::vector<std::int32_t> labels(source.shape.size());
-  std::iota(labels.begin(), labels.end(), 0);
   const auto run = [&](const CopySpec& spec) {
     Batch batch;
     const Planned<CopyPlan> plan = batch.CreateCopyPlan(spec);
@@ -64,7 +61,7 @@ absl::Status RunPlan(const Joined& destination, const Joined& source) {
     batch.Release(plan);
     return RunAsOneCall(ConnectionOf(destination.shards.front()), batch).status();
   };
-  CopySpec spec{LayoutOf(destination), labels, LayoutOf(source), labels};
+  CopySpec spec{.destination = LayoutOf(destination), .source = LayoutOf(source)};
   absl::Status status = run(spec);
   if (ReasonOf(status) != Reason::kInvalidArgument) return status;
 
@@ -146,7 +143,7 @@ absl::StatusOr<Tensor> Gather(const Joined& source, std::string_view device) {
   if (device.empty()) RETURN_IF_ERROR(first.buffer.Describe());  // It may have been moved.
   ASSIGN_OR_RETURN(
       Tensor whole,
-      Tensor::Allocate(Access::Make<Client>(ConnectionOf(first)), source.dtype(), source.shape,
+      Tensor::Allocate(ClientOf(first.buffer), source.dtype(), source.shape,
                        {device.empty() ? first.buffer.device() : std::string(device)}));
   RETURN_IF_ERROR(Copy(Joined::Of(whole), source));
   return whole;

@@ -15,7 +15,7 @@ absl::StatusOr<ShardedTensor> Scatter(const Joined& source, int axis,
                                       const std::vector<std::string>& devices) {
   ASSIGN_OR_RETURN(axis, internal::ResolveAxis(axis, source.shape.size()));
   if (devices.empty()) return Error(Reason::kInvalidArgument, "sharding needs at least one device");
-  const auto client = internal::Access::Make<Client>(internal::ConnectionOf(source.shards.front()));
+  const Client client = internal::ClientOf(source.shards.front().buffer);
   std::int64_t left = source.shape[axis];
   const std::int64_t block = (left + std::ssize(devices) - 1) / std::ssize(devices);
   std::vector<Tensor> shards;
@@ -27,7 +27,7 @@ absl::StatusOr<ShardedTensor> Scatter(const Joined& source, int axis,
                      Tensor::Allocate(client, source.dtype(), std::move(shape), {device}));
     shards.push_back(std::move(shard));
   }
-  ASSIGN_OR_RETURN(ShardedTensor sharded, ShardedTensor::FromShards(axis, std::move(shards)));
+  ASSIGN_OR_RETURN(ShardedTensor sharded, ShardedTensor::FromShards(std::move(shards), axis));
   RETURN_IF_ERROR(Copy(Joined::Of(sharded), source));
   return sharded;
 }
@@ -39,7 +39,7 @@ absl::StatusOr<ShardedTensor> Tensor::Shard(int axis,
   return Scatter(Joined::Of(*this), axis, devices);
 }
 
-absl::StatusOr<ShardedTensor> ShardedTensor::FromShards(int axis, std::vector<Tensor> shards) {
+absl::StatusOr<ShardedTensor> ShardedTensor::FromShards(std::vector<Tensor> shards, int axis) {
   if (shards.empty()) return Error(Reason::kInvalidArgument, "expected at least one shard");
   const TensorLayout& first = shards.front().layout;
   ASSIGN_OR_RETURN(axis, internal::ResolveAxis(axis, first.shape().size()));

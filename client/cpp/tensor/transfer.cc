@@ -80,8 +80,7 @@ absl::Status Tensor::Upload(std::span<const std::byte> data, const Progress& pro
         RETURN_IF_ERROR(packed.Upload(data.subspan(offset, packed.layout.size_bytes())));
         RETURN_IF_ERROR(piece.CopyFrom(packed));
         // Unlike Synchronize, this waits for the default streams alone.
-        const auto client = internal::Access::Make<Client>(internal::ConnectionOf(piece));
-        const absl::StatusOr<Event> copied = client.RecordEvent();
+        const absl::StatusOr<Event> copied = internal::ClientOf(piece.buffer).RecordEvent();
         return copied.ok() ? copied->Synchronize() : copied.status();
       });
 }

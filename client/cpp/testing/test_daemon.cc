@@ -11,6 +11,7 @@
 #include <sstream>
 #include <thread>
 
+#include "common/environment.h"
 #include "common/status.h"
 #include "common/unique_fd.h"
 #include "gpumemd/client.h"
@@ -20,19 +21,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string OrEnvironment(const std::string& value, const char* variable, std::string otherwise) {
-  if (!value.empty()) return value;
-  const char* found = std::getenv(variable);
-  return found != nullptr && *found != '\0' ? found : std::move(otherwise);
-}
-
 std::vector<std::string> CommandFor(const TestDaemonOptions& options, const std::string& directory,
                                     const std::string& tcp_address) {
   std::vector<std::string> command = {
       options.binary, "--backend=" + OrEnvironment(options.backend, "GPUMEMD_TEST_BACKEND", "auto"),
       "--listen=unix:" + directory + "/gpumemd.sock", "--listen=" + tcp_address};
-  if (options.memory_limit)
+  if (options.memory_limit) {
     command.push_back(fmt::format("--memory-limit={}", *options.memory_limit));
+  }
   for (const std::string& root : options.model_roots) command.push_back("--model-root=" + root);
   if (!options.tenants.empty()) command.push_back("--tenants=" + directory + "/tenants.json");
   if (options.keeper) command.push_back("--keeper=" + directory + "/keeper.sock");
@@ -44,6 +40,9 @@ std::vector<std::string> EnvironmentFor(const TestDaemonOptions& options) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
+    // These are flags for the user's own daemon: they may name its keeper, its tenants or its
+    // ports.
+    if (text.starts_with("GPUMEMD_")) continue;
     if (!options.environment.contains(text.substr(0, text.find('=')))) entries.push_back(text);
   }
   for (const auto& [name, value] : options.environment) {

@@ -219,7 +219,7 @@ class Actor {
         current && current->info().kept, client_->info().instance);
 
     const std::size_t choice = current ? Below(5) : 0;
-    const absl::Status status = choice == 3   ? client_->Move(name_, AnyDevice(), version).status()
+    const absl::Status status = choice == 3 ? client_->Move(name_, AnyDevice(), {version}).status()
                                 : choice == 4 ? Unpublish(version)
                                               : Publish(version);
     // An attempt that was given up may have landed since, and another client may have it mapped.
@@ -246,7 +246,7 @@ class Actor {
 
   absl::Status Unpublish(std::uint64_t expected) {
     Say("try 0 {}", expected);
-    ASSIGN_OR_RETURN(const UnpublishResult result, client_->Unpublish(name_, expected));
+    ASSIGN_OR_RETURN(const UnpublishResult result, client_->Unpublish(name_, {expected}));
     Say("ack 0 0 {:d} {}", result.keeper_updated, client_->info().instance);
     return absl::OkStatus();
   }

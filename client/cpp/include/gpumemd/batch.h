@@ -10,6 +10,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -62,7 +63,7 @@ class Batch {
   Planned<Buffer> Allocate(std::uint64_t size, const AllocateOptions& options = {});
   Planned<Buffer> View(Operand<Buffer> buffer, const ViewOptions& options = {});
   void Release(Operand<Buffer> buffer);
-  // Copies `data` now.
+  // Copies `data` now. Neither of these two reports progress.
   void Upload(Operand<Buffer> buffer, std::span<const std::byte> data,
               const TransferOptions& options = {});
   // Fills `out` during Run.
@@ -73,7 +74,6 @@ class Batch {
   Planned<CopyPlan> CreateCopyPlan(const CopySpec& spec);
   void RunCopyPlan(Operand<CopyPlan> plan, const std::vector<ShardOperand>& destination,
                    const std::vector<ShardOperand>& source, const RunOptions& options = {});
-  // Destroys the plan, for all its copies.
   void Release(Operand<CopyPlan> plan);
   Planned<Event> RecordEvent(const Stream* stream = nullptr);
   void WaitEvent(Operand<Event> event, const Stream* stream = nullptr);
@@ -81,7 +81,7 @@ class Batch {
 
  private:
   friend struct internal::Access;
-  struct Plan;
+  struct Contents;
 
   template <typename T>
   std::string Name(Operand<T> operand);
@@ -89,7 +89,7 @@ class Batch {
   void NoteRelease(Operand<T> operand);
   void Keep(const Stream* stream);
 
-  std::unique_ptr<Plan> plan_;
+  std::unique_ptr<Contents> contents_;
 };
 
 // What a batch did. It stops at its first failure and undoes nothing. The result owns all that was

@@ -51,6 +51,7 @@ struct MemsetOptions {
   std::optional<std::uint64_t> size = {};
   // The width of the value: 1, 2 or 4. It must divide the offset and the size.
   int value_bytes = 1;
+  // One on the buffer's device.
   const Stream* stream = nullptr;
   // Return when done, not when queued.
   bool wait = false;

@@ -25,8 +25,18 @@ struct PublishOptions {
   std::optional<std::uint64_t> expected_version = {};
   // Publish a packed copy, and leave the originals writable.
   bool copy = false;
-  // With `copy`: as in AllocateOptions.
-  bool dedicated = false;
+  // With `copy`: as in AllocateOptions. Without it, small bundles share blocks.
+  bool dedicated = true;
+};
+
+struct MoveOptions {
+  // As in PublishOptions.
+  std::optional<std::uint64_t> expected_version = {};
+};
+
+struct UnpublishOptions {
+  // As in PublishOptions.
+  std::optional<std::uint64_t> expected_version = {};
 };
 
 struct LoadOptions {
@@ -67,6 +77,7 @@ struct WaitOptions {
 // Thread-safe, and cheap to copy.
 class Bundle {
  public:
+  // A move copies, so that no Bundle is ever empty.
   Bundle(const Bundle&) = default;
   Bundle& operator=(const Bundle&) = default;
 
@@ -87,22 +98,32 @@ class Bundle {
   std::shared_ptr<const Contents> contents_;
 };
 
-// One client's turn to build a name while others wait for it. Thread-safe. It ends when the name is
-// published, with the last copy, or with the client; unless the name exists, the next one's begins.
-class Turn {
+// The outcome of Client::Claim: the name exists, or it is this client's turn to build it while the
+// others wait. Thread-safe. The turn ends when the name is published, with the last copy, or with
+// the client. If the name is then still absent, the next client's begins.
+class Claim {
  public:
-  Turn(const Turn&) = default;
-  Turn& operator=(const Turn&) = default;
+  // A move copies, so that no Claim is ever empty.
+  Claim(const Claim&) = default;
+  Claim& operator=(const Claim&) = default;
 
-  // Ends it now, for all copies. Repeating it is harmless.
+  // Whether this client was given the turn.
+  bool granted() const { return !bundle_; }
+  // Otherwise, the version that the name had.
+  const std::optional<BundleInfo>& bundle() const { return bundle_; }
+
+  // Ends the turn now, for all copies. Harmless if there is none.
   absl::Status Release() const;
 
  private:
   friend struct internal::Access;
-  explicit Turn(std::shared_ptr<internal::Reference> reference)
+  explicit Claim(std::shared_ptr<internal::Reference> reference)
       : reference_(std::move(reference)) {}
+  explicit Claim(BundleInfo bundle) : bundle_(std::move(bundle)) {}
 
+  // Exactly one of these is set.
   std::shared_ptr<internal::Reference> reference_;
+  std::optional<BundleInfo> bundle_;
 };
 
 }  // namespace gpumemd

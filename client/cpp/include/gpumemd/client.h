@@ -12,7 +12,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -67,7 +66,14 @@ struct ClientOptions {
   std::optional<bool> plaintext_token = {};
 };
 
-enum class TransferPath : std::uint8_t { kGrpc, kSharedMemory };
+// The way that a client's large uploads and downloads take.
+struct TransferPath {
+  enum class Kind : std::uint8_t { kGrpc, kSharedMemory };
+
+  Kind kind = Kind::kGrpc;
+  // Why, for people.
+  std::string cause;
+};
 
 // A connection to a daemon, and a lease there that owns what the client allocates. Thread-safe.
 // Copies share both. The lease ends at Close, or when the last copy and all that was made through
@@ -89,7 +95,7 @@ class Client {
   std::string address() const;
   // As of the last Connect or Reconnect.
   const DaemonInfo& info() const;
-  // The way that a large upload or download would take now.
+  // The way that a large upload or download would take now, found by trying.
   TransferPath transfer_path() const;
   // The default device comes first.
   absl::StatusOr<std::vector<DeviceInfo>> ListDevices() const;
@@ -119,7 +125,7 @@ class Client {
   // As Stream's methods of these names, for the default streams.
   absl::StatusOr<Event> RecordEvent() const;
   absl::Status WaitEvent(const Event& event) const;
-  // Another client's event. It stays that client's to drop.
+  // Another client's event. It stays that client's to release.
   Event BorrowEvent(std::string_view id) const;
   // Waits for this process's kernels on the GPUs that this client has mapped, then for all that it
   // has queued, on any stream. Reports the first failure.
@@ -135,38 +141,39 @@ class Client {
   absl::StatusOr<LoadResult> Load(std::string_view name, std::string_view path,
                                   const LoadOptions& options = {}) const;
   absl::StatusOr<Bundle> Open(std::string_view name) const;
-  // The bundle if the name exists. Otherwise waits until it does, or until it is this caller's turn
-  // to build it.
-  absl::StatusOr<std::variant<Bundle, Turn>> Claim(std::string_view name,
-                                                   const WaitOptions& options = {}) const;
+  // Waits until the name exists, or until it is this client's turn to build it.
+  absl::StatusOr<gpumemd::Claim> Claim(std::string_view name,
+                                       const WaitOptions& options = {}) const;
   // Opens the name. If it does not exist, one of all who ask calls `build` and publishes the result
   // while the others wait; should that one fail or die, the next takes over. The expected version
-  // is always kAbsent.
+  // is always kAbsent. Read-only credentials suffice if the name exists.
   absl::StatusOr<Bundle> OpenOrBuild(std::string_view name,
                                      const std::function<absl::StatusOr<Tensors>()>& build,
                                      const PublishOptions& publish = {},
                                      const WaitOptions& wait = {}) const;
-  // Waits until the name has a version later than `after`.
-  absl::StatusOr<BundleInfo> WaitForVersion(std::string_view name, std::uint64_t after = kAbsent,
+  // Waits until the name has a version later than `after_version`.
+  absl::StatusOr<BundleInfo> WaitForVersion(std::string_view name,
+                                            std::uint64_t after_version = kAbsent,
                                             const WaitOptions& options = {}) const;
   // Moves a bundle's memory to `device`, or if that is empty back to where it was published, and
   // frees it where it was. The version stays, and buffers follow. Fails with Reason::kBusy while
   // any of it is mapped.
   absl::StatusOr<BundleInfo> Move(std::string_view name, std::string_view device = {},
-                                  std::optional<std::uint64_t> expected_version = {}) const;
+                                  const MoveOptions& options = {}) const;
   // The current version, and who holds it.
   absl::StatusOr<BundleDescription> DescribeBundle(std::string_view name) const;
   // Sorted by name.
   absl::StatusOr<std::vector<BundleInfo>> List(std::string_view prefix = {}) const;
-  absl::StatusOr<UnpublishResult> Unpublish(
-      std::string_view name, std::optional<std::uint64_t> expected_version = {}) const;
+  // Frees the name. Those who have the bundle open or mapped keep it until they let go.
+  absl::StatusOr<UnpublishResult> Unpublish(std::string_view name,
+                                            const UnpublishOptions& options = {}) const;
 
   // Goes on after the daemon has restarted or the lease has ended, and otherwise does nothing.
   // Waits for the daemon, by default for the options' reconnect_timeout, and takes a new lease.
   // Open bundles and their tensors work again if their version is still published, and otherwise
   // say that it is lost. All else that the client had in the daemon is gone; mappings never stopped
-  // working. After a restart, Open, Claim, WaitForVersion, and mapping a bundle do this by
-  // themselves.
+  // working. After a restart, Open, Claim, OpenOrBuild, WaitForVersion, and mapping a bundle do
+  // this by themselves.
   absl::Status Reconnect(std::optional<std::chrono::milliseconds> timeout = {}) const;
   // Ends the lease now, for all copies. Repeating it is harmless.
   absl::Status Close() const;

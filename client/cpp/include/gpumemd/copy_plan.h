@@ -37,7 +37,7 @@ struct RunOptions {
 };
 
 // A copy between two layouts, checked once and run any number of times. Thread-safe. Copies refer
-// to one plan, which is destroyed with the last; its queued runs still finish.
+// to one plan, which is released with the last; its queued runs still finish.
 class CopyPlan {
  public:
   // A move copies, so that no CopyPlan is ever empty.
@@ -50,6 +50,9 @@ class CopyPlan {
   // refused before any byte moves.
   absl::Status Run(const std::vector<Shard>& destination, const std::vector<Shard>& source,
                    const RunOptions& options = {}) const;
+
+  // Releases it now, for all copies. Repeating it is harmless.
+  absl::Status Release() const;
 
  private:
   friend struct internal::Access;

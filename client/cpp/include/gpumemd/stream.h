@@ -14,7 +14,7 @@ class Reference;
 struct Access;
 }  // namespace internal
 
-// A point in a stream. Thread-safe. Copies refer to one event, which is dropped with the last.
+// A point in a stream. Thread-safe. Copies refer to one event, which is released with the last.
 class Event {
  public:
   // A move copies, so that no Event is ever empty.
@@ -29,6 +29,10 @@ class Event {
   // Waits for that work.
   absl::Status Synchronize() const;
 
+  // Releases it now, for all copies; streams that wait for it still do. Repeating it is harmless,
+  // and it does nothing to a borrowed event.
+  absl::Status Release() const;
+
  private:
   friend struct internal::Access;
   explicit Event(std::shared_ptr<internal::Reference> reference)
@@ -37,11 +41,12 @@ class Event {
   std::shared_ptr<internal::Reference> reference_;
 };
 
-// An ordered queue of work on one device. Only events order it against other streams, the default
-// ones included. Thread-safe. Copies refer to one stream, which is destroyed with the last; its
-// queued work still finishes.
+// An ordered queue of work on one device; copies and transfers may involve others. Only events
+// order it against other streams, the default ones included. Thread-safe. Copies of this object
+// refer to one stream, which is released with the last; its queued work still finishes.
 class Stream {
  public:
+  // A move copies, so that no Stream is ever empty.
   Stream(const Stream&) = default;
   Stream& operator=(const Stream&) = default;
 
@@ -54,6 +59,9 @@ class Stream {
   absl::Status WaitEvent(const Event& event) const;
   // As Client::Synchronize, for this stream alone.
   absl::Status Synchronize() const;
+
+  // Releases it now, for all copies. Repeating it is harmless.
+  absl::Status Release() const;
 
  private:
   friend struct internal::Access;

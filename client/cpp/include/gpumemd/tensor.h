@@ -69,7 +69,7 @@ struct Tensor {
 class ShardedTensor {
  public:
   // Copies nothing. The shards, of one client, must agree in dtype and in all other extents.
-  static absl::StatusOr<ShardedTensor> FromShards(int axis, std::vector<Tensor> shards);
+  static absl::StatusOr<ShardedTensor> FromShards(std::vector<Tensor> shards, int axis);
 
   // A move copies, so that no ShardedTensor is ever empty.
   ShardedTensor(const ShardedTensor&) = default;

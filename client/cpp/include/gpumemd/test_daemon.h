@@ -29,7 +29,7 @@ struct TestDaemonOptions {
   std::string backend = {};
   // More flags for gpumemd.
   std::vector<std::string> arguments = {};
-  // Added to this process's environment.
+  // Added to this process's environment, from which the daemon inherits no GPUMEMD_ variable.
   std::map<std::string, std::string> environment = {};
   // The folders that Client::Load may read from.
   std::vector<std::string> model_roots = {};

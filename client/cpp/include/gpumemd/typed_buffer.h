@@ -19,7 +19,7 @@ absl::Status ExpectLength(std::string_view action, std::uint64_t expected, std::
 absl::Status ExpectWholeElements(std::uint64_t bytes, std::size_t width);
 }  // namespace internal
 
-// A Buffer that holds an array of T. Its sizes and indices count elements.
+// A Buffer that holds an array of T. Its sizes and offsets count elements.
 template <Element T>
 class TypedBuffer {
  public:
@@ -69,12 +69,13 @@ class TypedBuffer {
     return buffer_.Memset(bits, {.value_bytes = sizeof(T)});
   }
 
-  absl::StatusOr<TypedBuffer> View(std::uint64_t first, std::uint64_t count) const {
-    const absl::StatusOr<std::uint64_t> offset = internal::BytesOf(first, sizeof(T));
-    const absl::StatusOr<std::uint64_t> bytes = internal::BytesOf(count, sizeof(T));
-    if (!offset.ok()) return offset.status();
-    if (!bytes.ok()) return bytes.status();
-    return From(buffer_.View({.offset = *offset, .size = *bytes}));
+  // `offset` and `size` count elements.
+  absl::StatusOr<TypedBuffer> View(std::uint64_t offset, std::uint64_t size) const {
+    const absl::StatusOr<std::uint64_t> offset_bytes = internal::BytesOf(offset, sizeof(T));
+    const absl::StatusOr<std::uint64_t> size_bytes = internal::BytesOf(size, sizeof(T));
+    if (!offset_bytes.ok()) return offset_bytes.status();
+    if (!size_bytes.ok()) return size_bytes.status();
+    return From(buffer_.View({.offset = *offset_bytes, .size = *size_bytes}));
   }
 
   absl::StatusOr<TypedBuffer> To(std::string_view device) const { return From(buffer_.To(device)); }
