@@ -2,7 +2,7 @@ find_package(OpenSSL REQUIRED)
 
 add_executable(gpumemctl
   bench.cc exit_status.cc files.cc get.cc inspect.cc interruption.cc json.cc main.cc manual.cc
-  status.cc store.cc tables.cc tensor_reader.cc text.cc
+  progress_bar.cc snapshot.cc status.cc store.cc tables.cc tensor_reader.cc text.cc top.cc
   doctor/credentials.cc doctor/daemon.cc doctor/doctor.cc doctor/host.cc doctor/socket.cc)
 target_link_libraries(gpumemctl PRIVATE
   gpumemd_cli gpumemd_client gpumemd_format nlohmann_json::nlohmann_json OpenSSL::Crypto)

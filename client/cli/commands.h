@@ -25,8 +25,8 @@ struct Context {
   bool json;
 };
 
-// These two need no lease. Each fails unless all is well.
-absl::Status Health(const Target& target);
+// These two need no lease. Each fails unless all is well; with `wait`, only after the timeout.
+absl::Status Health(const Target& target, bool wait);
 absl::Status Doctor(const Target& target);
 
 absl::Status Devices(const Context& context);
@@ -57,7 +57,7 @@ absl::Status Move(const Context& context, const Change& change);
 absl::Status Remove(const Context& context, const Change& change);
 
 struct WaitArguments {
-  std::uint64_t after = kAbsent;
+  std::uint64_t after_version = kAbsent;
   bool next = false;
   std::optional<std::chrono::milliseconds> timeout;
 };

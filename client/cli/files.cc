@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "common/environment.h"
 #include "common/size.h"
 #include "common/status.h"
 
@@ -26,8 +27,7 @@ absl::Status WriteAll(int file, Bytes bytes, const std::string& name) {
 }
 
 absl::StatusOr<UniqueFd> Spool(int input, const std::string& name) {
-  const char* directory = std::getenv("TMPDIR");
-  std::string path = fmt::format("{}/gpumemctl-XXXXXX", directory != nullptr ? directory : "/tmp");
+  std::string path = OrEnvironment({}, "TMPDIR", "/tmp") + "/gpumemctl-XXXXXX";
   UniqueFd spool(::mkostemp(path.data(), O_CLOEXEC));
   if (!spool) return SystemError("cannot create " + path);
   ::unlink(path.c_str());

@@ -7,6 +7,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/files.h"
 #include "client/cli/json.h"
+#include "client/cli/progress_bar.h"
 #include "client/cli/tensor_reader.h"
 #include "client/cli/text.h"
 #include "common/format/npy.h"
@@ -99,7 +100,7 @@ absl::Status Get(const Context& context, const std::string& name, const GetArgum
   if (!output->is_standard_output()) {
     context.json
         ? PrintJson(ToJson(bundle.info()))
-        : PrintLine(fmt::format("wrote {} to {} at {}", FormatSize(size), arguments.file, rate));
+        : PrintLine(fmt::format("wrote {} to {}{}", FormatSize(size), arguments.file, rate));
   }
   return absl::OkStatus();
 }

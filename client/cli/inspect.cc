@@ -24,7 +24,7 @@ std::string Features(const DeviceInfo& device) {
 
 Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
   Json json = ToJson(description.bundle);
-  json["leases"] = ToJson(description.holders);
+  json["holders"] = ToJson(description.holders);
   json["metadata"] = bundle.metadata();
   Json& tensors = json["tensors"] = Json::array();
   for (const auto& [name, tensor] : bundle.tensors()) {
@@ -41,8 +41,9 @@ Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
 
 void PrintBundle(const Bundle& bundle, const BundleDescription& description) {
   PrintTable(BundleTable({description.bundle}));
-  if (!bundle.info().source_path.empty())
+  if (!bundle.info().source_path.empty()) {
     PrintTable({{}, {"Loaded from " + bundle.info().source_path}});
+  }
   if (!description.holders.empty()) {
     PrintLine("");
     PrintTable(LeaseTable(description.holders));
@@ -89,10 +90,12 @@ absl::Status List(const Context& context, const std::string& prefix, bool only_n
     return absl::OkStatus();
   }
   Json names = Json::array();
-  for (const BundleInfo& info : bundles) {
-    context.json ? names.push_back(info.name) : PrintLine(info.name);
+  for (const BundleInfo& info : bundles) names.push_back(info.name);
+  if (context.json) {
+    PrintJson(names);
+  } else {
+    for (const BundleInfo& info : bundles) PrintLine(info.name);
   }
-  if (context.json) PrintJson(names);
   return absl::OkStatus();
 }
 
@@ -103,14 +106,6 @@ absl::Status Show(const Context& context, const std::string& name) {
   if (description.bundle.version != bundle.info().version) description = {bundle.info()};
   context.json ? PrintJson(BundleToJson(bundle, description)) : PrintBundle(bundle, description);
   return absl::OkStatus();
-}
-
-absl::Status Health(const Target& target) {
-  ASSIGN_OR_RETURN(const bool serving, Client::CheckHealth(target.address, target.options));
-  const char* status = serving ? "SERVING" : "NOT_SERVING";
-  target.json ? PrintJson({{"status", status}}) : PrintLine(status);
-  if (serving) return absl::OkStatus();
-  return Error(Reason::kUnreachable, "the daemon has lost a device, or is shutting down");
 }
 
 }  // namespace gpumemd::cli

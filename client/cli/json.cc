@@ -94,8 +94,9 @@ Json ToJson(const Usage& plain) {
   json["devices"] = DevicesToJson(plain.devices);
   json["keeper"] = KeeperStateName(plain.keeper);
   json["stranded_bundles"] = Json::array();
-  for (const auto& bundle : plain.stranded_bundles)
+  for (const auto& bundle : plain.stranded_bundles) {
     json["stranded_bundles"].push_back(StrandedToJson(bundle));
+  }
   Json& tenants = json["tenants"] = Json::object();
   for (const auto& [tenant, usage] : plain.tenants) tenants[tenant] = TenantToJson(usage);
   return json;

@@ -122,8 +122,8 @@ class CommandLine {
   }
 
   void AddExpectedVersion(CLI::App& command) {
-    AddRead(command, "--expect-version,--if-version",
-            "Only if the name is at this version, or `absent`", "a version or `absent`",
+    AddRead(command, "--expected-version", "Only if the name is at this version, or `absent`",
+            "a version or `absent`",
             [this](const std::string& text) {
               std::uint64_t& version = change_.expected_version.emplace(kAbsent);
               return text == "absent" || absl::SimpleAtoi(text, &version);
@@ -132,7 +132,8 @@ class CommandLine {
   }
 
   void AddDevice(CLI::App& command) {
-    command.add_option("--device", change_.device, "Where to keep it (default: the first device)")
+    command
+        .add_option("--device", change_.device, "Where to keep it, if not on the default device")
         ->type_name("DEVICE");
   }
 
@@ -224,7 +225,7 @@ class CommandLine {
       return Wait(context, change_.name, wait_);
     });
     wait.footer("--timeout ends the wait, with exit status 8.");
-    AddNumber(wait, "--after", wait_.after, "Wait for a version later than this")
+    AddNumber(wait, "--after-version", wait_.after_version, "Wait for a version later than this")
         ->type_name("VERSION")
         ->excludes(
             wait.add_flag("--next", wait_.next, "Wait for a version later than the current"));
@@ -247,8 +248,9 @@ class CommandLine {
                         [this](const Context& context) { return EndLease(context, lease_); });
     AddNumber(end, "ID", lease_, "The lease, as status shows it")->required();
 
-    AddUnconnected("health", "Succeed if the daemon is serving",
-                   [this] { return Health(target_); });
+    AddUnconnected("health", "Succeed if the daemon is serving", [this] {
+      return Health(target_, await_health_);
+    }).add_flag("--wait", await_health_, "Wait until it is, for as long as --timeout");
     AddUnconnected("doctor", "Check this host and the way to the daemon, and say what to change",
                    [this] {
                      target_.options.timeout = timeout_.value_or(std::chrono::seconds(10));
@@ -263,7 +265,7 @@ class CommandLine {
                             return Bench(context, bench_);
                           });
     bench.add_option("--size", size_, "How much to transfer (default: 1GiB)")->type_name("SIZE");
-    bench.add_option("--device", bench_.device, "The device to use (default: the first)")
+    bench.add_option("--device", bench_.device, "The device to use, if not the default device")
         ->type_name("DEVICE");
     bench
         .add_option("--only", bench_.parts, "The parts to run, separated by commas (default: all)")
@@ -292,6 +294,7 @@ class CommandLine {
   Change change_;  // Commands that change nothing take their name from here too.
   std::string path_;
   bool only_names_ = false;
+  bool await_health_ = false;
   LoadOptions load_;
   GetArguments get_;
   WaitArguments wait_;

@@ -8,6 +8,7 @@
 #include "client/cli/files.h"
 #include "client/cli/interruption.h"
 #include "client/cli/json.h"
+#include "client/cli/progress_bar.h"
 #include "client/cli/tables.h"
 #include "common/status.h"
 
@@ -26,7 +27,7 @@ absl::Status ExplainPath(const absl::Status& status, const std::string& path) {
                message);
 }
 
-// For a change that the keeper is not known to have. A daemon without one needs no warning.
+// A daemon without a keeper needs no warning.
 void WarnIfKeeperIsAway(const Context& context) {
   const auto usage = context.client.GetUsage();
   if (!usage.ok() || usage->keeper != KeeperState::kAway) return;
@@ -34,6 +35,12 @@ void WarnIfKeeperIsAway(const Context& context) {
       "the keeper is away: if the daemon ends before it is back, this change may be undone";
   std::cerr << (context.json ? FormatJson({{"warning", warning}}, -1) : "gpumemctl: " + warning)
             << '\n';
+}
+
+void PrintChange(const Context& context, bool keeper_has_it, const Json& json,
+                 const std::string& line) {
+  if (!keeper_has_it) WarnIfKeeperIsAway(context);
+  context.json ? PrintJson(json) : PrintLine(line);
 }
 
 }  // namespace
@@ -49,11 +56,9 @@ absl::Status Put(const Context& context, const Change& change, const std::string
                                           {.metadata = {{kKindKey, kFileKind}},
                                            .expected_version = change.expected_version}));
   const std::string rate = bar.Finish(buffer.size());
-  if (!info.kept) WarnIfKeeperIsAway(context);
-  context.json ? PrintJson(ToJson(info))
-               : PrintLine(fmt::format("published {} as version {}: {} at {}", Quote(info.name),
-                                       info.version,
-                                       FormatByDevice({{buffer.device(), buffer.size()}}), rate));
+  PrintChange(context, info.kept, ToJson(info),
+              fmt::format("published {} as version {}: {}{}", Quote(info.name), info.version,
+                          FormatByDevice({{buffer.device(), buffer.size()}}), rate));
   return absl::OkStatus();
 }
 
@@ -70,34 +75,28 @@ absl::Status Load(const Context& context, const Change& change, const std::strin
 
   const BundleInfo& info = loaded->bundle;
   const std::string rate = bar.Finish(Total(info.resident_bytes));
-  if (!info.kept) WarnIfKeeperIsAway(context);
-  if (context.json) {
-    Json json = ToJson(info);
-    json["reused"] = loaded->reused;
-    PrintJson(json);
-  } else if (loaded->reused) {
-    PrintLine(fmt::format("{} is up to date at version {}; --force reads the files again",
-                          Quote(info.name), info.version));
-  } else {
-    PrintLine(fmt::format("loaded {} as version {}: {} tensor(s), {} at {}", Quote(info.name),
-                          info.version, info.tensor_count, FormatByDevice(info.resident_bytes),
-                          rate));
-  }
+  const std::string line =
+      loaded->reused
+          ? fmt::format("{} is up to date at version {}; --force reads the files again",
+                        Quote(info.name), info.version)
+          : fmt::format("loaded {} as version {}: {} tensor(s), {}{}", Quote(info.name),
+                        info.version, info.tensor_count, FormatByDevice(info.resident_bytes), rate);
+  Json json = ToJson(info);
+  json["reused"] = loaded->reused;
+  PrintChange(context, info.kept, json, line);
   return absl::OkStatus();
 }
 
 absl::Status Move(const Context& context, const Change& change) {
   ASSIGN_OR_RETURN(const BundleInfo info,
                    context.client.Move(change.name, change.device, {change.expected_version}));
-  if (!info.kept) WarnIfKeeperIsAway(context);
-  context.json ? PrintJson(ToJson(info))
-               : PrintLine(fmt::format("{} now has {}", Quote(info.name),
-                                       FormatByDevice(info.resident_bytes)));
+  PrintChange(context, info.kept, ToJson(info),
+              fmt::format("{} now has {}", Quote(info.name), FormatByDevice(info.resident_bytes)));
   return absl::OkStatus();
 }
 
 absl::Status Wait(const Context& context, const std::string& name, const WaitArguments& arguments) {
-  std::uint64_t after = arguments.after;
+  std::uint64_t after = arguments.after_version;
   if (arguments.next) {
     const auto current = context.client.DescribeBundle(name);
     if (ReasonOf(current.status()) != Reason::kUnknownBundle) RETURN_IF_ERROR(current);
@@ -111,9 +110,11 @@ absl::Status Wait(const Context& context, const std::string& name, const WaitArg
 }
 
 absl::Status Remove(const Context& context, const Change& change) {
-  RETURN_IF_ERROR(context.client.Unpublish(change.name, {change.expected_version}));
-  WarnIfKeeperIsAway(context);
-  context.json ? PrintJson({{"name", change.name}}) : PrintLine("removed " + Quote(change.name));
+  ASSIGN_OR_RETURN(const UnpublishResult result,
+                   context.client.Unpublish(change.name, {change.expected_version}));
+  PrintChange(context, result.keeper_updated,
+              {{"name", change.name}, {"keeper_updated", result.keeper_updated}},
+              "removed " + Quote(change.name));
   return absl::OkStatus();
 }
 

@@ -1,14 +1,12 @@
 #include "client/cli/text.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cwchar>
 #include <iostream>
 
 #include "absl/strings/ascii.h"
-#include "common/size.h"
 
 namespace gpumemd::cli {
 namespace {
@@ -54,7 +52,7 @@ Shown Show(std::string_view text) {
 
 std::string Printable(std::string_view text) { return Show(text).text; }
 
-std::vector<std::string> FormatTable(const Rows& rows) {
+Lines FormatTable(const Rows& rows) {
   std::vector<std::size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -63,7 +61,7 @@ std::vector<std::string> FormatTable(const Rows& rows) {
       if (width <= kWidestColumn) widths[i] = std::max(widths[i], width);
     }
   }
-  std::vector<std::string> lines;
+  Lines lines;
   for (const auto& row : rows) {
     std::string& line = lines.emplace_back();
     for (std::size_t i = 0; i < row.size(); ++i) {
@@ -77,33 +75,14 @@ std::vector<std::string> FormatTable(const Rows& rows) {
 
 void PrintLine(std::string_view line) { std::cout << Printable(line) << '\n'; }
 
-void PrintTable(const Rows& rows) {
-  for (const std::string& line : FormatTable(rows)) std::cout << line << '\n';
+void PrintTable(const Rows& rows) { PrintLines(FormatTable(rows)); }
+
+void PrintLines(const Lines& lines) {
+  for (const std::string& line : lines) std::cout << line << '\n';
 }
 
 std::string FormatRate(std::uint64_t bytes, std::chrono::duration<double> time) {
   return fmt::format("{:.2f} GB/s", static_cast<double>(bytes) / time.count() / 1e9);
-}
-
-void ProgressBar::Show(std::uint64_t done, std::uint64_t total) {
-  const Clock::time_point now = Clock::now();
-  if (total == 0 || (now < next_ && done < total) || ::isatty(STDERR_FILENO) == 0) return;
-  constexpr std::uint64_t kWidth = 24;
-  done = std::min(done, total);
-  std::cerr << fmt::format("\r[{:<{}}] {:3}%  {} of {}  {}\x1b[K",
-                           std::string(done * kWidth / total, '#'), kWidth, done * 100 / total,
-                           FormatSize(done), FormatSize(total), FormatRate(done, now - start_));
-  next_ = now + std::chrono::milliseconds(50);
-}
-
-std::string ProgressBar::Finish(std::uint64_t bytes) {
-  Erase();
-  return FormatRate(bytes, Clock::now() - start_);
-}
-
-void ProgressBar::Erase() {
-  if (next_ != Clock::time_point()) std::cerr << "\r\x1b[K";
-  next_ = {};
 }
 
 }  // namespace gpumemd::cli

@@ -1,10 +1,13 @@
+import contextlib
 import json
+import os
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 from control import Control, Terminal
-from programs import BIN, GIB, MIB, SANITIZED, Stub, peak_memory, run
+from programs import BIN, GIB, MIB, SANITIZED, Daemon, Stub, eventually, peak_memory, run
 
 
 @pytest.fixture
@@ -34,6 +37,31 @@ def test_pipes_carry_only_the_bytes(ctl):
     assert ctl("--json", "get", "x", "-") == data
 
 
+def test_an_empty_tmpdir_means_the_usual_one(ctl):
+    def spools(pid):
+        with contextlib.suppress(FileNotFoundError):  # Descriptors come and go.
+            files = [file.readlink() for file in Path(f"/proc/{pid}/fd").iterdir()]
+            return any(file.match("/tmp/gpumemctl-*") for file in files)
+
+    with ctl.start("put", "x", "-", stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": ""}) as put:
+        assert eventually(lambda: spools(put.pid))
+
+
+def test_only_a_large_transfer_has_a_rate(ctl):
+    assert ctl("put", "x", "-", input=b"hello").endswith(b"5 B on cpu:0\n")
+    assert ctl("put", "x", "-", input=bytes(MIB)).endswith(b" GB/s\n")
+
+
+def test_health_can_wait_for_a_daemon(short_path):
+    address = f"unix:{short_path}/s"
+    ctl = Control(address)
+    with ctl.start("health", "--wait", stdout=subprocess.PIPE) as waiting:
+        assert "no socket" in ctl("health", "--wait", "--timeout=0.5", status=3)
+        assert waiting.poll() is None
+        with Daemon("--backend=cpu", f"--listen={address}"):
+            assert (waiting.stdout.read(), waiting.wait()) == (b"SERVING\n", 0)
+
+
 def test_tables_and_json_tell_the_same(ctl):
     version = json.loads(ctl("put", "größe", "-", "--json", input=bytes(2048)))["version"]
     [listed] = json.loads(ctl("--json", "ls"))
@@ -50,7 +78,7 @@ def test_tables_and_json_tell_the_same(ctl):
 
 
 def test_exit_statuses_tell_causes_apart(ctl, tmp_path):
-    ctl("put", "x", "-", "--if-version=absent", input=b"1")
+    ctl("put", "x", "-", "--expected-version=absent", input=b"1")
     assert "No such file" in ctl("put", "y", tmp_path / "missing", status=1)
     assert "Is a directory" in ctl("put", "y", tmp_path, status=1)
     assert "FILE is required" in ctl("put", "y", status=2)
@@ -60,7 +88,9 @@ def test_exit_statuses_tell_causes_apart(ctl, tmp_path):
     with (tmp_path / "huge").open("wb") as huge:
         huge.truncate(4096 * GIB)
     assert "out of memory" in ctl("put", "y", tmp_path / "huge", status=5)
-    assert "expected no version" in ctl("put", "x", "-", "--if-version=absent", input=b"", status=6)
+    assert "expected no version" in ctl(
+        "put", "x", "-", "--expected-version=absent", input=b"", status=6
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,9 +100,9 @@ def test_exit_statuses_tell_causes_apart(ctl, tmp_path):
         ["end-lease", "x"],
         ["top", "--count=-1"],
         ["top", "--interval=nan"],
-        ["rm", "x", "--expect-version=latest"],
+        ["rm", "x", "--expected-version=latest"],
         ["load", "x", "y", "--metadata=novalue"],
-        ["wait", "x", "--next", "--after=1"],
+        ["wait", "x", "--next", "--after-version=1"],
     ],
 )
 def test_bad_usage_is_json_too(arguments):
@@ -132,7 +162,7 @@ def test_bench_reports_each_part(ctl):
     figures = json.loads(
         ctl("--json", "bench", "--size=2MiB", "--runs=1", "--only=transfers,pinned,device,calls")
     )
-    assert figures["path"] == "shared memory"
+    assert figures["transfer_path"] == "shared_memory"
     for work in ("upload", "download", "pinned_upload", "memset", "copy"):
         assert figures[f"{work}_gb_per_s"][str(2 * MIB)] > 0
     assert 0 < figures["allocate_us"]["median"] <= figures["allocate_us"]["p99"]

@@ -47,15 +47,15 @@ def f32(shape, strides=(), offset=0):
 
 
 def test_load_reads_again_only_what_changed_or_is_forced(ctl, root):
-    first = ctl.json("load", "m", ".", "--expect-version=absent")
+    first = ctl.json("load", "m", ".", "--expected-version=absent")
     assert (first["tensor_count"], first["reused"]) == (2, False)
     assert ctl.json("load", "m", ".") == first | {"reused": True}
     assert b"up to date" in ctl("load", "m", ".")
     forced = ctl.json("load", "m", ".", "--force")
     assert forced["version"] > first["version"]
     save_file({"w": WEIGHTS["w"]}, root / "model.safetensors")
-    ctl("load", "m", ".", f"--expect-version={first['version']}", status=6)
-    assert b"1 tensor(s)" in ctl("load", "m", ".", f"--expect-version={forced['version']}")
+    ctl("load", "m", ".", f"--expected-version={first['version']}", status=6)
+    assert b"1 tensor(s)" in ctl("load", "m", ".", f"--expected-version={forced['version']}")
 
 
 @pytest.mark.parametrize("flags", [[], ["--upload"]])
@@ -102,7 +102,7 @@ def test_ls_and_show_give_holders_and_tensors(ctl, holder):
         ("b", "I8", "[3]", "3 B"),
         ("w", "F32", "[2, 3]", "24 B"),
     ]
-    assert [lease["label"] for lease in ctl.json("show", "m")["leases"]] == ["worker 7"]
+    assert [lease["label"] for lease in ctl.json("show", "m")["holders"]] == ["worker 7"]
     assert (ctl("ls", "--names"), ctl.json("ls", "--names")) == (b"m\n", ["m"])
 
 
@@ -157,7 +157,7 @@ def test_move_goes_there_and_back(ctl, tmp_path):
     assert (moved["version"], list(moved["resident_bytes"])) == (version, ["cpu:1"])
     assert table(ctl("ls"), "NAME")[0]["DEVICE"] == "cpu:1 (moved)"
     ctl("move", "m", "cpu:2", status=4)
-    ctl("move", "m", "--expect-version=1", status=6)
+    ctl("move", "m", "--expected-version=1", status=6)
     assert b"on cpu:0" in ctl("move", "m")
     ctl("get", "m", tmp_path / "w.npy", "--tensor=w")
     assert np.array_equal(np.load(tmp_path / "w.npy"), WEIGHTS["w"])
@@ -173,6 +173,6 @@ def test_wait_ends_with_a_version_or_in_time(ctl):
             version = ctl.json("put", "m", "-", input=b"")["version"]
             assert json.load(waiting.stdout)["version"] == version
             assert waiting.wait() == 0
-        flags = [f"--after={version}"]
+        flags = [f"--after-version={version}"]
     assert ctl.json("wait", "m")["version"] == version
     ctl("wait", "m", "--next", "--timeout=1", status=8)

@@ -28,6 +28,8 @@ def test_an_absent_keeper_and_a_stranded_bundle_are_told_plainly(short_path):
         assert eventually(lambda: ctl.json("status")["usage"]["keeper"] == "away")
         for command in (["put", "x", "-"], ["move", "x", "cpu:1"], ["rm", "x"]):
             assert "the keeper is away" in warning_of(*command)
+        ctl("put", "x", "-", input=b"")
+        assert ctl.json("rm", "x")["keeper_updated"] is False
         assert table(ctl("show", "far"), "NAME")[0]["KEPT"] == "no"
         for command in ("status", "top"):
             assert b"away; 1 unkept bundle(s)" in ctl(command)
@@ -41,5 +43,5 @@ def test_an_absent_keeper_and_a_stranded_bundle_are_told_plainly(short_path):
                 assert stranded["cause"].encode() in ctl("status")
                 assert table(ctl("status"), "STRANDED")[0]["STRANDED"] == "far"
                 assert b'"far" of tenant "default" is stranded' in ctl("doctor")
-                ctl("rm", "far")
+                assert ctl.json("rm", "far") == {"name": "far", "keeper_updated": True}
                 assert b"STRANDED" not in ctl("status")

@@ -4,10 +4,10 @@
 #include <openssl/x509.h>
 #include <sys/stat.h>
 
-#include <cstdlib>
 #include <memory>
 
 #include "client/cli/doctor/checks.h"
+#include "common/environment.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {
@@ -20,11 +20,6 @@ using Owned = std::unique_ptr<T, decltype([](T* object) { Free(object); })>;
 using Stream = Owned<BIO, BIO_free>;
 using Certificate = Owned<X509, X509_free>;
 using Key = Owned<EVP_PKEY, EVP_PKEY_free>;
-
-std::string Setting(const std::string& option, const char* variable) {
-  const char* value = std::getenv(variable);
-  return option.empty() && value != nullptr ? value : option;
-}
 
 // Null after reporting why.
 Stream Open(const char* check, const char* flag, const std::string& path, Findings& findings) {
@@ -115,15 +110,15 @@ void CheckIdentity(const std::string& cert, const std::string& key_path, Finding
 }  // namespace
 
 void CheckCredentials(const ClientOptions& options, const Address& address, Findings& findings) {
-  const std::string token_file = Setting(options.token_file, "GPUMEMD_TOKEN_FILE");
+  const std::string token_file = OrEnvironment(options.token_file, "GPUMEMD_TOKEN_FILE");
   if (options.token.empty() && !token_file.empty() &&
       Open("credentials", "--token-file", token_file, findings)) {
     CheckPrivate("credentials", token_file, findings);
   }
   if (address.is_unix()) return;  // It never uses TLS.
-  const std::string ca = Setting(options.ca, "GPUMEMD_CA");
-  const std::string cert = Setting(options.cert, "GPUMEMD_CERT");
-  const std::string key = Setting(options.key, "GPUMEMD_KEY");
+  const std::string ca = OrEnvironment(options.ca, "GPUMEMD_CA");
+  const std::string cert = OrEnvironment(options.cert, "GPUMEMD_CERT");
+  const std::string key = OrEnvironment(options.key, "GPUMEMD_KEY");
   if (!ca.empty()) CheckAuthorities(ca, findings);
   if (!cert.empty() || !key.empty()) CheckIdentity(cert, key, findings);
 }
