@@ -22,7 +22,8 @@ ARG CMAKE_ARGS=
 ARG CCACHE_DIR=/var/cache/ccache
 RUN --mount=type=cache,target=/var/cache/ccache \
     cmake --preset release -DGPUMEMD_TESTS=OFF $CMAKE_ARGS && \
-    cmake --build --preset release --parallel "$(nproc)" --target gpumemd gpumemd-keeper gpumemctl && \
+    cmake --build --preset release --parallel "$(nproc)" \
+      --target gpumemd gpumemd-keeper gpumemctl gpumemd_testing && \
     cpack --config build/release/CPackConfig.cmake -G DEB
 
 FROM ${RUNTIME_IMAGE}

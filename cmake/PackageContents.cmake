@@ -1,12 +1,10 @@
 # CPack reads this once for each kind of package.
 
 if(CPACK_GENERATOR STREQUAL DEB)
-  set(components programs service)
+  set(CPACK_COMPONENTS_ALL programs service development)
 else()
-  set(components programs libraries)
+  set(CPACK_COMPONENTS_ALL programs libraries)
+  set(CPACK_COMPONENTS_GROUPING ALL_COMPONENTS_IN_ONE)
+  set(CPACK_ARCHIVE_COMPONENT_INSTALL ON)
+  set(CPACK_COMPONENT_INCLUDE_TOPLEVEL_DIRECTORY ON)
 endif()
-list(GET CPACK_INSTALL_CMAKE_PROJECTS 0 build)
-set(CPACK_INSTALL_CMAKE_PROJECTS)
-foreach(component IN LISTS components)
-  list(APPEND CPACK_INSTALL_CMAKE_PROJECTS ${build} gpumemd ${component} /)
-endforeach()

@@ -16,6 +16,7 @@ from containers import (
     SOCKET,
     Container,
     eventually,
+    example_of,
     image_config,
     make_model,
     output,
@@ -87,8 +88,7 @@ def pods(cluster, name, count):
 
 
 def follow_the_manual(cluster, folder):
-    text = (ROOT / "docs/deployment.md").read_text().split("## Kubernetes")[1]
-    script = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1]
+    script = example_of("Kubernetes")
     (folder / "deploy").symlink_to(ROOT / "deploy")
     printed = output("bash", "-euc", script, cwd=folder, env=cluster.env, stderr=subprocess.STDOUT)
     assert "Warning" not in printed

@@ -1,4 +1,4 @@
-"""The .deb and the tarball, each in a bare Debian."""
+"""The .deb packages, the wheel and the tarball, each in a bare Debian."""
 
 import os
 import re
@@ -8,10 +8,17 @@ import socket
 import subprocess
 import sys
 
-from containers import ROOT, SOCKET, Container, make_model, output, peer_of, ready, stop
+from containers import PACKAGES, ROOT, SOCKET, Container, make_model, output, peer_of, ready, stop
 from survival import Served, Worker
 
-PACKAGES = ROOT / "build/deployment/packages"
+PYTEST = """
+import gpumemd, pytest
+
+@pytest.mark.gpumemd(memory_limit="64MiB")
+def test_it_runs_out(gpumemd_client):
+    with pytest.raises(gpumemd.OutOfMemoryError):
+        gpumemd_client.allocate(128 << 20)
+"""
 
 
 def run_the_job(stack, container, control, folder):
@@ -82,7 +89,7 @@ def test_the_tarball_runs_from_anywhere_with_nothing_installed(stack, folder):
 
 def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack, folder):
     container = bare_debian(stack, folder)
-    (deb,) = PACKAGES.glob("*.deb")
+    (deb,) = PACKAGES.glob("gpumemd_*.deb")
     shutil.copy(deb, container.root / "tmp")
     container.run("apt-get", "install", "-y", "-qq", "--no-install-recommends", f"/tmp/{deb.name}")
     for path in (
@@ -139,3 +146,21 @@ def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack,
     assert commands.read_text().endswith(f"disable --now {unit.name}\nstop {keeper.name}\n")
     assert not unit.exists()
     assert "\nmodel-root" in config.read_text()
+
+
+def test_a_user_tests_their_programs_with_the_packages_alone(stack, folder):
+    volumes = [f"{PACKAGES}:/packages:ro", f"{ROOT}/examples/cpp:/examples:ro"]
+    container = Container(stack, "localhost/base", volumes, confined=False)
+    (container.root / "tmp/test_memory.py").write_text(PYTEST)
+    install = """
+        apt-get install -y -qq --no-install-recommends /packages/*.deb \\
+          ca-certificates cmake g++ libgtest-dev make python3-venv
+        python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet /packages/*.whl pytest"""
+    container.run("sh", "-ec", install)
+    test = """
+        cd /tmp && /opt/venv/bin/pytest -q test_memory.py
+        cmake -S /examples -B build && cmake --build build --target cache_test
+        build/cache_test"""
+    printed = container.run("sh", "-ec", test, options=["--user=nobody"])
+    assert "1 passed" in printed
+    assert "[  PASSED  ] 2 tests" in printed

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,12 +12,13 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = ROOT / "build/packages"
 SOCKET = "gpumemd.sock"
 MODEL_BYTES = (4 * 1024 + 2 * 8) * 1024 * 4
 
 
-def output(*command, **options):
-    return subprocess.check_output(list(map(str, command)), text=True, timeout=600, **options)
+def output(*command, timeout=600, **options):
+    return subprocess.check_output(list(map(str, command)), text=True, timeout=timeout, **options)
 
 
 def eventually(condition, seconds=120):
@@ -26,6 +28,12 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition did not come true"
         time.sleep(0.2)
     return value
+
+
+def example_of(heading):
+    """The first shell example under a heading of docs/deployment.md."""
+    section = (ROOT / "docs/deployment.md").read_text().split(f"## {heading}\n")[1]
+    return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 
 def image_config(image):

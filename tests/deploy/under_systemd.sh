@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# What check_systemd.py runs in its virtual machine, as root. /home/user has the .deb, and the manual's
+# examples as install.sh and without_root.sh.
+set -euxo pipefail
+
+as_user() { su --login user --command "set -e; $*"; }
+
+eventually() { for _ in {1..120}; do "$@" && return; sleep 1; done; false; }
+
+# The model has its first version and bytes, and the keeper has it too.
+is_kept() {
+  as_user gpumemctl ls | grep -E "^model +$version .* yes " &&
+    as_user gpumemctl get model - --format raw | cmp - <(tail -c 4096 /srv/models/model.npy)
+}
+
+# The arguments are the command that controls the units.
+survive_everything() {
+  as_user gpumemctl load model model.npy
+  version=$(as_user gpumemctl ls | awk '$1 == "model" { print $2 }')
+  as_user gpumemctl doctor
+  as_user "$* reload gpumemd"
+  dpkg --install /home/user/gpumemd_*.deb # To dpkg, the same version again is an upgrade.
+  as_user "$* restart gpumemd"
+  is_kept
+  as_user "$* restart gpumemd-keeper"
+  eventually is_kept
+  as_user "$* kill --signal KILL gpumemd"
+  eventually is_kept
+
+  as_user "$* stop gpumemd gpumemd-keeper; $* start gpumemd"
+  as_user gpumemctl ls --names | cmp - /dev/null
+}
+
+as_user . install.sh
+sed -i 's/^# \(model-root\|metrics-listen\)/\1/' /etc/gpumemd/gpumemd.toml
+systemctl restart gpumemd
+survive_everything sudo systemctl
+
+# The host's daemon goes on, and this user's own takes its place for them.
+loginctl enable-linger user
+as_user ". without_root.sh; cp /srv/models/model.npy models"
+as_user gpumemctl status | grep "unix:/tmp/gpumemd-$(id -u user)/"
+survive_everything systemctl --user
+
+dpkg --remove gpumemd
+[[ $(systemctl is-active gpumemd gpumemd-keeper) == $'inactive\ninactive' ]]
+echo "All checks have passed."
