@@ -1,12 +1,66 @@
-"""What the manual tells users to do."""
+"""What the manual tells users to do, run from its own text."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 
+import numpy as np
 import pytest
-from programs import BIN, ROOT, SANITIZED, Daemon
+from programs import BIN, ROOT, SANITIZED, Daemon, eventually
+from safetensors.numpy import load_file, save_file
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES_RUN_WHOLE = {
+    "docs/architecture.md": "by hand; needs a GPU",
+    "docs/cpp.md": "tests/conformance",
+    "docs/performance.md": "by hand; needs a GPU",
+    "docs/plans.md": "tests/python",
+    "docs/protocol.md": "test_the_grpcurl_walk_through",
+    "docs/python.md": "tests/python",
+    "docs/pytorch.md": "tests/python",
+}
+
+# An example goes by its page and some words of its own. `runs` adds to this.
+RUN_HERE = []
+RUN_ELSEWHERE = {
+    ("README.md", "scripts/test"): "CI; scripts/demo is run below, short of building",
+    ("docs/deployment.md", "scripts/package"): "scripts/check-deployment packages; needs root",
+    ("docs/deployment.md", "sudo apt install"): "scripts/check-deployment systemd; needs root",
+    ("docs/deployment.md", "systemctl --user"): "scripts/check-deployment systemd; needs root",
+    ("docs/deployment.md", "kubectl apply"): "scripts/check-deployment kubernetes; needs a cluster",
+    ("docs/deployment.md", "docker build"): "nothing, as it needs Docker; see the stage `images`",
+    (
+        "docs/deployment.md",
+        "docker compose",
+    ): "nothing, as it needs Docker; see the stage `compose`",
+    ("docs/keeper.md", "--campaign-backend gpu"): "by hand; needs a GPU",
+}
+
+
+def blocks(page, language="sh|bash|python"):
+    return re.findall(f"```(?:{language})\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def example(page, words):
+    found = [block for block in blocks(page) if words in block]
+    assert len(found) == 1, f"{len(found)} examples of {page} have {words!r}"
+    return found[0]
+
+
+def runs(page, *names):
+    """Gives a test the examples with these words, as `examples`."""
+    named = [(page, words) for words in names]
+    RUN_HERE.extend(named)
+    return pytest.mark.parametrize("examples", [named], indirect=True, ids=[page])
+
+
+@pytest.fixture
+def examples(request):
+    return [example(*name) for name in request.param]
 
 
 def shell(script, **environment):
@@ -14,11 +68,157 @@ def shell(script, **environment):
     return subprocess.check_output(command, text=True, env=os.environ | environment)
 
 
+class Terminal:
+    """One user's shell, which keeps its variables and background jobs from script to script."""
+
+    def __init__(self, home):
+        self.home = home
+        self.process = subprocess.Popen(
+            ["bash", "-euo", "pipefail"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=home,
+            env=os.environ | {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}"},
+            start_new_session=True,
+        )
+        # Background jobs keep the output open, so a failure must be reported in it.
+        self.run(f"trap 'echo @failed' EXIT; export GPUMEMD_ADDRESS=unix:{home}/gpumemd.sock")
+
+    def run(self, script):
+        """Returns what has been printed by its end."""
+        print(f"{{\n{script}\n}} </dev/null; echo @done", file=self.process.stdin, flush=True)
+        printed = ""
+        while not printed.endswith("@done\n"):
+            printed += self.process.stdout.readline()
+            assert "@failed" not in printed, printed
+        return printed.removesuffix("@done\n")
+
+    def python(self, code, then=""):
+        (self.home / "example.py").write_text(code)
+        return self.run(f"'{sys.executable}' example.py {then}")
+
+    def sees_a_kept_bundle(self):
+        return " yes " in self.run("gpumemctl ls")
+
+
+@pytest.fixture
+def terminal(short_path):
+    terminal = Terminal(short_path)
+    with terminal.process:
+        yield terminal
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(terminal.process.pid, signal.SIGKILL)
+
+
+def write_model(folder, layers):
+    folder.mkdir(parents=True)
+    tensors = {f"layer{i}": np.full((4, 4), i, np.float32) for i in range(layers)}
+    save_file(tensors, folder / "model.safetensors")
+    return folder / "model.safetensors"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in PAGES_RUN_WHOLE])
+def test_every_example_is_run_or_listed_with_the_reason(page):
+    known = [example(*name) for name in [*RUN_HERE, *RUN_ELSEWHERE] if name[0] == page]
+    assert [block for block in blocks(page) if block not in known] == []
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    for page in (ROOT / name for name in PAGES):
+        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+
+
+@runs("README.md", "gpumemctl load", "import gpumemd")
+def test_the_first_steps(terminal, examples):
+    pytest.importorskip("torch")
+    start, attach = examples
+    write_model(terminal.home / "models/Llama-3.1-8B", layers=2)
+    terminal.run("pip() { :; }")  # The tests' Python has the package already.
+    terminal.run(start)
+    assert terminal.python(attach + "print(weights['layer1'].sum().item())") == "16.0\n"
+
+
+@runs("docs/cli.md", "gpumemctl load")
+def test_a_checkpoint_goes_in_and_out(terminal, examples):
+    file = write_model(terminal.home / "Llama-3.1-8B", layers=2)
+    terminal.run("gpumemd --model-root ~ & gpumemctl health --wait")
+    assert "layer1" in terminal.run(*examples)
+    np.testing.assert_equal(load_file(terminal.home / "out.safetensors"), load_file(file))
+
+
+@runs("docs/daemon.md", "--memory-limit")
+def test_a_daemon_starts_in_the_background(terminal, examples):
+    assert re.search(r"SERVING\n.*\ncpu:0 ", terminal.run(*examples), re.DOTALL)
+
+
+@runs("docs/keeper.md", "gpumemd-keeper &", "kill")
+def test_a_bundle_outlives_its_daemon(terminal, examples):
+    start, replace = examples
+    terminal.run(start)
+    assert eventually(terminal.sees_a_kept_bundle)
+    assert terminal.run(replace).endswith("\nhello\n")
+
+
+@runs("docs/models.md", "distilgpt2", "openai-community", "wait_for_version", "move gpt cpu")
+def test_a_worker_follows_a_rollout_and_a_new_daemon(terminal, examples):
+    start, roll_out, follow, sleep = examples
+    cache = terminal.home / ".cache/huggingface/hub"
+    write_model(cache / "models--distilbert--distilgpt2/snapshots/1", layers=2)
+    write_model(cache / "models--openai-community--gpt2/snapshots/2", layers=3)
+    terminal.run("export GPUMEMD_KEEPER=~/keeper.sock; gpumemd-keeper &")
+    assert "layer1" in terminal.run(start + "daemon=$!")
+    assert terminal.run(sleep).count('"gpt" now has') == 2
+    assert eventually(terminal.sees_a_kept_bundle)
+
+    log = terminal.home / "worker.log"
+    log.touch()
+    terminal.python(follow, f">{log} &")
+    first = "serving distilbert/distilgpt2 with 2 tensors\n"
+    assert eventually(lambda: log.read_text() == first)
+    terminal.run("kill $daemon; wait $daemon")
+    terminal.run(start)
+    terminal.run(roll_out)
+    second = "serving openai-community/gpt2 with 3 tensors\n"
+    assert eventually(lambda: log.read_text() == first + second)
+    assert "example.py" in terminal.run("gpumemctl show gpt")
+
+
+@runs("docs/remote.md", "openssl req", "--tls-cert", "GPUMEMD_CA", "retain", "reconnect")
+def test_from_nothing_to_a_secured_remote_client(terminal, examples):
+    prepare, serve, use, hand_over, persist = examples
+    terminal.run("HOST=localhost PORT=0\n" + prepare)
+    # On loopback; test_tls.py shows that these flags suffice for any address.
+    serve = serve.replace("0.0.0.0", "127.0.0.1").strip()
+    printed = terminal.run(f'exec 3< <({serve}); read -r _ address <&3; echo "$address"')
+    assert terminal.run(f"PORT={printed.split(':')[1]}" + use).endswith("\nhello\n")
+
+    # The next upload finds that its lease has ended.
+    again = """
+import subprocess
+subprocess.run(["gpumemctl", "end-lease", str(client.list_leases()[0].id)], check=True)
+print(upload(array).numpy().sum())"""
+    tenants = terminal.home / "tenants.json"
+    tenants.write_text(tenants.read_text().replace('"quota"', '"role": "admin", "quota"'))
+    assert eventually(lambda: "(admin)" in terminal.run("gpumemctl status"))
+    assert terminal.python(hand_over + persist + again).endswith("66.0\n")
+
+    terminal.run("echo another > research.token")
+    assert terminal.run("gpumemctl ls || echo $?") == "7\n"
+
+
 def test_the_grpcurl_walk_through(cpu_daemon):
     if not shutil.which("grpcurl"):
         pytest.skip("grpcurl is not installed")
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/protocol.md").read_text(), re.DOTALL)
-    output = shell("".join(blocks), ADDRESS=cpu_daemon.tcp)
+    output = shell("".join(blocks("docs/protocol.md", "sh")), ADDRESS=cpu_daemon.tcp)
     assert "gpumemd.v1.DaemonService" in output
     assert "SERVING" in output
     assert "hello!!!" in output
@@ -46,30 +246,10 @@ def test_the_examples_build_against_an_install_outside_the_tree(cpu_daemon, tmp_
     assert 'leaked 1024 bytes: 0 handle(s) and 1 bundle(s) "forgotten"' in leaky
 
 
-def test_from_nothing_to_a_secured_remote_client(short_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)
-    prepare, serve, use = (f"cd {short_path}\n{block}" for block in blocks)
-    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "HOST": "localhost", "PORT": "0"}
-    shell(prepare, **variables)
-    # On loopback; test_tls.py shows that these flags suffice for any address.
-    serve = serve.replace('gpumemd --listen "0.0.0.0', 'exec gpumemd --listen "127.0.0.1')
-    assert "0.0.0.0" not in serve
-    with Daemon(wrapper=["bash", "-c", serve], env=os.environ | variables) as daemon:
-        variables["PORT"] = daemon.addresses[0].split(":")[1]
-        assert shell(use, **variables).endswith("\nhello\n")
-        (short_path / "research.token").write_text("another")
-        with pytest.raises(subprocess.CalledProcessError):
-            shell(use, **variables)
-
-
 def test_the_example_files_are_accepted(short_path):
-    def example(page, language):
-        text = (ROOT / "docs" / page).read_text()
-        (short_path / language).write_text(
-            re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1]
-        )
-        return short_path / language
-
-    files = ["--tenants", example("security.md", "json"), "--config", example("daemon.md", "toml")]
+    tenants, config = short_path / "tenants.json", short_path / "gpumemd.toml"
+    tenants.write_text(*blocks("docs/security.md", "json"))
+    config.write_text(*blocks("docs/daemon.md", "toml"))
+    files = ["--tenants", tenants, "--config", config]
     with Daemon("--backend=cpu", "--listen=127.0.0.1:0", "--model-root=/", *files) as daemon:
         assert daemon.stop() == 0
