@@ -120,9 +120,10 @@ void LeaseTable::ExpireLeases(const std::stop_token& stop) {
     for (const auto& lease : List()) {
       if (!lease->Expired(next_look)) continue;
       // On another thread, as a large lease takes a while and others may expire meanwhile.
-      surroundings_.executor.Run([this, lease] {
+      const absl::Status started = surroundings_.executor.Run([this, lease] {
         End(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));
       });
+      if (!started.ok()) Log(Level::kWarning, "a lease's end is held up: {}", MessageOf(started));
     }
     const std::lock_guard lock(mutex_);
     std::erase_if(holders_, [](const auto& entry) { return entry.second.expired(); });
