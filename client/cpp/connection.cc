@@ -129,6 +129,8 @@ absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)>
   Transport::Route route{.retry = true, .stop = patience.stop};
   if (patience.extra) route.timeout = std::min(options_.timeout, kForever) + *patience.extra;
   RETURN_IF_ERROR(transport_->Run(route, [&](Attempt& attempt) {
+    // The call may need what they free, and the daemon may have come back only for this attempt.
+    if (drops_.overdue()) drops_.Flush();
     Identify(attempt, first, &ticket);
     return body(attempt);
   }));

@@ -117,5 +117,21 @@ TEST_F(ClientTest, AForkedChildKeepsNoConnectionToTheDaemon) {
   EXPECT_TRUE(TrueInForkedChild([&] { return connections() == 0; }));
 }
 
+class SmallDaemonTest : public ConformanceTest {
+  TestDaemonOptions daemon_options() const override { return {.memory_limit = 64 * kMiB}; }
+};
+
+TEST_F(SmallDaemonTest, WhatWasDroppedDuringACutIsFreeForTheNextCall) {
+  Proxy proxy(daemon().tcp_address());
+  const Client remote = Must(Client::Connect(proxy.address(), {.ttl = 600s}));
+  std::optional buffer = Must(remote.Allocate(48 * kMiB));
+  proxy.Refuse(true);
+  proxy.CutAfter(0, /*from_daemon=*/false);
+  buffer.reset();
+  ASSERT_EQ(usage().handles, 1);
+  proxy.Refuse(false);
+  EXPECT_OK(remote.Allocate(48 * kMiB));
+}
+
 }  // namespace
 }  // namespace gpumemd

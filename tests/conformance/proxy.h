@@ -30,6 +30,8 @@ class Proxy {
   const std::string& address() const { return address_; }
   // Closes the connection that would take the total from the daemon (or to it) past `bytes` more.
   void CutAfter(std::int64_t bytes, bool from_daemon) { budget_.at(from_daemon ? 1 : 0) = bytes; }
+  // While set, new connections are closed at once.
+  void Refuse(bool refuse) { refusing_ = refuse; }
   int cuts() const { return cuts_; }
 
  private:
@@ -42,6 +44,7 @@ class Proxy {
     for (pollfd wait{listener_.get(), POLLIN}; !stop.stop_requested();) {
       if (::poll(&wait, 1, 10) <= 0) continue;
       const auto client = std::make_shared<UniqueFd>(::accept(listener_.get(), nullptr, nullptr));
+      if (refusing_) continue;
       const auto daemon = std::make_shared<UniqueFd>(::socket(AF_INET, SOCK_STREAM, 0));
       const sockaddr_in target = Loopback(target_port_);
       if (::connect(daemon->get(), reinterpret_cast<const sockaddr*>(&target), sizeof target) !=
@@ -78,6 +81,7 @@ class Proxy {
   std::string address_;
   std::array<std::atomic<std::int64_t>, 2> budget_ = {-1, -1};
   std::atomic<int> cuts_ = 0;
+  std::atomic<bool> refusing_ = false;
   std::jthread acceptor_;
 };
 
