@@ -45,6 +45,7 @@ void CheckGpus(const std::optional<Client>& client, bool is_local, Findings& fin
 void CheckMemlock(const std::optional<Client>& client, Findings& findings);
 void CheckMapping(const Client& client, const std::string& socket, Findings& findings);
 
+bool BuiltWithCuda();
 // The UUIDs of the GPUs that this process can use. Makes no context.
 absl::StatusOr<std::vector<std::string>> VisibleGpus();
 

@@ -4,6 +4,8 @@
 
 namespace gpumemd::cli {
 
+bool BuiltWithCuda() { return true; }
+
 absl::StatusOr<std::vector<std::string>> VisibleGpus() {
   ASSIGN_OR_RETURN(const cuda::Driver* const driver, cuda::Driver::Load());
   int count = 0;

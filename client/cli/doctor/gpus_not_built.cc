@@ -3,6 +3,8 @@
 
 namespace gpumemd::cli {
 
+bool BuiltWithCuda() { return false; }
+
 absl::StatusOr<std::vector<std::string>> VisibleGpus() {
   return Error(Reason::kUnsupported, "this gpumemctl was built without the CUDA Toolkit's headers");
 }

@@ -21,6 +21,10 @@ constexpr const char* kRaiseMemlock =
     "or `ulimit -l unlimited` in its shell.";
 
 std::string AdviseOnDriver() {
+  if (!BuiltWithCuda()) {
+    return "To map a GPU's memory, build on a host with the CUDA Toolkit or a GPU, or install the "
+           "packages of scripts/package.";
+  }
   constexpr const char* kControl = "/dev/nvidiactl";
   if (::access(kControl, F_OK) == 0 && ::access(kControl, R_OK | W_OK) != 0) {
     return "Let this user read and write /dev/nvidia*, usually through the group video.";
