@@ -195,7 +195,10 @@ absl::Status Lease::Synchronize(Interrupt interrupt) {
     RETURN_IF_ERROR(interruption);
   }
   absl::Status failure;
-  for (const auto& timeline : timelines) failure.Update(timeline->Synchronize(interrupt));
+  for (const auto& timeline : timelines) {
+    // This waits only for what another call has queued meanwhile.
+    if (interruption.ok()) failure.Update(timeline->Synchronize(note_interruption));
+  }
   return failure;
 }
 
