@@ -32,6 +32,34 @@ def test_a_forked_child_fails_with_advice_and_harms_nothing(address):
     assert run(source, address=address).split() == ["True"] * 4 + ["0", "True"]
 
 
+def test_a_failed_connect_leaves_a_forked_child_free_to_connect(daemon):
+    source = """
+        try:
+            gpumemd.connect("unix:/nowhere/gpumemd.sock")
+        except gpumemd.Error:
+            if os.fork() == 0:
+                print(gpumemd.connect().upload(b"fine").download() == b"fine")
+            else:
+                os.wait()
+    """
+    assert run(source, address=daemon.address).split() == ["True"]
+
+
+def test_a_fork_from_c_is_noticed(daemon):
+    source = """
+        import ctypes
+        client = gpumemd.connect()
+        if ctypes.PyDLL(None).fork() == 0:
+            try:
+                client.usage()
+            except gpumemd.ForkedError:
+                os._exit(0)
+            os._exit(1)
+        print(os.wait()[1])
+    """
+    assert run(source, address=daemon.address).split() == ["0"]
+
+
 def test_a_forked_child_does_not_keep_its_dead_parents_memory(daemon, client):
     source = """
         client = gpumemd.connect()

@@ -23,11 +23,14 @@ class ForkGuard:
     """Is told of a fork for as long as `owner`, which has the channels, lives."""
 
     def __init__(self, owner: _Channels) -> None:
-        self.inherited = False
-        """Whether this is a forked child's copy."""
         self._process = os.getpid()
         self._peer_name: bytes | None = None
         _guards[owner] = self
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, even of a fork that Python was not told of."""
+        return self._process != os.getpid()
 
     def watch_peer_of(self, probe: socket.socket) -> None:
         """A child will drop its sockets to that peer, or it would keep a dead parent's lease."""
@@ -75,7 +78,6 @@ def _peer_name(descriptor: int) -> bytes | None:
 def _abandon_inherited() -> None:
     """A child shares its parent's sockets, so gRPC's destructors must never run there."""
     for owner, guard in _guards.items():
-        guard.inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # Outlasts even finalization.
         if not owner.closed:
             _open_at_fork.append(guard)

@@ -75,7 +75,7 @@ class Transport:
         self.address = address
         self.options = options
         self.credentials = Credentials(address, credentials)
-        self.closed = False
+        self.closed = True  # Until the probe has connected: a failure leaves nothing to inherit.
         self.held_calls: list[grpc.RpcContext] = []
         """Calls that stay open until `close`."""
         self._lock = threading.RLock()
@@ -88,6 +88,7 @@ class Transport:
         if address.path is not None:
             with connect_unix(address.path, socket.SOCK_STREAM, options.timeout) as probe:
                 self.fork_guard.watch_peer_of(probe)
+        self.closed = False
 
     @property
     def inherited(self) -> bool:
