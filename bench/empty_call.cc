@@ -3,7 +3,7 @@
 //   empty_call SETTINGS            prints its address, and serves until standard input ends
 //   empty_call SETTINGS ADDRESS    prints the median and 99th percentile in microseconds, as JSON
 //
-// SETTINGS is "stock", or "tuned" for a process that is prepared as gpumemd's are.
+// SETTINGS is "stock", or "tuned" for gpumemd's own settings of gRPC and Abseil.
 
 #include <grpcpp/grpcpp.h>
 
@@ -27,22 +27,27 @@ class EmptyService final : public v1::DaemonService::Service {
   }
 };
 
-int Serve() {
+using Settings = std::vector<std::pair<std::string, int>>;
+
+int Serve(const Settings& settings) {
   EmptyService service;
   int port = 0;
-  const auto server = grpc::ServerBuilder()
-                          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
-                          .RegisterService(&service)
-                          .BuildAndStart();
+  grpc::ServerBuilder builder;
+  for (const auto& [name, value] : settings) builder.AddChannelArgument(name, value);
+  const auto server =
+      builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+          .RegisterService(&service)
+          .BuildAndStart();
   std::cout << "127.0.0.1:" << port << '\n' << std::flush;
   std::cin.get();
   return EXIT_SUCCESS;
 }
 
-int Call(const std::string& address) {
+int Call(const Settings& settings, const std::string& address) {
   constexpr std::size_t kCount = 8000;
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  for (const auto& [name, value] : settings) arguments.SetInt(name, value);
   const auto stub = v1::DaemonService::NewStub(
       grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
   std::vector<double> micros(kCount);
@@ -63,6 +68,11 @@ int Call(const std::string& address) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == "tuned") gpumemd::wire::PrepareProcess();
-  return argc > 2 ? Call(argv[2]) : Serve();
+  Settings settings;
+  if (argc > 1 && std::string_view(argv[1]) == "tuned") {
+    gpumemd::wire::PrepareProcess();
+    settings = gpumemd::wire::TransportArguments();
+    settings.emplace_back(GRPC_ARG_ENABLE_RETRIES, 0);
+  }
+  return argc > 2 ? Call(settings, argv[2]) : Serve(settings);
 }

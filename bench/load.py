@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -123,6 +124,8 @@ def cached_baselines(tensors: Tensors, files: list[Path]) -> Iterator[Baseline]:
         with contextlib.ExitStack() as held:
             rate = measure(tensors, partial(with_fastsafetensors, files, held), held.close)
         yield Baseline("fastsafetensors", rate, target=1)
+    else:
+        print("fastsafetensors is not installed, and is left out", file=sys.stderr)
     if DEVICE != "cpu":
         import driver
 

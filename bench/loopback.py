@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from harness import Bytes, gb_per_s, same, verify
 
-CONNECTIONS = 8
+CONNECTIONS = 12
 
 
 def measure(data: Bytes) -> float:
@@ -21,7 +21,8 @@ def measure(data: Bytes) -> float:
         ThreadPoolExecutor(2 * CONNECTIONS) as pool,
     ):
         links = []
-        for sent, received in zip(*(np.split(a, CONNECTIONS) for a in (data, back)), strict=True):
+        parts = (np.array_split(array, CONNECTIONS) for array in (data, back))
+        for sent, received in zip(*parts, strict=True):
             sender = stack.enter_context(socket.create_connection(listener.getsockname()))
             links.append((sender, sent.data, stack.enter_context(listener.accept()[0]), received))
 

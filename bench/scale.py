@@ -10,7 +10,11 @@ from figures import Baseline, report
 from harness import BIN
 
 if __name__ == "__main__":
-    environment = os.environ | {"GPUMEMD_BINARY": str(BIN / "gpumemd")}
+    # On a GPU, waiting for the device would hide what the lookups cost.
+    environment = os.environ | {
+        "GPUMEMD_BINARY": str(BIN / "gpumemd"),
+        "GPUMEMD_TEST_BACKEND": "cpu",
+    }
     for line in subprocess.check_output(BIN / "crowds", env=environment).splitlines():
         row = json.loads(line)
         work = "An operation in a batch" if row["batched"] else "A call"
