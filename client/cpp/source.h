@@ -11,7 +11,7 @@ namespace gpumemd::internal {
 
 // The bytes for a whole buffer, produced as they are sent so that they are never all in memory.
 struct Source {
-  // Called from several threads at once, with offsets that are multiples of 1 MiB.
+  // Called from several threads at once, with offsets that are multiples of 256.
   std::function<absl::Status(std::uint64_t offset, MutableBytes out)> read;
   Progress progress;
   std::stop_token stop;
