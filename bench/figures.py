@@ -34,7 +34,8 @@ class Figure:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Figure:
-        return cls(**fields | {"baselines": tuple(Baseline(**b) for b in fields["baselines"])})
+        baselines = tuple(Baseline(**baseline) for baseline in fields["baselines"])
+        return dataclasses.replace(cls(**fields), baselines=baselines)
 
 
 def report(
