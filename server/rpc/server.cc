@@ -5,6 +5,7 @@
 
 #include "server/rpc/server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -79,6 +80,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const List
                                                       Access& access, Metrics* metrics) {
   wire::PrepareProcess();
   CaptureGrpcLog();
+  // Never undone: after large writes gRPC's own end can wait 10 s for an idle poller, and the
+  // devices would not be released before the deadline for shutdown.
+  grpc_init();
   auto parts = std::make_unique<Parts>(engine, access, metrics);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

@@ -54,6 +54,15 @@ def test_sigterm_ends_it_with_clients_attached_and_transfers_running(daemon, stu
     assert not Path(daemon.unix.removeprefix("unix:")).exists()
 
 
+def test_shutdown_runs_to_its_end_after_large_downloads():
+    for _ in range(1 if SANITIZED else 8):  # What gRPC leaves behind differs from run to run.
+        with Daemon("--backend=cpu", "--listen=127.0.0.1:0", stderr=subprocess.PIPE) as daemon:
+            transfers = ["bench", "--size=96MiB", "--runs=1", "--only=transfers"]
+            assert run("gpumemctl", "-a", daemon.addresses[0], *transfers).returncode == 0
+            daemon.process.terminate()
+            assert "without finishing" not in daemon.process.communicate()[1]
+
+
 def test_it_answers_while_a_large_lease_is_freed(daemon, stub):
     stub.allocate(20 * GIB if daemon.backend == "gpu" else 512 * MIB)
     for _ in range(1 if SANITIZED else 10):
