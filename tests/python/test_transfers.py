@@ -3,6 +3,7 @@
 import array
 import contextlib
 import itertools
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,6 +180,24 @@ def test_tcp_transfers_are_striped_and_survive_a_broken_connection(daemon, direc
         assert client.upload(data).download() == data
         assert relay.cuts == 1
         assert relay.connections > 3
+
+
+@pytest.mark.gpumemd(memory_limit="48MiB")
+def test_an_upload_that_a_long_cut_ended_leaves_room_to_try_again(daemon):
+    data = bytes(32 * MIB)
+    options = {"connections": 1, "reconnect_timeout": 0.2, "ttl": 3600}
+    with (
+        socket.socket() as deaf,
+        Relay(daemon.tcp_address) as relay,
+        gpumemd.connect(relay.address, **options) as client,
+    ):
+        deaf.bind(("127.0.0.1", 0))
+        relay.redirect(f"127.0.0.1:{deaf.getsockname()[1]}")  # For the transfer's connection.
+        with pytest.raises(gpumemd.UnreachableError):
+            client.upload(data)
+        relay.redirect(daemon.tcp_address)
+        client.reconnect(timeout=60)
+        assert client.allocate(len(data)).size == len(data)
 
 
 def test_staging_is_taken_on_first_need_and_returned_when_idle(client, monkeypatch):

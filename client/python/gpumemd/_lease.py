@@ -174,8 +174,11 @@ class Lease:
 
     def tidy(self) -> None:
         """Waits until what the program has let go of has been given back."""
-        if not self.transport.inherited:
-            self.janitor.flush()
+        if self.transport.inherited:
+            return
+        if self._drops:  # A broken connection may have held them back.
+            self.janitor.defer(self._send_drops_if_connected)
+        self.janitor.flush()
 
     def close(self) -> None:
         """Never fails: a daemon that is out of reach ends the lease by itself."""
