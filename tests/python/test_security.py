@@ -108,6 +108,11 @@ def test_a_certificate_from_the_environment_names_the_tenant(pki, monkeypatch):
         assert daemon.connect().info.role == Role.ADMIN  # A Unix socket has no TLS.
 
 
+def test_tls_turned_off_outranks_the_environment(pki, daemon, monkeypatch):
+    monkeypatch.setenv("GPUMEMD_CA", str(pki / "ca.pem"))
+    assert gpumemd.check_health(daemon.tcp_address, tls=False)
+
+
 def test_tls_alone_trusts_the_systems_authorities(pki, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(pki / "ca.pem"))
     with tls_daemon(pki) as daemon:
@@ -154,6 +159,7 @@ def test_bad_options_are_named_and_secrets_are_not(pki, daemon, monkeypatch):
     worker = identity(pki, "worker")
     for fault, options in [
         ("both cert and key", {"cert": worker["cert"]}),
+        ("need TLS, which is turned off", {"tls": False, "ca": pki / "ca.pem"}),
         ("cannot read the ca file", {"ca": pki / "missing"}),
         ("holds no PEM certificate", {"ca": worker["key"]}),
         ("do not belong together", worker | {"key": pki / "daemon.key"}),

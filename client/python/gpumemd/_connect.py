@@ -51,7 +51,8 @@ def connect(
     GPUMEMD_, such as GPUMEMD_TOKEN_FILE:
         token: A tenant's bearer token.
         token_file: A file that holds it, and is read again each second.
-        tls: Use TLS over TCP. `ca`, `cert` and `key` imply it. A Unix socket never uses it.
+        tls: Use TLS over TCP. `ca`, `cert` and `key` imply it, unless this is False. A Unix socket
+            never uses it.
         ca: A PEM file of the authorities to trust, in place of the system's.
         cert, key: PEM files with this client's certificate and private key.
         server_name: The name that the daemon's certificate must have, if not the address's host.

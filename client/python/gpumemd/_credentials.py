@@ -58,7 +58,10 @@ class Credentials:
 
         self.tls: Tls | None = None
         ca, cert, key = text("ca"), text("cert"), text("key")
-        if not address.is_unix and (switch("tls") or ca or cert or key):
+        if options.get("tls") is False:  # It outranks the variables.
+            if not address.is_unix and (options.get("ca") or options.get("cert")):
+                raise InvalidArgumentError("ca and cert need TLS, which is turned off")
+        elif not address.is_unix and (switch("tls") or ca or cert or key):
             self.tls = Tls(ca=ca, cert=cert, key=key, server_name=text("server_name"))
 
         token, file = options.get("token"), options.get("token_file")
