@@ -184,6 +184,17 @@ def test_a_silent_daemon_times_out(daemon):
         assert client.upload(b"again").download() == b"again"
 
 
+@pytest.mark.timeout(120)
+def test_dropped_objects_do_not_each_wait_for_a_silent_daemon(daemon):
+    with gpumemd.connect(daemon.address, timeout=1) as client:
+        buffers = [client.allocate(1) for _ in range(500)]
+        with paused(daemon):
+            del buffers
+            with pytest.raises(gpumemd.TimeoutError):
+                client.usage()
+        assert client.usage().used_bytes == 0
+
+
 @pytest.mark.gpumemd(allow_leaks=True)
 def test_a_dead_daemon_is_unreachable(daemon, client):
     with gpumemd.connect(daemon.tcp_address, reconnect_timeout=0.2) as remote:

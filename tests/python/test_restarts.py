@@ -7,7 +7,7 @@ import signal
 import grpc
 import numpy as np
 import pytest
-from support import MIB, open_descriptors, random_bytes, wait_until
+from support import MIB, open_descriptors, paused, random_bytes, wait_until
 
 import gpumemd
 
@@ -162,6 +162,14 @@ def test_reconnecting_waits_only_so_long_and_can_be_tried_again(daemon, client):
     daemon.start()
     client.reconnect()
     assert len(client.list_leases()) == 1
+
+
+def test_reconnecting_outlasts_a_silent_daemon(daemon, threads):
+    with daemon.connect(timeout=1) as client:
+        with paused(daemon):
+            reconnecting = threads.submit(client.reconnect, timeout=60)
+            assert not concurrent.futures.wait([reconnecting], timeout=2).done
+        reconnecting.result()
 
 
 def test_restarts_leave_nothing_behind_and_transfers_stay_fast(daemon, client):

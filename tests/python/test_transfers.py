@@ -183,7 +183,8 @@ def test_tcp_transfers_are_striped_and_survive_a_broken_connection(daemon, direc
 
 
 @pytest.mark.gpumemd(memory_limit="48MiB")
-def test_an_upload_that_a_long_cut_ended_leaves_room_to_try_again(daemon):
+@pytest.mark.parametrize("reconnect", [False, True])
+def test_an_upload_that_a_long_cut_ended_leaves_room_to_try_again(daemon, reconnect):
     data = bytes(32 * MIB)
     options = {"connections": 1, "reconnect_timeout": 0.2, "ttl": 3600}
     with (
@@ -196,7 +197,8 @@ def test_an_upload_that_a_long_cut_ended_leaves_room_to_try_again(daemon):
         with pytest.raises(gpumemd.UnreachableError):
             client.upload(data)
         relay.redirect(daemon.tcp_address)
-        client.reconnect(timeout=60)
+        if reconnect:
+            client.reconnect(timeout=60)
         assert client.allocate(len(data)).size == len(data)
 
 

@@ -48,6 +48,7 @@ _DAEMON_AWAY = (
     errors.ShuttingDownError,
     errors.DeviceLostError,
     errors.CancelledError,
+    errors.TimeoutError,
 )
 
 
@@ -60,6 +61,7 @@ class Lease:
         self._sequence = SequenceNumbers()
         self._settled_at = 0
         self._drops: collections.deque[tuple[Kind, str, int]] = collections.deque()
+        self._overdue = False  # Whether drops may be waiting for a daemon that failed to answer.
         self._sending_drops = threading.RLock()
         self._close_lock = threading.RLock()
         self._closing = threading.Event()
@@ -114,9 +116,12 @@ class Lease:
         stub = self.transport.stub(method)
         with self._sequence.take() as number:
             metadata = (*self._identity, number)
-            return self._retry(
-                lambda: send(stub, metadata=metadata, timeout=deadline - time.monotonic()), 0, stop
-            )
+
+            def attempt() -> _T:
+                self._send_overdue_drops()  # They may be what makes room for this call.
+                return send(stub, metadata=metadata, timeout=deadline - time.monotonic())
+
+            return self._retry(attempt, 0, stop)
 
     def transfer(
         self, method: str, channel: int, send: Callable[..., None], stop: Stop | None
@@ -170,15 +175,15 @@ class Lease:
     def drop(self, kind: Kind, name: str, generation: int) -> None:
         """Soon ends something that that generation's lease has. Safe in a finalizer."""
         self._drops.append((kind, name, generation))
-        self.janitor.defer(self._send_drops_if_connected)
+        self.janitor.defer(self._send_new_drops)
 
     def tidy(self) -> None:
         """Waits until what the program has let go of has been given back."""
         if self.transport.inherited:
             return
-        if self._drops:  # A broken connection may have held them back.
-            self.janitor.defer(self._send_drops_if_connected)
         self.janitor.flush()
+        if not self.transport.broken:
+            self._send_overdue_drops()
 
     def close(self) -> None:
         """Never fails: a daemon that is out of reach ends the lease by itself."""
@@ -262,11 +267,26 @@ class Lease:
             with contextlib.suppress(errors.LeaseEndedError):
                 if self.transport.broken:
                     self.transport.await_connection()
-                self._send_drops()
+                if self._send_drops():
+                    self._send_overdue_drops()
 
-    def _send_drops_if_connected(self) -> None:
-        while self._drops and not self.transport.broken and self._send_drops():
-            pass
+    def _send_new_drops(self) -> None:
+        """They do not each wait for a daemon that has just failed to answer."""
+        if self.transport.broken:
+            self._overdue = True
+        while self._drops and not self._overdue:
+            self._send_drops()
+
+    def _send_overdue_drops(self) -> None:
+        if not self._overdue:
+            return
+        with self._sending_drops:  # Also waits for those that another thread is sending.
+            while self._drops:
+                if not self._send_drops():
+                    return
+            self._overdue = False
+        if self._drops:  # One came just as the flag still held it back.
+            self.janitor.defer(self._send_new_drops)
 
     def _send_drops(self) -> bool:
         """Sends one batch, which renews the lease even if empty. False if it did not arrive."""
@@ -278,8 +298,11 @@ class Lease:
             request = message("BatchRequest", operations=operations)
             try:
                 reply = self._call_once(request, _BRIEF_TIMEOUT)
-            except _PASSING_FAILURES:
+            except (*_PASSING_FAILURES, KeyboardInterrupt) as failure:
                 self._drops.extend(drops)
+                self._overdue = True
+                if isinstance(failure, KeyboardInterrupt):
+                    raise
                 return False
             except errors.Error:
                 return True  # The lease has ended, and all that it owned with it.
