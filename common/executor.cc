@@ -8,6 +8,14 @@
 
 namespace gpumemd {
 
+absl::StatusOr<std::jthread> StartThread(std::function<void(std::stop_token)> body) {
+  try {
+    return std::jthread(std::move(body));
+  } catch (const std::system_error& error) {
+    return SystemError("cannot start a thread", error.code().value());
+  }
+}
+
 absl::Status Executor::Run(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
@@ -16,12 +24,12 @@ absl::Status Executor::Run(std::function<void()> task) {
     return absl::OkStatus();
   }
   const auto self = threads_.emplace(threads_.end());
-  try {
-    *self = std::jthread([this, self] { Work(self); });
-  } catch (const std::system_error& error) {
+  auto thread = StartThread([this, self](const std::stop_token&) { Work(self); });
+  if (!thread.ok()) {
     threads_.erase(self);
-    return SystemError("cannot start a thread", error.code().value());
+    return thread.status();
   }
+  *self = *std::move(thread);
   return absl::OkStatus();
 }
 

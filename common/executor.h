@@ -8,9 +8,12 @@
 #include <mutex>
 #include <thread>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace gpumemd {
+
+// Returns an error where std::jthread would throw one, as at a limit on processes.
+absl::StatusOr<std::jthread> StartThread(std::function<void(std::stop_token)> body);
 
 // Runs tasks that may block, each at once: a task that finds no idle thread gets a new one, and
 // threads that stay idle end. Thread-safe.

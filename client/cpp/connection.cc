@@ -61,8 +61,9 @@ absl::Status Connection::OpenLease() {
 
   // Over TCP, calls prove life better than an open stream does: a vanished client's lease then ends
   // within its TTL, not a ping timeout later.
-  renewer_ =
-      std::jthread([this, interval](const std::stop_token& stop) { RenewUntil(stop, interval); });
+  ASSIGN_OR_RETURN(renewer_, StartThread([this, interval](const std::stop_token& stop) {
+                     RenewUntil(stop, interval);
+                   }));
   return absl::OkStatus();
 }
 

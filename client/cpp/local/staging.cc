@@ -4,6 +4,7 @@
 
 #include "client/cpp/connection.h"
 #include "client/cpp/requests.h"
+#include "common/executor.h"
 #include "common/sleep.h"
 
 namespace gpumemd::internal {
@@ -86,9 +87,10 @@ void Staging::Return(std::unique_ptr<Slot> slot, bool reusable) {
   idle_.push_back(std::move(slot));
   changed_.notify_all();
   if (janitor_.joinable()) return;
-  janitor_ = std::jthread([this](const std::stop_token& stop) {
+  auto janitor = StartThread([this](const std::stop_token& stop) {
     while (SleepUnlessStopped(kIdleTime / 2, stop)) FreeIdle(Clock::now() - kIdleTime);
   });
+  if (janitor.ok()) janitor_ = *std::move(janitor);  // Or else the next return tries again.
 }
 
 void Staging::Close() {
