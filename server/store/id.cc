@@ -21,12 +21,13 @@ constexpr std::string_view kDigits = "0123456789abcdef";
 // Batches parse and print ids by the million; the general routines took a tenth of their time.
 bool ParseWords(std::string_view text, Words& words) {
   bool valid = true;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto decimal = static_cast<unsigned>(text[i] - '0');
-    const auto letter = static_cast<unsigned>(text[i] - 'a');
-    valid &= decimal < 10 || letter < 6;
-    std::uint64_t& word = words[i / kWordDigits];
-    word = (word << 4) | ((text[i] & 0xFU) + (9 * ((text[i] >> 6) & 1U)));
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    std::uint64_t word = 0;  // A local stays in a register; `words` might alias the text.
+    for (const char digit : text.substr(i * kWordDigits, kWordDigits)) {
+      valid &= static_cast<unsigned>(digit - '0') < 10 || static_cast<unsigned>(digit - 'a') < 6;
+      word = (word << 4) | ((digit & 0xFU) + (9 * ((digit >> 6) & 1U)));
+    }
+    words[i] = word;
   }
   return valid;
 }
