@@ -107,6 +107,8 @@ def remote_upload(
 def mapping_seconds(client: gpumemd.Client) -> float:
     """Of a buffer that was never mapped before."""
     with client.allocate(8 * GIB) as buffer:
+        while client.usage().devices[buffer.device].cached_bytes:
+            pass  # Freeing the last round's buffer would hold up the driver.
         buffer.memset(0x5A, wait=True)
         start = time.perf_counter()
         with buffer.map() as mapping:

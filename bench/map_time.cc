@@ -22,8 +22,17 @@ using Milliseconds = std::chrono::duration<double, std::milli>;
 
 constexpr std::uint64_t kBufferBytes = 8 * kGiB;
 
+// The daemon frees the last round's buffer in the background, which would hold up the driver.
+absl::Status AwaitFrees(const Client& client, const std::string& device) {
+  while (true) {
+    ASSIGN_OR_RETURN(const Usage usage, client.GetUsage());
+    if (usage.devices.at(device).cached_bytes == 0) return absl::OkStatus();
+  }
+}
+
 absl::StatusOr<Milliseconds> MapBuffer(const Client& client, const cuda::Driver& driver) {
   ASSIGN_OR_RETURN(const Buffer buffer, client.Allocate(kBufferBytes));
+  RETURN_IF_ERROR(AwaitFrees(client, buffer.device()));
   RETURN_IF_ERROR(client.Synchronize());
   const auto start = Clock::now();
   ASSIGN_OR_RETURN(const Mapping mapping, buffer.Map({.writable = true}));
