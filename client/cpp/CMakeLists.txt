@@ -6,7 +6,7 @@ add_library(gpumemd_client STATIC
   recovery.cc reference.cc requests.cc sequence_numbers.cc small_file.cc stream.cc stripes.cc tls.cc
   transport.cc typed_buffer.cc waits.cc
   local/descriptor_client.cc local/export.cc local/mapper.cc local/reservation.cc local/staging.cc
-  local/transfer.cc
+  local/streaming_copy.cc local/transfer.cc
   tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)
 add_library(gpumemd::client ALIAS gpumemd_client)
 target_include_directories(gpumemd_client PUBLIC

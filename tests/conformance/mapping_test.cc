@@ -91,6 +91,20 @@ TEST_F(MappingTest, PinnedBuffersMoveWithoutStaging) {
   EXPECT_TRUE(Must(PinnedBuffer<int>::Allocate(client(), 0)).span().empty());
 }
 
+TEST_F(MappingTest, LongTransfersFromAndToOddAddressesSpareTheirNeighbours) {
+  // The last stripe is shorter than a cache line in one, and ends within a page in the other.
+  const ByteVector data = RandomBytes(65 * kMiB);
+  for (const std::uint64_t size : {(64 * kMiB) + 5, (64 * kMiB) + 50'001}) {
+    const auto sent = std::span(data).subspan(3, size);
+    const Buffer buffer = Must(client().Upload(sent));
+    ByteVector back(size + 100);
+    ASSERT_OK(buffer.Download(std::span(back).subspan(7, size)));
+    EXPECT_TRUE(SameBytes(std::span(back).first(7), Filled(7, 0)));
+    EXPECT_TRUE(SameBytes(std::span(back).subspan(7, size), sent));
+    EXPECT_TRUE(SameBytes(std::span(back).last(93), Filled(93, 0)));
+  }
+}
+
 TEST_F(MappingTest, StagingIsTakenOnFirstNeedAndReturnedWhenIdle) {
   ASSERT_OK(client().Upload(Filled(128 * kKiB, 1)));
   EXPECT_EQ(usage().staging_bytes, 0);
