@@ -53,12 +53,15 @@ std::shared_ptr<Entrance> AddEntrance(grpc::ServerBuilder& builder,
 
 void AddSources(const Listener& listener, const std::shared_ptr<Entrance>& entrance,
                 Strangers& strangers, std::vector<Acceptor::Source>& sources) {
-  const auto serve = [entrance, &strangers, is_tcp = !listener.address().is_unix()](int accepted) {
-    if (is_tcp) strangers.Add(accepted);
-    Entrance::NewConnectionParameters connection{.fd = accepted};
-    entrance->HandleNewConnection(&connection);
-  };
-  for (const UniqueFd& socket : listener.sockets()) sources.push_back({socket.get(), serve});
+  const bool is_tcp = !listener.address().is_unix();
+  for (const UniqueFd& socket : listener.sockets()) {
+    const auto serve = [entrance, &strangers, is_tcp, listening = socket.get()](int accepted) {
+      if (is_tcp) strangers.Add(accepted);
+      Entrance::NewConnectionParameters connection{.listener_fd = listening, .fd = accepted};
+      entrance->HandleNewConnection(&connection);
+    };
+    sources.push_back({socket.get(), serve});
+  }
 }
 
 }  // namespace
