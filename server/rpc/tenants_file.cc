@@ -1,11 +1,11 @@
 #include "server/rpc/tenants_file.h"
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/spelling.h"
@@ -112,7 +112,9 @@ absl::StatusOr<Sha256> ReadDigest(const Json& json) {
   if (hex.size() != 2 * digest.size() || !std::ranges::all_of(hex, absl::ascii_isxdigit)) {
     return Mistake("it must be 64 hexadecimal digits, as from `printf %s TOKEN | sha256sum`");
   }
-  std::ranges::copy(absl::HexStringToBytes(hex), digest.begin());
+  for (std::size_t i = 0; i < digest.size(); ++i) {
+    std::from_chars(&hex[2 * i], &hex[2 * i] + 2, digest[i], 16);
+  }
   if (digest == Sha256Of("") || digest == Sha256Of("\n")) {
     return Mistake("it is the SHA-256 of an empty token");
   }
