@@ -24,12 +24,12 @@ def descriptors(process):
 
 
 def threads(process):
-    """Without those of two pools of gRPC's own, which keep the size that they have once needed."""
+    """Without those of gRPC's own pools, which keep the size that they have once needed."""
     names = []
     for thread in Path(f"/proc/{process.pid}/task").iterdir():
         with contextlib.suppress(OSError):  # It has just ended.
             names.append((thread / "comm").read_text().strip())
-    pooled = sum(name in ("default-executo", "grpc_global_tim") for name in names)
+    pooled = sum(name in ("default-executo", "event_engine", "grpc_global_tim") for name in names)
     assert pooled <= 2 * os.cpu_count() + 16
     return len(names) - pooled
 
