@@ -1,11 +1,10 @@
 #include "server/transfer/parallel.h"
 
-#include <algorithm>
 #include <atomic>
-#include <system_error>
 #include <thread>
 #include <vector>
 
+#include "common/executor.h"
 #include "common/status.h"
 #include "server/device/error_latch.h"
 
@@ -31,12 +30,11 @@ absl::Status InParallel(int workers, std::uint64_t count,
   };
   {
     std::vector<std::jthread> threads;
-    try {
-      while (threads.size() < std::min<std::uint64_t>(workers, count)) {
-        threads.emplace_back(work, threads.size());
-      }
-    } catch (const std::system_error& error) {
-      if (threads.empty()) return SystemError("cannot start a thread", error.code().value());
+    for (int worker = 0; worker < workers && threads.size() < count; ++worker) {
+      auto thread = StartThread([&work, worker](const std::stop_token&) { work(worker); });
+      if (!thread.ok() && threads.empty()) return thread.status();
+      if (!thread.ok()) break;
+      threads.push_back(*std::move(thread));
     }
     std::unique_lock lock(mutex);
     failure.Update(
