@@ -4,6 +4,7 @@
 #include "client/cpp/local/transfer.h"
 #include "client/cpp/manifest.h"
 #include "client/cpp/transport.h"
+#include "common/executor.h"
 #include "common/format/checkpoint.h"
 #include "common/format/file_tree.h"
 #include "common/sleep.h"
@@ -17,9 +18,14 @@ using internal::Connection;
 // Requests a stop when the caller does, or when it is not fed for `limit`.
 class Watchdog {
  public:
-  Watchdog(std::chrono::milliseconds limit, const std::stop_token& caller)
-      : forward_(caller, [this] { stop_.request_stop(); }),
-        thread_([this, limit](const std::stop_token& done) { Watch(limit, done); }) {}
+  explicit Watchdog(const std::stop_token& caller)
+      : forward_(caller, [this] { stop_.request_stop(); }) {}
+
+  absl::Status Start(std::chrono::milliseconds limit) {
+    const auto watch = [this, limit](const std::stop_token& done) { Watch(limit, done); };
+    ASSIGN_OR_RETURN(thread_, StartThread(watch));
+    return absl::OkStatus();
+  }
 
   std::stop_token token() const { return stop_.get_token(); }
   bool starved() const { return starved_; }
@@ -58,7 +64,8 @@ absl::StatusOr<LoadResult> LoadThere(Connection& connection, std::string_view na
   request.set_force(options.force);
 
   const std::chrono::milliseconds limit = connection.options().timeout;
-  Watchdog watchdog(limit, options.stop);
+  Watchdog watchdog(options.stop);
+  RETURN_IF_ERROR(watchdog.Start(limit));
   v1::LoadResponse last;
   const auto call = [&](internal::Attempt& attempt) {
     const auto reader = attempt.Reader<v1::LoadResponse>("/gpumemd.v1.DaemonService/Load", request);
