@@ -15,7 +15,8 @@ constexpr std::chrono::milliseconds kReconnectStep(100);
 
 bool MeansAway(Reason reason) {
   return reason == Reason::kUnreachable || reason == Reason::kTimeout ||
-         reason == Reason::kShuttingDown || reason == Reason::kDeviceLost;
+         reason == Reason::kShuttingDown || reason == Reason::kCancelled ||
+         reason == Reason::kDeviceLost;
 }
 
 void Identify(Attempt& attempt, const Lease& lease, const SequenceNumbers::Ticket* ticket) {
@@ -129,14 +130,34 @@ absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)>
   const Lease& first = lease();  // Another would not know that a try was a repeat.
   Transport::Route route{.retry = true, .stop = patience.stop};
   if (patience.extra) route.timeout = std::min(options_.timeout, kForever) + *patience.extra;
-  RETURN_IF_ERROR(transport_->Run(route, [&](Attempt& attempt) {
+  const absl::Status status = transport_->Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.
     if (drops_.overdue()) drops_.Flush();
     Identify(attempt, first, &ticket);
     return body(attempt);
-  }));
+  });
+  RETURN_IF_ERROR(Explain(status, patience.stop));
   if (drops_.overdue()) drops_.Flush();
   return absl::OkStatus();
+}
+
+absl::Status Connection::Explain(absl::Status status, const std::stop_token& stop) {
+  const auto unasked = [&stop](const absl::Status& outcome) {
+    return ReasonOf(outcome) == Reason::kCancelled && !stop.stop_requested();
+  };
+  if (!unasked(status)) return status;
+  const v1::BatchRequest request;
+  v1::BatchResponse response;
+  absl::Status next = transport_->Run({.timeout = options_.timeout, .retry = true, .stop = stop},
+                                      [&](Attempt& attempt) {
+                                        Identify(attempt, lease(), nullptr);
+                                        return attempt.Unary(PathFor(request), request, response);
+                                      });
+  if (unasked(next)) {
+    // gRPC cancels the calls that arrive while its server shuts down.
+    return Error(Reason::kShuttingDown, "gpumemd at {} is shutting down", address().ToString());
+  }
+  return next.ok() ? status : next;
 }
 
 absl::Status Connection::Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body) {

@@ -82,6 +82,9 @@ class Connection {
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
   // Ends such calls even if the daemon is paused.
   void SeverTransfers();
+  // Returns `status`, or its cause if it is a cancellation that `stop` did not ask for. The daemon
+  // cannot say why it cancels a call, but the next one tells. Call and CallStreaming do this.
+  absl::Status Explain(absl::Status status, const std::stop_token& stop);
 
   // Waits up to `timeout` for a daemon, and opens a new lease unless it knows the current one.
   absl::Status ReplaceEndedLease(std::chrono::milliseconds timeout, const std::stop_token& stop);

@@ -47,11 +47,7 @@ absl::Status MoveStripes(Connection& connection, std::uint64_t size, const Progr
                         options.timeout,
                         [&connection] { connection.SeverTransfers(); },
                         stop};
-  absl::Status status = RunStripes(connection.executor(), plan, progress, move);
-  if (ReasonOf(status) != Reason::kCancelled || stop.stop_requested()) return status;
-  // The daemon cannot say why it cancels a stream, but the next call tells.
-  RETURN_IF_ERROR(connection.Call<v1::BatchResponse>(v1::BatchRequest()));
-  return status;
+  return connection.Explain(RunStripes(connection.executor(), plan, progress, move), stop);
 }
 
 absl::Status CallFor(Connection& connection, const Stripe& stripe,

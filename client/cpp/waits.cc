@@ -39,10 +39,6 @@ absl::StatusOr<T> Await(const std::shared_ptr<Connection>& connection, std::stri
     auto result = poll(std::clamp(left(), milliseconds::zero(), longest));
     if (result.ok() && result->has_value()) return **std::move(result);
     if (options.stop.stop_requested()) break;
-    // Not by this client, then. gRPC cancels a call that arrives while its server shuts down.
-    if (ReasonOf(result.status()) == Reason::kCancelled) {
-      result = MakeError(Reason::kShuttingDown, MessageOf(result.status()));
-    }
     if (!result.ok()) {
       absl::Status recovery = Recover(connection, result.status(), left(), options.stop);
       if (!recovery.ok() && !options.stop.stop_requested()) return recovery;

@@ -1,11 +1,12 @@
 find_package(OpenSSL 3 REQUIRED)
 
 add_executable(conformance_test
-  certificates.cc claimant.cc main.cc
+  cancelling_server.cc certificates.cc claimant.cc main.cc
   access_test.cc batch_test.cc bundle_test.cc claim_test.cc client_test.cc copy_plan_test.cc
   example_test.cc load_test.cc mapping_test.cc memory_test.cc model_test.cc order_test.cc
   remap_test.cc restart_test.cc tensor_test.cc)
-target_link_libraries(conformance_test PRIVATE gpumemd::testing GTest::gtest OpenSSL::Crypto)
+target_link_libraries(conformance_test
+  PRIVATE gpumemd::testing gpumemd_wire GTest::gtest OpenSSL::Crypto)
 add_dependencies(conformance_test gpumemd gpumemd-keeper cpp_manual reshard)
 
 set(page ${PROJECT_SOURCE_DIR}/docs/cpp.md)

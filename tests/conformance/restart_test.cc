@@ -3,6 +3,7 @@
 #include <future>
 
 #include "gpumemd/pinned_buffer.h"
+#include "tests/conformance/cancelling_server.h"
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/mapped_reader.h"
 
@@ -134,6 +135,27 @@ TEST_F(KeeperTest, OpenBundlesAndMappingsGoOnAcrossRestarts) {
     EXPECT_EQ(usage().handles, 2);
   }
   EXPECT_TRUE(Must(client().Unpublish("x")).keeper_updated);
+}
+
+TEST_F(KeeperTest, CallsThatAStoppingDaemonCancelsSaySoOrGoOn) {
+  const std::uint64_t version = PublishFilled(1).version;
+  const Client remote = ConnectTcp();
+  const Buffer buffer = Must(remote.Allocate(8 * kMiB));
+  daemon().Stop();
+  std::optional<CancellingServer> stopping(daemon().tcp_address());
+  EXPECT_FAILS(kShuttingDown, "is shutting down", remote.Allocate(8));
+  EXPECT_FAILS(kShuttingDown, "is shutting down", buffer.Download());
+
+  auto open = std::async(std::launch::async, [&] { return remote.Open("x"); });
+  auto wait = std::async(std::launch::async, [&] { return remote.WaitForVersion("x", kAbsent); });
+  EXPECT_EQ(open.wait_for(200ms), std::future_status::timeout);
+  EXPECT_EQ(wait.wait_for(0ms), std::future_status::timeout);
+  stopping.reset();
+  ASSERT_OK(daemon().Restart());
+  EXPECT_EQ(Must(open.get()).info().version, version);
+  EXPECT_EQ(Must(wait.get()).version, version);
+  ASSERT_OK(client().Reconnect());
+  EXPECT_OK(client().Unpublish("x"));
 }
 
 }  // namespace
