@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import io
+import threading
 import weakref
 
 import numpy as np
@@ -232,6 +233,28 @@ def test_unless_strict_a_model_keeps_what_the_bundle_lacks(client):
         shared.attach(model, client.open("m"))
     shared.attach(model, client.open("m"), strict=False)
     assert (model.weight.dtype, model.bias.item()) == (torch.bfloat16, bias)
+
+
+def test_making_a_skeleton_leaves_a_module_that_another_thread_builds_alone():
+    register = nn.modules.module.register_module_parameter_registration_hook
+    builder, skeletons = threading.current_thread(), []
+
+    def make_skeleton():
+        with shared.meta_parameters():
+            return Model()
+
+    def interrupt(*_):
+        if threading.current_thread() is builder:
+            skeletons.append(threads.submit(make_skeleton).result())
+
+    # PyTorch notices a change to its hooks only if there is another to call.
+    with (
+        concurrent.futures.ThreadPoolExecutor(1) as threads,
+        register(interrupt),
+        register(lambda *_: None),
+    ):
+        real = nn.Linear(2, 2, bias=False)
+    assert (real.weight.is_meta, skeletons[0].head.weight.is_meta) == (False, True)
 
 
 def test_one_worker_builds_and_the_others_attach(daemon, client):

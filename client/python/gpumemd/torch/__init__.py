@@ -8,7 +8,8 @@ Everything here maps memory, and so needs the daemon's Unix socket.
 """
 
 from ._attach import attach
-from ._build import Shared, attach_or_build, meta_parameters
+from ._build import Shared, attach_or_build
+from ._meta import meta_parameters
 from ._publish import publish
 from ._weights import Weights, state_dict
 

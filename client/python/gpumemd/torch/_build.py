@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._client import Client
 from .._errors import VersionMismatchError
 from .._info import ABSENT
 from .._waiting import Claim, open_or_claim
 from ._attach import attach
+from ._meta import meta_parameters
 from ._publish import publish
-from ._slots import standing_for
 from ._weights import Weights
 
 
@@ -75,26 +72,3 @@ def attach_or_build(
         with meta_parameters():
             model = skeleton()
         return Shared(model, attach(model, bundle, private=private))
-
-
-@contextlib.contextmanager
-def meta_parameters() -> Iterator[None]:
-    """Modules that this thread builds in the block have their parameters on the meta device.
-
-    Unlike under `torch.device("meta")`, their buffers are real, so any module's are right.
-    """
-    thread = threading.current_thread()
-    replacements = WeakIdKeyDictionary()  # So that a parameter given to two modules ties them.
-
-    def to_meta(_: nn.Module, __: str, parameter: torch.Tensor) -> torch.Tensor | None:
-        if parameter.is_meta or threading.current_thread() is not thread:
-            return None
-        if parameter not in replacements:
-            replacements[parameter] = standing_for(
-                parameter, parameter.detach().to("meta"), requires_grad=parameter.requires_grad
-            )
-        replacement: torch.Tensor = replacements[parameter]
-        return replacement
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
