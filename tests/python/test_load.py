@@ -1,5 +1,7 @@
 """Loading checkpoints. The daemon's reader and the client's own must agree on every file."""
 
+import contextlib
+import gc
 import json
 import os
 import pickle
@@ -204,6 +206,21 @@ def test_a_folder_without_one_checkpoint_says_what_it_holds(root, load):
         load(root / "pipe")
     with pytest.raises(UnknownFileError, match="missing"):
         load(root / "missing")
+
+
+def test_a_failed_load_does_not_keep_its_callers_buffers(client, root, upload):
+    def fail():
+        with contextlib.suppress(UnknownFileError):
+            buffer = client.allocate(MIB)
+            client.load("m", root / "missing", upload=upload)
+            return buffer
+
+    gc.disable()
+    try:
+        assert fail() is None
+        assert client.usage().used_bytes == 0
+    finally:
+        gc.enable()
 
 
 def test_an_unexpected_version_is_refused(client, root, upload):

@@ -100,12 +100,12 @@ def _translating() -> Iterator[None]:
         yield
     except errors.Error:
         raise
-    except TimeoutError:
-        raise errors.TimeoutError(
-            "the descriptor socket did not answer within the client's timeout"
-        ) from None
+    except TimeoutError as error:
+        text = "the descriptor socket did not answer within the client's timeout"
+        raise errors.in_place_of(error, errors.TimeoutError(text)) from None
     except OSError as error:
-        raise errors.UnreachableError(f"the descriptor socket failed: {error}") from None
+        text = f"the descriptor socket failed: {error}"
+        raise errors.in_place_of(error, errors.UnreachableError(text)) from None
 
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

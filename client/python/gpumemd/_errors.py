@@ -203,6 +203,16 @@ def error_for(reason: str, message: str) -> Error:
     return error
 
 
+def in_place_of(caught: Exception, error: Error) -> Error:
+    """`error`, for a `contextmanager` to raise when it has caught another.
+
+    In Python 3.12 the caught one is in a cycle with its frames, which would keep the sockets and
+    buffers of every caller alive until the next collection.
+    """
+    caught.__traceback__ = None
+    return error
+
+
 def some(names: Iterable[str]) -> str:
     """The first few, for a message."""
     every = list(names)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import grpc
 
-from ._errors import CancelledError
+from ._errors import CancelledError, in_place_of
 
 
 class Stop:
@@ -38,8 +38,8 @@ class Stop:
                 self.check()
                 self._calls.add(call)
             yield
-        except grpc.FutureCancelledError:
-            raise CancelledError("the call was stopped") from None
+        except grpc.FutureCancelledError as error:
+            raise in_place_of(error, CancelledError("the call was stopped")) from None
         finally:
             call.cancel()
             with self._lock:

@@ -80,9 +80,9 @@ def about(path: Path) -> Iterator[None]:
     try:
         yield
     except errors.Error as error:
-        raise type(error)(f"{str(path)!r}: {error}") from None
+        raise errors.in_place_of(error, type(error)(f"{str(path)!r}: {error}")) from None
     except OSError as error:
-        raise _refusal(path, error) from None
+        raise errors.in_place_of(error, _refusal(path, error)) from None
 
 
 def stored_layout(dtype: Dtype, shape: object, offset: int) -> Layout:
