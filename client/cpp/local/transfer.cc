@@ -17,7 +17,7 @@ namespace {
 constexpr unsigned kMaxWorkers = 12;
 // A shorter one does not pay for its call and its thread.
 constexpr std::uint64_t kShortestStripe = 2 * kMiB;
-// A longer download is bound by the memory's bandwidth, and gains nothing from the CPU's caches.
+// A longer transfer is bound by the memory's bandwidth, and gains nothing from the CPU's caches.
 constexpr std::uint64_t kLongestCached = 64 * kMiB;
 
 // Each copy has the client's deadline, so nothing else need watch for a stall.
@@ -56,15 +56,14 @@ class LocalTransfer {
  private:
   absl::Status MoveThroughSlot(std::uint64_t offset, std::uint64_t size) {
     ASSIGN_OR_RETURN(auto slot, connection_.staging().Take());
-    if (from_ != nullptr) std::memcpy(slot->mapping.data(), from_ + offset, size);
+    if (from_ != nullptr) CopyOnCpu(slot->mapping.data(), from_ + offset, size);
     absl::Status status = Copy(slot->handle, 0, offset, size);
-    if (to_ != nullptr && status.ok()) CopyOutOfSlot(to_ + offset, slot->mapping.data(), size);
+    if (to_ != nullptr && status.ok()) CopyOnCpu(to_ + offset, slot->mapping.data(), size);
     connection_.staging().Return(std::move(slot), /*reusable=*/status.ok());
     return status;
   }
 
-  // Uploads gain nothing steady from a streaming copy into their slots.
-  void CopyOutOfSlot(std::byte* to, const std::byte* from, std::uint64_t size) const {
+  void CopyOnCpu(std::byte* to, const std::byte* from, std::uint64_t size) const {
     if (size_ > kLongestCached) {
       StreamingCopy(to, from, size);
     } else {
