@@ -135,6 +135,23 @@ def test_exit_waits_neither_for_the_daemon_nor_for_transfers(daemon, address):
             assert program.process.wait(PATIENCE) == 0
 
 
+def test_exit_does_not_wait_for_a_lock_of_grpcs_thread(daemon):
+    # Python stops daemon threads wherever they are. This one stands in for the one with which
+    # grpcio ends a call, stopped while it has the call's lock.
+    source = """
+        import atexit, threading
+        closed, locked = threading.Event(), threading.Event()
+        atexit.register(lambda: closed.set() or locked.wait())  # Runs after the client's.
+        client = gpumemd.connect()
+        lock = client._lease.transport.held_calls[0]._state.condition
+        hold = "closed.wait(); lock.acquire(); locked.set(); threading.Event().wait()"
+        names = dict(closed=closed, lock=lock, locked=locked, threading=threading)
+        threading.Thread(target=exec, args=(hold, names), daemon=True).start()
+    """
+    with Program(source, address=daemon.address) as program:
+        assert program.process.wait(PATIENCE) == 0
+
+
 def test_exit_ends_a_tcp_lease_without_waiting_for_its_ttl(daemon, client):
     run("buffer = gpumemd.connect(ttl=300).allocate(100)", address=daemon.tcp_address)
     assert client.usage().leases == 1

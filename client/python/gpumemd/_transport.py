@@ -185,8 +185,10 @@ class Transport:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-        for call in self.held_calls:
-            call.cancel()
+        # Their finalizers must run now. Each takes a lock that gRPC's thread may be holding when
+        # the exiting interpreter stops it.
+        while self.held_calls:
+            self.held_calls.pop().cancel()
         for channel in self._channels.values():
             channel.close()
 
