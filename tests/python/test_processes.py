@@ -137,7 +137,8 @@ def test_exit_waits_neither_for_the_daemon_nor_for_transfers(daemon, address):
 
 def test_exit_does_not_wait_for_a_lock_of_grpcs_thread(daemon):
     # Python stops daemon threads wherever they are. This one stands in for the one with which
-    # grpcio ends a call, stopped while it has the call's lock.
+    # grpcio ends a call, stopped while it has the call's lock. It has globals of its own, as the
+    # program's would keep the client from being collected.
     source = """
         import atexit, threading
         closed, locked = threading.Event(), threading.Event()
