@@ -5,13 +5,12 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <future>
 #include <mutex>
 
-#include "absl/cleanup/cleanup.h"
 #include "client/cpp/requests.h"
 #include "client/cpp/stripes.h"
 #include "client/cpp/transport.h"
+#include "common/lender.h"
 #include "common/size.h"
 #include "common/wire/transport.h"
 
@@ -59,7 +58,7 @@ absl::Status CallFor(Connection& connection, const Stripe& stripe,
 }
 
 grpc::Status SendStripe(Attempt& attempt, const Stripe& stripe, const v1::UploadRequest& header,
-                        Bytes data, const std::shared_ptr<const void>& loan) {
+                        Bytes data, const Lender::Loan& loan) {
   v1::UploadResponse response;
   attempt.context.set_initial_metadata_corked(true);
   const auto writer =
@@ -108,12 +107,8 @@ grpc::Status ReceiveStripe(Attempt& attempt, const Stripe& stripe,
 absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, Bytes data,
                             const TransferOptions& options) {
   // gRPC reads the caller's memory in place, and may go on after a failed call has returned.
-  const auto returned = std::make_shared<std::promise<void>>();
-  std::shared_ptr<const void> loan(data.data(), [returned](const void*) { returned->set_value(); });
-  const absl::Cleanup await_return = [&] {
-    loan = nullptr;
-    returned->get_future().wait();
-  };
+  const Lender lender;
+  const Lender::Loan loan = lender.Lend();
 
   return MoveStripes(connection, data.size(), options.progress, {}, [&](const Stripe& stripe) {
     const v1::UploadRequest header =

@@ -147,7 +147,7 @@ absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string
   ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
   ASSIGN_OR_RETURN(View source, whole.Slice(extent.offset, extent.size, "download"));
   RETURN_IF_ERROR(AwaitEarlierWork(source, stream));
-  return Download::Begin(std::move(source), engine_.staging().get(),
+  return Download::Begin(std::move(source), engine_.staging().get(), engine_.lender(),
                          lease_.tenant().transferred(Transfer::kDownload));
 }
 

@@ -7,8 +7,9 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging, ByteCounter& counter) {
-  Download download(std::move(source), staging, counter);
+absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging, const Lender& lender,
+                                         ByteCounter& counter) {
+  Download download(std::move(source), staging, lender, counter);
   if (!download.done() && !download.source_.device().is_cpu()) {
     ASSIGN_OR_RETURN(download.lane_, Lane::Open(download.source_.device()));
   }
@@ -20,7 +21,7 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   const std::uint64_t size = PieceSizeAt(offset);
   delivered_ += size;
   *counter_ += size;
-  if (!lane_) return Piece{{source_.data() + offset, size}, source_.storage()};
+  if (!lane_) return Piece{{source_.data() + offset, size}, lender_->Lend(source_.storage())};
 
   Slot slot = std::move(ahead_);
   if (!slot) {
@@ -31,7 +32,7 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   if (!done()) {
     ASSIGN_OR_RETURN(ahead_, Prefetch(delivered_, interrupt));
   }
-  return Piece{{slot->data, size}, slot};
+  return Piece{{slot->data, size}, lender_->Lend(slot)};
 }
 
 std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {

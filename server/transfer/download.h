@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "common/chunk.h"
+#include "common/lender.h"
 #include "server/memory/storage.h"
 #include "server/store/tenant.h"
 #include "server/transfer/lane.h"
@@ -12,14 +13,15 @@ namespace gpumemd::server {
 // Reads a view from front to back, in pieces that the CPU can read. Not thread-safe.
 class Download {
  public:
-  // The bytes stay valid as long as the owner is held, which may be for any length of time.
+  // The bytes stay valid as long as the owner is held, which holds up nothing but the lender's end.
   struct Piece {
     Bytes bytes;
     std::shared_ptr<const void> owner;
   };
 
   // Earlier work on the view must have finished. `staging` is needed for a GPU.
-  static absl::StatusOr<Download> Begin(View source, StagingPool* staging, ByteCounter& counter);
+  static absl::StatusOr<Download> Begin(View source, StagingPool* staging, const Lender& lender,
+                                        ByteCounter& counter);
 
   std::uint64_t size() const { return source_.size(); }
   bool done() const { return delivered_ == source_.size(); }
@@ -29,8 +31,8 @@ class Download {
  private:
   using Slot = std::shared_ptr<StagingPool::Slot>;
 
-  Download(View source, StagingPool* staging, ByteCounter& counter)
-      : source_(std::move(source)), staging_(staging), counter_(&counter) {}
+  Download(View source, StagingPool* staging, const Lender& lender, ByteCounter& counter)
+      : source_(std::move(source)), staging_(staging), lender_(&lender), counter_(&counter) {}
 
   std::uint64_t PieceSizeAt(std::uint64_t offset) const;
   // Starts to copy the piece at `offset` into a lent slot. Null if none can be had.
@@ -39,6 +41,7 @@ class Download {
 
   View source_;
   StagingPool* staging_;
+  const Lender* lender_;
   ByteCounter* counter_;
   std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before source_ lets go.
   Slot ahead_;                  // The next piece, on its way while the last is being sent.

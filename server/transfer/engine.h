@@ -6,6 +6,7 @@
 #include <shared_mutex>
 #include <string>
 
+#include "common/lender.h"
 #include "gpumemd/info.h"
 #include "server/device/backend.h"
 #include "server/memory/pools.h"
@@ -33,8 +34,8 @@ class Engine {
 
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  // Drains the streams, then releases device memory, pinned memory, events and streams, and the
-  // contexts, in that order. No call may be in progress.
+  // Drains the streams and waits for lent memory, then releases device memory, pinned memory,
+  // events and streams, and the contexts, in that order. No call may be in progress.
   ~Engine();
 
   // Makes all further calls fail, and ends all leases, which interrupts the calls in progress.
@@ -56,6 +57,8 @@ class Engine {
   const Pools& pools() const { return pools_; }
   // Null without a GPU.
   const std::shared_ptr<StagingPool>& staging() const { return staging_; }
+  // For memory that others may hold after their call has ended.
+  const Lender& lender() const { return lender_; }
   BundleTable& bundles() { return bundles_; }
   LeaseTable& leases() { return leases_; }
   // Storage moves only while this is held exclusively. Whoever maps or publishes storage shares it.
@@ -74,6 +77,7 @@ class Engine {
   std::unique_ptr<Custody> custody_;  // Null without a keeper.
   Executor executor_;
   LeaseTable leases_;
+  const Lender lender_;
 };
 
 }  // namespace gpumemd::server

@@ -11,6 +11,13 @@
 namespace gpumemd::server {
 namespace {
 
+std::unique_ptr<Engine> StartEngine() {
+  const auto choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu;
+  return Must(
+      Engine::Create(Must(OpenBackend({.choice = choice, .cpu_devices = 2, .cpu_bytes = kGiB})),
+                     {.memory = {.pinned_bytes = kGiB}}));
+}
+
 class EngineTest : public testing::Test {
  protected:
   static void InParallel(int count, const std::function<void(int)>& work) {
@@ -26,12 +33,7 @@ class EngineTest : public testing::Test {
     EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
   }
 
-  std::unique_ptr<Engine> engine_ = Must(Engine::Create(
-      Must(OpenBackend(
-          {.choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu,
-           .cpu_devices = 2,
-           .cpu_bytes = kGiB})),
-      {.memory = {.pinned_bytes = kGiB}}));
+  std::unique_ptr<Engine> engine_ = StartEngine();
   std::vector<DeviceInfo> devices_ = Must(engine_->pools().ListDevices());
 };
 
@@ -163,6 +165,25 @@ TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {
   }
   ASSERT_OK(Write(actor.caller, handle, data));
   for (const Download::Piece& piece : stalled) EXPECT_TRUE(SameBytes(piece.bytes, data));
+}
+
+TEST_F(EngineTest, ShutdownWaitsForHeldPieces) {
+  const ByteVector data = RandomBytes(100'000);
+  for (const DeviceInfo& device : {devices_.front(), devices_.back()}) {
+    Download::Piece piece = [&] {
+      Actor actor(*engine_);
+      const std::string handle = Must(actor.caller.Allocate(data.size(), device.id)).handle;
+      EXPECT_OK(Write(actor.caller, handle, data));
+      return Must(Must(actor.caller.BeginDownload({handle}, {})).Next(Uninterrupted));
+    }();
+    const auto shutdown = std::async(std::launch::async, [this] { engine_.reset(); });
+    EXPECT_EQ(shutdown.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout)
+        << device.id;
+    EXPECT_TRUE(SameBytes(piece.bytes, data));
+    piece = {};
+    shutdown.wait();
+    engine_ = StartEngine();
+  }
 }
 
 TEST_F(EngineTest, ADestroyedStreamCountsUntilItsWorkIsDone) {
