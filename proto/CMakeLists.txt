@@ -27,6 +27,7 @@ function(add_proto_library target service)
   target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_link_libraries(${target} PUBLIC protobuf::libprotobuf gRPC::grpc++)
   target_compile_options(${target} PRIVATE -w)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF) # protoc repeats its file-local names.
 endfunction()
 
 add_proto_library(gpumemd_proto

@@ -1,6 +1,7 @@
-"""Runs clang-tidy on every source file of a build, skipping those that passed as they now are.
+"""Runs clang-tidy on a build's own sources, skipping those that passed as they now are.
 
-A file is unchanged if its command, the checks and all of the project's files that it includes are.
+Headers take most of the time, so the sources of a unity build's file are checked together. They are
+joined and not included, as some checks look only at the main file.
 """
 
 from __future__ import annotations
@@ -8,9 +9,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,45 +23,77 @@ TIDY = "clang-tidy-19"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gpumemd/tidy"
 
 
-def dependencies(build: Path) -> dict[Path, list[Path]]:
-    """What Ninja saw each source file include, the file itself first."""
+@dataclass
+class Unit:
+    """What the compiler took in one run."""
+
+    sources: list[Path]
+    flags: list[str]
+    inputs: list[Path]
+    """The sources, and all that they include."""
+
+    @property
+    def config(self) -> Path:
+        configs = (folder / ".clang-tidy" for folder in self.sources[0].parents)
+        return next(config for config in configs if config.exists())
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(shlex.join(self.flags).replace(str(ROOT), "").encode())
+        for path in [ROOT / ".clang-tidy", self.config, *self.inputs]:
+            own = path.is_relative_to(ROOT)
+            digest.update(path.read_bytes() if own else f"{path} {path.stat().st_mtime}".encode())
+        return digest.hexdigest()
+
+    def complaints(self, build: Path) -> str:
+        texts = {source: source.read_text() for source in self.sources}
+        lines = [f"{s}:{n + 1}:" for s, text in texts.items() for n in range(text.count("\n"))]
+        with tempfile.NamedTemporaryFile("w", suffix=".cc", dir=build) as joined:
+            joined.writelines(texts.values())
+            joined.flush()
+            command = [TIDY, "--quiet", f"--config-file={self.config}", joined.name, "--"]
+            result = subprocess.run(
+                [*command, *self.flags], capture_output=True, text=True, check=False
+            )
+        if result.returncode == 0:
+            return ""
+        place = re.compile(rf"{re.escape(joined.name)}:(\d+):")
+        return place.sub(lambda found: lines[int(found[1]) - 1], result.stdout + result.stderr)
+
+
+def units(build: Path) -> list[Unit]:
     listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps"], text=True)
     blocks = (block.splitlines()[1:] for block in listing.split("\n\n"))
     paths = ([Path(os.path.normpath(build / line.strip())) for line in lines] for lines in blocks)
-    return {files[0]: files for files in paths if files}
+    inputs_of = {files[0]: files for files in paths if files}
 
-
-def fingerprint(command: str, files: list[Path]) -> str:
-    digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
-    for path in [ROOT / ".clang-tidy", ROOT / "tests/.clang-tidy", *files]:
-        own = path.is_relative_to(ROOT)
-        digest.update(path.read_bytes() if own else f"{path} {path.stat().st_mtime}".encode())
-    return digest.hexdigest()
+    found = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        inputs = [path for path in inputs_of[Path(entry["file"])] if path.suffix != ".cxx"]
+        sources = [p for p in inputs if p.suffix == ".cc" and not p.is_relative_to(build)]
+        words = shlex.split(entry["command"])
+        if sources:
+            found.append(Unit(sources, words[1 : words.index("-o")], inputs))
+    return found
 
 
 def main(build: Path) -> int:
-    included = dependencies(build)
     PASSED.mkdir(parents=True, exist_ok=True)
 
-    def check(entry: dict[str, str]) -> bool:
-        source = Path(entry["file"])
-        marker = PASSED / fingerprint(entry["command"], included[source])
-        if marker.exists():
-            return True
-        command = [TIDY, "--quiet", "-p", str(build), str(source)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            print(result.stdout or result.stderr, flush=True)
-            return False
+    def check(unit: Unit) -> int:
+        """How many of its sources are clean."""
+        marker = PASSED / unit.fingerprint()
+        if not marker.exists() and (complaints := unit.complaints(build)):
+            print(complaints, flush=True)
+            return 0
         marker.touch()
-        return True
+        return len(unit.sources)
 
-    entries = json.loads((build / "compile_commands.json").read_text())
-    own = [entry for entry in entries if not Path(entry["file"]).is_relative_to(build)]
+    longest_first = sorted(units(build), key=lambda unit: -len(unit.sources))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(check, own))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
-    return 0 if results and all(results) else 1
+        clean = sum(pool.map(check, longest_first))
+    total = sum(len(unit.sources) for unit in longest_first)
+    print(f"clang-tidy: {clean} of {total} files are clean")
+    return 0 if 0 < clean == total else 1
 
 
 if __name__ == "__main__":

@@ -3,6 +3,17 @@ find_package(GTest CONFIG REQUIRED)
 # Optimising tests would only double the time that they take to compile.
 add_compile_options(-O0)
 
+# Runs a GoogleTest program as the test `name`, and leaves its report for scripts/check_skips.py.
+function(add_gtest name program)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" FILTER ENVIRONMENT)
+  add_test(NAME ${name} COMMAND ${program} --gtest_brief
+                                --gtest_output=xml:${PROJECT_BINARY_DIR}/reports/${name}.xml)
+  if(arg_FILTER)
+    list(APPEND arg_ENVIRONMENT GTEST_FILTER=${arg_FILTER})
+  endif()
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}" SKIP_RETURN_CODE 77)
+endfunction()
+
 if(GPUMEMD_HAS_CUDA)
   # The environment that makes a program load the fake driver.
   set(fake_directory ${PROJECT_BINARY_DIR}/fake_cuda)

@@ -10,7 +10,7 @@ namespace gpumemd::internal {
 namespace {
 
 // A message is complete once it has grown to this.
-constexpr std::size_t kMessageBytes = 256 * kKiB;
+constexpr std::size_t kManifestMessageBytes = 256 * kKiB;
 
 }  // namespace
 
@@ -37,7 +37,7 @@ absl::StatusOr<Manifest> Manifest::Start(std::string_view name, const PublishOpt
 absl::Status Manifest::Add(const std::string& name, const Buffer& buffer,
                            const TensorLayout& layout) {
   RETURN_IF_ERROR(ExpectUtf8("a tensor's name", name));
-  if (last_message_bytes_ >= kMessageBytes) {
+  if (last_message_bytes_ >= kManifestMessageBytes) {
     messages_.emplace_back();
     last_message_bytes_ = 0;
   }

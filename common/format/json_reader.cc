@@ -7,7 +7,7 @@
 namespace gpumemd::format {
 namespace {
 
-constexpr int kMaxDepth = 128;
+constexpr int kMaxNesting = 128;
 
 void AppendUtf8(char32_t code, std::string& out) {
   if (code < 0x80) {
@@ -34,8 +34,8 @@ absl::Status JsonReader::ReadArray(absl::FunctionRef<absl::Status()> element) {
 
 absl::Status JsonReader::ReadList(char open, char close, absl::FunctionRef<absl::Status()> item) {
   if (!Take({&open, 1})) return Expected(open == '{' ? "an object" : "an array");
-  if (++depth_ > kMaxDepth) {
-    return Error(Reason::kBadFile, "the JSON is nested more than {} deep", kMaxDepth);
+  if (++depth_ > kMaxNesting) {
+    return Error(Reason::kBadFile, "the JSON is nested more than {} deep", kMaxNesting);
   }
   if (!Take({&close, 1})) {
     do {

@@ -16,18 +16,15 @@ add_custom_command(OUTPUT cpp_manual.cc DEPENDS ${page} manual.cmake
 add_executable(cpp_manual ${CMAKE_CURRENT_BINARY_DIR}/cpp_manual.cc)
 target_link_libraries(cpp_manual PRIVATE gpumemd::client)
 
-function(add_conformance name)
-  add_test(NAME conformance.${name} COMMAND conformance_test --gtest_brief)
-  set_tests_properties(conformance.${name} PROPERTIES ENVIRONMENT "${ARGN}" SKIP_RETURN_CODE 77)
-endfunction()
-add_conformance(cpu GPUMEMD_TEST_BACKEND=cpu)
+add_gtest(conformance.cpu conformance_test ENVIRONMENT GPUMEMD_TEST_BACKEND=cpu)
 
 if(GPUMEMD_HAS_CUDA)
   target_sources(conformance_test PRIVATE fake_driver_test.cc gpu_mapping_test.cc mapped_reader.cc)
   target_link_libraries(conformance_test PRIVATE gpumemd_cuda)
   add_dependencies(conformance_test fake_cuda)
-  add_conformance(fake_cuda GPUMEMD_TEST_BACKEND=cuda ${fake_environment})
-  add_conformance(gpu GPUMEMD_TEST_BACKEND=cuda)
+  add_gtest(conformance.fake_cuda conformance_test
+            ENVIRONMENT GPUMEMD_TEST_BACKEND=cuda ${fake_environment})
+  add_gtest(conformance.gpu conformance_test ENVIRONMENT GPUMEMD_TEST_BACKEND=cuda)
 else()
   target_sources(conformance_test PRIVATE mapped_reader_without_cuda.cc)
 endif()

@@ -8,12 +8,10 @@ if(GPUMEMD_SANITIZE)
   set(share GPUMEMD_TEST_PERCENT=25)
 endif()
 
-add_test(NAME plan COMMAND plan_test)
-set_tests_properties(plan PROPERTIES ENVIRONMENT ${share})
+add_gtest(plan plan_test ENVIRONMENT ${share})
 
 if(GPUMEMD_HAS_CUDA AND NVCC)
   add_dependencies(plan_test fake_cuda)
-  add_test(NAME plan.fake_cuda COMMAND plan_test --gtest_filter=-Overlap*)
-  set_tests_properties(plan.fake_cuda PROPERTIES
-    ENVIRONMENT "${fake_environment};${share};GPUMEMD_TEST_BACKEND=cuda")
+  add_gtest(plan.fake_cuda plan_test FILTER -Overlap*
+            ENVIRONMENT ${fake_environment} ${share} GPUMEMD_TEST_BACKEND=cuda)
 endif()

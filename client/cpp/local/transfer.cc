@@ -16,15 +16,16 @@ namespace {
 // More threads than this only queue for the bus, and take CPUs from the daemon.
 constexpr unsigned kMaxWorkers = 12;
 // A shorter one does not pay for its call and its thread.
-constexpr std::uint64_t kShortestStripe = 2 * kMiB;
+constexpr std::uint64_t kShortestLocalStripe = 2 * kMiB;
 // A longer transfer is bound by the memory's bandwidth, and gains nothing from the CPU's caches.
 constexpr std::uint64_t kLongestCached = 64 * kMiB;
 
 // Each copy has the client's deadline, so nothing else need watch for a stall.
 StripePlan StripesFor(std::uint64_t size) {
   static const unsigned workers = std::min(AvailableCpus(), kMaxWorkers);
-  const std::uint64_t share = RoundUp(size / workers, kShortestStripe);
-  return {size, std::clamp(share, kShortestStripe, Staging::kSlotBytes), static_cast<int>(workers)};
+  const std::uint64_t share = RoundUp(size / workers, kShortestLocalStripe);
+  return {size, std::clamp(share, kShortestLocalStripe, Staging::kSlotBytes),
+          static_cast<int>(workers)};
 }
 
 class LocalTransfer {
@@ -46,7 +47,7 @@ class LocalTransfer {
     }
     if (size_ <= kInlineBytes && !connection_.staging().PaysFor(size_)) return std::nullopt;
     if (!CanTransferLocally(connection_)) return std::nullopt;
-    if (size_ <= kShortestStripe) return MoveThroughSlot(0, size_);
+    if (size_ <= kShortestLocalStripe) return MoveThroughSlot(0, size_);
 
     return RunStripes(
         connection_.executor(), StripesFor(size_), options_.progress,
