@@ -32,10 +32,15 @@ constexpr auto kImpostors = std::to_array<Impostor>({
     {"\x89HDF", "an HDF5 file; only safetensors and .npy load"},
     {"<!", "a web page, perhaps from a download that failed"},
     {"<html", "a web page, perhaps from a download that failed"},
+    {"\0\0\0\0\0\0\0\0"sv, "blank at its start, as if a download or a copy did not finish"},
 });
 
-bool OpensObject(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t\r\n");
+// White space, and the bytes of byte order marks and wide characters. Text in the wrong encoding
+// thus reaches the reader of indexes, which says so.
+constexpr std::string_view kBeforeIndex = " \t\r\n\xEF\xBB\xBF\xFE\xFF\0"sv;
+
+bool OpensObject(std::string_view text, std::string_view skipped) {
+  const std::size_t first = text.find_first_not_of(skipped);
   return first == std::string_view::npos || text[first] == '{';
 }
 
@@ -46,19 +51,21 @@ absl::StatusOr<FileKind> KindOf(const Source& source) {
   ASSIGN_OR_RETURN(const std::string bytes,
                    source.Read(0, std::min<std::uint64_t>(source.size(), 64)));
   const std::string_view start = bytes;
+  const bool has_length = start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv;
   // The low half of a header's length can look like anything, so this comes first.
-  if (start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv && OpensObject(start.substr(8))) {
-    return FileKind::kSafetensors;
-  }
+  if (has_length && OpensObject(start.substr(8), " \t\r\n")) return FileKind::kSafetensors;
   if (start.starts_with(kNpyMagic)) return FileKind::kNpy;
   for (const Impostor& impostor : kImpostors) {
     if (start.starts_with(impostor.start)) {
       return Error(Reason::kBadFile, "it is {}", impostor.what);
     }
   }
-  const bool is_text = start.find('\0') == std::string_view::npos;
-  // The parser of safetensors says what is wrong with anything else.
-  return is_text && OpensObject(start) ? FileKind::kShardIndex : FileKind::kSafetensors;
+  // The parser of safetensors says what is wrong with a damaged header or a truncated length.
+  if (has_length || (start.size() < 8 && !start.starts_with('{'))) return FileKind::kSafetensors;
+  if (OpensObject(start, kBeforeIndex)) return FileKind::kShardIndex;
+  return Error(Reason::kBadFile,
+               "it is not a safetensors file, a .npy file or a JSON index: it begins with {}",
+               Quote(start));
 }
 
 }  // namespace gpumemd::format

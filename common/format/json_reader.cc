@@ -112,6 +112,9 @@ absl::Status JsonReader::SkipValue() {
   if (rest.starts_with('[')) return ReadArray([this] { return SkipValue(); });
   if (rest.starts_with('"')) return ReadString().status();
   if (!TakeNumber().empty() || SkipNull() || Take("true") || Take("false")) return absl::OkStatus();
+  if (dialect_ == Dialect::kPython && (Take("NaN") || Take("Infinity") || Take("-Infinity"))) {
+    return absl::OkStatus();
+  }
   return Expected("a value");
 }
 

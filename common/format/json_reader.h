@@ -14,7 +14,11 @@ namespace gpumemd::format {
 // Errors are kBadFile, and give the position.
 class JsonReader {
  public:
-  explicit JsonReader(std::string_view text) : text_(text) {}
+  // Python's json module also writes NaN, Infinity and -Infinity.
+  enum class Dialect : std::uint8_t { kStrict, kPython };
+
+  explicit JsonReader(std::string_view text, Dialect dialect = Dialect::kStrict)
+      : text_(text), dialect_(dialect) {}
 
   // The callbacks read or skip one value each time.
   absl::Status ReadObject(absl::FunctionRef<absl::Status(std::string key)> member);
@@ -41,6 +45,7 @@ class JsonReader {
   absl::Status Expected(std::string_view what) const;
 
   std::string_view text_;
+  Dialect dialect_;
   std::size_t position_ = 0;
   int depth_ = 0;
 };

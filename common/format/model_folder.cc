@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <climits>
 #include <initializer_list>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "common/format/file.h"
+#include "common/format/text.h"
 #include "common/status.h"
 
 namespace gpumemd::format {
@@ -80,11 +82,12 @@ absl::StatusOr<Entry> FindSnapshot(const Entry& model) {
   }
   RETURN_IF_ERROR(main);
   ASSIGN_OR_RETURN(const File file, main->Open());
-  auto revision = file.Read(0, std::min<std::uint64_t>(file.size(), 256));
+  auto revision = ReadText(file);
   RETURN_IF_ERROR(file.About(revision.status()));
   absl::StripAsciiWhitespace(&*revision);
-  if (revision->empty() || !std::ranges::all_of(*revision, absl::ascii_isalnum)) {
-    return file.About(Error(Reason::kBadFile, "it does not name a revision"));
+  if (revision->empty() || revision->size() > NAME_MAX ||
+      !std::ranges::all_of(*revision, absl::ascii_isalnum)) {
+    return file.About(Error(Reason::kBadFile, "it holds {}, not a revision", Quote(*revision)));
   }
   return snapshots.Find(*revision);
 }

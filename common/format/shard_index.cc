@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/format/json_reader.h"
+#include "common/format/text.h"
 #include "common/status.h"
 
 namespace gpumemd::format {
@@ -28,12 +29,8 @@ absl::Status ReadWeightMap(JsonReader& json, ShardIndex& index) {
 }  // namespace
 
 absl::StatusOr<ShardIndex> ReadShardIndex(const Source& source) {
-  if (source.size() > kMaxHeaderBytes) {
-    return Error(Reason::kBadFile, "it is JSON of {} bytes, and an index may have {}",
-                 source.size(), kMaxHeaderBytes);
-  }
-  ASSIGN_OR_RETURN(const std::string text, source.Read(0, source.size()));
-  JsonReader json(text);
+  ASSIGN_OR_RETURN(const std::string text, ReadText(source));
+  JsonReader json(text, JsonReader::Dialect::kPython);
   std::optional<ShardIndex> index;
   RETURN_IF_ERROR(json.ReadObject([&](const std::string& key) {
     if (key != "weight_map") return json.SkipValue();

@@ -208,6 +208,14 @@ TEST(ShardIndex, RefusesWhatIsAmbiguousOrEndless) {
   EXPECT_FAILS(kBadFile, "4096 shards", parse(many));
 }
 
+TEST(ShardIndex, TakesAByteOrderMarkAndPythonsNumbers) {
+  const Memory file(
+      "\xEF\xBB\xBF\r\n{\"metadata\": [NaN, -Infinity],\r\n\"weight_map\": {\"a\": \"1\"}}\r\n");
+  EXPECT_EQ(Must(KindOf(file)), FileKind::kShardIndex);
+  EXPECT_EQ(Must(ReadShardIndex(file)), (ShardIndex{{"1", {"a"}}}));
+  EXPECT_FAILS(kBadFile, "expected a value", Parse(R"({"w":{"x":NaN}})"));
+}
+
 TEST(FileKind, NamesWhatIsMistakenForACheckpoint) {
   const auto kind = [](const std::string& bytes) { return KindOf(Memory(bytes)); };
   EXPECT_FAILS(kBadFile, "git lfs pull", kind("version https://git-lfs.github.com/spec/v1\noid"));
@@ -216,6 +224,8 @@ TEST(FileKind, NamesWhatIsMistakenForACheckpoint) {
   EXPECT_FAILS(kBadFile, "GGUF", kind(std::string("GGUF\3\0\0\0", 8)));
   EXPECT_FAILS(kBadFile, "web page", kind("<!DOCTYPE html>"));
   EXPECT_FAILS(kBadFile, "empty", kind(""));
+  EXPECT_FAILS(kBadFile, "did not finish", kind(std::string(100, '\0')));
+  EXPECT_FAILS(kBadFile, R"(begins with "Entry not found")", kind("Entry not found"));
 }
 
 TEST(FileKind, IsNotMisledByAHeadersLength) {

@@ -134,6 +134,48 @@ def test_an_index_decides_where_each_tensor_comes_from(root, load):
         load(root)
 
 
+INDEX = '{\n  "metadata": {"by": "Zoë"},\n  "weight_map": {"x": "a.safetensors"}\n}\n'
+
+
+def test_an_index_loads_as_editors_save_it(root, load):
+    write_shards(root, a={"x": 1})
+    for contents in [
+        INDEX.encode("utf-8-sig"),
+        ("\n" + INDEX).replace("\n", "\r\n").encode("utf-8-sig"),
+        (" " * 100 + INDEX).encode(),
+        INDEX.replace('"Zoë"', "[NaN, Infinity]").encode(),
+    ]:
+        (root / "model.safetensors.index.json").write_bytes(contents)
+        assert values(load(root)) == {"x": [1]}, contents
+
+
+def test_an_unreadable_index_is_named_with_its_cause(root, load):
+    wide = ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    for contents, cause in [
+        *((INDEX.encode(encoding), "UTF-16 or UTF-32.*saved as UTF-8") for encoding in wide),
+        (INDEX.encode("cp1252"), "not UTF-8"),
+        (INDEX[:20].encode(), "JSON"),
+        (INDEX[:20].encode() + bytes(50), "byte 20 is zero, so it is damaged"),
+        (bytes(70), "did not finish"),
+        (b"<<<<<<< HEAD\n" + INDEX.encode(), "begins with .*<<<<<<< HEAD"),
+        (INDEX[1:].encode(), "JSON index: it begins with .*metadata"),
+    ]:
+        (root / "model.safetensors.index.json").write_bytes(contents)
+        with pytest.raises(BadFileError, match=rf"index\.json.*{cause}"):
+            load(root)
+
+
+def test_a_revision_is_read_as_shells_write_it(root, load):
+    write_shards(root / "snapshots/abc", model={"x": 1})
+    (main := root / "refs/main").parent.mkdir()
+    main.write_text("abc \r\n", "utf-8-sig")
+    assert values(load(root)) == {"x": [1]}
+    for text, encoding, cause in [("abc", "utf-16", "UTF-16"), ("../a", "utf-8", "not a revision")]:
+        main.write_text(text, encoding)
+        with pytest.raises(BadFileError, match=f"refs/main.*{cause}"):
+            load(root)
+
+
 def test_a_hugging_face_cache_loads_and_a_snapshot_alone_is_explained(root, load):
     write_shards(root / "blobs", old={"x": 1}, new={"x": 2})
     for revision in ("old", "new"):

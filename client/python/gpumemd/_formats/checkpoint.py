@@ -30,7 +30,11 @@ _IMPOSTORS = {
     (b"GGUF",): "a GGUF file; only safetensors and .npy load",
     (b"\x89HDF",): "an HDF5 file; only safetensors and .npy load",
     (b"<!", b"<html"): "a web page, perhaps from a download that failed",
+    (bytes(8),): "blank at its start, as if a download or a copy did not finish",
 }
+# White space, and the bytes of byte order marks and wide characters. Text in the wrong encoding
+# thus reaches the reader of indexes, which says so.
+_BEFORE_INDEX = b" \t\r\n\xef\xbb\xbf\xfe\xff\0"
 
 
 class _Run(NamedTuple):
@@ -142,19 +146,26 @@ class Checkpoint:
 def _kind_of(file: File) -> Literal["safetensors", "npy", "index"]:
     """By its contents, as a cache's files have no endings."""
 
-    def opens_object(text: bytes) -> bool:
-        return text.lstrip(b" \t\r\n")[:1] in (b"", b"{")
+    def opens_object(text: bytes, skipped: bytes) -> bool:
+        return text.lstrip(skipped)[:1] in (b"", b"{")
 
     if file.size == 0:
         raise BadFileError("it is empty, as if truncated")
     start = file.read(0, min(file.size, 64))
+    has_length = start[4:8] == bytes(4)
     # The low half of a header's length can look like anything, so this comes first.
-    if start[4:8] == bytes(4) and opens_object(start[8:]):
+    if has_length and opens_object(start[8:], b" \t\r\n"):
         return "safetensors"
     if start.startswith(npy.MAGIC):
         return "npy"
     for starts, what in _IMPOSTORS.items():
         if start.startswith(starts):
             raise BadFileError(f"it is {what}")
-    # The parser of safetensors says what is wrong with anything else.
-    return "index" if b"\0" not in start and opens_object(start) else "safetensors"
+    # The parser of safetensors says what is wrong with a damaged header or a truncated length.
+    if has_length or (len(start) < 8 and not start.startswith(b"{")):
+        return "safetensors"
+    if opens_object(start, _BEFORE_INDEX):
+        return "index"
+    raise BadFileError(
+        f"it is not a safetensors file, a .npy file or a JSON index: it begins with {start!r}"
+    )

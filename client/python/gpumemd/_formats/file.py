@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import math
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .. import _errors as errors
 from .._layout import Dtype, Layout
+
+MAX_HEADER_BYTES = 100_000_000
 
 _MAX_RANK = 64
 
@@ -44,6 +48,23 @@ class File:
         out = bytearray(size)
         self.read_into(offset, memoryview(out))
         return bytes(out)
+
+    def read_text(self) -> str:
+        """All of a UTF-8 file, without its byte order mark."""
+        if self.size > MAX_HEADER_BYTES:
+            raise errors.BadFileError(
+                f"it has {self.size} bytes, and a text file may have {MAX_HEADER_BYTES}"
+            )
+        encoded = self.read(0, self.size)
+        if (zero := encoded.find(0)) >= 0:
+            raise errors.BadFileError(
+                f"byte {zero} is zero, so it is damaged, or is UTF-16 or UTF-32 and must be saved "
+                "as UTF-8"
+            )
+        try:
+            return encoded.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise errors.BadFileError(f"it is not UTF-8: {error}") from None
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.expect_size(offset + len(out))
@@ -83,6 +104,17 @@ def about(path: Path) -> Iterator[None]:
         raise errors.in_place_of(error, type(error)(f"{str(path)!r}: {error}")) from None
     except OSError as error:
         raise errors.in_place_of(error, _refusal(path, error)) from None
+
+
+def json_object(text: str | bytes, **hooks: Any) -> dict[str, Any]:
+    """Bytes must be UTF-8. `hooks` are those of `json.loads`."""
+    try:
+        parsed = json.loads(text if isinstance(text, str) else text.decode(), **hooks)
+    except (ValueError, RecursionError) as error:
+        raise errors.BadFileError(f"its JSON is malformed: {error}") from None
+    if not isinstance(parsed, dict):
+        raise errors.BadFileError("its JSON is not an object")
+    return parsed
 
 
 def stored_layout(dtype: Dtype, shape: object, offset: int) -> Layout:

@@ -66,10 +66,10 @@ def _revision(model: Path) -> str:
     main = model / "refs/main"
     try:
         with about(main), contextlib.closing(File(main)) as file:
-            revision = file.read(0, min(file.size, 256)).strip()
-            if not revision.isalnum():
-                raise BadFileError("it does not name a revision")
-            return revision.decode()
+            revision = file.read_text().strip()
+            if not re.fullmatch(r"[0-9A-Za-z]{1,255}", revision):
+                raise BadFileError(f"it holds {revision[:200]!r}, not a revision")
+            return revision
     except UnknownFileError as error:
         revisions = _names(model / "snapshots")
         if len(revisions) == 1:

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import collections
-import json
 from typing import Any, NoReturn
 
 from .._errors import BadFileError
 from .._layout import Dtype, Layout
-from .file import File, Header, counts, stored_layout
+from .file import MAX_HEADER_BYTES, File, Header, counts, json_object, stored_layout
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {dtype.name: dtype for dtype in Dtype if dtype is not Dtype.C128}
 
 
 def read_header(file: File) -> Header:
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-    if not 0 < length <= _MAX_HEADER_BYTES:
+    if not 0 < length <= MAX_HEADER_BYTES:
         raise BadFileError(
             f"it is not a safetensors file: its header would have {length} bytes, "
-            f"not 1 to {_MAX_HEADER_BYTES}"
+            f"not 1 to {MAX_HEADER_BYTES}"
         )
     end = _LENGTH_BYTES + length
     file.expect_size(end)
-    entries = _parse(file.read(_LENGTH_BYTES, length))
+    encoded = file.read(_LENGTH_BYTES, length)
+    entries = json_object(encoded, object_pairs_hook=_object, parse_constant=_refuse)
     metadata = entries.pop("__metadata__", None)
     metadata = {} if metadata is None else _texts(metadata, "__metadata__")
     layouts = {name: _layout(name, entry, end) for name, entry in entries.items()}
@@ -45,11 +44,7 @@ def read_header(file: File) -> Header:
 
 def read_index(file: File) -> dict[str, set[str]]:
     """The tensors of each shard, in the order of the shards' names."""
-    if file.size > _MAX_HEADER_BYTES:
-        raise BadFileError(
-            f"it is JSON of {file.size} bytes, and an index may have {_MAX_HEADER_BYTES}"
-        )
-    index = _parse(file.read(0, file.size))
+    index = json_object(file.read_text(), object_pairs_hook=_object)
     if "weight_map" not in index:
         raise BadFileError("it is JSON, but no checkpoint's index: it has no weight_map")
     shards = collections.defaultdict(set)
@@ -81,16 +76,6 @@ def _texts(value: object, what: str) -> dict[str, str]:
     if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
         raise BadFileError(f"{what} must be an object of strings")
     return value
-
-
-def _parse(encoded: bytes) -> dict[str, Any]:
-    try:
-        parsed = json.loads(encoded.decode(), object_pairs_hook=_object, parse_constant=_refuse)
-    except (ValueError, RecursionError) as error:
-        raise BadFileError(f"its JSON is malformed: {error}") from None
-    if not isinstance(parsed, dict):
-        raise BadFileError("its JSON is not an object")
-    return parsed
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
