@@ -80,7 +80,6 @@ TEST_F(Checkpoints, EachTensorComesOnlyFromTheShardThatTheIndexNames) {
   Write(kIndex, R"({"weight_map": {"a": "2.st", "b": "1.st", "c": "1.st"}})");
   Write("m/1.st", SafetensorsOf({{"c", "C"}, {"a", "stale"}, {"b", "B"}}));
   Write("m/2.st", SafetensorsOf({{"unlisted", "?"}, {"a", "A"}}));
-  Write("m/model.safetensors", "not even read");
   for (const char* path : {"m", "m/", kIndex}) EXPECT_EQ(Summary(Open(path)), "c=C b=B a=A ");
   EXPECT_EQ(Must(Open("m")).metadata(), (Metadata{{"format", "pt"}}));
 }
@@ -111,6 +110,8 @@ TEST_F(Checkpoints, AFolderIsNeverGuessedAt) {
   EXPECT_FAILS(kBadFile, "only pickles (\"pytorch_model.bin\")", Open("m"));
   Write("m/a.safetensors", SafetensorsOf({{"w", "A"}}));
   Write("m/._a.safetensors", "left by an archiver");
+  EXPECT_FAILS(kBadFile, R"(its model is in "pytorch_model.bin")", Open("m"));
+  fs::rename(root / "m/pytorch_model.bin", root / "m/training_args.bin");
   EXPECT_EQ(Summary(Open("m")), "w=A ");
   Write("m/b.safetensors", SafetensorsOf({{"w", "B"}}));
   EXPECT_FAILS(kBadFile, R"(name one: "a.safetensors", "b.safetensors")", Open("m"));
@@ -118,6 +119,27 @@ TEST_F(Checkpoints, AFolderIsNeverGuessedAt) {
   EXPECT_EQ(Summary(Open("m")), "w=B ");
   Write("m/model.safetensors", SafetensorsOf({{"w", "M"}}));
   EXPECT_EQ(Summary(Open("m")), "w=M ");
+}
+
+TEST_F(Checkpoints, TransformersPrefersOneFileAndDiffusersAnIndex) {
+  for (const std::string stem : {"t/model", "d/diffusion_pytorch_model"}) {
+    Write(stem + ".safetensors", SafetensorsOf({{"w", "single"}}));
+    Write(stem + ".safetensors.index.json", R"({"weight_map": {"w": "../shard"}})");
+    Write(stem + ".safetensors.fp16.index.json", "not even read");
+  }
+  Write("shard", SafetensorsOf({{"w", "sharded"}}));
+  EXPECT_EQ(Summary(Open("t")), "w=single ");
+  EXPECT_EQ(Summary(Open("d")), "w=sharded ");
+}
+
+TEST_F(Checkpoints, AConfigNamesWeightsOnlyBeneathTheRoots) {
+  Write("m/model.safetensors", SafetensorsOf({{"w", "usual"}}));
+  Write("m/sub/own.safetensors", SafetensorsOf({{"w", "named"}}));
+  Write("m/config.json", R"({"transformers_weights": "sub/own.safetensors"})");
+  EXPECT_EQ(Summary(Open("m")), "w=named ");
+  fs::rename(root / "m/sub", top / "sub");
+  Link("m/sub", top / "sub");
+  EXPECT_FAILS(kPermissionDenied, "outside the model roots", Open("m"));
 }
 
 TEST_F(Checkpoints, OneShardIsNotTakenForTheModel) {

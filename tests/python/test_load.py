@@ -121,7 +121,7 @@ def test_any_numeric_npy_file_loads(root, load):
 
 
 def test_an_index_decides_where_each_tensor_comes_from(root, load):
-    write_shards(root, b={"x": 1, "y": 2}, a={"x": 3, "z": 4, "unlisted": 5}, model={"x": 6})
+    write_shards(root, b={"x": 1, "y": 2}, a={"x": 3, "z": 4, "unlisted": 5})
     write_index(root, x="b", y="b", z="a")
     bundle = load(root)
     assert list(values(bundle).items()) == [("z", [4]), ("x", [1]), ("y", [2])]

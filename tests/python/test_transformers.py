@@ -1,5 +1,6 @@
 """Unmodified Hugging Face checkpoints give the logits that from_pretrained does."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -92,6 +93,28 @@ def test_ties_and_computed_buffers_are_right_in_a_sharded_checkpoint(
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     for (name, buffer), wanted in zip(model.named_buffers(), expected.buffers(), strict=True):
         assert buffer.equal(wanted), name
+
+
+@pytest.mark.parametrize("upload", [False, True], ids=["by-the-daemon", "uploaded"])
+def test_a_folder_saved_to_again_gives_the_weights_that_from_pretrained_takes(
+    daemon, client, upload
+):
+    kind, folder = transformers.AutoModelForCausalLM, daemon.model_root
+    config = transformers.AutoConfig.for_model("llama", **TINY)
+
+    def assert_same_weights():
+        model = attached(client, folder, kind, upload=upload)
+        assert model.lm_head.weight.equal(kind.from_pretrained(folder).lm_head.weight)
+
+    sharded = {"max_shard_size": "40KB"}
+    # Each save leaves some files of those before it: a stale index, a single file, a variant.
+    for options in [sharded, {}, sharded, {"variant": "fp16"}]:
+        kind.from_config(config).save_pretrained(folder, **options)
+        assert_same_weights()
+    for name in ["model.fp16.safetensors", "model.safetensors.index.json"]:
+        settings = config.to_dict() | {"transformers_weights": name}
+        (folder / "config.json").write_text(json.dumps(settings))
+        assert_same_weights()
 
 
 def test_old_names_without_the_prefix_are_found(client):

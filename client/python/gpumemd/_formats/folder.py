@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from pathlib import Path
 
-from .._errors import BadFileError, UnknownFileError, some
-from .file import File, about
-
-_USUAL = ("model.safetensors.index.json", "model.safetensors")
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_ONE_OF_SEVERAL = re.compile(r"-of-0*([2-9]|[1-9][0-9]+)\.safetensors$")
+from .._errors import BadFileError, Error, UnknownFileError, some
+from .file import File, about, json_object
+from .weight_files import ModelConfig, choose_weights, has_several_checkpoints, has_weights
 
 
 def find_checkpoint(folder: Path) -> Path:
     """In a model's folder, or in its models--* folder of a Hugging Face cache."""
+    names = _names(folder)
+    if "snapshots" in names and not has_weights(names):
+        folder = folder / "snapshots" / _revision(folder)
+        names = _names(folder)
     try:
-        return _choose(folder)
-    except (BadFileError, UnknownFileError):
-        if not os.path.lexists(folder / "snapshots"):
+        config = _read_config(folder / "config.json") if "config.json" in names else ModelConfig()
+    except Error:
+        # Other programs have a config.json too, so its faults matter only where it could decide.
+        if has_several_checkpoints(names):
             raise
-    return _choose(folder / "snapshots" / _revision(folder))
+        config = ModelConfig()
+    with about(folder):
+        return folder / choose_weights(names, config)
 
 
 def _names(folder: Path) -> list[str]:
@@ -30,35 +33,17 @@ def _names(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _choose(folder: Path) -> Path:
-    names = _names(folder)
-
-    def ending(*endings: str) -> list[str]:
-        return [name for name in names if name.endswith(endings)]
-
-    pickles = ending(*_PICKLES)
-    candidates = (
-        [name for name in _USUAL if name in names][:1]
-        or ending(".safetensors.index.json")
-        or ending(".safetensors")
-        or ([] if pickles else ending(".npy"))
+def _read_config(path: Path) -> ModelConfig:
+    with about(path), contextlib.closing(File(path)) as file:
+        config = json_object(file.read_text())
+        weights = config.get("transformers_weights")
+        if not isinstance(weights, str | None):
+            raise BadFileError("transformers_weights must be a string")
+    return ModelConfig(
+        for_transformers="model_type" in config,
+        for_diffusers="_class_name" in config,
+        transformers_weights=weights,
     )
-    with about(folder):
-        if any(map(_ONE_OF_SEVERAL.search, candidates)):
-            raise UnknownFileError(
-                f"it holds shards ({some(candidates)}), but not their .safetensors.index.json"
-            )
-        if len(candidates) > 1:
-            raise BadFileError(f"it holds several checkpoints, so name one: {some(candidates)}")
-        if candidates:
-            return folder / candidates[0]
-        if pickles:
-            raise BadFileError(
-                f"it holds only pickles ({some(pickles)}), which can run code and never load; "
-                "convert them to safetensors"
-            )
-        others = f", only {some(names)}" if names else ""
-        raise UnknownFileError(f"it holds no .safetensors or .npy file{others}")
 
 
 def _revision(model: Path) -> str:

@@ -1,0 +1,28 @@
+// Which of a folder's files hold its model, judged by their names. Lists of names are sorted.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/format/model_config.h"
+
+namespace gpumemd::format {
+
+using FileNames = std::vector<std::string>;
+
+// The file that transformers, diffusers or PEFT takes by default, or where none of them finds one,
+// the only checkpoint. Fails if they disagree or take a pickle.
+absl::StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& config);
+
+// Whether any of the files holds tensors, in a format that loads or in a pickle.
+bool HasWeights(const FileNames& names);
+
+// Whether a config.json has more than one safetensors checkpoint to choose from.
+bool HasSeveralCheckpoints(const FileNames& names);
+
+// The first few, for a message.
+std::string QuoteNames(const FileNames& names);
+
+}  // namespace gpumemd::format
