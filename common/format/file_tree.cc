@@ -81,6 +81,28 @@ absl::StatusOr<Place::Step> OpenStep(int folder, const std::string& name, int fl
   return Place::Step{std::make_shared<UniqueFd>(std::move(opened)), info.st_mode & S_IFMT, name};
 }
 
+// The real path of a place beneath a root.
+fs::path RealPathOf(const Place& place) {
+  fs::path path = place.above;
+  for (std::size_t i = 1; i < place.steps.size(); ++i) path /= place.steps[i].name;
+  return path;
+}
+
+// What to do about a link in `folder` whose target, a blob of a Hugging Face cache, is missing or
+// outside the roots. A snapshot links to its model's blobs/, which may link on to the cache's.
+std::string HubCacheAdvice(fs::path folder, bool outside) {
+  const std::string advice =
+      "; the files of a Hugging Face model link into blobs/ in its models--* folder and beside it, "
+      "so ";
+  if (!outside) return advice + "mount or copy the whole cache, or download the model again";
+  while (folder.has_relative_path() && !folder.filename().string().starts_with("models--")) {
+    folder = folder.parent_path();
+  }
+  const std::string flag =
+      folder.has_relative_path() ? ": --model-root " + Quote(folder.parent_path().string()) : "";
+  return advice + "the whole cache must be mounted and be a model root" + flag;
+}
+
 class Walk {
  public:
   explicit Walk(Place& place) : place_(place) {}
@@ -144,17 +166,17 @@ class Walk {
     if (size < 0) return Refusal();
     target.resize(size);
 
+    const fs::path folder = RealPathOf(place_);
     const int links_before = links_;
     absl::Status status = Follow(target);
     // Of a chain of links, the last is the one to name.
     if (status.ok() || links_ != links_before) return status;
     const bool dangles = ReasonOf(status) == Reason::kUnknownFile;
-    const bool into_cache = target.find("../blobs/") != std::string::npos;
+    const bool outside = place_.steps.empty();
+    const bool lacks_blob = (dangles || outside) && target.find("../blobs/") != std::string::npos;
     return Error(ReasonOf(status), "{} is a {}link to {}: {}{}", Quote(link.name),
                  dangles ? "dangling " : "", Quote(target), MessageOf(status),
-                 into_cache ? "; a Hugging Face snapshot only links to its files, so mount and "
-                              "allow the whole models--* folder, with blobs/"
-                            : "");
+                 lacks_blob ? HubCacheAdvice(folder, outside) : "");
   }
 
   Place& place_;

@@ -162,11 +162,32 @@ TEST_F(Checkpoints, AHuggingFaceCacheLoadsBySnapshotOrByModel) {
   for (const char* rest : {"", "/snapshots/bb", "/snapshots/bb/model.safetensors.index.json"}) {
     EXPECT_EQ(Summary(Open(model + rest)), "w=new ");
   }
-
-  const FileTree only_snapshot = FileTree::Beneath({root / model / "snapshots/aa"});
-  EXPECT_FAILS(kPermissionDenied, "with blobs/", Checkpoint::Open(only_snapshot, "."));
   fs::remove_all(root / model / "blobs");
   EXPECT_FAILS(kUnknownFile, R"(dangling link to "../../blobs/1")", Open(model));
+}
+
+TEST_F(Checkpoints, TheRootAdvisedForAHuggingFaceCacheReachesItsSharedBlobs) {
+  const fs::path model = root / "models--org--name";
+  const fs::path snapshot = model / "snapshots/aa";
+  Write("blobs/12/1234", SafetensorsOf({{"w", "shared"}}));
+  Link(model / "blobs/etag", "../../blobs/12/1234");
+  Link(snapshot / "model.safetensors", "../../blobs/etag");
+  Link("../alias", model);
+  const auto open = [&snapshot](std::vector<std::string> roots) {
+    return Checkpoint::Open(FileTree::Beneath(std::move(roots)), snapshot.string());
+  };
+  const std::string advice = "--model-root " + Quote(root.string());
+  for (const fs::path& narrow : {snapshot, model, top / "alias"}) {
+    EXPECT_FAILS(kPermissionDenied, advice, open({top / "other", narrow})) << narrow;
+  }
+  EXPECT_EQ(Summary(open({model, root})), "w=shared ");
+  EXPECT_EQ(Summary(open({model, root / "blobs"})), "w=shared ");
+
+  fs::rename(model, root / "mounted");
+  EXPECT_FAILS(kPermissionDenied, "the whole cache must be mounted",
+               Checkpoint::Open(FileTree::Beneath({root / "mounted"}), "."));
+  fs::remove_all(root / "blobs");
+  EXPECT_FAILS(kUnknownFile, "mount or copy the whole cache", Open("mounted"));
 }
 
 TEST_F(Checkpoints, TheFingerprintFollowsEveryFile) {

@@ -193,6 +193,21 @@ def test_a_hugging_face_cache_loads_and_a_snapshot_alone_is_explained(root, load
         load(root)
 
 
+def test_a_cache_with_shared_blobs_loads_and_a_model_without_them_is_explained(root, load):
+    model = root / "models--org--name"
+    write_shards(root / "blobs/12", shared={"x": 1})
+    for link, target in [
+        ("blobs/etag", "../../blobs/12/shared.safetensors"),
+        ("snapshots/abc/model.safetensors", "../../blobs/etag"),
+    ]:
+        (model / link).parent.mkdir(parents=True)
+        (model / link).symlink_to(target)
+    assert values(load(model)) == {"x": [1]}
+    (root / "blobs").rename(root / "elsewhere")
+    with pytest.raises(UnknownFileError, match=r"dangling.*blobs/12/shared.*the whole cache"):
+        load(model)
+
+
 BAD_FILES = {
     "empty": b"",
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",

@@ -142,10 +142,10 @@ def _refusal(path: Path, error: OSError) -> errors.Error:
         return errors.OperatingSystemError(text)
     with contextlib.suppress(OSError):
         target = str(path.readlink())
-        text = f"{str(path)!r} is a dangling link to {target!r}"
+        text = f"{str(path)!r} is a dangling link to {os.path.realpath(path)!r}"
         if "../blobs/" in target:
             text += (
-                "; a Hugging Face snapshot only links to its files, so mount the whole models--* "
-                "folder, with blobs/"
+                "; the files of a Hugging Face model link into blobs/ in its models--* folder and "
+                "beside it, so mount or copy the whole cache, or download the model again"
             )
     return errors.UnknownFileError(text)
