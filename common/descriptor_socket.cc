@@ -56,7 +56,11 @@ absl::StatusOr<Packet> ReceivePacket(int socket) {
                  .msg_iovlen = 1,
                  .msg_control = control.bytes.data(),
                  .msg_controllen = control.bytes.size()};
-  const ssize_t size = TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+  ssize_t size = 0;
+  do {
+    size = ::recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    // A peer that left packets unread is reported once as a reset, ahead of what it had sent.
+  } while (size < 0 && (errno == EINTR || errno == ECONNRESET));
   if (size < 0) return SocketError(errno);
   for (cmsghdr* header = CMSG_FIRSTHDR(&message); header; header = CMSG_NXTHDR(&message, header)) {
     if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) continue;
@@ -90,6 +94,13 @@ absl::Status ErrorIn(const Packet& reply) {
 std::pair<std::string_view, std::string_view> SplitWord(std::string_view text) {
   const std::size_t space = std::min(text.find(' '), text.size());
   return {text.substr(0, space), text.substr(std::min(space + 1, text.size()))};
+}
+
+pid_t PeerProcess(int socket) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  return credentials.pid;
 }
 
 absl::Status ExpectOwnUser(int socket, std::string_view peer) {

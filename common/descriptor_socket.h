@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include <sys/types.h>
+
 #include <span>
 #include <string>
 #include <string_view>
@@ -36,6 +38,9 @@ absl::Status ErrorIn(const Packet& reply);
 
 // What comes before the first space, and what after.
 std::pair<std::string_view, std::string_view> SplitWord(std::string_view text);
+
+// The id of the process at a Unix socket's other end; 0 if this one cannot see it.
+pid_t PeerProcess(int socket);
 
 // Fails unless the socket's other end, which is `peer`, has this process's user.
 absl::Status ExpectOwnUser(int socket, std::string_view peer);

@@ -7,7 +7,7 @@
 #define GPUMEMD_LIMITS_FIELDS(F) \
   F(message_bytes) F(batch_operations) F(batch_download_bytes) F(queued_operations) \
   F(bundle_tensors) F(manifest_bytes) F(leases) F(bundles) F(calls_in_flight) F(handles) \
-  F(streams) F(events) F(plans) F(claims) F(exports) F(plan_shards)
+  F(streams) F(events) F(plans) F(claims) F(exports) F(plan_shards) F(bookkeeping_bytes)
 #define GPUMEMD_DAEMON_FIELDS(F) \
   F(version) F(instance) F(backend) F(backend_reason) F(tenant) F(may_map)
 #define GPUMEMD_DEVICE_FIELDS(F) \

@@ -1,11 +1,11 @@
+add_subdirectory(keeper)
+
 # Each layer links only the one before it.
 add_subdirectory(device)
 add_subdirectory(memory)
 add_subdirectory(store)
 add_subdirectory(transfer)
 add_subdirectory(rpc)
-
-add_subdirectory(keeper)
 
 find_package(tomlplusplus CONFIG REQUIRED)
 add_executable(gpumemd config.cc flag_values.cc main.cc options.cc)

@@ -70,6 +70,7 @@ absl::StatusOr<std::string> ParsePath(const std::string& text) {
 
 absl::Status SetLimit(const std::string& text, Limits& limits) {
   const std::map<std::string, std::uint64_t*> settable = {
+      {"bookkeeping_bytes", &limits.bookkeeping_bytes},
       {"bundle_tensors", &limits.bundle_tensors},
       {"bundles", &limits.bundles},
       {"calls_in_flight", &limits.calls_in_flight},

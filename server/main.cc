@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -14,6 +15,7 @@
 #include "server/rpc/metrics.h"
 #include "server/rpc/metrics_listener.h"
 #include "server/rpc/server.h"
+#include "server/store/own_keeper.h"
 
 namespace gpumemd::server {
 namespace {
@@ -67,14 +69,35 @@ absl::StatusOr<Listeners> Listen(const Options& options) {
   return listeners;
 }
 
-absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options) {
+// Null unless the daemon is to have one. It belongs to the first Unix socket, or else the first
+// port.
+absl::StatusOr<std::unique_ptr<OwnKeeper>> PrepareOwnKeeper(const Options& options,
+                                                            const Listeners& listeners) {
+  if (!options.keeper.empty()) return nullptr;
+  const auto& all = listeners.service;
+  const auto local =
+      std::ranges::find_if(all, [](const auto& one) { return one->address().is_unix(); });
+  if (local != all.end())
+    return OwnKeeper::For((*local)->sockets().front().get(), /*inherits=*/true);
+  ASSIGN_OR_RETURN(const Address asked, Address::Parse(options.addresses.front()));
+  return OwnKeeper::For(all.front()->sockets().front().get(), /*inherits=*/asked.port() != 0);
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options, OwnKeeper* own_keeper) {
+  EngineOptions engine = options.engine;
+  if (own_keeper != nullptr) {
+    engine.keeper = {"the daemon's own keeper", [own_keeper] { return own_keeper->Connect(); }};
+  } else if (options.keeper != kNoKeeper) {
+    ASSIGN_OR_RETURN(const std::string path, SocketPathOf(options.keeper));
+    engine.keeper = {"the keeper at " + path, [path] { return KeeperLink::Connect(path); }};
+  }
   ASSIGN_OR_RETURN(Backend backend, OpenBackend(options.backend));
   Log(Level::kInfo, "gpumemd {}, backend {}: {}", GPUMEMD_VERSION, backend.name, backend.reason);
   for (const auto& device : backend.devices) {
     const DeviceInfo& info = device->info();
     Log(Level::kInfo, "{}: {}, {}", info.id, info.name, FormatSize(info.total_bytes));
   }
-  return Engine::Create(std::move(backend), options.engine);
+  return Engine::Create(std::move(backend), engine);
 }
 
 void AnnounceReady(const Listeners& listeners, const MetricsListener* metrics) {
@@ -91,7 +114,8 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   ConfigureLog(options.log);
   for (const std::string& warning : options.warnings) WriteLog(Level::kWarning, warning);
   ASSIGN_OR_RETURN(const Listeners listeners, Listen(options));
-  ASSIGN_OR_RETURN(const auto engine, StartEngine(options));
+  ASSIGN_OR_RETURN(const auto own_keeper, PrepareOwnKeeper(options, listeners));
+  ASSIGN_OR_RETURN(const auto engine, StartEngine(options, own_keeper.get()));
   ASSIGN_OR_RETURN(const auto access, Access::Open(options.access, *engine));
   std::shared_ptr<Metrics> metrics;
   std::unique_ptr<MetricsListener> metrics_listener;
@@ -106,6 +130,11 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   const int status = WaitForEnd(*engine, *access, signals);
   Notify("STOPPING=1");
   ExitByDeadline(status);
+  // Whoever stops the daemon wants the memory back. After a lost device it is for the next daemon.
+  if (own_keeper && status == EXIT_SUCCESS) {
+    engine->Close();
+    own_keeper->End();
+  }
   return status;
 }
 

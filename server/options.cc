@@ -101,6 +101,7 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
 }
 
 void AddLimits(CLI::App& app, Limits& limits) {
+  limits.bookkeeping_bytes = std::min(limits.bookkeeping_bytes, HostMemoryBytes() / 8);
   const auto read = [&limits](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) {
       const absl::Status status = SetLimit(text, limits);
@@ -139,7 +140,7 @@ cli::Manual MakeManual() {
                "1\tIt could not start.\n"
                "2\tA flag, a variable or the configuration file is wrong.\n"
                "3\tA GPU had an error that only a new process recovers from."},
-              {"See also", "gpumemctl(1)"},
+              {"See also", "gpumemctl(1), gpumemd-keeper(8)"},
           }};
 }
 
@@ -154,8 +155,9 @@ void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.option_defaults()->group("Memory");
   AddMemory(app, options.backend, options.engine.memory);
   AddLimits(app, options.engine.limits);
-  Add(app, "--keeper", "PATH", ParsePath, options.engine.keeper,
-      "The socket of a gpumemd-keeper, so that bundles outlive the daemon (default: none)");
+  Add(app, "--keeper", "PATH|none", ParsePath, options.keeper,
+      "The socket of a gpumemd-keeper, so that bundles outlive a stop too; none loses them in a "
+      "crash (default: a keeper of its own, which a stop ends)");
   app.option_defaults()->group("Monitoring");
   AddMonitoring(app, options, steering);
 }

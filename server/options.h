@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -14,6 +15,8 @@
 
 namespace gpumemd::server {
 
+inline constexpr std::string_view kNoKeeper = "none";
+
 struct Options {
   std::vector<std::string> addresses;
   ListenOptions listen;
@@ -24,6 +27,8 @@ struct Options {
   AccessOptions access;
   BackendOptions backend;
   EngineOptions engine;
+  // The keeper's socket, or kNoKeeper; empty for a keeper of the daemon's own.
+  std::string keeper;
   LogOptions log;
   // To be logged, once the log is set up.
   std::vector<std::string> warnings;

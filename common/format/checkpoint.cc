@@ -1,5 +1,6 @@
 #include "common/format/checkpoint.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "common/format/file.h"
@@ -124,6 +125,12 @@ absl::Status Checkpoint::Read(std::uint64_t offset, std::span<std::byte> out) co
 }
 
 const std::string& Checkpoint::fingerprint() const { return contents_->fingerprint; }
+
+Stamps Checkpoint::ExamineStamps() const {
+  Stamps worst = Stamps::kReliable;
+  for (const File& file : contents_->files) worst = std::max(worst, file.ExamineStamps());
+  return worst;
+}
 
 absl::Status Checkpoint::ExpectUnchanged() const {
   for (const File& file : contents_->files) RETURN_IF_ERROR(file.About(file.ExpectUnchanged()));

@@ -17,6 +17,7 @@
 namespace gpumemd::format {
 
 class FileTree;
+enum class Stamps : std::uint8_t;
 
 // A safetensors file, a sharded checkpoint or a .npy file, open and checked, with its tensors laid
 // out for one buffer at 256-byte alignment. That buffer's bytes are the "image". Thread-safe.
@@ -43,10 +44,11 @@ class Checkpoint {
   // multiple of 256.
   absl::Status Read(std::uint64_t offset, std::span<std::byte> out) const;
 
-  // Equal for two checkpoints only if they are the same files and none was changed between.
-  // Writes that the kernel does not stamp, as to a page that is mapped and dirty, go unseen.
+  // Equal for two checkpoints only if they are the same files, with no stamped write between.
   const std::string& fingerprint() const;
-  // Fails if any of the files has changed since Open.
+  // The worst of File::ExamineStamps.
+  Stamps ExamineStamps() const;
+  // Fails if any of the files has had a stamped write since Open.
   absl::Status ExpectUnchanged() const;
 
  private:

@@ -1,10 +1,17 @@
 #include "common/format/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
+#include <csignal>
+#include <ctime>
+#include <optional>
 #include <thread>
 
 #include "common/status.h"
@@ -30,6 +37,26 @@ nanoseconds RestOfTick(const timespec& changed) {
                                             std::chrono::duration<double>(changed.tv_sec);
   if (age >= tick) return nanoseconds(0);
   return age <= seconds(0) ? tick : tick - std::chrono::floor<nanoseconds>(age);
+}
+
+// These stamp the first write to a mapped page that is clean.
+constexpr auto kDiskFileSystems =
+    std::to_array<std::uint32_t>({EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                  F2FS_SUPER_MAGIC, SQUASHFS_MAGIC, EROFS_SUPER_MAGIC_V1});
+// So do these, but a lease on their files does not see all writers.
+constexpr auto kLayeredFileSystems =
+    std::to_array<std::uint32_t>({OVERLAYFS_SUPER_MAGIC, NFS_SUPER_MAGIC, CEPH_SUPER_MAGIC,
+                                  /*Lustre*/ 0x0BD00BD0, /*GPFS*/ 0x47504653});
+
+// Whether any process has the file open or mapped for writing; nothing if we may not ask.
+std::optional<bool> HasWriter(int descriptor) {
+  // A writer that comes during the lease sends this signal, which by default is ignored.
+  if (::fcntl(descriptor, F_SETSIG, SIGURG) != 0) return std::nullopt;
+  if (::fcntl(descriptor, F_SETLEASE, F_RDLCK) != 0) {
+    return errno == EAGAIN ? std::optional(true) : std::nullopt;
+  }
+  ::fcntl(descriptor, F_SETLEASE, F_UNLCK);
+  return false;
 }
 
 }  // namespace
@@ -87,6 +114,29 @@ absl::Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
     }
   }
   return absl::OkStatus();
+}
+
+Stamps File::ExamineStamps() const {
+  const int descriptor = descriptor_.get();
+  struct statfs system{};
+  struct stat info{};
+  if (::fstatfs(descriptor, &system) != 0 || ::fstat(descriptor, &info) != 0)
+    return Stamps::kUnreliable;
+  const auto type = static_cast<std::uint32_t>(system.f_type);
+  const bool on_disk = std::ranges::count(kDiskFileSystems, type) > 0;
+  const bool layered = std::ranges::count(kLayeredFileSystems, type) > 0;
+
+  // Network file systems refuse leases with the error that means a writer.
+  const bool can_ask = on_disk || type == TMPFS_MAGIC || type == OVERLAYFS_SUPER_MAGIC;
+  const std::optional<bool> has_writer = can_ask ? HasWriter(descriptor) : std::nullopt;
+  if (has_writer == true) return Stamps::kOpenForWriting;
+  if (on_disk && has_writer == false) return Stamps::kReliable;
+
+  // Syncing leaves every page clean. It costs nothing once the kernel has written them by itself.
+  constexpr std::time_t kWrittenBackSeconds = 120;
+  const bool is_old = info.st_ctim.tv_sec < std::time(nullptr) - kWrittenBackSeconds;
+  return (on_disk || layered) && is_old && ::fdatasync(descriptor) == 0 ? Stamps::kReliable
+                                                                        : Stamps::kUnreliable;
 }
 
 absl::Status File::ExpectUnchanged() const {

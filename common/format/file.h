@@ -15,6 +15,14 @@ namespace gpumemd::format {
 // `status` with a path before its message. A long path keeps its end.
 absl::Status AboutPath(std::string_view path, const absl::Status& status);
 
+// What a file's times say about writes to it. The kernel does not stamp a write to a mapped page
+// that is dirty already, and some file systems stamp none to mapped pages. From best to worst.
+enum class Stamps : std::uint8_t {
+  kReliable,  // Any write from now on changes them.
+  kUnreliable,
+  kOpenForWriting,  // Unreliable, and some process can write to the file now.
+};
+
 // An open regular file that can tell whether it has changed. Its errors do not name it: About does.
 // Thread-safe.
 class File final : public Source {
@@ -28,9 +36,12 @@ class File final : public Source {
   // Fills all of `parts`, none of which is empty, from consecutive bytes. Uses up their values.
   absl::Status Scatter(std::uint64_t offset, std::span<iovec> parts) const;
 
-  // Device, inode, size and times. It differs once a write has followed a read of this object.
+  // Device, inode, size and times. It differs once a stamped write has followed a read of this
+  // object.
   const std::string& identity() const { return identity_; }
   absl::Status ExpectUnchanged() const;
+  // May wait for the disk. The process may get a SIGURG.
+  Stamps ExamineStamps() const;
 
  private:
   File() = default;

@@ -1,6 +1,7 @@
 #include "server/keeper/keeper.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -21,14 +22,30 @@ void Log(fmt::format_string<Args...> format, Args&&... args) {
   std::ignore = std::fputs(line.c_str(), stderr);
 }
 
+std::size_t DescriptorCapacity() {
+  // Its standard streams and sockets, and a few callers.
+  constexpr std::size_t kOwn = 12;
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return std::max<std::size_t>(files.rlim_cur, kOwn) - kOwn;
+}
+
 }  // namespace
 
+Keeper::Keeper(int listener, int stop, std::optional<Private> privacy)
+    : listener_(listener),
+      stop_(stop),
+      privacy_(std::move(privacy)),
+      shelf_(DescriptorCapacity()) {}
+
 void Keeper::Run() {
-  while (true) {
+  constexpr int kOrphanCheckMs = 50;
+  while (!IsForsaken()) {
     if (!spare_) spare_ = UniqueFd(::dup(listener_));
     std::vector<pollfd> watched = {{stop_, POLLIN}, {daemon_.get(), POLLIN}, {listener_, POLLIN}};
     for (const UniqueFd& caller : callers_) watched.push_back({caller.get(), POLLIN});
-    if (::poll(watched.data(), watched.size(), -1) < 0) continue;
+    const int timeout = privacy_ && !daemon_ ? kOrphanCheckMs : -1;
+    if (::poll(watched.data(), watched.size(), timeout) <= 0) continue;
     if (watched[0].revents != 0) break;
 
     // One thing at a time, and the daemon first: one that has died is heard out, and its end is
@@ -41,23 +58,36 @@ void Keeper::Run() {
       const auto position = callers_.begin() + (ready - watched.begin() - 3);
       UniqueFd caller = std::move(*position);
       callers_.erase(position);
-      Greet(std::move(caller));
+      if (const auto hello = ReceivePacket(caller.get()); hello.ok()) {
+        Greet(std::move(caller), *hello);
+      }
     } else {
       Accept();
     }
   }
-  Log("stopping, and letting go of {} bundle(s)", shelf_.size());
+  Log("stopping, and letting go of {} bundle(s)", shelf_.CountBundles());
+}
+
+bool Keeper::IsForsaken() const {
+  if (!privacy_ || daemon_) return false;
+  return shelf_.IsEmpty() || privacy_->rendezvous.FolderIsGone() ||
+         std::chrono::steady_clock::now() - orphaned_ >= privacy_->orphan_lifetime;
 }
 
 void Keeper::ServeDaemon() {
   absl::StatusOr<Packet> request = ReceivePacket(daemon_.get());
   if (ReasonOf(request.status()) != Reason::kUnreachable) {
     const Shelf::Reply reply = shelf_.Handle(std::move(request));
-    if (SendPacket(daemon_.get(), reply.text, reply.descriptors).ok()) return;
+    // One that takes no reply is told so, and still heard out: it has acknowledged those changes.
+    if (!SendPacket(daemon_.get(), reply.text, reply.descriptors).ok()) {
+      ::shutdown(daemon_.get(), SHUT_RDWR);
+    }
+    return;
   }
+  orphaned_ = std::chrono::steady_clock::now();
   daemon_ = {};
   shelf_.DropUncommitted();
-  Log("the daemon has gone; keeping {} bundle(s)", shelf_.size());
+  Log("the daemon has gone; keeping {} bundle(s)", shelf_.CountBundles());
 }
 
 void Keeper::Accept() {
@@ -74,18 +104,17 @@ void Keeper::Accept() {
   if (caller) callers_.push_back(std::move(caller));
 }
 
-void Keeper::Greet(UniqueFd caller) {
-  const absl::StatusOr<Packet> hello = ReceivePacket(caller.get());
-  if (!hello.ok()) return;
+void Keeper::Greet(UniqueFd caller, const Packet& hello) {
   absl::Status status = ExpectOwnUser(caller.get(), "the daemon");
-  if (status.ok() && hello->text != kHello) {
+  if (status.ok() && hello.text != kHello) {
     status = Error(Reason::kUnsupported, "this keeper expects {}, not {}", Quote(kHello),
-                   Quote(hello->text));
+                   Quote(hello.text));
   }
+  if (status.ok() && privacy_) status = privacy_->rendezvous.ExpectDaemon(hello);
   if (status.ok() && daemon_) status = Error(Reason::kBusy, "another daemon is attached");
   if (SendPacket(caller.get(), status.ok() ? "ok" : ErrorPacket(status)).ok() && status.ok()) {
     daemon_ = std::move(caller);
-    Log("a daemon has attached; keeping {} bundle(s)", shelf_.size());
+    Log("a daemon has attached; keeping {} bundle(s)", shelf_.CountBundles());
   }
 }
 

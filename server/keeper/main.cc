@@ -1,5 +1,6 @@
 // gpumemd-keeper: holds the descriptors of published bundles, so that they outlive the daemon.
 
+#include <fcntl.h>
 #include <getopt.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -27,11 +28,30 @@ Usage: gpumemd-keeper --listen PATH
   --help         Print this and exit
 )";
 
-absl::Status Serve(std::string_view listen) {
+// Returns what becomes readable when it is time to end.
+UniqueFd PrepareProcess() {
   const sigset_t stop_signals = PrepareServerProcess({SIGINT, SIGTERM});
-  const UniqueFd stop(::signalfd(-1, &stop_signals, SFD_CLOEXEC));
   std::ignore = std::signal(SIGHUP, SIG_IGN);  // The loss of a terminal is not worth the bundles.
+  return UniqueFd(::signalfd(-1, &stop_signals, SFD_CLOEXEC));
+}
 
+// For the daemon at the other end of standard input, which is told of a failure.
+absl::Status ServePrivately() {
+  const UniqueFd stop = PrepareProcess();
+  ASSIGN_OR_RETURN(Packet hello, ReceivePacket(STDIN_FILENO));
+  if (hello.descriptors.empty()) return Error(Reason::kInvalidArgument, "the hello has no socket");
+  ASSIGN_OR_RETURN(Rendezvous rendezvous, Rendezvous::Of(hello.descriptors.front().get()));
+  ASSIGN_OR_RETURN(const UniqueFd listener, rendezvous.Listen());
+
+  Keeper keeper(listener.get(), stop.get(), Keeper::Private{std::move(rendezvous)});
+  ::fcntl(STDIN_FILENO, F_SETFL, O_NONBLOCK);
+  keeper.Greet(UniqueFd(STDIN_FILENO), std::exchange(hello, {}));
+  keeper.Run();
+  return absl::OkStatus();
+}
+
+absl::Status Serve(std::string_view listen) {
+  const UniqueFd stop = PrepareProcess();
   ASSIGN_OR_RETURN(const std::string path, SocketPathOf(listen));
   ASSIGN_OR_RETURN(const UniqueFd lock, LockSocketPath(path, "gpumemd-keeper"));
   ASSIGN_OR_RETURN(const UniqueFd listener, ListenUnix(path, SOCK_SEQPACKET, 0600));
@@ -44,7 +64,8 @@ absl::Status Serve(std::string_view listen) {
 }
 
 int Main(int argc, char** argv) {
-  constexpr std::array<option, 4> kOptions = {{{"listen", required_argument, nullptr, 'l'},
+  constexpr std::array<option, 5> kOptions = {{{"listen", required_argument, nullptr, 'l'},
+                                               {kPrivateFlag, no_argument, nullptr, 'p'},
                                                {"version", no_argument, nullptr, 'v'},
                                                {"help", no_argument, nullptr, 'h'},
                                                {}}};
@@ -55,7 +76,12 @@ int Main(int argc, char** argv) {
     std::ignore = std::fputs(flag == 'h' ? kUsage : "gpumemd-keeper " GPUMEMD_VERSION "\n", stdout);
     return EXIT_SUCCESS;
   }
-  if (flag != -1 || optind < argc || listen == nullptr) {
+  if (flag == 'p') {
+    const absl::Status status = ServePrivately();
+    if (!status.ok()) SendPacket(STDIN_FILENO, ErrorPacket(status)).IgnoreError();
+    return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+  }
+  if (flag != -1 || optind < argc || listen == nullptr || listen == std::string_view("none")) {
     std::ignore = std::fputs(kUsage, stderr);
     return kUsageError;
   }

@@ -8,12 +8,16 @@
 //   "hello 1"         Comes first, with the protocol's version. BUSY if a daemon is attached.
 //   "add"             Sets the packet's descriptors aside for the next record.
 //   "put KEY"         Makes all that were set aside the record of KEY, in one step.
+//   "commit N KEY"    As "put" if N were set aside. Otherwise, or if that fails, closes the record:
+//                     for a daemon that does not wait for replies, and has moved on from it.
 //   "remove KEY"      Closes a record, if there is one.
 //   "next KEY"        "ok COUNT KEY" for the first record whose key sorts later; "ok" if none does.
 //   "get INDEX KEY"   "ok" with the record's descriptors from INDEX on, as many as fit a packet.
+//   "capacity"        "ok COUNT": how many descriptors it can hold.
 //
-// Any error, and the end of the connection, drops what was set aside. Later daemons must go on
-// speaking this version to a keeper that knows no other.
+// Any error, and the end of the connection, drops what was set aside. What a daemon sent before it
+// ended is carried out before the next is greeted. Later daemons must go on speaking this version
+// to a keeper that knows no other, and that may know neither "commit" nor "capacity".
 
 #pragma once
 
@@ -22,5 +26,9 @@
 namespace gpumemd::keeper {
 
 inline constexpr std::string_view kHello = "hello 1";
+
+// Begins the keys of records that are no bundles. One of these matters only while some process has
+// a lock on the file of its last descriptor.
+inline constexpr std::string_view kMappingsPrefix = "mappings";
 
 }  // namespace gpumemd::keeper

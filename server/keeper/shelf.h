@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,16 +18,29 @@ class Shelf {
     std::span<const UniqueFd> descriptors = {};  // Valid until the next request.
   };
 
+  // `capacity` is the most descriptors that the process has room for.
+  explicit Shelf(std::size_t capacity) : capacity_(capacity) {}
+
   // `request` is an error if its descriptors were lost on the way.
   Reply Handle(absl::StatusOr<Packet> request);
   // For when the daemon has gone.
   void DropUncommitted() { uncommitted_.clear(); }
-  std::size_t size() const { return records_.size(); }
+  std::size_t CountBundles() const;
+
+  // Whether a later daemon would find neither a bundle nor a live mapping.
+  bool IsEmpty() const;
 
  private:
   absl::StatusOr<Reply> Run(Packet request);
   absl::StatusOr<Reply> Get(std::string_view arguments) const;
+  absl::Status Put(std::string_view key);
+  absl::Status Commit(std::string_view arguments);
+  void Remove(std::string_view key);
+  absl::Status Full() const;
 
+  const std::size_t capacity_;
+  std::size_t held_ = 0;
+  std::multiset<std::size_t> record_sizes_;
   std::map<std::string, std::vector<UniqueFd>, std::less<>> records_;
   std::vector<UniqueFd> uncommitted_;
 };

@@ -29,7 +29,7 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, 
   auto allocation = TryAllocate(size, timeline, interrupt);
   const bool out_of_memory =
       !allocation.ok() && ReasonOf(allocation.status()) == Reason::kOutOfMemory;
-  if (!out_of_memory || size > pool_->LimitFor(tenant_)) return allocation;
+  if (!out_of_memory || size > pool_->LimitFor(tenant())) return allocation;
   RETURN_IF_ERROR(pool_->Reclaim(interrupt));
   return TryAllocate(size, timeline, interrupt);
 }
@@ -49,7 +49,8 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t siz
   RemoveGap(gap);
   AddGap({gap.size - size, &slab, gap.offset + size});
   ++slab.allocations;
-  const bool used_before = gap.offset < slab.never_used_from;
+  // A client that maps the block can write anywhere in it.
+  const bool used_before = slab.exported || gap.offset < slab.never_used_from;
   slab.never_used_from = std::max(slab.never_used_from, gap.offset + size);
   auto allocation = std::make_shared<Allocation>(shared_from_this(), slab, gap.offset, size);
   allocation->zeroed_ = slab.zeroed;
@@ -64,7 +65,7 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t siz
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint64_t size,
                                                                       Timeline& timeline,
                                                                       Interrupt interrupt) {
-  ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, tenant_, interrupt));
+  ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt));
   const std::uint64_t block_size = taken.block->size();
   size = size <= kSmallBytes ? RoundUp(size, kAlignment) : block_size;
   auto owned = std::make_unique<Slab>(
@@ -85,19 +86,28 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint6
   return allocation;
 }
 
-absl::StatusOr<std::shared_ptr<Allocation>> Arena::Adopt(UniqueFd descriptor, std::uint64_t size,
-                                                         std::uint64_t block_name) {
-  ASSIGN_OR_RETURN(auto block, pool_->Adopt(std::move(descriptor), size, tenant_));
-  auto owned = std::make_unique<Slab>(
-      Slab{.block = std::move(block), .allocations = 1, .exported = true, .name = block_name});
+std::shared_ptr<Allocation> Arena::Adopt(std::unique_ptr<Block> block, std::uint64_t block_name) {
+  auto owned = std::make_unique<Slab>(Slab{.block = std::move(block),
+                                           .allocations = 1,
+                                           .exported = true,
+                                           .closed = true,
+                                           .name = block_name});
   Slab& slab = *owned;
   const std::lock_guard lock(mutex_);
   slabs_.emplace(&slab, std::move(owned));
   return std::make_shared<Allocation>(shared_from_this(), slab, 0, 0);
 }
 
-void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
+void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size, bool reusable) {
   const std::lock_guard lock(mutex_);
+  if (--slab.allocations == 0) {
+    RemoveAllGaps(slab);
+    pool_->Return(std::move(slab.block), account_, slab.exported);
+    slabs_.erase(&slab);
+    return;
+  }
+  if (!reusable) return;
+
   if (const auto next = slab.gaps.find(offset + size); next != slab.gaps.end()) {
     size += next->second;
     RemoveGap({next->second, &slab, next->first});
@@ -109,29 +119,30 @@ void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size) {
       RemoveGap({length, &slab, start});
     }
   }
-  if (--slab.allocations > 0) {
-    AddGap({size, &slab, offset});
-    return;
-  }
-  pool_->Return(std::move(slab.block), tenant_, slab.exported);
-  slabs_.erase(&slab);
+  AddGap({size, &slab, offset});
 }
 
-std::uint64_t Arena::MarkExported(Slab& slab) {
+void Arena::MarkExported(Slab& slab, bool close) {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(slab.exported, true)) return slab.name;
+  if (close) {
+    slab.closed = true;
+    RemoveAllGaps(slab);
+  }
+  if (std::exchange(slab.exported, true)) return;
   std::random_device random;
-  slab.name = std::uniform_int_distribution<std::uint64_t>()(random);
+  slab.name = std::uniform_int_distribution<std::uint64_t>(1)(random);
+  pool_->Count(tenant(), &MemoryUsage::exported_bytes,
+               static_cast<std::int64_t>(slab.block->size()));
+}
+
+void Arena::RemoveAllGaps(Slab& slab) {
   for (const auto& [offset, size] : std::exchange(slab.gaps, {})) {
     gaps_.erase({size, &slab, offset});
   }
-  pool_->Count(tenant_, &MemoryUsage::exported_bytes,
-               static_cast<std::int64_t>(slab.block->size()));
-  return slab.name;
 }
 
 void Arena::AddGap(Gap gap) {
-  if (gap.size == 0 || gap.slab->exported) return;
+  if (gap.size == 0 || gap.slab->closed) return;
   gaps_.insert(gap);
   gap.slab->gaps.emplace(gap.offset, gap.size);
 }
@@ -147,8 +158,13 @@ std::shared_ptr<Allocation> Allocation::AdoptRange(std::uint64_t offset, std::ui
   return std::make_shared<Allocation>(arena_, slab_, offset, size);
 }
 
+std::uint64_t Allocation::block_name() const {
+  const std::lock_guard lock(arena_->mutex_);
+  return slab_.name;
+}
+
 Allocation::~Allocation() {
-  arena_->Free(slab_, offset_, size_);
+  arena_->Free(slab_, offset_, size_, /*reusable=*/!kept_);
   if (free_id_ != 0) arena_->pool()->EndFree(free_id_);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <compare>
 #include <map>
 #include <memory>
@@ -20,20 +21,20 @@ class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr std::uint64_t kAlignment = 256;
 
-  Arena(std::shared_ptr<BlockPool> pool, std::string tenant)
-      : pool_(std::move(pool)), tenant_(std::move(tenant)) {}
+  // `lease` is the number of the one that allocates here, if any.
+  Arena(std::shared_ptr<BlockPool> pool, Account account, std::uint64_t lease = 0)
+      : pool_(std::move(pool)), account_(std::move(account)), lease_(lease) {}
 
   const std::shared_ptr<BlockPool>& pool() const { return pool_; }
-  const std::string& tenant() const { return tenant_; }
+  const std::string& tenant() const { return account_.tenant; }
 
   // `size` is positive. Zeroing is queued on `timeline`; a block is zeroed whole before its first
   // use. Waits for pending frees before it reports that memory has run out.
   absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
                                                        Interrupt interrupt);
-  // Takes over a block from an earlier daemon, with its name. The result holds the block but none
-  // of its bytes: see Allocation::AdoptRange.
-  absl::StatusOr<std::shared_ptr<Allocation>> Adopt(UniqueFd descriptor, std::uint64_t size,
-                                                    std::uint64_t block_name);
+  // Takes over a block that the pool has adopted, with its name. The result holds the block but
+  // none of its bytes: see Allocation::AdoptRange.
+  std::shared_ptr<Allocation> Adopt(std::unique_ptr<Block> block, std::uint64_t block_name);
 
  private:
   friend class Allocation;
@@ -43,7 +44,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
     std::unique_ptr<Block> block;
     Fence zeroed;
     std::uint64_t allocations = 0;
-    bool exported = false;                        // If so, it has no gaps.
+    bool exported = false;
+    bool closed = false;                          // Another lease can reach it, so it has no gaps.
     std::uint64_t name = 0;                       // Once it is exported.
     std::uint64_t never_used_from = 0;            // Bytes from here on are still zero.
     std::map<std::uint64_t, std::uint64_t> gaps;  // Sizes by offset.
@@ -61,14 +63,16 @@ class Arena : public std::enable_shared_from_this<Arena> {
   absl::StatusOr<std::shared_ptr<Allocation>> AllocateInNewBlock(std::uint64_t size,
                                                                  Timeline& timeline,
                                                                  Interrupt interrupt);
-  void Free(Slab& slab, std::uint64_t offset, std::uint64_t size);
-  std::uint64_t MarkExported(Slab& slab);
+  void Free(Slab& slab, std::uint64_t offset, std::uint64_t size, bool reusable);
+  void MarkExported(Slab& slab, bool close);
   // These are called with mutex_ held.
   void AddGap(Gap gap);
   void RemoveGap(Gap gap);
+  void RemoveAllGaps(Slab& slab);
 
   const std::shared_ptr<BlockPool> pool_;
-  const std::string tenant_;
+  const Account account_;
+  const std::uint64_t lease_;
 
   std::mutex mutex_;  // Guards what follows.
   std::map<Slab*, std::unique_ptr<Slab>> slabs_;
@@ -92,9 +96,22 @@ class Allocation {
   // Every use must come after this.
   const Fence& zeroed() const { return zeroed_; }
 
-  // Says that another process can reach the block, so that nothing new is ever placed in it.
-  // Returns a random name for the block, which is always the same.
-  std::uint64_t MarkExported() { return arena_->MarkExported(slab_); }
+  // Says that the client of `lease` can reach the block. Unless that is the arena's own lease,
+  // nothing new is ever placed in it.
+  void MarkMapped(std::uint64_t lease) {
+    arena_->MarkExported(slab_, /*close=*/lease != arena_->lease_);
+  }
+
+  // Says that a keeper may hand this range to a later daemon, even after it is freed, so that
+  // nothing new is ever placed in it.
+  void MarkKept() {
+    kept_ = true;
+    arena_->MarkExported(slab_, /*close=*/false);
+  }
+
+  // Random, and always the same. Zero until the block has been mapped or kept.
+  std::uint64_t block_name() const;
+
   // Owns a range of the same block, which was adopted, with the bytes that it has.
   std::shared_ptr<Allocation> AdoptRange(std::uint64_t offset, std::uint64_t size);
   const std::shared_ptr<Arena>& arena() const { return arena_; }
@@ -110,6 +127,7 @@ class Allocation {
   const std::uint64_t size_;
   Fence zeroed_;
   std::uint64_t free_id_ = 0;
+  std::atomic<bool> kept_ = false;
 };
 
 // Whether a memset or copy of `size` bytes is a slow Operation on `device`.

@@ -5,6 +5,25 @@
 #include "common/status.h"
 
 namespace gpumemd::server {
+namespace {
+
+class UnreachableBlock final : public Block {
+ public:
+  UnreachableBlock(std::uint64_t size, bool on_host) : size_(size), on_host_(on_host) {}
+
+  std::byte* data() const override { return nullptr; }
+  std::uint64_t size() const override { return size_; }
+  bool on_host() const override { return on_host_; }
+  absl::StatusOr<UniqueFd> Export(bool /*writable*/) const override {
+    return Error(Reason::kOtherDaemon, "the memory is from before the daemon restarted");
+  }
+
+ private:
+  const std::uint64_t size_;
+  const bool on_host_;
+};
+
+}  // namespace
 
 BlockPool::BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pinner,
                      std::uint64_t limit)
@@ -23,12 +42,14 @@ std::uint64_t BlockPool::LimitFor(const std::string& tenant) const {
   return QuotaOf(tenant);
 }
 
-absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const std::string& tenant,
+absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Account& account,
                                                  Interrupt interrupt) {
+  const std::string& tenant = account.tenant;
   const std::uint64_t block_size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
   const auto charge = static_cast<std::int64_t>(block_size);
 
   std::unique_lock lock(mutex_);
+  if (account.read_only) RETURN_IF_ERROR(AdmitReader(tenant, block_size));
   if (const std::uint64_t quota = QuotaOf(tenant);
       quota < limit_ && tenants_[tenant].reserved_bytes + block_size > quota) {
     return OverQuota(tenant, size);
@@ -37,11 +58,11 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const std::
     lock.unlock();
     return OutOfMemory(size);
   }
-  Charge(tenant, charge);
+  Reserve(account, charge);
   if (auto block = TakeCached(block_size)) return Taken{std::move(block), false};
 
   // Free blocks count towards the limit until they are really gone.
-  Evict(limit_ - reserved_bytes_);
+  Evict(Unreserved());
   const absl::Status room = WaitUntil(freed_, lock, interrupt, [this] {
     return reserved_bytes_ + doomed_bytes_ - reaped_bytes_ <= limit_;
   });
@@ -50,7 +71,7 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const std::
   if (taken.ok()) return taken;
 
   lock.lock();
-  Charge(tenant, -charge);
+  Reserve(account, -charge);
   lock.unlock();
   return ReasonOf(taken.status()) == Reason::kOutOfMemory ? OutOfMemory(size) : taken.status();
 }
@@ -70,20 +91,27 @@ absl::StatusOr<std::unique_ptr<Block>> BlockPool::Adopt(UniqueFd descriptor, std
     ASSIGN_OR_RETURN(block, pinner_->Pin(std::move(block)));
   }
   std::unique_lock lock(mutex_);
-  if (size > limit_ - reserved_bytes_) {
+  if (size > Unreserved()) {
     lock.unlock();
     return OutOfMemory(size);
   }
-  Charge(tenant, static_cast<std::int64_t>(size));
+  Reserve({tenant}, static_cast<std::int64_t>(size));
   tenants_[tenant].exported_bytes += size;
   return block;
 }
 
-void BlockPool::Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported) {
+std::unique_ptr<Block> BlockPool::AdoptUnreachable(std::uint64_t size, const std::string& tenant) {
+  const std::lock_guard lock(mutex_);
+  Reserve({tenant}, static_cast<std::int64_t>(size));
+  tenants_[tenant].exported_bytes += size;
+  return std::make_unique<UnreachableBlock>(size, device_->is_cpu());
+}
+
+void BlockPool::Return(std::unique_ptr<Block> block, const Account& account, bool exported) {
   const std::uint64_t size = block->size();
   const std::lock_guard lock(mutex_);
-  Charge(tenant, -static_cast<std::int64_t>(size));
-  if (exported) tenants_[tenant].exported_bytes -= size;
+  Reserve(account, -static_cast<std::int64_t>(size));
+  if (exported) tenants_[account.tenant].exported_bytes -= size;
   if (exported || size > kCacheBytes) {
     doomed_bytes_ += size;
     doomed_.push_back(std::move(block));
@@ -131,13 +159,14 @@ BlockPool::Report BlockPool::report() const {
 absl::StatusOr<std::uint64_t> BlockPool::FreeBytes() const {
   if (!device_->is_cpu()) return device_->FreeBytes();
   const std::lock_guard lock(mutex_);
-  return (pinned() ? limit_ : device_->info().total_bytes) - reserved_bytes_;
+  const std::uint64_t total = pinned() ? limit_ : device_->info().total_bytes;
+  return total - std::min(reserved_bytes_, total);
 }
 
 absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
   ASSIGN_OR_RETURN(std::uint64_t free, FreeBytes());
   const std::lock_guard lock(mutex_);
-  free = std::min(free, (limit_ - reserved_bytes_) / kBlockBytes * kBlockBytes);
+  free = std::min(free, Unreserved() / kBlockBytes * kBlockBytes);
   return Error(Reason::kOutOfMemory,
                "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({})",
                device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested),
@@ -160,11 +189,22 @@ std::uint64_t BlockPool::QuotaOf(const std::string& tenant) const {
   return found == quotas_.end() ? limit_ : std::min(found->second, limit_);
 }
 
-void BlockPool::Charge(const std::string& tenant, std::int64_t delta) {
+absl::Status BlockPool::AdmitReader(const std::string& tenant, std::uint64_t block_size) {
+  const std::uint64_t most = std::clamp(QuotaOf(tenant) / 2, kBlockBytes, 1 * kGiB);
+  const std::uint64_t taken = readers_bytes_[tenant];
+  if (taken + block_size <= most) return absl::OkStatus();
+  return Error(Reason::kOutOfMemory,
+               "read-only credentials cannot take the tenant's staging on {} beyond {}: they have "
+               "{}, and {} were requested",
+               device_->info().id, FormatSize(most), FormatSize(taken), FormatSize(block_size));
+}
+
+void BlockPool::Reserve(const Account& account, std::int64_t delta) {
   reserved_bytes_ += delta;
-  MemoryUsage& account = tenants_[tenant];
-  account.reserved_bytes += delta;
-  if (pinned()) account.pinned_bytes += delta;
+  MemoryUsage& usage = tenants_[account.tenant];
+  usage.reserved_bytes += delta;
+  if (pinned()) usage.pinned_bytes += delta;
+  if (account.read_only) readers_bytes_[account.tenant] += delta;
 }
 
 std::unique_ptr<Block> BlockPool::TakeCached(std::uint64_t size) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -14,6 +15,13 @@
 #include "server/device/wait.h"
 
 namespace gpumemd::server {
+
+// Whom a block is charged to.
+struct Account {
+  std::string tenant;
+  // A tenant's read-only credentials together may reserve only a part of what it may.
+  bool read_only = false;
+};
 
 // One device's blocks, pinned or not: their limit, their accounts and quotas by tenant, a small
 // cache, and the thread that frees them so that no caller has to. Thread-safe.
@@ -47,14 +55,18 @@ class BlockPool {
   // The lesser of the limit and the tenant's quota.
   std::uint64_t LimitFor(const std::string& tenant) const;
 
-  // A block of at least `size` bytes, charged to `tenant`.
-  absl::StatusOr<Taken> Take(std::uint64_t size, const std::string& tenant, Interrupt interrupt);
+  // A block of at least `size` bytes, charged to `account`.
+  absl::StatusOr<Taken> Take(std::uint64_t size, const Account& account, Interrupt interrupt);
   // Takes over an exported block from an earlier daemon. It is charged to `tenant` whatever its
   // quota, as the memory is in use anyway.
   absl::StatusOr<std::unique_ptr<Block>> Adopt(UniqueFd descriptor, std::uint64_t size,
                                                const std::string& tenant);
+  // Charges for an earlier daemon's block that only clients' mappings keep, whatever the limit.
+  // The result stands for it, and cannot reach its memory.
+  std::unique_ptr<Block> AdoptUnreachable(std::uint64_t size, const std::string& tenant);
+
   // A block that was `exported` is never used again: a client may still reach it.
-  void Return(std::unique_ptr<Block> block, const std::string& tenant, bool exported);
+  void Return(std::unique_ptr<Block> block, const Account& account, bool exported);
 
   // Memory that nobody refers to any more, but that queued work still uses, is announced here, so
   // that an allocation can wait for it. The result identifies it to EndFree.
@@ -85,7 +97,9 @@ class BlockPool {
   // These are called with mutex_ held.
   absl::Status OverQuota(const std::string& tenant, std::uint64_t requested) const;
   std::uint64_t QuotaOf(const std::string& tenant) const;
-  void Charge(const std::string& tenant, std::int64_t delta);
+  absl::Status AdmitReader(const std::string& tenant, std::uint64_t block_size);
+  std::uint64_t Unreserved() const { return limit_ - std::min(reserved_bytes_, limit_); }
+  void Reserve(const Account& account, std::int64_t delta);
   std::unique_ptr<Block> TakeCached(std::uint64_t size);
   // Hands the oldest cached blocks to the reaper, until at most `keep` bytes are left.
   void Evict(std::uint64_t keep);
@@ -98,6 +112,7 @@ class BlockPool {
   std::condition_variable freed_;
   std::condition_variable_any reaper_needed_;
   std::map<std::string, MemoryUsage> tenants_;
+  std::map<std::string, std::uint64_t> readers_bytes_;  // By tenant.
   Quotas quotas_;
   std::uint64_t reserved_bytes_ = 0;
   std::deque<FreeBlock> cache_;  // Oldest first.

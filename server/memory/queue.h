@@ -18,6 +18,7 @@
 #include "server/device/device.h"
 #include "server/device/error_latch.h"
 #include "server/device/wait.h"
+#include "server/memory/budget.h"
 
 namespace gpumemd::server {
 
@@ -37,6 +38,8 @@ struct Operation {
   absl::InlinedVector<Fence, 2> needs;
   // This must finish first, in whatever way.
   Fence after;
+  // For the daemon's memory of it, until it has finished.
+  Charge charge;
 };
 
 // An operation in its queue. Thread-safe.

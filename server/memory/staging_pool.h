@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -34,8 +35,8 @@ class StagingPool : public std::enable_shared_from_this<StagingPool> {
   absl::StatusOr<std::shared_ptr<Slot>> Take(Interrupt interrupt);
   // The same, for a slot that may be held while waiting for a client. Null if too many are.
   absl::StatusOr<std::shared_ptr<Slot>> Lend(Interrupt interrupt);
-  // The same, for a slot that is held while a file is read. Waits while too many are.
-  absl::StatusOr<std::shared_ptr<Slot>> TakeForFile(Interrupt interrupt);
+  // A slot that may be held while a file is read. Null if too many are, for longer than `patience`.
+  std::shared_ptr<Slot> TakeForFile(std::chrono::milliseconds patience);
 
  private:
   // Takes one of the free slots, out of `share` if that is not null. Gives up the lock.

@@ -14,27 +14,36 @@ absl::Status SealedError() {
 
 absl::StatusOr<std::shared_ptr<Storage>> Storage::Create(std::shared_ptr<Arena> arena,
                                                          std::uint64_t size, bool staging,
+                                                         std::shared_ptr<Budget> budget,
                                                          Timeline& timeline, Interrupt interrupt) {
+  // With its allocation, and its entries in an arena and a holder.
+  constexpr std::uint64_t kStorageBytes = 512;
+  Charge charge(std::move(budget));
+  RETURN_IF_ERROR(charge.Add(kStorageBytes));
   std::shared_ptr<Allocation> allocation;
   if (size > 0) {
     ASSIGN_OR_RETURN(allocation, arena->Allocate(size, timeline, interrupt));
   }
   return std::shared_ptr<Storage>(
-      new Storage(std::move(arena), std::move(allocation), size, staging));
+      new Storage(std::move(arena), std::move(allocation), size, staging, std::move(charge)));
 }
 
 std::shared_ptr<Storage> Storage::Adopt(std::shared_ptr<Arena> arena,
-                                        std::shared_ptr<Allocation> allocation,
-                                        std::uint64_t size) {
+                                        std::shared_ptr<Allocation> allocation, std::uint64_t size,
+                                        bool staging) {
   std::shared_ptr<Storage> storage(
-      new Storage(std::move(arena), std::move(allocation), size, /*staging=*/false));
+      new Storage(std::move(arena), std::move(allocation), size, staging, Charge()));
   storage->seals_ = 1;
   return storage;
 }
 
 Storage::Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation,
-                 std::uint64_t size, bool staging)
-    : arena_(std::move(arena)), allocation_(std::move(allocation)), size_(size), staging_(staging) {
+                 std::uint64_t size, bool staging, Charge charge)
+    : arena_(std::move(arena)),
+      allocation_(std::move(allocation)),
+      size_(size),
+      staging_(staging),
+      charge_(std::move(charge)) {
   Count(static_cast<std::int64_t>(size_));
 }
 
@@ -48,23 +57,39 @@ void Storage::Count(std::int64_t delta) {
                         staging_ ? &MemoryUsage::staging_bytes : &MemoryUsage::used_bytes, delta);
 }
 
-absl::StatusOr<Fence> Storage::SubmitWrite(absl::FunctionRef<absl::StatusOr<Fence>()> submit) {
+absl::StatusOr<Fence> Storage::SubmitWrite(ByteRange range,
+                                           absl::FunctionRef<absl::StatusOr<Fence>()> submit) {
   const std::lock_guard lock(mutex_);
   if (seals_ > 0) return SealedError();
+  NoteWrite(range);
   ASSIGN_OR_RETURN(Fence write, submit());
   std::erase_if(writes_, [&write](const Fence& earlier) { return write->Covers(*earlier); });
   writes_.push_back(write);
   return write;
 }
 
-absl::StatusOr<Storage::Writer> Storage::OpenWriter() {
+absl::StatusOr<Storage::Writer> Storage::OpenWriter(ByteRange range) {
   const std::lock_guard lock(mutex_);
   if (seals_ > 0) return SealedError();
-  ++writers_;
-  return Writer(this, [self = shared_from_this()](void*) {
+  NoteWrite(range);
+  const auto entry = writers_.insert(writers_.end(), range);
+  return Writer(this, [self = shared_from_this(), entry](void*) {
     const std::lock_guard lock(self->mutex_);
-    --self->writers_;
+    self->writers_.erase(entry);
   });
+}
+
+void Storage::Watch(const std::shared_ptr<WriteWatch>& watch) {
+  const std::lock_guard lock(mutex_);
+  for (const ByteRange& range : writers_) watch->NoteWrite(range);
+  std::erase_if(watches_, [](const auto& earlier) { return earlier.expired(); });
+  watches_.push_back(watch);
+}
+
+void Storage::NoteWrite(ByteRange range) {
+  for (const auto& weak : watches_) {
+    if (const auto watch = weak.lock()) watch->NoteWrite(range);
+  }
 }
 
 absl::Status Storage::AwaitWrites(Interrupt interrupt) const {
@@ -77,10 +102,11 @@ absl::Status Storage::AwaitWrites(Interrupt interrupt) const {
 
 absl::Status Storage::Seal() {
   const std::lock_guard lock(mutex_);
-  if (writers_ > 0) {
-    return Error(
-        Reason::kBusy,
-        "its storage has an open upload or a writable mapping; end that, or publish a copy");
+  if (std::ranges::any_of(writers_, &ByteRange::end)) {
+    return Error(Reason::kBusy, "its storage has an open upload; publish once that has ended");
+  }
+  if (!writers_.empty()) {
+    return Error(Reason::kBusy, "its storage has a writable mapping; end that, or publish a copy");
   }
   ++seals_;
   return absl::OkStatus();
@@ -94,6 +120,16 @@ void Storage::Unseal() {
 bool Storage::sealed() const {
   const std::lock_guard lock(mutex_);
   return seals_ > 0;
+}
+
+std::shared_ptr<void> Storage::BeginMove() {
+  const std::lock_guard lock(mutex_);
+  if (anchors_ > 0 || moving_) return nullptr;
+  moving_ = true;
+  return {this, [self = shared_from_this()](void*) {
+            const std::lock_guard lock(self->mutex_);
+            self->moving_ = false;
+          }};
 }
 
 void Storage::MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset) {
@@ -132,6 +168,20 @@ View View::Current() const {
     lock.unlock();
     view.storage_ = std::move(successor);
   }
+}
+
+absl::StatusOr<std::shared_ptr<void>> View::Anchor(Interrupt interrupt) {
+  RETURN_IF_ERROR(PollUntil(interrupt, [this] {
+    *this = Current();
+    const std::lock_guard lock(storage_->mutex_);
+    if (storage_->moving_ || storage_->successor_) return false;
+    ++storage_->anchors_;
+    return true;
+  }));
+  return std::shared_ptr<void>(storage_.get(), [storage = storage_](void*) {
+    const std::lock_guard lock(storage->mutex_);
+    --storage->anchors_;
+  });
 }
 
 View View::ReadOnly() const {

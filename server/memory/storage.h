@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "server/memory/arena.h"
+#include "server/memory/write_watch.h"
 
 namespace gpumemd::server {
 
@@ -19,10 +21,12 @@ class Storage : public std::enable_shared_from_this<Storage> {
   // `staging` says under which figure of the usage it is counted.
   static absl::StatusOr<std::shared_ptr<Storage>> Create(std::shared_ptr<Arena> arena,
                                                          std::uint64_t size, bool staging,
+                                                         std::shared_ptr<Budget> budget,
                                                          Timeline& timeline, Interrupt interrupt);
   // Sealed storage with the bytes of an adopted allocation, which is null if the size is 0.
   static std::shared_ptr<Storage> Adopt(std::shared_ptr<Arena> arena,
-                                        std::shared_ptr<Allocation> allocation, std::uint64_t size);
+                                        std::shared_ptr<Allocation> allocation, std::uint64_t size,
+                                        bool staging);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -37,9 +41,14 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Fence zeroed() const { return allocation_ ? allocation_->zeroed() : nullptr; }
 
   // Unless the storage is sealed, calls `submit` to queue a write, and remembers that write.
-  absl::StatusOr<Fence> SubmitWrite(absl::FunctionRef<absl::StatusOr<Fence>()> submit);
-  // Admits a writer that works outside any queue, unless the storage is sealed.
-  absl::StatusOr<Writer> OpenWriter();
+  absl::StatusOr<Fence> SubmitWrite(ByteRange range,
+                                    absl::FunctionRef<absl::StatusOr<Fence>()> submit);
+  // Admits a writer that works outside any queue, unless the storage is sealed. A mapping gives an
+  // empty range, as only its client knows when it writes.
+  absl::StatusOr<Writer> OpenWriter(ByteRange range);
+
+  // Tells `watch` of the writers that are open, and for as long as it lives of each new write.
+  void Watch(const std::shared_ptr<WriteWatch>& watch);
 
   // Waits for the zeroing and the queued writes that were accepted so far, from any lease.
   absl::Status AwaitWrites(Interrupt interrupt) const;
@@ -49,6 +58,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void Unseal();
   bool sealed() const;
 
+  // Makes View::Anchor wait until the result is destroyed. Null if the storage is anchored.
+  std::shared_ptr<void> BeginMove();
+
   // Says that this sealed storage's bytes now also lie at `offset` in `successor`, to which all who
   // hold it should change over. View::Current does so.
   void MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset);
@@ -57,18 +69,24 @@ class Storage : public std::enable_shared_from_this<Storage> {
   friend class View;
 
   Storage(std::shared_ptr<Arena> arena, std::shared_ptr<Allocation> allocation, std::uint64_t size,
-          bool staging);
+          bool staging, Charge charge);
 
   void Count(std::int64_t delta);
+  // Called with mutex_ held.
+  void NoteWrite(ByteRange range);
 
   const std::shared_ptr<Arena> arena_;
   const std::shared_ptr<Allocation> allocation_;
   const std::uint64_t size_;
   const bool staging_;
+  const Charge charge_;
 
   mutable std::mutex mutex_;  // Guards what follows.
   int seals_ = 0;
-  int writers_ = 0;
+  int anchors_ = 0;
+  bool moving_ = false;
+  std::list<ByteRange> writers_;
+  std::vector<std::weak_ptr<WriteWatch>> watches_;
   std::vector<Fence> writes_;  // The last of each queue.
   std::shared_ptr<Storage> successor_;
   std::uint64_t offset_in_successor_ = 0;
@@ -84,6 +102,7 @@ class View {
   Device& device() const { return storage_->device(); }
   std::uint64_t offset() const { return offset_; }
   std::uint64_t size() const { return size_; }
+  ByteRange range() const { return {offset_, offset_ + size_}; }
   // Whether it has the right; the storage may refuse all the same.
   bool writable() const { return writable_; }
   // Null for empty storage.
@@ -98,6 +117,8 @@ class View {
   View ReadOnly() const;
   // The same bytes, wherever their storage has moved.
   View Current() const;
+  // Waits out a move, becomes Current, and keeps the storage from moving while the result lives.
+  absl::StatusOr<std::shared_ptr<void>> Anchor(Interrupt interrupt);
 
  private:
   std::shared_ptr<Storage> storage_;

@@ -15,6 +15,12 @@ absl::StatusOr<Fence> Timeline::Mark(Fence need) {
 }
 
 absl::StatusOr<Fence> Timeline::SubmitLocked(Device& device, Operation operation) {
+  // A plan's run needs a fence for each of its shards, and keeps as much again about them.
+  constexpr std::uint64_t kOperationBytes = 512;
+  constexpr std::uint64_t kNeedBytes = 96;
+  operation.charge = Charge(budget_);
+  RETURN_IF_ERROR(operation.charge.Add(kOperationBytes + (kNeedBytes * operation.needs.size())));
+
   std::shared_ptr<Queue>& queue = queues_[&device];
   if (!queue) {
     ASSIGN_OR_RETURN(auto stream, device.CreateStream());

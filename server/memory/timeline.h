@@ -13,8 +13,10 @@ namespace gpumemd::server {
 // outlives its timeline.
 class Timeline {
  public:
-  // Markers go to `home` until other work has been submitted.
-  Timeline(Device& home, Executor& executor) : executor_(executor), last_device_(&home) {}
+  // Markers go to `home` until other work has been submitted. Unfinished work is charged to
+  // `budget`.
+  Timeline(Device& home, Executor& executor, std::shared_ptr<Budget> budget)
+      : executor_(executor), budget_(std::move(budget)), last_device_(&home) {}
 
   absl::StatusOr<Fence> Submit(Device& device, Operation operation);
   // A point after all work so far, and after `need`, which later work then follows as well.
@@ -34,6 +36,7 @@ class Timeline {
   Fence last();
 
   Executor& executor_;
+  const std::shared_ptr<Budget> budget_;
   const std::shared_ptr<ErrorLatch> failure_ = std::make_shared<ErrorLatch>();
 
   std::mutex mutex_;  // Guards what follows.

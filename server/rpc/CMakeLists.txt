@@ -4,7 +4,8 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 add_library(gpumemd_rpc STATIC
   admission.cc call.cc descriptor_service.cc health.cc service.cc
   bundle_calls.cc byte_streams.cc daemon_calls.cc handlers.cc
-  acceptor.cc anonymous_calls.cc credentials.cc grpc_log.cc listener.cc server.cc strangers.cc
+  acceptor.cc anonymous_calls.cc credentials.cc grpc_log.cc listener.cc server.cc
+  silent_connections.cc strangers.cc
   access.cc certificates.cc spelling.cc tenants.cc tenants_file.cc watched_files.cc
   metrics.cc metrics_listener.cc)
 target_link_libraries(gpumemd_rpc

@@ -1,9 +1,14 @@
 #include "server/rpc/acceptor.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <utility>
+
+#include "common/descriptor_socket.h"
 #include "common/status.h"
 #include "server/device/log.h"
 
@@ -15,7 +20,15 @@ ino_t InodeOf(int socket) {
   return ::fstat(socket, &info) == 0 ? info.st_ino : 0;
 }
 
+std::size_t FileLimit() {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return files.rlim_cur;
+}
+
 }  // namespace
+
+std::size_t UnprovenConnectionLimit() { return std::clamp<std::size_t>(FileLimit() / 4, 1, 1024); }
 
 SocketWatch::SocketWatch(int socket) : socket_(socket), inode_(InodeOf(socket)) {}
 
@@ -29,30 +42,58 @@ Acceptor::Acceptor(std::vector<Source> sources)
     : sources_(std::move(sources)), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
 void Acceptor::SeverAll() const {
-  for (const auto& [socket, watch] : accepted_) watch.Sever();
+  for (const auto& [descriptor, accepted] : accepted_) accepted.socket.Sever();
 }
 
 void Acceptor::Run(const std::stop_token& stop) {
-  std::vector<pollfd> waits;
-  waits.reserve(sources_.size());
-  for (const Source& source : sources_) waits.push_back({.fd = source.listener, .events = POLLIN});
   // Refuses new connections from then on, and wakes the poll.
   const std::stop_callback on_stop(stop, [this] {
     for (const Source& source : sources_) ::shutdown(source.listener, SHUT_RDWR);
   });
+  SilentConnections silent(UnprovenConnectionLimit());
+  std::vector<pollfd> waits;
   while (!stop.stop_requested()) {
-    ::poll(waits.data(), waits.size(), -1);
-    for (const Source& source : sources_) {
-      const int socket = ::accept4(source.listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-      if (socket >= 0) {
-        accepted_.insert_or_assign(socket, SocketWatch(socket));
-        source.serve(socket);
-      } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
-        WriteLog(Level::kWarning, MessageOf(SystemError("cannot accept a connection")));
-        std::this_thread::sleep_for(std::chrono::milliseconds(500));
-      }
+    waits.clear();
+    for (const Source& source : sources_)
+      waits.push_back({.fd = source.listener, .events = POLLIN});
+    const int timeout_ms = silent.AppendWaits(waits);
+    ::poll(waits.data(), waits.size(), timeout_ms);
+    silent.Dispatch(std::span(waits).subspan(sources_.size()));
+    for (std::size_t i = 0; i < sources_.size(); ++i) {
+      if (waits[i].revents != 0) Accept(sources_[i], silent);
     }
   }
+}
+
+void Acceptor::Accept(const Source& source, SilentConnections& silent) {
+  UniqueFd socket(::accept4(source.listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!socket) {
+    if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+      WriteLog(Level::kWarning, MessageOf(SystemError("cannot accept a connection")));
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    }
+    return;
+  }
+  const pid_t peer = source.is_unix ? PeerProcess(socket.get()) : -1;
+  if (source.is_unix && IsExcess(socket.get(), peer)) return;
+  accepted_.insert_or_assign(socket.get(), Accepted{SocketWatch(socket.get()), peer});
+  if (source.is_unix) {
+    silent.Add(std::move(socket), peer, source.serve);
+  } else {
+    source.serve(socket.release());
+  }
+}
+
+bool Acceptor::IsExcess(int socket, pid_t peer) const {
+  constexpr int kConnectionsPerProcess = 128;
+  constexpr std::size_t kManyFiles = 1 << 17;
+  // A new descriptor is the lowest that is free.
+  if (std::cmp_less(socket, std::min(FileLimit() / 4 * 3, kManyFiles))) return false;
+  int count = 0;
+  return std::ranges::any_of(accepted_, [&](const auto& entry) {
+    return entry.second.peer == peer && entry.second.socket.IsOpen() &&
+           ++count == kConnectionsPerProcess;
+  });
 }
 
 }  // namespace gpumemd::server

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "server/rpc/silent_connections.h"
+
 namespace gpumemd::server {
 
 // Refers to a socket that another owns, and may close at any time.
@@ -23,12 +25,17 @@ class SocketWatch {
   ino_t inode_;  // Tells whether the descriptor is still the same socket.
 };
 
+// 1024, or a quarter of the files that the process may open if that is less. It bounds the TCP
+// connections that have not authenticated, and apart from them the silent Unix connections.
+std::size_t UnprovenConnectionLimit();
+
 // A thread that accepts connections.
 class Acceptor {
  public:
   struct Source {
     int listener;  // Non-blocking; must outlive the acceptor.
-    // Takes over an accepted, non-blocking socket.
+    bool is_unix;
+    // Takes over an accepted, non-blocking socket; a Unix one only when it has something to read.
     std::function<void(int socket)> serve;
   };
 
@@ -40,10 +47,18 @@ class Acceptor {
   void SeverAll() const;
 
  private:
+  struct Accepted {
+    SocketWatch socket;
+    pid_t peer;  // -1 over TCP.
+  };
+
   void Run(const std::stop_token& stop);
+  void Accept(const Source& source, SilentConnections& silent);
+  // Whether `socket` is one too many from a process that has many, while descriptors are short.
+  bool IsExcess(int socket, pid_t peer) const;
 
   const std::vector<Source> sources_;
-  std::map<int, SocketWatch> accepted_;  // By descriptor.
+  std::map<int, Accepted> accepted_;  // By descriptor.
   std::jthread thread_;
 };
 

@@ -51,7 +51,7 @@ class Access {
   Latest<Certificates> certificates_;
   Latest<Tenants> tenants_;
   std::vector<std::unique_ptr<WatchedFiles>> files_;
-  Strangers strangers_{Strangers::DefaultLimit()};
+  Strangers strangers_{UnprovenConnectionLimit()};
 };
 
 }  // namespace gpumemd::server

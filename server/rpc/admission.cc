@@ -10,18 +10,36 @@
 namespace gpumemd::server {
 namespace {
 
+// A reply, for a repetition of its call.
+struct KeptReply {
+  std::string bytes;
+  Charge charge;
+};
+
+// Null if the lease cannot afford it. Small ones are free, so that releasing always works.
+std::shared_ptr<const KeptReply> KeepReply(const Admission::Response& response,
+                                           const Lease& lease) {
+  constexpr std::size_t kFreeBytes = 1 * kKiB;
+  auto kept = std::make_shared<KeptReply>(KeptReply{response.SerializeAsString()});
+  if (kept->bytes.size() <= kFreeBytes) return kept;
+  kept->charge = Charge(lease.budget());
+  return kept->charge.Add(kept->bytes.size()).ok() ? kept : nullptr;
+}
+
 // Runs `body` to fill `response`, unless the call has run before.
 absl::Status RunOrReplay(Call& call, Admission::Response& response, Admission::LeasedBody body) {
   if (!call.sequenced()) return body(call);
   bool ran = false;
-  const auto run = [&]() -> absl::StatusOr<std::string> {
+  const auto run = [&]() -> absl::StatusOr<std::shared_ptr<const KeptReply>> {
     ran = true;
     RETURN_IF_ERROR(body(call));
-    return response.SerializeAsString();
+    return KeepReply(response, call.caller().lease());
   };
-  ASSIGN_OR_RETURN(const std::string reply, call.Once<std::string>(run));
-  if (ran || response.ParseFromString(reply)) return absl::OkStatus();
-  return Error(Reason::kSystemError, "the original call's reply cannot be read back");
+  ASSIGN_OR_RETURN(const auto reply, call.Once<std::shared_ptr<const KeptReply>>(run));
+  if (ran || (reply && response.ParseFromString(reply->bytes))) return absl::OkStatus();
+  return Error(
+      Reason::kLimitExceeded,
+      "the call has run, but its reply did not fit the lease's bookkeeping_bytes and is lost");
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ namespace {
 
 // A response is sent once it has grown to this, far below what clients accept by default.
 constexpr std::size_t kResponseBytes = 256 * kKiB;
+// What a tensor or a metadata entry takes of the heap beside its contents, until it is published.
+constexpr std::size_t kPendingEntryBytes = 192;
 
 std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
   if (!request.has_expected_version()) return std::nullopt;
@@ -38,7 +40,8 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
                           .metadata = {header.metadata().begin(), header.metadata().end()},
                           .expected_version = ExpectedVersion(header),
                           .copy = header.copy(),
-                          .dedicated = header.dedicated()};
+                          .dedicated = header.dedicated(),
+                          .charge = Charge(call.caller().lease().budget())};
 
   std::uint64_t bytes = 0;
   bool first = true;
@@ -47,12 +50,16 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
       return Error(Reason::kInvalidArgument,
                    "a manifest's first message, and no other, has a header");
     }
-    bytes += message.ByteSizeLong();
+    const std::uint64_t message_bytes = message.ByteSizeLong();
+    bytes += message_bytes;
     RETURN_IF_ERROR(
         ValidateManifestSize(header.tensor_count(), bytes, call.caller().engine().limits()));
+    const std::size_t entries = message.tensors_size() + message.header().metadata_size();
+    RETURN_IF_ERROR(publication.charge.Add(message_bytes + (kPendingEntryBytes * entries)));
     for (const v1::Tensor& tensor : message.tensors()) {
       auto layout = wire::FromProto(tensor.layout());
       if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
+      RETURN_IF_ERROR(publication.charge.Add(2 * sizeof(std::int64_t) * layout->shape().size()));
       publication.tensors.push_back({tensor.name(), tensor.handle(), *std::move(layout)});
     }
   } while (publication.tensors.size() <= header.tensor_count() && read());
@@ -119,9 +126,10 @@ absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                         .metadata = {request.metadata().begin(), request.metadata().end()},
                         .force = request.force()};
   v1::LoadResponse message;
-  const auto report = [&](std::uint64_t done, std::uint64_t total) {
-    message.set_done_bytes(done);
-    message.set_total_bytes(total);
+  const auto report = [&](const LoadProgress& progress) {
+    message.set_done_bytes(progress.done_bytes);
+    message.set_total_bytes(progress.total_bytes);
+    message.set_waiting(progress.waiting);
     return call.Exchange([&] { return writer.Write(message); }) ? absl::OkStatus()
                                                                 : call.StreamError();
   };
@@ -130,6 +138,7 @@ absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
   call.LeaveSequence();
   message.set_done_bytes(loaded.total_bytes);
   message.set_total_bytes(loaded.total_bytes);
+  message.set_waiting(false);
   message.set_reused(loaded.reused);
   *message.mutable_bundle() = wire::ToProto(loaded.bundle);
   writer.WriteLast(message, {});

@@ -66,6 +66,7 @@ absl::StatusOr<std::unique_ptr<Call>> Call::Begin(const Arrival& arrival, std::s
     ASSIGN_OR_RETURN(const Sequence sequence, Sequence::Parse(*text));
     ASSIGN_OR_RETURN(call->turn_,
                      call->lease_->sequencer().Begin(sequence, method, call->interrupt_));
+    call->caller_.set_sequence_number(sequence.number);
   }
   return call;
 }

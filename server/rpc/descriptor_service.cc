@@ -11,61 +11,129 @@
 namespace gpumemd::server {
 namespace {
 
+constexpr std::chrono::seconds kTimeToProve(20);
+// Beyond these, a connection is served only while it shows valid tickets.
+constexpr std::uint64_t kMaxUnproven = 64;
+
 class DescriptorConnection {
  public:
-  DescriptorConnection(Engine& engine, UniqueFd socket)
-      : engine_(engine), socket_(std::move(socket)) {}
+  DescriptorConnection(Engine& engine, UniqueFd socket, std::shared_ptr<Tally> unproven)
+      : engine_(engine), socket_(std::move(socket)), unproven_(std::move(unproven)) {}
 
   void Serve() {
     ::fcntl(socket_.get(), F_SETFL, 0);  // Blocking.
     const std::stop_callback on_close(engine_.leases().closed(),
                                       [this] { ::shutdown(socket_.get(), SHUT_RDWR); });
-    for (auto request = ReceivePacket(socket_.get()); request.ok();
-         request = ReceivePacket(socket_.get())) {
-      if (const absl::Status status = Handle(request->text); !status.ok()) {
-        SendPacket(socket_.get(), ErrorPacket(status)).IgnoreError();
-      }
+    if (!AwaitProof()) return;
+    SetTimeout({});
+    while (ServeRequest()) {
     }
   }
 
  private:
+  struct Mapping {
+    Ticket ticket;
+    std::shared_ptr<void> log_entry;
+  };
+
+  // Serves requests until one redeems a ticket. False if the connection should end instead.
+  bool AwaitProof() {
+    const auto deadline = std::chrono::steady_clock::now() + kTimeToProve;
+    const bool counted = unproven_->Add(kMaxUnproven);
+    // Enough for "locks" and then "map".
+    int spare_requests = 2;
+    while (!proven_ && (counted || spare_requests-- > 0)) {
+      const auto left =
+          std::chrono::ceil<std::chrono::seconds>(deadline - std::chrono::steady_clock::now());
+      if (left.count() <= 0) break;
+      SetTimeout(left);
+      shown_ = false;
+      if (!ServeRequest() || (!counted && !shown_)) break;
+    }
+    if (counted) unproven_->Remove();
+    return proven_;
+  }
+
+  // Zero means none.
+  void SetTimeout(std::chrono::seconds timeout) const {
+    const timeval value{.tv_sec = timeout.count()};
+    for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+      ::setsockopt(socket_.get(), SOL_SOCKET, option, &value, sizeof value);
+    }
+  }
+
+  // False once the connection has ended.
+  bool ServeRequest() {
+    const absl::StatusOr<Packet> request = ReceivePacket(socket_.get());
+    if (!request.ok()) return false;
+    if (const absl::Status status = Handle(request->text); !status.ok()) {
+      SendPacket(socket_.get(), ErrorPacket(status)).IgnoreError();
+    }
+    return true;
+  }
+
   absl::Status Handle(const std::string& request) {
     const auto [verb, argument] = SplitWord(request);
     const std::string ticket(argument);
+    if (verb == "locks") return SendLocks(ticket);
     if (verb == "map") return Map(ticket);
     if (verb != "release") {
       return Error(Reason::kInvalidArgument,
-                   R"(the request is not "map TICKET" or "release TICKET")");
+                   R"(the request is not "locks TICKET", "map TICKET" or "release TICKET")");
     }
-    if (mappings_.erase(ticket) == 0) engine_.leases().Redeem(ticket).IgnoreError();
+    if (mappings_.erase(ticket) == 0) proven_ |= engine_.leases().Redeem(ticket).ok();
     return SendPacket(socket_.get(), "ok");
+  }
+
+  absl::Status SendLocks(const std::string& ticket) {
+    RETURN_IF_ERROR(engine_.status());
+    ASSIGN_OR_RETURN(const Ticket found, engine_.leases().FindTicket(ticket));
+    shown_ = true;
+    if (engine_.custody() == nullptr) {
+      return Error(Reason::kUnsupported, "a daemon without a keeper has no lock file");
+    }
+    ASSIGN_OR_RETURN(const auto log, engine_.custody()->LogOf(found->holder().identity().tenant));
+    ASSIGN_OR_RETURN(const UniqueFd locks, log->OpenLocks());
+    return SendPacket(socket_.get(), "ok", {&locks, 1});
   }
 
   absl::Status Map(const std::string& ticket) {
     RETURN_IF_ERROR(engine_.status());
-    ASSIGN_OR_RETURN(Ticket mapping, engine_.leases().Redeem(ticket));
+    Mapping mapping;
+    ASSIGN_OR_RETURN(mapping.ticket, engine_.leases().Redeem(ticket));
+    proven_ = true;
+    const Export& exported = *mapping.ticket;
+    exported.MarkMapped();
+    if (Custody* custody = engine_.custody()) {
+      ASSIGN_OR_RETURN(const auto log, custody->LogOf(exported.holder().identity().tenant));
+      ASSIGN_OR_RETURN(mapping.log_entry, log->Add(exported));
+    }
     std::size_t next = 0;
     do {
       std::vector<UniqueFd> descriptors;
-      while (next < mapping->blocks().size() && descriptors.size() < kDescriptorsPerPacket) {
-        ASSIGN_OR_RETURN(descriptors.emplace_back(), mapping->OpenBlock(next++));
+      while (next < exported.blocks().size() && descriptors.size() < kDescriptorsPerPacket) {
+        ASSIGN_OR_RETURN(descriptors.emplace_back(), exported.OpenBlock(next++));
       }
       RETURN_IF_ERROR(SendPacket(socket_.get(), "ok", descriptors));
-    } while (next < mapping->blocks().size());
+    } while (next < exported.blocks().size());
     mappings_.emplace(ticket, std::move(mapping));
     return absl::OkStatus();
   }
 
   Engine& engine_;
   const UniqueFd socket_;
-  absl::flat_hash_map<std::string, Ticket> mappings_;
+  const std::shared_ptr<Tally> unproven_;
+  bool shown_ = false;   // The last request had a valid ticket.
+  bool proven_ = false;  // Some request has redeemed one.
+  absl::flat_hash_map<std::string, Mapping> mappings_;
 };
 
 }  // namespace
 
-void ServeDescriptors(Engine& engine, UniqueFd socket) {
-  const auto connection = std::make_shared<DescriptorConnection>(engine, std::move(socket));
-  const absl::Status started = engine.executor().Run([connection] { connection->Serve(); });
+void DescriptorService::Serve(UniqueFd socket) const {
+  const auto connection =
+      std::make_shared<DescriptorConnection>(engine_, std::move(socket), unproven_);
+  const absl::Status started = engine_.executor().Run([connection] { connection->Serve(); });
   if (!started.ok()) Log(Level::kWarning, "a mapping is held up: {}", MessageOf(started));
 }
 

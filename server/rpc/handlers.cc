@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "common/wire/messages.h"
+#include "server/transfer/ticket.h"
 
 namespace gpumemd::server {
 namespace {
@@ -14,6 +15,14 @@ std::optional<std::uint64_t> SizeOf(const Request& request) {
     if (!request.has_size_bytes()) return std::nullopt;
   }
   return request.size_bytes();
+}
+
+WholeWrite WriteOf(const v1::Write& write) {
+  return {write.id(), write.offset_bytes(), write.size_bytes()};
+}
+
+std::optional<WholeWrite> PartOf(const auto& request) {
+  return request.has_part_of() ? std::optional(WriteOf(request.part_of())) : std::nullopt;
 }
 
 template <typename Response>
@@ -66,7 +75,8 @@ absl::StatusOr<std::vector<ShardHandle>> Handlers::ShardsOf(
 }
 
 absl::Status Handlers::Handle(const v1::AllocateRequest& request, v1::AllocateResponse& response) {
-  const StorageOptions options{request.pinned(), request.staging(), request.dedicated()};
+  const StorageOptions options{request.pinned(), request.staging(), request.dedicated(),
+                               request.for_bundle()};
   return Reply(caller_.Allocate(request.size_bytes(), request.device(), options), response);
 }
 
@@ -98,7 +108,21 @@ absl::Status Handlers::Handle(const v1::CopyRequest& request, v1::CopyResponse&)
   ASSIGN_OR_RETURN(const auto stream, Resolve(request.stream()));
   return caller_.Copy(to, request.destination_offset_bytes(),
                       {from, request.source_offset_bytes(), SizeOf(request)},
-                      {stream, request.wait()});
+                      {stream, request.wait()}, PartOf(request));
+}
+
+absl::Status Handlers::Handle(const v1::BeginWriteRequest& request, v1::BeginWriteResponse&) {
+  ASSIGN_OR_RETURN(const auto handle, Resolve(request.handle()));
+  return caller_.BeginWrite(handle, WriteOf(request.write()));
+}
+
+absl::Status Handlers::Handle(const v1::EndWriteRequest& request, v1::EndWriteResponse&) {
+  caller_.lease().writes().End(request.write());
+  return absl::OkStatus();
+}
+
+absl::Status Handlers::Handle(const v1::AbandonRequest& request, v1::AbandonResponse&) {
+  return caller_.Abandon(request.call());
 }
 
 absl::Status Handlers::Handle(const v1::SynchronizeRequest& request, v1::SynchronizeResponse&) {
@@ -107,10 +131,12 @@ absl::Status Handlers::Handle(const v1::SynchronizeRequest& request, v1::Synchro
 }
 
 absl::Status Handlers::Handle(const v1::ExportRequest& request, v1::ExportResponse& response) {
-  ASSIGN_OR_RETURN(
-      const IssuedTicket issued,
-      caller_.Export({request.handles().begin(), request.handles().end()}, request.writable()));
+  const ExportOrder order{{request.handles().begin(), request.handles().end()},
+                          request.writable(),
+                          {request.wanted_offsets().begin(), request.wanted_offsets().end()}};
+  ASSIGN_OR_RETURN(const IssuedTicket issued, IssueTicket(caller_, order));
   response.set_ticket(issued.id);
+  if (caller_.engine().custody() != nullptr) response.set_lock_offset(issued.ticket->lock_offset());
   for (const Storage* storage : issued.ticket->blocks()) {
     v1::ExportedBlock& block = *response.add_blocks();
     block.set_device(storage->device().info().id);
@@ -197,7 +223,7 @@ absl::Status Handlers::Handle(const v1::DropClaimRequest& request, v1::DropClaim
 absl::StatusOr<Upload> Handlers::BeginUpload(const v1::UploadHeader& header) {
   ASSIGN_OR_RETURN(const Extent extent, ExtentOf(header));
   ASSIGN_OR_RETURN(const auto stream, Resolve(header.stream()));
-  return caller_.BeginUpload(extent, stream);
+  return caller_.BeginUpload(extent, stream, PartOf(header));
 }
 
 absl::StatusOr<Download> Handlers::BeginDownload(const v1::DownloadRequest& request) {

@@ -30,7 +30,10 @@ namespace gpumemd::server {
   F(CreateCopyPlan, create_copy_plan)   \
   F(RunCopyPlan, run_copy_plan)         \
   F(DestroyCopyPlan, destroy_copy_plan) \
-  F(DropClaim, drop_claim)
+  F(DropClaim, drop_claim)              \
+  F(BeginWrite, begin_write)            \
+  F(EndWrite, end_write)                \
+  F(Abandon, abandon)
 
 // Runs one call's operations. Not thread-safe.
 class Handlers {

@@ -60,7 +60,7 @@ void AddSources(const Listener& listener, const std::shared_ptr<Entrance>& entra
       Entrance::NewConnectionParameters connection{.listener_fd = listening, .fd = accepted};
       entrance->HandleNewConnection(&connection);
     };
-    sources.push_back({socket.get(), serve});
+    sources.push_back({socket.get(), !is_tcp, serve});
   }
 }
 
@@ -100,9 +100,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const List
   for (const auto& listener : listeners.service) {
     AddSources(*listener, listener->address().is_unix() ? plain : tcp, access.strangers(), sources);
     if (const UniqueFd& socket = listener->descriptor_socket()) {
-      sources.push_back({socket.get(), [&engine](int accepted) {
-                           ServeDescriptors(engine, UniqueFd(accepted));
-                         }});
+      const auto serve = [service = DescriptorService(engine)](int accepted) {
+        service.Serve(UniqueFd(accepted));
+      };
+      sources.push_back({socket.get(), /*is_unix=*/true, serve});
     }
   }
   if (listeners.health) {

@@ -1,7 +1,6 @@
 #include "server/rpc/strangers.h"
 
 #include <netdb.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -21,12 +20,6 @@ std::string PlainHost(std::string_view host) {
 }
 
 }  // namespace
-
-std::size_t Strangers::DefaultLimit() {
-  rlimit files{};
-  ::getrlimit(RLIMIT_NOFILE, &files);
-  return std::clamp<std::size_t>(files.rlim_cur / 4, 1, 1024);
-}
 
 void Strangers::Add(int socket) {
   sockaddr_storage storage{};

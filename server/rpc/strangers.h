@@ -16,9 +16,6 @@ namespace gpumemd::server {
 // Thread-safe.
 class Strangers {
  public:
-  // 1024, or a quarter of the files that the process may open if that is less.
-  static std::size_t DefaultLimit();
-
   explicit Strangers(std::size_t limit) : limit_(limit) {}
 
   // Call before anyone else can close `socket`.

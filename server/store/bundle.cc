@@ -12,6 +12,10 @@ constexpr std::size_t kMaxNameBytes = 1024;
 constexpr std::size_t kMaxTensorNameBytes = 4096;
 constexpr std::size_t kMaxMetadataBytes = 1 * kMiB;
 
+std::uint64_t ContentBytes(const Manifest::Tensor& tensor) {
+  return tensor.name.size() + (2 * sizeof(std::int64_t) * tensor.layout.shape().size());
+}
+
 }  // namespace
 
 void Bundle::Place(const std::vector<View>& views) {
@@ -34,6 +38,17 @@ BundleInfo Bundle::CurrentInfo() const {
   BundleInfo current = info;
   current.kept = *kept;
   return current;
+}
+
+std::uint64_t Bundle::BookkeepingBytes() const {
+  constexpr std::uint64_t kBundleBytes = 5 * kKiB;  // A record takes at least a page.
+  constexpr std::uint64_t kEntryBytes = 256;
+  std::uint64_t content = info.name.size() + info.source_path.size() + fingerprint.size();
+  for (const auto& [key, value] : manifest->metadata) content += key.size() + value.size();
+  for (const Manifest::Tensor& tensor : manifest->tensors) content += ContentBytes(tensor);
+  const std::uint64_t entries =
+      manifest->metadata.size() + manifest->tensors.size() + buffers.size();
+  return kBundleBytes + (kEntryBytes * entries) + (2 * content);
 }
 
 BundleDescription Bundle::Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
@@ -76,7 +91,7 @@ absl::Status ValidateManifest(const Manifest& manifest, const Limits& limits) {
       return Error(Reason::kInvalidArgument, "tensor {}: the name is used twice",
                    Quote(tensor.name));
     }
-    bytes += tensor.name.size() + (2 * sizeof(std::int64_t) * tensor.layout.shape().size());
+    bytes += ContentBytes(tensor);
   }
   return ValidateManifestSize(manifest.tensors.size(), bytes, limits);
 }

@@ -18,10 +18,13 @@ struct Manifest {
     std::string name;
     std::size_t buffer;  // An index into the bundle's buffers.
     TensorLayout layout;
+    bool operator==(const Tensor&) const = default;
   };
 
   Metadata metadata;
   std::vector<Tensor> tensors;
+  // Set by the table when the version is replaced, as calls may hold on to the manifest.
+  mutable Charge outdated = {};
 };
 
 // One version of a name, in one place. Immutable once it is in the table.
@@ -35,6 +38,8 @@ struct Bundle {
 
   // With `kept` as it is now.
   BundleInfo CurrentInfo() const;
+  // About what it takes of the heap, and of the keeper's record.
+  std::uint64_t BookkeepingBytes() const;
 
   BundleInfo info;
   std::shared_ptr<const Manifest> manifest;

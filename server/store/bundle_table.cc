@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "server/store/id.h"
 
 namespace gpumemd::server {
 namespace {
@@ -39,22 +40,41 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
   BundleInfo& info = bundle.info;
   info.name = key.name;
   info.tensor_count = bundle.manifest->tensors.size();
-  // Counting from the clock keeps versions from repeating after a restart.
   info.published = std::chrono::system_clock::now();
-  const std::uint64_t microseconds =
-      std::chrono::floor<std::chrono::microseconds>(info.published).time_since_epoch().count();
-  info.version = last_version_ = std::max(last_version_ + 1, microseconds);
+  info.version = NextVersion(info.published);
+
   const auto entry = std::make_shared<const Bundle>(std::move(bundle));
   RETURN_IF_ERROR(Commit(key, entry, old));
   return entry->CurrentInfo();
+}
+
+std::uint64_t BundleTable::NextVersion(std::chrono::system_clock::time_point now) {
+  // Counting from the clock keeps versions from repeating after a restart.
+  const std::uint64_t microseconds =
+      std::chrono::floor<std::chrono::microseconds>(now).time_since_epoch().count();
+  if (std::exchange(last_version_adopted_, false) && microseconds <= last_version_) {
+    // The clock was set back, and an earlier daemon may have counted on from the same number.
+    last_version_ += SecretSource().Next64() >> 32;
+  }
+  return last_version_ = std::max(last_version_ + 1, microseconds);
+}
+
+Charge& BundleTable::ChargeOf(const std::string& tenant) {
+  const auto [entry, is_new] = charges_.try_emplace(tenant);
+  if (is_new) entry->second = Charge(Budget::ShareOf(budgets_.Of(tenant), "the tenant's bundles"));
+  return entry->second;
 }
 
 absl::Status BundleTable::Expect(const Key& key, std::optional<std::uint64_t> expected) const {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckVersion(key, expected));
   const auto totals = totals_.find(key.tenant);
-  const bool full = totals != totals_.end() && totals->second.bundles >= limit_;
-  return full && !Find(key) ? LimitReached("tenant", limit_, "bundles") : absl::OkStatus();
+  const std::uint64_t most = limit();
+  if (totals == totals_.end() || totals->second.bundles < most || Find(key))
+    return absl::OkStatus();
+  return LimitReached(
+      "tenant", most,
+      most < limit_ ? "bundles in a keeper that may open no more files (ulimit -n)" : "bundles");
 }
 
 absl::StatusOr<BundleInfo> BundleTable::Replace(const Key& key, Bundle bundle) {
@@ -83,8 +103,11 @@ void BundleTable::SetJournal(Journal* journal) {
 
 void BundleTable::Adopt(const Key& key, Bundle bundle) {
   const std::scoped_lock locks(commit_mutex_, mutex_);
+  last_version_adopted_ |= bundle.info.version > last_version_;
   last_version_ = std::max(last_version_, bundle.info.version);
-  if (!Find(key)) Exchange(key, std::make_shared<const Bundle>(std::move(bundle)), /*kept=*/false);
+  if (Find(key)) return;
+  ChargeOf(key.tenant).Force(bundle.BookkeepingBytes());
+  Exchange(key, std::make_shared<const Bundle>(std::move(bundle)), /*kept=*/false);
 }
 
 absl::Status BundleTable::Rewrite(const Key& key) {
@@ -106,10 +129,22 @@ std::vector<BundleTable::Key> BundleTable::MarkAllUnkept() {
 }
 
 absl::StatusOr<bool> BundleTable::Commit(const Key& key, const Entry& entry, Entry& old) {
-  ASSIGN_OR_RETURN(const bool kept,
-                   journal_ != nullptr ? journal_->Write(key, entry.get()) : false);
+  const auto cost = [](const Entry& bundle) { return bundle ? bundle->BookkeepingBytes() : 0; };
+  const std::uint64_t before = cost(Get(key).value_or(nullptr));
+  const std::uint64_t after = cost(entry);
+  const std::uint64_t higher = std::max(before, after);
+  Charge& charge = ChargeOf(key.tenant);
+  if (after > before) RETURN_IF_ERROR(charge.Add(after - before));
+
+  absl::StatusOr<bool> kept = journal_ != nullptr ? journal_->Write(key, entry.get()) : false;
+  charge.Refund(higher - (kept.ok() ? after : before));
+  RETURN_IF_ERROR(kept);
   const std::lock_guard lock(mutex_);
-  old = Exchange(key, entry, kept);
+  old = Exchange(key, entry, *kept);
+  if (old && (!entry || entry->manifest != old->manifest)) {
+    old->manifest->outdated = Charge(budgets_.Of(key.tenant));
+    old->manifest->outdated.Force(before);
+  }
   return kept;
 }
 
@@ -154,10 +189,11 @@ absl::StatusOr<BundleTable::Entry> BundleTable::WaitForVersion(const Key& key, s
                                                                Deadline deadline,
                                                                Interrupt interrupt) {
   std::unique_lock lock(mutex_);
-  const auto is_later = [&] { return VersionOf(Find(key)) > after; };
+  // A lower one is news too: a restart has lost `after`, or the clock was set back.
+  const auto is_other = [&] { return Find(key) && VersionOf(Find(key)) != after; };
   RETURN_IF_ERROR(
-      WaitUntil(changed_, lock, interrupt, [&] { return is_later() || HasPassed(deadline); }));
-  return is_later() ? Find(key) : nullptr;
+      WaitUntil(changed_, lock, interrupt, [&] { return is_other() || HasPassed(deadline); }));
+  return is_other() ? Find(key) : nullptr;
 }
 
 absl::StatusOr<BundleTable::ClaimOutcome> BundleTable::TakeClaim(const Key& key, Deadline deadline,

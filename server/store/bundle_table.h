@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <map>
@@ -49,7 +51,14 @@ class BundleTable {
     virtual bool Has(const Key& key) const = 0;
   };
 
-  explicit BundleTable(std::uint64_t bundles_per_tenant) : limit_(bundles_per_tenant) {}
+  // `budgets` must outlive the table.
+  BundleTable(std::uint64_t bundles_per_tenant, TenantBudgets& budgets)
+      : limit_(bundles_per_tenant), budgets_(budgets) {}
+
+  // How many names a tenant may have.
+  std::uint64_t limit() const { return std::min(limit_, capacity_.load()); }
+  // Says how many the journal has room for.
+  void SetCapacity(std::uint64_t bundles) { capacity_ = bundles; }
 
   // Gives the bundle its name and a new version, and makes it current.
   absl::StatusOr<BundleInfo> Put(const Key& key, Bundle bundle,
@@ -78,7 +87,7 @@ class BundleTable {
   std::set<std::string> Tenants() const;
   Totals TotalsOf(const std::string& tenant) const;
 
-  // Null if there is still no later version at the deadline.
+  // Waits for any version but `after`. Null if there is still none at the deadline.
   absl::StatusOr<Entry> WaitForVersion(const Key& key, std::uint64_t after, Deadline deadline,
                                        Interrupt interrupt);
   // The bundle if there is one, else a claim; neither if it is another's turn until the deadline.
@@ -91,9 +100,11 @@ class BundleTable {
   // Whose turn it is, by a number that is never used again.
   using Turns = std::map<Key, std::uint64_t>;
 
-  // Called with commit_mutex_ held. `entry` may be null. The old one goes to `old`, to be dropped
-  // after the locks.
+  // These are called with commit_mutex_ held.
+  // `entry` may be null. The old one goes to `old`, to be dropped after the locks.
   absl::StatusOr<bool> Commit(const Key& key, const Entry& entry, Entry& old);
+  std::uint64_t NextVersion(std::chrono::system_clock::time_point now);
+  Charge& ChargeOf(const std::string& tenant);
 
   // These are called with mutex_ held.
   Entry Find(const Key& key) const;
@@ -102,11 +113,15 @@ class BundleTable {
   std::shared_ptr<void> Grant(Turns& turns, const Key& key);
 
   const std::uint64_t limit_;
+  std::atomic<std::uint64_t> capacity_ = UINT64_MAX;
+  TenantBudgets& budgets_;
 
   // Held throughout a change, so that readers need not wait for the journal. Guards what follows.
   std::mutex commit_mutex_;
   Journal* journal_ = nullptr;
   std::uint64_t last_version_ = 0;
+  bool last_version_adopted_ = false;
+  std::map<std::string, Charge> charges_;  // By tenant.
 
   mutable std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;

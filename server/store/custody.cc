@@ -6,6 +6,7 @@
 #include "common/sleep.h"
 #include "common/status.h"
 #include "server/device/log.h"
+#include "server/keeper/protocol.h"
 #include "server/store/parcel.h"
 
 namespace gpumemd::server {
@@ -31,22 +32,24 @@ std::optional<BundleTable::Key> Decode(std::string_view text) {
   return BundleTable::Key{std::string(rest.substr(0, length)), std::string(rest.substr(length))};
 }
 
-// Offers the keeper again what it has refused.
-void RetryUnkept(BundleTable& table) {
-  for (const std::string& tenant : table.Tenants()) {
-    if (table.TotalsOf(tenant).unkept == 0) continue;
-    for (const BundleTable::Entry& bundle : table.List(tenant)) {
-      if (!*bundle->kept) table.Rewrite({tenant, bundle->info.name}).IgnoreError();
-    }
-  }
+// Begins "mappings-1 NUMBER TENANT", the key of a log of mappings in format 1.
+constexpr std::string_view kLogKind = "mappings-1";
+static_assert(kLogKind.starts_with(keeper::kMappingsPrefix));
+
+// How many bundles of one block fit, beside some logs and the room for replacing one.
+std::uint64_t BundleCapacity(KeeperLink& link) {
+  constexpr std::uint64_t kSpare = 5;
+  return std::max(link.Capacity().value_or(UINT64_MAX) / 2, kSpare + 1) - kSpare;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Custody>> Custody::Start(const std::string& path, BundleTable& table,
-                                                        const Pools& pools) {
-  std::unique_ptr<Custody> custody(new Custody(path, table, pools));
+absl::StatusOr<std::unique_ptr<Custody>> Custody::Start(KeeperOptions keeper, BundleTable& table,
+                                                        const Pools& pools,
+                                                        InheritedMappings& inherited) {
+  std::unique_ptr<Custody> custody(new Custody(std::move(keeper), table, pools, inherited));
   table.SetJournal(custody.get());
+
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   absl::Status status = custody->Attach();
   while ((ReasonOf(status) == Reason::kBusy || ReasonOf(status) == Reason::kTimeout) &&
@@ -54,19 +57,47 @@ absl::StatusOr<std::unique_ptr<Custody>> Custody::Start(const std::string& path,
     std::this_thread::sleep_for(5ms);
     status = custody->Attach();
   }
+  const std::string& name = custody->keeper_.name;
   if (ReasonOf(status) == Reason::kUnreachable) {
-    Log(Level::kWarning, "the keeper at {} is away ({}); until it comes, bundles are unkept", path,
+    Log(Level::kWarning, "{} is away ({}); until it comes, bundles are unkept", name,
         MessageOf(status));
   } else if (!status.ok()) {
-    return Annotate(status, "cannot attach to the keeper at " + path);
+    return Annotate(status, "cannot attach to " + name);
   }
   custody->watcher_ = std::jthread(std::bind_front(&Custody::Watch, custody.get()));
   return custody;
 }
 
+Custody::Custody(KeeperOptions keeper, BundleTable& table, const Pools& pools,
+                 InheritedMappings& inherited)
+    : keeper_(std::move(keeper)), table_(table), pools_(pools), inherited_(inherited) {}
+
 Custody::~Custody() {
   watcher_ = {};
   table_.SetJournal(nullptr);
+}
+
+void Custody::Stop() {
+  if (!watcher_.joinable()) return;
+  watcher_ = {};
+  if (!IsAlive()) {
+    Attach().IgnoreError();
+  } else if (!silent_) {
+    Refill();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<MappingLog>> Custody::LogOf(const std::string& tenant) {
+  const std::string key = fmt::format("{} {:016x} {}", kLogKind, log_number_, tenant);
+  std::unique_lock lock(mutex_);
+  if (!logs_.contains(key)) {
+    ASSIGN_OR_RETURN(auto created, MappingLog::Create());
+    logs_.emplace(key, std::move(created));
+  }
+  std::shared_ptr<MappingLog> log = logs_.at(key);
+  lock.unlock();
+  SendLog(key, log);
+  return log;
 }
 
 std::vector<StrandedBundle> Custody::Stranded(const std::optional<std::string>& tenant,
@@ -82,24 +113,51 @@ std::vector<StrandedBundle> Custody::Stranded(const std::optional<std::string>& 
 }
 
 absl::StatusOr<bool> Custody::Write(const Key& key, const Bundle* bundle) {
-  const std::lock_guard link_lock(link_mutex_);
-  const bool asked = link_ && link_->Alive();
-  bool kept = false;
-  if (asked) {
-    ASSIGN_OR_RETURN(const Parcel parcel, bundle != nullptr ? Pack(*bundle) : Parcel());
-    const absl::Status status =
-        bundle != nullptr ? link_->Put(Encode(key), parcel) : link_->Remove(Encode(key));
-    kept = status.ok();
-    if (!kept && link_->Alive()) return Annotate(status, "the keeper refused");
-  }
+  bool sent = false;
+  ASSIGN_OR_RETURN(const bool kept, Send(Encode(key), [&] {
+                     sent = true;
+                     return bundle != nullptr ? Pack(*bundle) : Parcel();
+                   }));
   const std::lock_guard lock(mutex_);
   const bool was_stranded = stranded_.erase(key) > 0;
   if (kept && bundle == nullptr) {
     superseded_.erase(key);
-  } else if (asked || was_stranded) {
+  } else if (sent || was_stranded) {
     superseded_.insert(key);
   }
   return kept;
+}
+
+absl::StatusOr<bool> Custody::Send(const std::string& key,
+                                   absl::FunctionRef<absl::StatusOr<Parcel>()> pack) {
+  const std::lock_guard lock(link_mutex_);
+  RETURN_IF_ERROR(cut_off_);
+  if (!link_ || !link_->Alive()) return false;
+  ASSIGN_OR_RETURN(const Parcel parcel, pack());
+  absl::StatusOr<bool> kept = parcel.empty() ? link_->Remove(key) : link_->Put(key, parcel);
+  silent_ = link_->silent();
+  if (kept.ok()) {
+    full_ = false;
+    return kept;
+  }
+  if (link_->Alive()) return Annotate(kept.status(), "the keeper refused");
+  if (ReasonOf(kept.status()) == Reason::kUnreachable) return false;
+  return cut_off_ = Annotate(kept.status(), keeper_.name);
+}
+
+void Custody::SendLog(const std::string& key, const std::shared_ptr<MappingLog>& log) {
+  std::unique_lock lock(mutex_);
+  if (log && kept_logs_.contains(key)) return;
+  lock.unlock();
+  bool sent = false;
+  const auto pack = [&] {
+    sent = true;
+    return log ? log->Pack() : Parcel();
+  };
+  // A failure refuses no mapping; Refill tries again.
+  if (!Send(key, pack).ok() || !sent) return;
+  lock.lock();
+  kept_logs_.insert(key);
 }
 
 bool Custody::Has(const Key& key) const {
@@ -108,81 +166,142 @@ bool Custody::Has(const Key& key) const {
 }
 
 absl::Status Custody::Attach() {
-  ASSIGN_OR_RETURN(KeeperLink link, KeeperLink::Connect(path_));
-  RETURN_IF_ERROR(AdoptAll(link));
-  {
+  absl::StatusOr<KeeperLink> link = keeper_.connect();
+  if (ReasonOf(link.status()) == Reason::kUnreachable) {
     const std::lock_guard lock(link_mutex_);
-    link_ = std::move(link);
+    cut_off_ = absl::OkStatus();
   }
+  RETURN_IF_ERROR(link);
+  RETURN_IF_ERROR(AdoptAll(*link));
+  const std::uint64_t capacity = BundleCapacity(*link);
+  {
+    const std::scoped_lock locks(link_mutex_, mutex_);
+    link_ = *std::move(link);
+    cut_off_ = absl::OkStatus();
+    kept_logs_.clear();
+    silent_ = full_ = false;
+  }
+
   // From here on changes reach the keeper by themselves, so these are all that it can have missed.
   const std::vector<Key> names = table_.MarkAllUnkept();
   std::unique_lock lock(mutex_);
-  std::vector<Key> keys;  // Removals first, as they make room.
-  std::ranges::set_difference(superseded_, names, std::back_inserter(keys));
+  std::vector<Key> removed;
+  std::ranges::set_difference(superseded_, names, std::back_inserter(removed));
   lock.unlock();
-  keys.insert(keys.end(), names.begin(), names.end());
-  for (const Key& key : keys) {
-    if (const absl::Status status = table_.Rewrite(key); !status.ok()) {
-      Log(Level::kError, "{} of tenant {} is unkept: {}", Quote(key.name), Quote(key.tenant),
-          MessageOf(status));
-    }
-  }
+  for (const Key& key : removed) table_.Rewrite(key).IgnoreError();  // First, as they make room.
+  Refill();
+
+  table_.SetCapacity(capacity);
   attached_ = true;
-  Log(Level::kInfo, "attached to the keeper at {}, with {} bundle(s)", path_, names.size());
+  Log(Level::kInfo, "attached to {}, with {} bundle(s)", keeper_.name, names.size());
   return absl::OkStatus();
 }
 
 absl::Status Custody::AdoptAll(KeeperLink& link) {
   ASSIGN_OR_RETURN(const auto records, link.List());
   Unpacker unpacker(pools_);
+  std::map<Key, Bundle> adopted;
   std::map<Key, std::string> stranded;
+  std::vector<KeeperLink::Listed> logs;
   const auto is_settled = [this](const Key& key) {
     const bool exists = table_.Get(key).ok();
     const std::lock_guard lock(mutex_);
     if (exists) superseded_.insert(key);
     return superseded_.contains(key);
   };
+
   for (const KeeperLink::Listed& record : records) {
+    if (SplitWord(record.key).first == kLogKind) {
+      const std::lock_guard lock(mutex_);
+      if (!logs_.contains(record.key)) logs.push_back(record);
+      continue;
+    }
     const std::optional<Key> key = Decode(record.key);
     if (!key) Log(Level::kError, "leaving the keeper's record {} alone", Quote(record.key));
     if (!key || is_settled(*key)) continue;
+
     ASSIGN_OR_RETURN(Parcel parcel, link.Get(record));
     absl::StatusOr<Bundle> bundle = unpacker.Unpack(key->tenant, key->name, std::move(parcel));
     if (bundle.ok()) {
-      table_.Adopt(*key, *std::move(bundle));
-      const std::lock_guard lock(mutex_);
-      superseded_.insert(*key);
+      adopted.emplace(*key, *std::move(bundle));
     } else {
       stranded[*key] = MessageOf(bundle.status());
       Log(Level::kError, "leaving {} of tenant {} in the keeper: {}", Quote(key->name),
           Quote(key->tenant), stranded[*key]);
     }
   }
+
+  // No call finds a bundle before it is known who has it mapped.
+  for (const KeeperLink::Listed& record : logs) {
+    ASSIGN_OR_RETURN(Parcel parcel, link.Get(record));
+    const std::string tenant(SplitWord(SplitWord(record.key).second).second);
+    const absl::Status status = inherited_.Adopt(record.key, tenant, std::move(parcel), unpacker);
+    if (status.ok()) continue;
+    Log(Level::kError, "leaving the keeper's record {} alone: {}", Quote(record.key),
+        MessageOf(status));
+  }
+  for (auto& [key, bundle] : adopted) table_.Adopt(key, std::move(bundle));
+
   const std::lock_guard lock(mutex_);
+  for (const auto& [key, bundle] : adopted) superseded_.insert(key);
   stranded_ = std::move(stranded);
   return absl::OkStatus();
 }
 
+void Custody::Refill() {
+  std::map<std::string, std::shared_ptr<MappingLog>> logs = inherited_.TakeStock();
+  {
+    const std::lock_guard lock(mutex_);
+    logs.insert(logs_.begin(), logs_.end());
+  }
+  for (const auto& [key, log] : logs) SendLog(key, log);
+
+  if (full_) return;
+  std::size_t refused = 0;
+  absl::Status cause;
+  for (const std::string& tenant : table_.Tenants()) {
+    if (table_.TotalsOf(tenant).unkept == 0) continue;
+    for (const BundleTable::Entry& bundle : table_.List(tenant)) {
+      if (*bundle->kept) continue;
+      const absl::Status status = table_.Rewrite({tenant, bundle->info.name});
+      refused += status.ok() ? 0 : 1;
+      cause.Update(status);
+    }
+  }
+  full_ = ReasonOf(cause) == Reason::kLimitExceeded;
+  if (refused > 0) Log(Level::kError, "{} bundle(s) are unkept: {}", refused, MessageOf(cause));
+}
+
+bool Custody::IsAlive() {
+  const std::lock_guard lock(link_mutex_);
+  if (!link_ || !link_->Alive()) return false;
+  silent_ = link_->silent();
+  return true;
+}
+
 void Custody::Watch(const std::stop_token& stop) {
-  const auto is_alive = [this] {
-    const std::lock_guard lock(link_mutex_);
-    return link_ && link_->Alive();
-  };
   std::string last_failure;
+  bool was_silent = false;
   for (std::int64_t round = 1; SleepUnlessStopped(kWatchInterval, stop); ++round) {
-    if (is_alive()) {
-      if (round % (kRetryInterval / kWatchInterval) == 0) RetryUnkept(table_);
+    if (IsAlive()) {
+      const bool silent = silent_;
+      if (silent && !was_silent) {
+        Log(Level::kWarning, "{} does not answer; changes wait for it in its socket", keeper_.name);
+      }
+      if (!silent && (was_silent || round % (kRetryInterval / kWatchInterval) == 0)) Refill();
+      was_silent = silent;
       continue;
     }
     if (attached_) {
       table_.MarkAllUnkept();
+      table_.SetCapacity(UINT64_MAX);
       attached_ = false;
-      Log(Level::kWarning, "lost the keeper at {}; until it is back, bundles are unkept", path_);
+      Log(Level::kWarning, "lost {}; until it is back, bundles are unkept", keeper_.name);
     }
     const absl::Status status = Attach();
     const std::string failure = MessageOf(status);
     if (std::exchange(last_failure, failure) != failure && !status.ok()) {
-      Log(Level::kWarning, "cannot attach to the keeper at {}: {}", path_, failure);
+      Log(Level::kWarning, "cannot attach to {}: {}", keeper_.name, failure);
     }
   }
 }

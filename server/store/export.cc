@@ -5,10 +5,18 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable,
-                                      std::shared_ptr<Holder> holder, std::uint64_t limit) {
-  if (!holder->exports().Add(limit)) return LimitReached("lease", limit, "tickets and mappings");
-  std::shared_ptr<Export> result(new Export(writable, std::move(holder)));
+absl::StatusOr<Ticket> Export::Create(std::span<const View> views, std::shared_ptr<Holder> holder,
+                                      const Options& options) {
+  // With its entry in a MappingLog.
+  constexpr std::uint64_t kRangeBytes = 768;
+  if (!holder->exports().Add(options.limit)) {
+    return LimitReached("lease", options.limit, "tickets and mappings");
+  }
+  std::shared_ptr<Export> result(new Export(std::move(holder), options));
+  RETURN_IF_ERROR(result->charge_.Add(kRangeBytes * (views.size() + options.originals.size())));
+  for (const View& original : options.originals) result->Hold(original);
+
+  const bool writable = options.writable;
   absl::flat_hash_map<const Block*, std::size_t> indices;
   for (const View& view : views) {
     Range& range = result->ranges_.emplace_back();
@@ -17,14 +25,14 @@ absl::StatusOr<Ticket> Export::Create(std::span<const View> views, bool writable
     if (const DeviceInfo& info = view.device().info(); !info.is_cpu() && !info.vmm_export) {
       return Error(Reason::kUnsupported, "the driver cannot export the memory of {}", info.id);
     }
-    result->holder_->Add(Holder::By::kMapping, *result->storages_.emplace_back(view.storage()));
+    result->Hold(view);
     if (writable) {
-      ASSIGN_OR_RETURN(result->writers_.emplace_back(), view.storage()->OpenWriter());
+      ASSIGN_OR_RETURN(result->writers_.emplace_back(), view.storage()->OpenWriter({}));
     }
-    const Block& block = view.storage()->allocation()->block();
-    const auto [entry, is_new] = indices.emplace(&block, indices.size());
+    const Allocation& allocation = *view.storage()->allocation();
+    const auto [entry, is_new] = indices.emplace(&allocation.block(), indices.size());
     if (is_new) result->blocks_.push_back(view.storage().get());
-    range = {entry->second, static_cast<std::uint64_t>(view.data() - block.data()), view.size()};
+    range = {entry->second, allocation.offset() + view.offset(), view.size()};
   }
   return result;
 }
@@ -34,10 +42,16 @@ Export::~Export() {
   holder_->exports().Remove();
 }
 
+void Export::Hold(const View& view) {
+  holder_->Add(Holder::By::kMapping, *storages_.emplace_back(view.storage()));
+}
+
+void Export::MarkMapped() const {
+  for (const Storage* storage : blocks_) storage->allocation()->MarkMapped(holder_->identity().id);
+}
+
 absl::StatusOr<UniqueFd> Export::OpenBlock(std::size_t index) const {
-  Allocation& allocation = *blocks_[index]->allocation();
-  allocation.MarkExported();
-  return allocation.block().Export(writable_);
+  return blocks_[index]->allocation()->block().Export(writable_);
 }
 
 }  // namespace gpumemd::server

@@ -17,11 +17,19 @@ class Export {
     std::uint64_t size = 0;
   };
 
-  // The views' zeroing must have finished. `holder` may have `limit` exports.
+  struct Options {
+    bool writable = false;
+    // The most exports that the holder may have.
+    std::uint64_t limit = UINT64_MAX;
+    std::shared_ptr<Budget> budget = nullptr;
+    // Counted as mapped too: what some of the views are copies of.
+    std::span<const View> originals = {};
+  };
+
+  // The views' zeroing must have finished.
   static absl::StatusOr<std::shared_ptr<const Export>> Create(std::span<const View> views,
-                                                              bool writable,
                                                               std::shared_ptr<Holder> holder,
-                                                              std::uint64_t limit);
+                                                              const Options& options);
   Export(const Export&) = delete;
   Export& operator=(const Export&) = delete;
   ~Export();
@@ -30,15 +38,27 @@ class Export {
   const std::vector<const Storage*>& blocks() const { return blocks_; }
   // One for each view.
   const std::vector<Range>& ranges() const { return ranges_; }
-  // A new descriptor for one of blocks(), which from then on takes no new storage.
+  const Holder& holder() const { return *holder_; }
+  // All that it holds; some perhaps more than once.
+  const std::vector<std::shared_ptr<Storage>>& storages() const { return storages_; }
+  // See ExportResponse.
+  std::uint64_t lock_offset() const { return lock_offset_; }
+
+  // Says that the holder can reach blocks() from now on.
+  void MarkMapped() const;
+  // After that: a new descriptor for one of them.
   absl::StatusOr<UniqueFd> OpenBlock(std::size_t index) const;
 
  private:
-  Export(bool writable, std::shared_ptr<Holder> holder)
-      : writable_(writable), holder_(std::move(holder)) {}
+  Export(std::shared_ptr<Holder> holder, const Options& options)
+      : writable_(options.writable), holder_(std::move(holder)), charge_(options.budget) {}
+
+  void Hold(const View& view);
 
   const bool writable_;
   const std::shared_ptr<Holder> holder_;
+  const std::uint64_t lock_offset_ = holder_->NextLockOffset();
+  Charge charge_;
   std::vector<std::shared_ptr<Storage>> storages_;
   std::vector<Storage::Writer> writers_;
   std::vector<const Storage*> blocks_;

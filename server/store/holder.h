@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <optional>
@@ -8,6 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "gpumemd/info.h"
 #include "server/memory/storage.h"
+#include "server/store/id.h"
 #include "server/store/limits.h"
 
 namespace gpumemd::server {
@@ -26,6 +28,10 @@ class Holder {
   const LeaseInfo& identity() const { return identity_; }
   // Its tickets and mappings.
   Tally& exports() { return exports_; }
+
+  // A byte of the tenant's lock file for a mapping. A client's are adjacent, so that the kernel
+  // merges their locks, and start at random, so that they are no other's, of any daemon.
+  std::uint64_t NextLockOffset() { return ++last_lock_offset_; }
 
   void Add(By by, const Storage& storage);
   void Remove(By by, const Storage& storage);
@@ -49,6 +55,7 @@ class Holder {
 
   const LeaseInfo identity_;
   Tally exports_;
+  std::atomic<std::uint64_t> last_lock_offset_ = SecretSource().Next64() >> 2;
 
   mutable std::mutex mutex_;  // Guards what follows.
   Holdings handles_;

@@ -1,5 +1,6 @@
 #include "server/store/keeper_link.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -12,39 +13,72 @@
 
 namespace gpumemd::server {
 
+namespace {
+
+void SetTimeouts(const UniqueFd& socket) {
+  const timeval timeout{.tv_sec = KeeperLink::kTimeout.count()};
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+}
+
+}  // namespace
+
 absl::StatusOr<KeeperLink> KeeperLink::Connect(const std::string& path) {
   ASSIGN_OR_RETURN(const sockaddr_un address, UnixSocketAddress(path));
   UniqueFd socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-  const timeval timeout{.tv_sec = kTimeout.count()};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+  SetTimeouts(socket);
   const auto* generic = reinterpret_cast<const sockaddr*>(&address);
   if (TEMP_FAILURE_RETRY(::connect(socket.get(), generic, sizeof address)) != 0) {
     if (errno != ENOENT && errno != ECONNREFUSED) return SystemError("cannot connect");
     return Error(Reason::kUnreachable, "gpumemd-keeper is not running there");
   }
   RETURN_IF_ERROR(ExpectOwnUser(socket.get(), "the keeper"));
+  return Greet(std::move(socket), {});
+}
+
+absl::StatusOr<KeeperLink> KeeperLink::Greet(UniqueFd socket,
+                                             std::span<const UniqueFd> credentials) {
+  ::fcntl(socket.get(), F_SETFL, 0);  // Blocking.
+  SetTimeouts(socket);
   KeeperLink link(std::move(socket));
-  RETURN_IF_ERROR(link.Ask(keeper::kHello));
+  RETURN_IF_ERROR(link.Ask(keeper::kHello, credentials));
   return link;
 }
 
 bool KeeperLink::Alive() {
   // The keeper never speaks unasked.
-  if (pollfd watched{socket_.get(), POLLIN}; socket_ && ::poll(&watched, 1, 0) > 0) socket_ = {};
+  for (pollfd watched{socket_.get(), POLLIN}; socket_ && ::poll(&watched, 1, 0) > 0;) {
+    if (silent() && ReceivePacket(socket_.get()).ok()) {
+      --unanswered_;
+    } else {
+      socket_ = {};
+    }
+  }
   return static_cast<bool>(socket_);
 }
 
-absl::Status KeeperLink::Put(const std::string& key, std::span<const UniqueFd> descriptors) {
-  while (!descriptors.empty()) {
-    const std::size_t count = std::min(descriptors.size(), kDescriptorsPerPacket);
-    RETURN_IF_ERROR(Ask("add", descriptors.first(count)));
-    descriptors = descriptors.subspan(count);
+absl::StatusOr<bool> KeeperLink::Put(const std::string& key,
+                                     std::span<const UniqueFd> descriptors) {
+  for (auto rest = descriptors; !rest.empty();) {
+    const std::size_t count = std::min(rest.size(), kDescriptorsPerPacket);
+    RETURN_IF_ERROR(Tell("add", rest.first(count)));
+    rest = rest.subspan(count);
   }
-  return Ask("put " + key).status();
+  if (silent()) return Tell(fmt::format("commit {} {}", descriptors.size(), key));
+  ASSIGN_OR_RETURN(const bool confirmed, Tell("put " + key));
+  // If the keeper went on to refuse an unanswered "put", it would be left with the old record.
+  return confirmed ? true : Put(key, descriptors);
 }
 
-absl::Status KeeperLink::Remove(const std::string& key) { return Ask("remove " + key).status(); }
+absl::StatusOr<bool> KeeperLink::Remove(const std::string& key) { return Tell("remove " + key); }
+
+absl::StatusOr<std::uint64_t> KeeperLink::Capacity() {
+  ASSIGN_OR_RETURN(const Packet reply, Ask("capacity"));
+  const std::string_view count = SplitWord(reply.text).second;
+  std::uint64_t capacity = 0;
+  std::from_chars(count.data(), count.data() + count.size(), capacity);
+  return capacity;
+}
 
 absl::StatusOr<std::vector<KeeperLink::Listed>> KeeperLink::List() {
   std::vector<Listed> records;
@@ -70,17 +104,33 @@ absl::StatusOr<std::vector<UniqueFd>> KeeperLink::Get(const Listed& record) {
 
 absl::StatusOr<Packet> KeeperLink::Ask(std::string_view request,
                                        std::span<const UniqueFd> descriptors) {
-  const absl::Status sent = SendPacket(socket_.get(), request, descriptors);
-  absl::StatusOr<Packet> reply = sent.ok() ? ReceivePacket(socket_.get()) : sent;
-  if (reply.ok()) {
-    RETURN_IF_ERROR(ErrorIn(*reply));
-    return reply;
+  if (const absl::Status sent = SendPacket(socket_.get(), request, descriptors); !sent.ok()) {
+    return Disconnect(sent);
   }
-  // A late reply would be taken for that of the next request.
+  if (!silent()) {
+    absl::StatusOr<Packet> reply = ReceivePacket(socket_.get());
+    if (reply.ok()) {
+      RETURN_IF_ERROR(ErrorIn(*reply));
+      return reply;
+    }
+    if (ReasonOf(reply.status()) != Reason::kTimeout) return Disconnect(reply.status());
+  }
+  ++unanswered_;
+  return Error(Reason::kTimeout, "it does not answer");
+}
+
+absl::StatusOr<bool> KeeperLink::Tell(std::string_view request,
+                                      std::span<const UniqueFd> descriptors) {
+  const absl::Status status = Ask(request, descriptors).status();
+  if (ReasonOf(status) != Reason::kTimeout) RETURN_IF_ERROR(status);
+  return status.ok();
+}
+
+absl::Status KeeperLink::Disconnect(const absl::Status& cause) {
   socket_ = {};
-  const Reason reason = ReasonOf(reply.status());
-  if (reason == Reason::kTimeout) return Error(reason, "it does not answer");
-  return reason == Reason::kUnreachable ? Error(reason, "it has gone") : reply.status();
+  if (ReasonOf(cause) == Reason::kUnreachable) return Error(Reason::kUnreachable, "it has gone");
+  if (ReasonOf(cause) != Reason::kTimeout) return cause;
+  return Error(Reason::kBusy, "it does not answer, and no more changes can wait for it");
 }
 
 }  // namespace gpumemd::server

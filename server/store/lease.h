@@ -16,6 +16,7 @@
 #include "server/store/bundle_table.h"
 #include "server/store/export.h"
 #include "server/store/id.h"
+#include "server/store/open_writes.h"
 #include "server/store/sequencer.h"
 #include "server/store/tenant.h"
 
@@ -60,6 +61,7 @@ class Lease {
     Device& default_device;
     Executor& executor;
     const Limits& limits;
+    TenantBudgets& budgets;
   };
 
   Lease(Id token, LeaseOptions options, Tenant& tenant, const Surroundings& surroundings);
@@ -68,6 +70,8 @@ class Lease {
   const LeaseOptions& options() const { return options_; }
   Tenant& tenant() const { return tenant_; }
   const std::shared_ptr<Holder>& holder() const { return holder_; }
+  const std::shared_ptr<Budget>& budget() const { return budget_; }
+  OpenWrites& writes() { return writes_; }
   Sequencer& sequencer() { return sequencer_; }
   const std::shared_ptr<Timeline>& default_timeline() const { return default_timeline_; }
 
@@ -89,41 +93,58 @@ class Lease {
   absl::Status status() const { return end_.status(); }
   std::stop_token ended() const { return end_.tripped(); }
 
-  // Returns the object's new id.
+  // Returns the object's new id. `call` is the sequence number of the call that made it, or 0.
   template <typename T>
-  absl::StatusOr<std::string> Add(T object);
+  absl::StatusOr<std::string> Add(T object, std::uint64_t call);
   template <typename T>
   absl::StatusOr<T> Find(Secret secret) const;
   // Returns the object, if there was one.
   template <typename T>
   std::optional<T> Remove(Secret secret);
+  // Removes all that `call` made.
+  void Abandon(std::uint64_t call);
+
   std::size_t handle_count() const;
   // Makes the handles to storage that has moved refer to where it is now.
   void FollowMoves();
 
-  absl::StatusOr<std::shared_ptr<Arena>> ArenaFor(const std::shared_ptr<BlockPool>& pool);
+  Account account() const { return {options_.tenant, options_.read_only}; }
+  // Storage that is made for bundles has arenas of its own.
+  absl::StatusOr<std::shared_ptr<Arena>> ArenaFor(const std::shared_ptr<BlockPool>& pool,
+                                                  bool for_bundle);
   // Waits for all of the lease's streams, destroyed ones too, and reports their first failure.
   absl::Status Synchronize(Interrupt interrupt);
 
  private:
   template <typename T>
-  using Table = absl::flat_hash_map<Secret, T>;
+  struct Owned {
+    T object;
+    std::uint64_t call;
+  };
+  template <typename T>
+  using Table = absl::flat_hash_map<Secret, Owned<T>>;
 
   struct Possessions {
     std::tuple<Table<View>, Table<UserStream>, Table<Fence>, Table<Ticket>, Table<Plan>,
                Table<Claim>>
         tables;
     std::vector<std::shared_ptr<Timeline>> destroyed_streams;  // Until they have settled.
-    absl::flat_hash_map<BlockPool*, std::shared_ptr<Arena>> arenas;
+    absl::flat_hash_map<std::pair<BlockPool*, bool>, std::shared_ptr<Arena>> arenas;
+    Charge charge;  // For the tables.
   };
+
+  template <typename T>
+  void RemoveMadeBy(const Table<T>& table, std::uint64_t call);
 
   const Id token_;
   const LeaseOptions options_;
   Tenant& tenant_;
   const Limits& limits_;
+  const std::shared_ptr<Budget> budget_;
   const std::shared_ptr<Holder> holder_;
   const std::shared_ptr<Timeline> default_timeline_;
   Sequencer sequencer_;
+  OpenWrites writes_{budget_};
   ErrorLatch end_;
   std::atomic<Clock::time_point> renewed_ = Clock::now();
   std::atomic<int> holds_ = 0;
@@ -132,7 +153,7 @@ class Lease {
 
   mutable std::mutex mutex_;  // Guards what follows.
   SecretSource secrets_;
-  Possessions owned_;
+  Possessions owned_{.charge = Charge(budget_)};
 };
 
 }  // namespace gpumemd::server

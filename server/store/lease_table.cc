@@ -74,11 +74,27 @@ std::vector<std::shared_ptr<const Holder>> LeaseTable::Holders(
   return holders;
 }
 
+std::shared_ptr<Holder> LeaseTable::AddEndedHolder(LeaseInfo identity) {
+  const std::lock_guard lock(mutex_);
+  tenants_.try_emplace(identity.tenant);
+  identity.id = ++last_number_;
+  auto holder = std::make_shared<Holder>(std::move(identity));
+  holder->EndLease();
+  holders_.emplace(last_number_, holder);
+  return holder;
+}
+
 std::map<std::string, const Tenant*> LeaseTable::Tenants() const {
   std::map<std::string, const Tenant*> tenants;
   const std::lock_guard lock(mutex_);
   for (const auto& [name, tenant] : tenants_) tenants.emplace(name, &tenant);
   return tenants;
+}
+
+absl::StatusOr<Ticket> LeaseTable::FindTicket(std::string_view ticket) const {
+  ASSIGN_OR_RETURN(const Id id, Id::Parse(ticket, Id::Kind::kTicket, instance_));
+  if (const std::shared_ptr<Lease> owner = Find(id.lease)) return owner->Find<Ticket>(id.secret);
+  return Error(Reason::kUnknownHandle, "the ticket's lease has ended");
 }
 
 absl::StatusOr<Ticket> LeaseTable::Redeem(std::string_view ticket) {

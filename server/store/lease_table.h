@@ -37,8 +37,12 @@ class LeaseTable {
   // mappings.
   std::vector<std::shared_ptr<const Holder>> Holders(
       const std::optional<std::string>& tenant) const;
+  // A holder for the mappings of an earlier daemon's lease. It gets a new id.
+  std::shared_ptr<Holder> AddEndedHolder(LeaseInfo identity);
+
   // All that have had a lease. They live as long as the table.
   std::map<std::string, const Tenant*> Tenants() const;
+  absl::StatusOr<Ticket> FindTicket(std::string_view ticket) const;
   // Takes a ticket from its lease.
   absl::StatusOr<Ticket> Redeem(std::string_view ticket);
 

@@ -10,7 +10,7 @@
 
 namespace gpumemd::server {
 
-// The defaults. The first four and the last are fixed; the others can be set for an engine.
+// The defaults. The first four and plan_shards are fixed; the others can be set for an engine.
 inline constexpr Limits kLimits{
     .message_bytes = 4 * kMiB,
     .batch_operations = 16384,
@@ -28,6 +28,7 @@ inline constexpr Limits kLimits{
     .claims = 1024,
     .exports = 1 << 16,
     .plan_shards = 1024,
+    .bookkeeping_bytes = 1 * kGiB,
 };
 
 // "the `owner` already has `limit` `things`, ...".

@@ -69,8 +69,9 @@ absl::StatusOr<Parcel> Pack(const Bundle& bundle) {
     const auto [block, is_new_block] = blocks.emplace(&allocation.block(), blocks.size());
     stored.block = block->second;
     stored.offset = allocation.offset();
+    allocation.MarkKept();
     if (!is_new_block) continue;
-    record.blocks.push_back({allocation.MarkExported(), allocation.block().size()});
+    record.blocks.push_back({allocation.block_name(), allocation.block().size()});
     ASSIGN_OR_RETURN(parcel.emplace_back(), allocation.block().Export(/*writable=*/true));
   }
   ASSIGN_OR_RETURN(parcel.front(), WriteFile(record.Encode()));
@@ -127,23 +128,37 @@ absl::StatusOr<std::shared_ptr<Storage>> Unpacker::Adopt(const std::string& tena
                                                          const Record& record,
                                                          const Record::Storage& stored,
                                                          Parcel& parcel) {
+  if (stored.size > 0) {
+    return Adopt(tenant, {stored.place, record.blocks[stored.block], stored.offset, stored.size},
+                 &parcel[1 + stored.block]);
+  }
   ASSIGN_OR_RETURN(const auto pool, PoolAt(stored.place));
-  if (stored.size == 0) return Storage::Adopt(std::make_shared<Arena>(pool, tenant), nullptr, 0);
+  return Storage::Adopt(std::make_shared<Arena>(pool, Account{tenant}), nullptr, 0,
+                        /*staging=*/false);
+}
 
-  const auto [block_name, block_size] = record.blocks[stored.block];
+absl::StatusOr<std::shared_ptr<Storage>> Unpacker::Adopt(const std::string& tenant,
+                                                         const MappedStorage& stored,
+                                                         UniqueFd* descriptor) {
+  ASSIGN_OR_RETURN(const auto pool, PoolAt(stored.place));
+  const auto [block_name, block_size] = stored.block;
   AdoptedBlock& block = blocks_[{tenant, block_name}];
   if (!block.anchor) {
-    ASSIGN_OR_RETURN(block.anchor,
-                     std::make_shared<Arena>(pool, tenant)
-                         ->Adopt(std::move(parcel[1 + stored.block]), block_size, block_name));
+    ASSIGN_OR_RETURN(auto adopted, descriptor != nullptr
+                                       ? pool->Adopt(std::move(*descriptor), block_size, tenant)
+                                       : pool->AdoptUnreachable(block_size, tenant));
+    block.anchor =
+        std::make_shared<Arena>(pool, Account{tenant})->Adopt(std::move(adopted), block_name);
   }
   if (block.anchor->block().size() != block_size || block.anchor->arena()->pool() != pool) {
     return Error(Reason::kBadFile, "its record disagrees with another about a block");
   }
+
   std::shared_ptr<Storage> storage = block.storages[stored.offset].lock();
   if (!storage) {
-    storage = Storage::Adopt(block.anchor->arena(),
-                             block.anchor->AdoptRange(stored.offset, stored.size), stored.size);
+    storage =
+        Storage::Adopt(block.anchor->arena(), block.anchor->AdoptRange(stored.offset, stored.size),
+                       stored.size, stored.staging);
     block.storages[stored.offset] = storage;
   }
   return storage;

@@ -15,9 +15,17 @@ namespace gpumemd::server {
 // A record's file, and then its blocks.
 using Parcel = std::vector<UniqueFd>;
 
-// From then on nothing new is placed in the bundle's blocks, and they are never used again: a
-// keeper that has missed a removal may still hand them to a later daemon.
+// From then on nothing new takes the place of the bundle's storage: see Allocation::MarkKept.
 absl::StatusOr<Parcel> Pack(const Bundle& bundle);
+
+// Where a storage lay in an earlier daemon. It is not empty.
+struct MappedStorage {
+  Record::Place place;
+  Record::Block block;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+  bool staging = false;
+};
 
 // Bundles that shared a block or a storage do so again if one unpacker makes them. Not thread-safe.
 class Unpacker {
@@ -25,6 +33,12 @@ class Unpacker {
   explicit Unpacker(const Pools& pools) : pools_(pools) {}
 
   absl::StatusOr<Bundle> Unpack(const std::string& tenant, const std::string& name, Parcel parcel);
+
+  // The storage of a bundle that it has unpacked, or else one that only stands for the memory in
+  // the accounts. With a `descriptor` of the block, the bytes can be reached in either case.
+  absl::StatusOr<std::shared_ptr<Storage>> Adopt(const std::string& tenant,
+                                                 const MappedStorage& stored,
+                                                 UniqueFd* descriptor = nullptr);
 
  private:
   struct AdoptedBlock {

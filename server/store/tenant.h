@@ -33,6 +33,8 @@ struct Tenant {
 
   Tally leases;
   Tally calls;
+  // Work on files that its call has given up, and that has not ended.
+  Tally stuck_loads;
   std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};
 };
 

@@ -1,5 +1,7 @@
 #include "server/transfer/caller.h"
 
+#include <functional>
+
 #include "common/status.h"
 #include "server/transfer/operations.h"
 
@@ -12,22 +14,6 @@ BufferInfo InfoOf(std::string handle, const View& view) {
           .size_bytes = view.size(),
           .read_only = !view.writable() || view.storage()->sealed(),
           .pinned = view.storage()->pinned()};
-}
-
-// Read-only credentials get what the libraries need for their downloads, and no more.
-absl::Status AdmitReader(const BlockPool& pool, const std::string& tenant, std::uint64_t size,
-                         bool staging) {
-  constexpr std::uint64_t kMostStaging = 1 * kGiB;
-  if (!staging) {
-    return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
-  }
-  const std::uint64_t taken = pool.report().tenants[tenant].staging_bytes;
-  if (size <= kMostStaging - std::min(taken, kMostStaging)) return absl::OkStatus();
-  return Error(Reason::kOutOfMemory,
-               "read-only credentials cannot take the tenant's staging on {} beyond {}: it has {}, "
-               "and {} were requested",
-               pool.device().info().id, FormatSize(kMostStaging), FormatSize(taken),
-               FormatSize(size));
 }
 
 Transfer KindOfCopy(const Storage& to, const Storage& from) {
@@ -90,21 +76,35 @@ absl::StatusOr<UserStream> Caller::FindStream(std::string_view stream) const {
 
 absl::StatusOr<BufferInfo> Caller::AddHandle(View view) {
   BufferInfo info = InfoOf({}, view);
-  ASSIGN_OR_RETURN(info.handle, lease_.Add(std::move(view)));
+  ASSIGN_OR_RETURN(info.handle, Add(std::move(view)));
   return info;
 }
 
 absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view device,
                                         StorageOptions options) {
   ASSIGN_OR_RETURN(const auto pool, engine_.pools().FindPool(device, options.pinned));
-  if (lease_.options().read_only) {
-    RETURN_IF_ERROR(AdmitReader(*pool, lease_.options().tenant, size, options.staging));
+  if (lease_.options().read_only && !options.staging) {
+    return Error(Reason::kPermissionDenied, "read-only credentials cannot allocate memory");
   }
-  ASSIGN_OR_RETURN(auto arena, lease_.ArenaFor(pool));
-  if (options.dedicated) arena = std::make_shared<Arena>(pool, arena->tenant());
-  ASSIGN_OR_RETURN(auto storage, Storage::Create(std::move(arena), size, options.staging,
-                                                 *lease_.default_timeline(), interrupt_));
-  return View(std::move(storage));
+  ASSIGN_OR_RETURN(auto arena, lease_.ArenaFor(pool, options.for_bundle));
+  if (options.dedicated) arena = std::make_shared<Arena>(pool, lease_.account());
+  const auto create = [&] {
+    return Storage::Create(arena, size, options.staging, lease_.budget(),
+                           *lease_.default_timeline(), interrupt_);
+  };
+  auto storage = create();
+  if (ReasonOf(storage.status()) == Reason::kOutOfMemory &&
+      engine_.inherited_mappings().DropEnded()) {
+    storage = create();
+  }
+  RETURN_IF_ERROR(storage);
+  return View(*std::move(storage));
+}
+
+absl::Status Caller::Abandon(std::uint64_t call) {
+  if (call == 0) return Error(Reason::kInvalidArgument, "no call has the sequence number 0");
+  lease_.Abandon(call);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<BufferInfo> Caller::Allocate(std::uint64_t size, std::string_view device,
@@ -135,12 +135,24 @@ absl::Status Caller::AwaitEarlierWork(const View& view, std::string_view stream)
   return Await(view.storage()->zeroed(), interrupt_);
 }
 
-absl::StatusOr<Upload> Caller::BeginUpload(const Extent& extent, std::string_view stream) {
+absl::Status Caller::BeginWrite(std::string_view handle, const WholeWrite& write) {
+  ASSIGN_OR_RETURN(const View whole, FindHandle(handle));
+  ASSIGN_OR_RETURN(const View target, whole.WritableSlice(write.offset, write.size, "write"));
+  return lease_.writes().Begin(write.id, target);
+}
+
+absl::StatusOr<Upload> Caller::BeginUpload(const Extent& extent, std::string_view stream,
+                                           std::optional<WholeWrite> part_of) {
   ASSIGN_OR_RETURN(const View whole, FindHandle(extent.handle));
   ASSIGN_OR_RETURN(View target, whole.WritableSlice(extent.offset, extent.size, "upload"));
+  if (part_of) RETURN_IF_ERROR(BeginWrite(extent.handle, *part_of));
   RETURN_IF_ERROR(AwaitEarlierWork(target, stream));
-  return Upload::Begin(std::move(target), engine_.staging().get(),
-                       lease_.tenant().transferred(Transfer::kUpload));
+  ASSIGN_OR_RETURN(Upload upload, Upload::Begin(std::move(target), engine_.staging().get(),
+                                                lease_.tenant().transferred(Transfer::kUpload)));
+  if (part_of) {
+    upload.OnFinish(std::bind_front(&OpenWrites::Advance, &lease_.writes(), part_of->id));
+  }
+  return upload;
 }
 
 absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string_view stream) {
@@ -154,8 +166,9 @@ absl::StatusOr<Download> Caller::BeginDownload(const Extent& extent, std::string
 absl::Status Caller::SubmitWrite(const View& target, Timeline& timeline, Device& device,
                                  absl::FunctionRef<Operation()> make, bool wait) {
   if (target.size() == 0) return wait ? timeline.Wait(interrupt_) : absl::OkStatus();
-  ASSIGN_OR_RETURN(const Fence write,
-                   target.storage()->SubmitWrite([&] { return timeline.Submit(device, make()); }));
+  ASSIGN_OR_RETURN(const Fence write, target.storage()->SubmitWrite(target.range(), [&] {
+    return timeline.Submit(device, make());
+  }));
   if (!wait) return absl::OkStatus();
   RETURN_IF_ERROR(Await(write, interrupt_));
   return timeline.failure();
@@ -176,13 +189,15 @@ absl::Status Caller::Memset(const Extent& extent, std::uint32_t value, std::uint
 }
 
 absl::Status Caller::Copy(std::string_view to, std::uint64_t to_offset, const Extent& from,
-                          Ordering ordering) {
+                          Ordering ordering, std::optional<WholeWrite> part_of) {
   ASSIGN_OR_RETURN(const View whole_target, FindHandle(to));
   ASSIGN_OR_RETURN(const View whole_source, FindHandle(from.handle));
   ASSIGN_OR_RETURN(const View source, whole_source.Slice(from.offset, from.size, "copy source"));
   ASSIGN_OR_RETURN(const View target,
                    whole_target.WritableSlice(to_offset, source.size(), "copy destination"));
+  if (part_of) RETURN_IF_ERROR(BeginWrite(to, *part_of));
   RETURN_IF_ERROR(CopyViews(target, source, ordering));
+  if (part_of) lease_.writes().Advance(part_of->id, target);
   Count(KindOfCopy(*target.storage(), *source.storage()), source.size());
   return absl::OkStatus();
 }
@@ -200,27 +215,10 @@ absl::Status Caller::Synchronize(std::string_view stream) {
   return found.timeline->Synchronize(interrupt_);
 }
 
-absl::StatusOr<IssuedTicket> Caller::Export(const std::vector<std::string_view>& handles,
-                                            bool writable) {
-  std::vector<View> views;
-  for (const std::string_view handle : handles) {
-    ASSIGN_OR_RETURN(View view, FindHandle(handle));
-    RETURN_IF_ERROR(AwaitEarlierWork(view, {}));
-    views.push_back(std::move(view));
-  }
-  IssuedTicket issued;
-  const std::shared_lock placement(engine_.placement());
-  for (View& view : views) view = view.Current();
-  ASSIGN_OR_RETURN(issued.ticket,
-                   Export::Create(views, writable, lease_.holder(), engine_.limits().exports));
-  ASSIGN_OR_RETURN(issued.id, lease_.Add(issued.ticket));
-  return issued;
-}
-
 absl::StatusOr<CreatedStream> Caller::CreateStream(std::string_view device) {
   ASSIGN_OR_RETURN(Device* const home, engine_.pools().FindDevice(device));
-  auto timeline = std::make_shared<Timeline>(*home, engine_.executor());
-  ASSIGN_OR_RETURN(std::string id, lease_.Add(UserStream{home, std::move(timeline)}));
+  auto timeline = std::make_shared<Timeline>(*home, engine_.executor(), lease_.budget());
+  ASSIGN_OR_RETURN(std::string id, Add(UserStream{home, std::move(timeline)}));
   return CreatedStream{std::move(id), home->info().id};
 }
 
@@ -229,7 +227,7 @@ absl::Status Caller::DestroyStream(std::string_view stream) { return Remove<User
 absl::StatusOr<std::string> Caller::RecordEvent(std::string_view stream) {
   ASSIGN_OR_RETURN(const UserStream found, FindStream(stream));
   ASSIGN_OR_RETURN(Fence event, found.timeline->Mark());
-  return lease_.Add(std::move(event));
+  return Add(std::move(event));
 }
 
 absl::Status Caller::WaitEvent(std::string_view event, std::string_view stream) {
@@ -252,6 +250,9 @@ absl::Status Caller::DestroyCopyPlan(std::string_view plan) { return Remove<Plan
 absl::StatusOr<OpenedBundle> Caller::Open(const std::string& name) {
   ASSIGN_OR_RETURN(const auto bundle, engine_.bundles().Get(KeyOf(name)));
   OpenedBundle opened{bundle->CurrentInfo(), bundle->manifest};
+  constexpr std::uint64_t kBufferInfoBytes = 192;
+  opened.charge = std::make_shared<Charge>(lease_.budget());
+  RETURN_IF_ERROR(opened.charge->Add(kBufferInfoBytes * bundle->buffers.size()));
   for (const View& buffer : bundle->buffers) {
     absl::StatusOr<BufferInfo> added = AddHandle(buffer);
     if (!added.ok()) {
@@ -272,7 +273,7 @@ absl::StatusOr<Claimed> Caller::TakeClaim(const std::string& name, BundleTable::
   auto* claim = std::get_if<Claim>(&outcome);
   if (claim == nullptr) return Claimed();
   RETURN_IF_ERROR(interrupt_());  // A claim that nobody learns of would hold up all others.
-  return lease_.Add(std::move(*claim));
+  return Add(std::move(*claim));
 }
 
 absl::Status Caller::DropClaim(std::string_view claim) { return Remove<Claim>(claim); }

@@ -25,11 +25,19 @@ struct Ordering {
   bool wait = false;
 };
 
+// A write that takes several calls; Write in memory.proto documents it.
+struct WholeWrite {
+  std::uint64_t id = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
 // AllocateRequest documents these.
 struct StorageOptions {
   bool pinned = false;
   bool staging = false;
   bool dedicated = false;
+  bool for_bundle = false;
 };
 
 struct CreatedStream {
@@ -37,15 +45,11 @@ struct CreatedStream {
   std::string device;
 };
 
-struct IssuedTicket {
-  std::string id;
-  Ticket ticket;
-};
-
 struct OpenedBundle {
   BundleInfo info;
   std::shared_ptr<const Manifest> manifest;
   std::vector<BufferInfo> buffers;
+  std::shared_ptr<Charge> charge = nullptr;  // For `buffers`.
 };
 
 // A claim's id, or the bundle that makes one needless, or neither.
@@ -62,6 +66,10 @@ class Caller {
   Engine& engine() const { return engine_; }
   Lease& lease() const { return lease_; }
   Interrupt interrupt() const { return interrupt_; }
+  // What the call makes is remembered under this number, for Abandon.
+  void set_sequence_number(std::uint64_t number) { sequence_number_ = number; }
+
+  absl::Status Abandon(std::uint64_t call);
 
   absl::StatusOr<BufferInfo> Allocate(std::uint64_t size, std::string_view device,
                                       StorageOptions options = {});
@@ -69,14 +77,15 @@ class Caller {
   absl::Status Release(std::string_view handle);
   absl::StatusOr<BufferInfo> Describe(std::string_view handle);
 
-  absl::StatusOr<Upload> BeginUpload(const Extent& extent, std::string_view stream);
+  absl::Status BeginWrite(std::string_view handle, const WholeWrite& write);
+  absl::StatusOr<Upload> BeginUpload(const Extent& extent, std::string_view stream,
+                                     std::optional<WholeWrite> part_of = {});
   absl::StatusOr<Download> BeginDownload(const Extent& extent, std::string_view stream);
   absl::Status Memset(const Extent& extent, std::uint32_t value, std::uint32_t width,
                       Ordering ordering);
   absl::Status Copy(std::string_view to, std::uint64_t to_offset, const Extent& from,
-                    Ordering ordering);
+                    Ordering ordering, std::optional<WholeWrite> part_of = {});
   absl::Status Synchronize(std::string_view stream);
-  absl::StatusOr<IssuedTicket> Export(const std::vector<std::string_view>& handles, bool writable);
 
   absl::StatusOr<CreatedStream> CreateStream(std::string_view device);
   absl::Status DestroyStream(std::string_view stream);
@@ -100,12 +109,17 @@ class Caller {
                                   StorageOptions options = {});
   // The default streams have no device.
   absl::StatusOr<UserStream> FindStream(std::string_view stream) const;
-  absl::StatusOr<std::string> AddPlan(Plan plan) { return lease_.Add(std::move(plan)); }
+  // Gives the lease an object, and returns its id.
+  template <typename T>
+  absl::StatusOr<std::string> Add(T object) {
+    return lease_.Add(std::move(object), sequence_number_);
+  }
   absl::StatusOr<Plan> FindPlan(std::string_view plan) const;
   BundleTable::Key KeyOf(const std::string& name) const { return {lease_.options().tenant, name}; }
   void Count(Transfer kind, std::uint64_t bytes) const {
     lease_.tenant().transferred(kind) += bytes;
   }
+  absl::Status AwaitEarlierWork(const View& view, std::string_view stream);
   absl::Status CopyViews(const View& to, const View& from, Ordering ordering);
 
  private:
@@ -119,13 +133,13 @@ class Caller {
   absl::Status Remove(std::string_view text);
 
   absl::StatusOr<BufferInfo> AddHandle(View view);
-  absl::Status AwaitEarlierWork(const View& view, std::string_view stream);
   absl::Status SubmitWrite(const View& target, Timeline& timeline, Device& device,
                            absl::FunctionRef<Operation()> make, bool wait);
 
   Engine& engine_;
   Lease& lease_;
   Interrupt interrupt_;
+  std::uint64_t sequence_number_ = 0;
 };
 
 }  // namespace gpumemd::server

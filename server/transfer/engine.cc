@@ -1,6 +1,5 @@
 #include "server/transfer/engine.h"
 
-#include "common/address.h"
 #include "common/status.h"
 #include "server/device/cpu/host_block.h"
 
@@ -25,9 +24,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
     staging = std::make_shared<StagingPool>(std::move(block));
   }
   std::unique_ptr<Engine> engine(new Engine(std::move(backend), std::move(staging), options));
-  if (!options.keeper.empty()) {
-    ASSIGN_OR_RETURN(const std::string path, SocketPathOf(options.keeper));
-    ASSIGN_OR_RETURN(engine->custody_, Custody::Start(path, engine->bundles_, engine->pools_));
+  if (options.keeper) {
+    ASSIGN_OR_RETURN(engine->custody_, Custody::Start(*options.keeper, engine->bundles_,
+                                                      engine->pools_, engine->inherited_mappings_));
   }
   return engine;
 }
@@ -37,8 +36,9 @@ Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, const Engi
       backend_(std::move(backend)),
       staging_(std::move(staging)),
       pools_(backend_.devices, options.memory),
-      bundles_(limits_.bundles),
-      leases_({*backend_.devices.front(), executor_, limits_}) {}
+      budgets_(limits_.bookkeeping_bytes),
+      bundles_(limits_.bundles, budgets_),
+      leases_({*backend_.devices.front(), executor_, limits_, budgets_}) {}
 
 Engine::~Engine() {
   Close();
@@ -49,6 +49,13 @@ void Engine::Close() {
   absl::Status reason = status();
   reason.Update(Error(Reason::kShuttingDown, "the daemon is shutting down"));
   leases_.Close(reason);
+  if (custody_) custody_->Stop();
+}
+
+std::vector<std::shared_ptr<const Holder>> Engine::Holders(
+    const std::optional<std::string>& tenant) {
+  inherited_mappings_.DropEnded();
+  return leases_.Holders(tenant);
 }
 
 absl::Status Engine::status() const {
@@ -57,11 +64,13 @@ absl::Status Engine::status() const {
 }
 
 DaemonInfo Engine::GetInfo(const Principal& principal) const {
+  Limits limits = limits_;
+  limits.bundles = bundles_.limit();
   return {.version = GPUMEMD_VERSION,
           .instance = fmt::format("{:016x}", leases_.instance()),
           .backend = backend_.name,
           .backend_reason = backend_.reason,
-          .limits = limits_,
+          .limits = limits,
           .tenant = principal.tenant,
           .role = principal.role,
           .may_map = principal.may_map,
@@ -69,6 +78,7 @@ DaemonInfo Engine::GetInfo(const Principal& principal) const {
 }
 
 Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
+  inherited_mappings_.DropEnded();
   const std::map<std::string, const Tenant*> known = leases_.Tenants();
   std::set<std::string> names = bundles_.Tenants();
   for (const auto& [name, activity] : known) names.insert(name);

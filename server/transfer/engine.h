@@ -3,8 +3,8 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <shared_mutex>
 #include <string>
+#include <vector>
 
 #include "common/lender.h"
 #include "gpumemd/info.h"
@@ -21,8 +21,7 @@ namespace gpumemd::server {
 struct EngineOptions {
   MemoryLimits memory;
   Limits limits = kLimits;
-  // The path of the keeper's socket; empty for none.
-  std::string keeper = {};
+  std::optional<KeeperOptions> keeper = {};
 };
 
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
@@ -39,6 +38,7 @@ class Engine {
   ~Engine();
 
   // Makes all further calls fail, and ends all leases, which interrupts the calls in progress.
+  // Gives the keeper what it lacks. Not to be called by two threads at once.
   void Close();
   // An error once the engine is closed or a device is lost.
   absl::Status status() const;
@@ -61,8 +61,11 @@ class Engine {
   const Lender& lender() const { return lender_; }
   BundleTable& bundles() { return bundles_; }
   LeaseTable& leases() { return leases_; }
-  // Storage moves only while this is held exclusively. Whoever maps or publishes storage shares it.
-  std::shared_mutex& placement() { return placement_; }
+  InheritedMappings& inherited_mappings() { return inherited_mappings_; }
+  // Null without a keeper.
+  Custody* custody() { return custody_.get(); }
+  // As LeaseTable::Holders, without those whose mappings through an earlier daemon have ended.
+  std::vector<std::shared_ptr<const Holder>> Holders(const std::optional<std::string>& tenant);
 
  private:
   Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options);
@@ -72,11 +75,12 @@ class Engine {
   const Backend backend_;
   const std::shared_ptr<StagingPool> staging_;
   Pools pools_;
-  std::shared_mutex placement_;
+  TenantBudgets budgets_;
   BundleTable bundles_;
-  std::unique_ptr<Custody> custody_;  // Null without a keeper.
   Executor executor_;
   LeaseTable leases_;
+  mutable InheritedMappings inherited_mappings_{leases_};
+  std::unique_ptr<Custody> custody_;
   const Lender lender_;
 };
 

@@ -23,7 +23,7 @@ absl::StatusOr<Page<LeaseInfo>> ListLeases(Engine& engine, const Principal& prin
     return Error(Reason::kInvalidArgument, "the page token is not one that gpumemd made");
   }
   Page<LeaseInfo> page;
-  for (const auto& holder : engine.leases().Holders(principal.VisibleTenant())) {
+  for (const auto& holder : engine.Holders(principal.VisibleTenant())) {
     if (holder->identity().id <= after) continue;
     if (page.entries.size() == PageSize(request)) {
       page.next_token = std::to_string(page.entries.back().id);
@@ -42,7 +42,7 @@ Page<BundleInfo> ListBundles(Engine& engine, const std::string& tenant, const st
     bundles.pop_back();
     page.next_token = bundles.back()->info.name;
   }
-  const auto holders = engine.leases().Holders(tenant);
+  const auto holders = engine.Holders(tenant);
   page.entries.reserve(bundles.size());
   for (const auto& bundle : bundles) {
     page.entries.push_back(bundle->Describe(holders, /*listed=*/0).bundle);
@@ -52,7 +52,7 @@ Page<BundleInfo> ListBundles(Engine& engine, const std::string& tenant, const st
 
 absl::StatusOr<BundleDescription> DescribeBundle(Engine& engine, const BundleTable::Key& key) {
   ASSIGN_OR_RETURN(const auto bundle, engine.bundles().Get(key));
-  return bundle->Describe(engine.leases().Holders(key.tenant), kLargestPage);
+  return bundle->Describe(engine.Holders(key.tenant), kLargestPage);
 }
 
 }  // namespace gpumemd::server

@@ -25,10 +25,17 @@ struct Loaded {
   bool reused = false;
 };
 
+// LoadResponse documents these.
+struct LoadProgress {
+  std::uint64_t done_bytes = 0;
+  std::uint64_t total_bytes = 0;
+  bool waiting = false;
+};
+
 // Called on the caller's thread about ten times a second. An error stops the load.
-using LoadProgress = absl::FunctionRef<absl::Status(std::uint64_t done, std::uint64_t total)>;
+using LoadObserver = absl::FunctionRef<absl::Status(const LoadProgress&)>;
 
 // The core of the Load RPC.
-absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadProgress progress);
+absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer);
 
 }  // namespace gpumemd::server

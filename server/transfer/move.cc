@@ -56,7 +56,7 @@ absl::Status ExpectMovable(Engine& engine, const BundleTable::Key& key,
   for (const Shipment& shipment : shipments) {
     for (const auto& storage : shipment.storages) moving.insert(storage.get());
   }
-  for (const auto& holder : engine.leases().Holders(key.tenant)) {
+  for (const auto& holder : engine.Holders(key.tenant)) {
     if (const auto info = holder->Describe(moving); info && !info->mapped_bytes.empty()) {
       return Error(Reason::kBusy, "{} cannot move while lease {} ({}) has it mapped",
                    Quote(key.name), info->id, Quote(info->label));
@@ -99,7 +99,8 @@ absl::Status Deliver(Caller& caller, std::vector<Shipment>& shipments) {
     const auto& [to, from] = pieces[index];
     Device& device = CopyDevice(to, from);
     std::unique_ptr<Timeline>& timeline = timelines.at(worker);
-    if (!timeline) timeline = std::make_unique<Timeline>(device, engine.executor());
+    if (!timeline)
+      timeline = std::make_unique<Timeline>(device, engine.executor(), caller.lease().budget());
     ASSIGN_OR_RETURN(const Fence done,
                      timeline->Submit(device, CopyOperation(to, from, device, engine.staging())));
     caller.Count(Transfer::kMove, from.size());
@@ -108,7 +109,25 @@ absl::Status Deliver(Caller& caller, std::vector<Shipment>& shipments) {
   return InParallel(kWorkers, pieces.size(), copy, caller.interrupt());
 }
 
-absl::StatusOr<BundleInfo> ChangeOver(Engine& engine, const BundleTable::Key& key, Bundle bundle,
+// Keeps the storages from being exported or published while the result lives. It takes all or none,
+// as those calls anchor storages in any order.
+absl::StatusOr<std::vector<std::shared_ptr<void>>> BeginMoves(
+    const std::vector<Shipment>& shipments, Interrupt interrupt) {
+  std::vector<std::shared_ptr<void>> moves;
+  RETURN_IF_ERROR(PollUntil(interrupt, [&] {
+    for (const Shipment& shipment : shipments) {
+      for (const auto& storage : shipment.storages) {
+        if (moves.emplace_back(storage->BeginMove())) continue;
+        moves.clear();
+        return false;
+      }
+    }
+    return true;
+  }));
+  return moves;
+}
+
+absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key, Bundle bundle,
                                       const std::vector<Shipment>& shipments) {
   absl::flat_hash_map<const Storage*, const Shipment*> shipment_of;
   for (const Shipment& shipment : shipments) {
@@ -123,7 +142,8 @@ absl::StatusOr<BundleInfo> ChangeOver(Engine& engine, const BundleTable::Key& ke
   }
   bundle.Place(buffers);
 
-  const std::lock_guard placement(engine.placement());
+  Engine& engine = caller.engine();
+  ASSIGN_OR_RETURN(const auto moves, BeginMoves(shipments, caller.interrupt()));
   RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
   ASSIGN_OR_RETURN(BundleInfo info, engine.bundles().Replace(key, std::move(bundle)));
   for (const Shipment& shipment : shipments) {
@@ -151,7 +171,7 @@ absl::StatusOr<BundleInfo> Move(Caller& caller, const std::string& name, std::st
   RETURN_IF_ERROR(ExpectMovable(engine, key, shipments));
   RETURN_IF_ERROR(Deliver(caller, shipments));
   RETURN_IF_ERROR(caller.interrupt()());
-  ASSIGN_OR_RETURN(BundleInfo info, ChangeOver(engine, key, *bundle, shipments));
+  ASSIGN_OR_RETURN(BundleInfo info, ChangeOver(caller, key, *bundle, shipments));
   for (const auto& lease : engine.leases().List()) {
     if (lease->options().tenant == key.tenant) lease->FollowMoves();
   }

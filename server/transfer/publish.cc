@@ -40,19 +40,51 @@ absl::StatusOr<Draft> Resolve(Caller& caller, Publication& publication) {
   return draft;
 }
 
+// Tensors that overlap in one storage, and where their copy goes.
+struct TensorRun {
+  View source;  // The whole storage.
+  std::uint64_t begin;
+  std::uint64_t end;
+  std::uint64_t destination = 0;
+};
+
+// The runs that are copied into one new storage, by their storages and in order.
+struct Packing {
+  std::size_t buffer;
+  std::uint64_t size = 0;
+  std::vector<TensorRun> runs;
+};
+
+using Watches = std::vector<std::shared_ptr<WriteWatch>>;
+
+Watches WatchSources(const std::map<std::string, Packing>& packings) {
+  std::map<Storage*, std::vector<ByteRange>> ranges;
+  for (const auto& [device, packing] : packings) {
+    for (const TensorRun& run : packing.runs) {
+      if (run.begin < run.end) ranges[run.source.storage().get()].push_back({run.begin, run.end});
+    }
+  }
+  Watches watches;
+  for (auto& [storage, own] : ranges) {
+    storage->Watch(watches.emplace_back(std::make_shared<WriteWatch>(std::move(own))));
+  }
+  return watches;
+}
+
+absl::Status ExpectUnwritten(const Watches& watches) {
+  if (std::ranges::none_of(watches, &WriteWatch::written)) return absl::OkStatus();
+  return Error(Reason::kBusy,
+               "a tensor is being written, so its copy might mix old and new bytes; publish once "
+               "that has ended");
+}
+
 // Points the draft at copies of its tensors, packed into one new storage for each device.
 // Tensors that overlap are copied together, so that they stay aliased.
 absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
-  struct Run {
-    View source;  // The whole storage.
-    std::uint64_t begin;
-    std::uint64_t end;
-    std::uint64_t destination = 0;
-  };
   const auto run_of = [&draft](const Manifest::Tensor& tensor) {
     const View& buffer = draft.buffers[tensor.buffer];
-    return Run{View(buffer.storage()), buffer.offset() + tensor.layout.begin_byte(),
-               buffer.offset() + tensor.layout.end_byte()};
+    return TensorRun{View(buffer.storage()), buffer.offset() + tensor.layout.begin_byte(),
+                     buffer.offset() + tensor.layout.end_byte()};
   };
   std::vector<Manifest::Tensor*> by_place;
   by_place.reserve(draft.manifest.tensors.size());
@@ -66,14 +98,9 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
                       buffer.offset() + tensor->layout.begin_byte(), tensor);
   });
 
-  struct Packing {
-    std::size_t buffer;
-    std::uint64_t size = 0;
-    std::vector<Run> runs;
-  };
   std::map<std::string, Packing> packings;
   for (Manifest::Tensor* tensor : by_place) {
-    const Run own = run_of(*tensor);
+    const TensorRun own = run_of(*tensor);
     Packing& packing =
         packings.try_emplace(own.source.device().info().id, Packing{packings.size()}).first->second;
     if (packing.runs.empty() || packing.runs.back().source.storage() != own.source.storage() ||
@@ -84,7 +111,7 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
       packing.runs.back().destination =
           RoundUp(packing.size, Arena::kAlignment) + (own.begin % kWidestElement);
     }
-    Run& run = packing.runs.back();
+    TensorRun& run = packing.runs.back();
     run.end = std::max(run.end, own.end);
     packing.size = run.destination + (run.end - run.begin);
 
@@ -96,14 +123,17 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
     tensor->buffer = packing.buffer;
   }
 
+  const Watches watches = WatchSources(packings);
+  RETURN_IF_ERROR(ExpectUnwritten(watches));
   for (const View& buffer : draft.buffers) {
     RETURN_IF_ERROR(buffer.storage()->AwaitWrites(caller.interrupt()));
   }
   std::map<std::size_t, View> copies;
   for (const auto& [device, packing] : packings) {
-    ASSIGN_OR_RETURN(const View copy,
-                     caller.NewStorage(packing.size, device, {.dedicated = dedicated}));
-    for (const Run& run : packing.runs) {
+    ASSIGN_OR_RETURN(
+        const View copy,
+        caller.NewStorage(packing.size, device, {.dedicated = dedicated, .for_bundle = true}));
+    for (const TensorRun& run : packing.runs) {
       ASSIGN_OR_RETURN(const View from, run.source.Slice(run.begin, run.end - run.begin, "copy"));
       ASSIGN_OR_RETURN(const View to, copy.Slice(run.destination, from.size(), "copy"));
       RETURN_IF_ERROR(caller.CopyViews(to, from, {}));
@@ -112,7 +142,8 @@ absl::Status ReplaceWithCopies(Caller& caller, Draft& draft, bool dedicated) {
   }
   draft.buffers.clear();
   for (const auto& [index, copy] : copies) draft.buffers.push_back(copy);
-  return caller.Synchronize({});
+  RETURN_IF_ERROR(caller.Synchronize({}));
+  return ExpectUnwritten(watches);
 }
 
 // Seals each storage and waits for the writes that it had accepted. Adds it to `sealed`.
@@ -151,8 +182,11 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   RETURN_IF_ERROR(SealAll(draft, caller.interrupt(), sealed));
   RETURN_IF_ERROR(caller.interrupt()());
 
-  const std::shared_lock placement(caller.engine().placement());
-  for (View& buffer : draft.buffers) buffer = buffer.Current();
+  // Once the bundle is in the table, it is what keeps the storage from moving.
+  std::vector<std::shared_ptr<void>> anchors;
+  for (View& buffer : draft.buffers) {
+    ASSIGN_OR_RETURN(anchors.emplace_back(), buffer.Anchor(caller.interrupt()));
+  }
   Bundle bundle{.manifest = std::make_shared<Manifest>(std::move(draft.manifest))};
   bundle.Place(draft.buffers);
   ASSIGN_OR_RETURN(BundleInfo info,

@@ -22,6 +22,7 @@ struct Publication {
   bool copy = false;
   bool dedicated = false;
   std::vector<Tensor> tensors;
+  Charge charge = {};  // For all of the above.
 };
 
 // The core of the Publish RPC. After a failure no storage is sealed that was not before.

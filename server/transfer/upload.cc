@@ -34,7 +34,7 @@ class Gatherer {
 }  // namespace
 
 absl::StatusOr<Upload> Upload::Begin(View target, StagingPool* staging, ByteCounter& counter) {
-  ASSIGN_OR_RETURN(Storage::Writer writer, target.storage()->OpenWriter());
+  ASSIGN_OR_RETURN(Storage::Writer writer, target.storage()->OpenWriter(target.range()));
   Upload upload(std::move(target), std::move(writer), staging, counter);
   if (upload.target_.size() > 0 && !upload.target_.device().is_cpu()) {
     ASSIGN_OR_RETURN(upload.lane_, Lane::Open(upload.target_.device()));
@@ -67,9 +67,12 @@ absl::Status Upload::Write(std::span<const Bytes> pieces, Interrupt interrupt) {
 
 absl::Status Upload::Finish() {
   if (lane_) RETURN_IF_ERROR(lane_->Drain());
-  if (written_ == target_.size()) return absl::OkStatus();
-  return Error(Reason::kIncompleteUpload, "the upload declared {} bytes but ended after {}",
-               target_.size(), written_);
+  if (written_ != target_.size()) {
+    return Error(Reason::kIncompleteUpload, "the upload declared {} bytes but ended after {}",
+                 target_.size(), written_);
+  }
+  if (landed_) landed_(target_);
+  return absl::OkStatus();
 }
 
 }  // namespace gpumemd::server

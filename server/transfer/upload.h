@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -17,6 +18,9 @@ class Upload {
   // Earlier work on the view must have finished. `staging` is needed for a GPU.
   static absl::StatusOr<Upload> Begin(View target, StagingPool* staging, ByteCounter& counter);
 
+  // `landed` is called by a Finish that succeeds.
+  void OnFinish(std::function<void(const View&)> landed) { landed_ = std::move(landed); }
+
   // Appends the pieces. Returns when they have been read, perhaps before they have landed.
   absl::Status Write(std::span<const Bytes> pieces, Interrupt interrupt);
   // Waits until all has landed. Fails unless the whole view was written.
@@ -33,6 +37,7 @@ class Upload {
   Storage::Writer writer_;
   StagingPool* staging_;
   ByteCounter* counter_;
+  std::function<void(const View&)> landed_;
   std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before the members above let go.
   std::uint64_t written_ = 0;
 };

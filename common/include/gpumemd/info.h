@@ -28,6 +28,7 @@ struct Limits {
   std::uint64_t claims = 0;
   std::uint64_t exports = 0;
   std::uint64_t plan_shards = 0;
+  std::uint64_t bookkeeping_bytes = 0;
 };
 
 // The values are those of the protocol's Role. Each may do all that those before it may.

@@ -1,6 +1,7 @@
 #include "server/transfer/plan/calls.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/status.h"
 #include "server/transfer/plan/copy_plan.h"
@@ -49,23 +50,31 @@ absl::StatusOr<Timelines> FindTimelines(Caller& caller, const std::vector<Device
   return timelines;
 }
 
-// The distinct storages, in the one order in which all callers lock them.
-absl::StatusOr<std::vector<Storage*>> WritableStorages(const std::vector<ShardView>& shards) {
-  std::vector<Storage*> storages;
-  for (const ShardView& shard : shards) {
-    RETURN_IF_ERROR(shard.view.WritableSlice(0, std::nullopt, "a plan's destination"));
-    storages.push_back(shard.view.storage().get());
+// The span that is written of each storage, in the one order in which all callers lock them.
+using WrittenRanges = std::map<Storage*, ByteRange>;
+
+// The shards' bounds must have been checked.
+WrittenRanges RangesOf(const Layout& layout, const std::vector<ShardView>& shards) {
+  WrittenRanges ranges;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const auto& [view, offset] = shards[i];
+    ByteRange& range =
+        ranges.try_emplace(view.storage().get(), ByteRange{UINT64_MAX, 0}).first->second;
+    if (const auto bounds = layout.BoundsOf(i)) {
+      range.begin = std::min(range.begin, view.offset() + offset + bounds->begin);
+      range.end = std::max(range.end, view.offset() + offset + bounds->end);
+    }
   }
-  std::ranges::sort(storages);
-  storages.erase(std::ranges::unique(storages).begin(), storages.end());
-  return storages;
+  return ranges;
 }
 
 // Queues one write to all of the storages, unless any is sealed.
-absl::StatusOr<Fence> SubmitWrite(std::span<Storage* const> storages,
+absl::StatusOr<Fence> SubmitWrite(WrittenRanges::const_iterator next,
+                                  WrittenRanges::const_iterator end,
                                   absl::FunctionRef<absl::StatusOr<Fence>()> submit) {
-  if (storages.empty()) return submit();
-  return storages.front()->SubmitWrite([&] { return SubmitWrite(storages.subspan(1), submit); });
+  if (next == end) return submit();
+  return next->first->SubmitWrite(next->second,
+                                  [&] { return SubmitWrite(std::next(next), end, submit); });
 }
 
 }  // namespace
@@ -74,8 +83,10 @@ absl::StatusOr<CreatedPlan> CreateCopyPlan(Caller& caller, const CopySpec& spec)
   Engine& engine = caller.engine();
   ASSIGN_OR_RETURN(Schedule schedule,
                    Schedule::Create(spec, engine.pools(), engine.limits().plan_shards));
-  const auto plan = std::make_shared<const CopyPlan>(std::move(schedule));
-  ASSIGN_OR_RETURN(std::string id, caller.AddPlan(plan));
+  Charge charge(caller.lease().budget());
+  RETURN_IF_ERROR(charge.Add(schedule.BookkeepingBytes()));
+  const auto plan = std::make_shared<const CopyPlan>(std::move(schedule), std::move(charge));
+  ASSIGN_OR_RETURN(std::string id, caller.Add(plan));
   return CreatedPlan{std::move(id), plan->Describe()};
 }
 
@@ -84,7 +95,9 @@ absl::Status RunCopyPlan(Caller& caller, const PlanRun& run) {
   const Schedule& schedule = plan->schedule();
   ASSIGN_OR_RETURN(const auto to, FindShards(caller, schedule.destination(), run.destination));
   ASSIGN_OR_RETURN(const auto from, FindShards(caller, schedule.source(), run.source));
-  ASSIGN_OR_RETURN(const auto storages, WritableStorages(to));
+  for (const ShardView& shard : to) {
+    RETURN_IF_ERROR(shard.view.WritableSlice(0, std::nullopt, "a plan's destination"));
+  }
   ASSIGN_OR_RETURN(const auto timelines, FindTimelines(caller, schedule.devices(), run.streams));
   const auto allocate = [&caller](std::uint64_t size, Device* device) {
     const bool pinned = device == nullptr;
@@ -101,7 +114,8 @@ absl::Status RunCopyPlan(Caller& caller, const PlanRun& run) {
   const auto submit = [&] {
     return timelines.front()->Submit(*schedule.devices().front(), std::move(operation));
   };
-  ASSIGN_OR_RETURN(const Fence write, SubmitWrite(storages, submit));
+  const WrittenRanges ranges = RangesOf(schedule.destination(), to);
+  ASSIGN_OR_RETURN(const Fence write, SubmitWrite(ranges.begin(), ranges.end(), submit));
   for (const auto& timeline : others) RETURN_IF_ERROR(timeline->Mark(write));
   caller.Count(Transfer::kPlan, schedule.destination().bytes() * schedule.destination().replicas());
 

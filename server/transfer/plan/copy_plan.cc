@@ -143,8 +143,8 @@ class CopyPlan::Run {
   const std::vector<Location> from_;
 };
 
-CopyPlan::CopyPlan(Schedule schedule)
-    : schedule_(std::move(schedule)), is_simple_(IsSimple(schedule_)) {}
+CopyPlan::CopyPlan(Schedule schedule, Charge charge)
+    : schedule_(std::move(schedule)), charge_(std::move(charge)), is_simple_(IsSimple(schedule_)) {}
 
 CopyPlanInfo CopyPlan::Describe() const {
   const auto part_bytes = static_cast<std::uint64_t>(schedule_.part_bytes());

@@ -15,7 +15,8 @@ class CopyPlan : public std::enable_shared_from_this<CopyPlan> {
   // Gives `size` bytes on a device, or pinned on the host if that is null.
   using Allocate = absl::FunctionRef<absl::StatusOr<View>(std::uint64_t size, Device* device)>;
 
-  explicit CopyPlan(Schedule schedule);
+  // `charge` is for the schedule.
+  CopyPlan(Schedule schedule, Charge charge);
 
   const Schedule& schedule() const { return schedule_; }
   CopyPlanInfo Describe() const;
@@ -32,6 +33,7 @@ class CopyPlan : public std::enable_shared_from_this<CopyPlan> {
   absl::StatusOr<std::shared_ptr<Workspace>> TakeWorkspace(Allocate allocate) const;
 
   const Schedule schedule_;
+  const Charge charge_;
   // Whether the queue's own stream can do it all, in so few steps that issuing them is quick.
   const bool is_simple_;
 

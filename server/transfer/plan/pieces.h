@@ -41,6 +41,11 @@ class Pieces {
                                    std::span<const Window> windows, std::int64_t limit);
 
   std::int64_t count() const { return count_; }
+  std::uint64_t BookkeepingBytes() const {
+    std::uint64_t bytes = 0;
+    for (const auto& segments : segments_) bytes += segments.capacity() * sizeof(Segment);
+    return bytes;
+  }
   // Stops at the first error.
   absl::Status ForEach(absl::FunctionRef<absl::Status(const Piece&)> visit) const;
 

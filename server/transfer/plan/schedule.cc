@@ -112,6 +112,15 @@ Schedule::Schedule(Layout to, Layout from) : to_(std::move(to)), from_(std::move
   for (Device* device : from_.devices()) AddOnce(devices_, device);
 }
 
+std::uint64_t Schedule::BookkeepingBytes() const {
+  const std::uint64_t modes = to_.modes().size() + from_.modes().size();
+  const std::uint64_t entries =
+      to_.devices().size() + from_.devices().size() + (source_shards_.size() * from_.cells());
+  // A relay has its own copies of the modes, and vectors have room to spare.
+  return sizeof(Schedule) + (4 * sizeof(BlockedMode) * modes) + (2 * sizeof(void*) * entries) +
+         (pieces_ ? pieces_->BookkeepingBytes() : 0);
+}
+
 absl::Status Schedule::Cut(const std::vector<BlockedMode>& paired_from) {
   const std::int64_t per_replica = kMaxPieces / static_cast<std::int64_t>(to_.replicas());
   auto limit = static_cast<double>(per_replica);

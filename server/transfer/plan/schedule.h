@@ -42,6 +42,9 @@ class Schedule {
   // Each device that reads a peer's memory, with that peer.
   const std::vector<std::pair<Device*, Device*>>& peer_reads() const { return peer_reads_; }
 
+  // About what it takes of the heap.
+  std::uint64_t BookkeepingBytes() const;
+
  private:
   Schedule(Layout to, Layout from);
 
