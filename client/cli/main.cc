@@ -189,7 +189,7 @@ class CommandLine {
                     "relative to a model root of the daemon, or absolute inside one")
         ->required();
     load.add_flag("--upload", load_.upload, "Read PATH here, and send its tensors");
-    load.add_flag("--force", load_.force, "Read the files even if they are loaded and unchanged");
+    load.add_flag("--force", load_.force, "Make a new version even if the bytes are the same");
     AddDevice(load);
     AddExpectedVersion(load);
     AddRead(load, "--metadata", "Add to the files' metadata; repeatable", "KEY=VALUE",
@@ -225,10 +225,10 @@ class CommandLine {
       return Wait(context, change_.name, wait_);
     });
     wait.footer("--timeout ends the wait, with exit status 8.");
-    AddNumber(wait, "--after-version", wait_.after_version, "Wait for a version later than this")
+    AddNumber(wait, "--after-version", wait_.after_version, "Wait for any other version than this")
         ->type_name("VERSION")
         ->excludes(
-            wait.add_flag("--next", wait_.next, "Wait for a version later than the current"));
+            wait.add_flag("--next", wait_.next, "Wait for any other version than the current"));
 
     AddExpectedVersion(AddNamed("rm", "Unpublish a bundle", [this](const Context& context) {
       return Remove(context, change_);

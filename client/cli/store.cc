@@ -32,7 +32,8 @@ void WarnIfKeeperIsAway(const Context& context) {
   const auto usage = context.client.GetUsage();
   if (!usage.ok() || usage->keeper != KeeperState::kAway) return;
   const std::string warning =
-      "the keeper is away: if the daemon ends before it is back, this change may be undone";
+      "the keeper is away: it gets this change when it is back, or when the daemon stops cleanly; "
+      "a crash of the daemon before then can lose it";
   std::cerr << (context.json ? FormatJson({{"warning", warning}}, -1) : "gpumemctl: " + warning)
             << '\n';
 }
@@ -49,8 +50,9 @@ absl::Status Put(const Context& context, const Change& change, const std::string
   ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(file));
   ProgressBar bar;
   const auto show = [&bar](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
-  ASSIGN_OR_RETURN(const Buffer buffer,
-                   context.client.Upload(input.bytes(), {.device = change.device}, show));
+  ASSIGN_OR_RETURN(
+      const Buffer buffer,
+      context.client.Upload(input.bytes(), {.device = change.device, .for_bundle = true}, show));
   ASSIGN_OR_RETURN(const BundleInfo info,
                    context.client.Publish(change.name, {{"data", Tensor::Bytes(buffer)}},
                                           {.metadata = {{kKindKey, kFileKind}},
@@ -77,8 +79,7 @@ absl::Status Load(const Context& context, const Change& change, const std::strin
   const std::string rate = bar.Finish(Total(info.resident_bytes));
   const std::string line =
       loaded->reused
-          ? fmt::format("{} is up to date at version {}; --force reads the files again",
-                        Quote(info.name), info.version)
+          ? fmt::format("{} is up to date at version {}", Quote(info.name), info.version)
           : fmt::format("loaded {} as version {}: {} tensor(s), {}{}", Quote(info.name),
                         info.version, info.tensor_count, FormatByDevice(info.resident_bytes), rate);
   Json json = ToJson(info);

@@ -1,10 +1,10 @@
 find_package(OpenSSL REQUIRED)
 
 add_library(gpumemd_client STATIC
-  batch.cc buffer.cc bundle.cc bundle_mapping.cc client.cc connection.cc copy_plan.cc credentials.cc
-  drops.cc grpc_transfer.cc health.cc lease.cc load.cc manifest.cc placement.cc private_socket.cc
-  recovery.cc reference.cc requests.cc sequence_numbers.cc small_file.cc stream.cc stripes.cc tls.cc
-  transport.cc typed_buffer.cc waits.cc
+  batch.cc buffer.cc bundle.cc bundle_mapping.cc client.cc close_on_fork_fd.cc connection.cc
+  copy_plan.cc credentials.cc drops.cc grpc_transfer.cc health.cc lease.cc load.cc manifest.cc
+  multi_call_write.cc placement.cc recovery.cc reference.cc relocation.cc requests.cc
+  sequence_numbers.cc small_file.cc stream.cc stripes.cc tls.cc transport.cc typed_buffer.cc waits.cc
   local/descriptor_client.cc local/export.cc local/mapper.cc local/reservation.cc local/staging.cc
   local/streaming_copy.cc local/transfer.cc
   tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)

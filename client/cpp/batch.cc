@@ -1,5 +1,6 @@
 #include "gpumemd/batch.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <variant>
@@ -241,6 +242,20 @@ BatchResult Client::Run(const Batch& batch) const {
 BatchResult internal::RunAsOneCall(const std::shared_ptr<Connection>& connection,
                                    const Batch& batch) {
   return RunBatch(connection, batch, /*name_operation=*/false);
+}
+
+absl::Status internal::RunOperations(Connection& connection,
+                                     std::span<const v1::Operation> operations) {
+  while (!operations.empty()) {
+    const auto some = operations.first(
+        std::min<std::size_t>(operations.size(), connection.info().limits.batch_operations));
+    v1::BatchRequest request;
+    request.mutable_operations()->Add(some.begin(), some.end());
+    ASSIGN_OR_RETURN(const auto response, connection.Call<v1::BatchResponse>(request));
+    if (response.has_failure()) return wire::FromProto(response.failure());
+    operations = operations.subspan(some.size());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gpumemd

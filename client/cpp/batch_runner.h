@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "client/cpp/connection.h"
 #include "common/size.h"
@@ -12,5 +13,9 @@ inline constexpr std::uint64_t kInlineBytes = 128 * kKiB;
 
 // Runs a batch that stands for one call of the library: its error does not count operations.
 BatchResult RunAsOneCall(const std::shared_ptr<Connection>& connection, const Batch& batch);
+
+// Runs any number of operations that create nothing, in as few batches as the daemon allows. Stops
+// at the first failure.
+absl::Status RunOperations(Connection& connection, std::span<const v1::Operation> operations);
 
 }  // namespace gpumemd::internal

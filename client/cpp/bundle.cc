@@ -53,7 +53,7 @@ absl::StatusOr<Bundle> internal::OpenOnce(const std::shared_ptr<Connection>& con
   v1::OpenRequest request;
   request.set_name(std::string(name));
   v1::OpenResponse whole;
-  RETURN_IF_ERROR(connection->CallStreaming([&](Attempt& attempt) {
+  RETURN_IF_ERROR(connection->CallStreaming(request, [&](Attempt& attempt) {
     whole.Clear();
     const auto reader = attempt.Reader<v1::OpenResponse>("/gpumemd.v1.DaemonService/Open", request);
     for (v1::OpenResponse part; reader->Read(&part);) whole.MergeFrom(part);
@@ -97,7 +97,9 @@ absl::StatusOr<BundleInfo> Client::Move(std::string_view name, std::string_view 
   request.set_name(std::string(name));
   request.set_device(std::string(device));
   if (options.expected_version) request.set_expected_version(*options.expected_version);
-  ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::MoveResponse>(request));
+  v1::MoveResponse response;
+  RETURN_IF_ERROR(
+      connection_->Call(request, response, {.extra = std::nullopt, .stop = options.stop}));
   return wire::FromProto(response.bundle());
 }
 

@@ -3,16 +3,21 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <iterator>
+#include <map>
 #include <mutex>
+#include <set>
 
-#include "absl/container/flat_hash_map.h"
 #include "client/cpp/local/export.h"
 #include "client/cpp/placement.h"
 #include "client/cpp/reference.h"
+#include "client/cpp/relocation.h"
 
 namespace gpumemd {
 namespace {
 
+using internal::BufferList;
 using internal::Placement;
 using Exports = std::vector<std::shared_ptr<internal::Export>>;
 
@@ -20,39 +25,55 @@ using Exports = std::vector<std::shared_ptr<internal::Export>>;
 struct Offer {
   Exports exports;
   Placement placement;
+  // Of the buffers that copies stand in for, so that the mapping holds the bundle all the same.
+  Exports originals;
 };
 
-absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
-  std::vector<std::string> handles;
-  absl::flat_hash_map<const internal::Reference*, std::size_t> index_of;
-  const auto key = [](const Tensor& tensor) {
-    return internal::Access::ReferenceOf(tensor.buffer).get();
-  };
-  for (const auto& [name, tensor] : bundle.tensors()) {
-    if (tensor.layout.size_bytes() > 0 &&
-        index_of.try_emplace(key(tensor), handles.size()).second) {
-      RETURN_IF_ERROR(internal::CheckUsable(tensor.buffer));
-      handles.push_back(tensor.buffer.handle());
-    }
-  }
+absl::StatusOr<Offer> AskFor(const Bundle& bundle, const BufferList& list,
+                             const std::map<std::size_t, std::uint64_t>& wanted_offsets = {}) {
   Offer offer;
-  ASSIGN_OR_RETURN(offer.exports,
-                   internal::ConnectionOf(bundle)->mapper().Ask(handles, /*writable=*/false));
+  ASSIGN_OR_RETURN(offer.exports, internal::ConnectionOf(bundle)->mapper().Ask(
+                                      list.Handles(), /*writable=*/false, wanted_offsets));
 
-  auto& [blocks, spots] = offer.placement;
-  std::vector<Placement::Spot> starts;  // Of the handles.
+  auto& [blocks, starts, buffer_of, spots] = offer.placement;
   for (const auto& part : offer.exports) {
     for (const v1::ExportedRange& range : part->response().ranges()) {
       starts.push_back({blocks.size() + range.block(), range.offset_bytes()});
     }
     blocks.insert(blocks.end(), part->response().blocks().begin(), part->response().blocks().end());
   }
+  buffer_of = list.buffer_of;
   for (const auto& [name, tensor] : bundle.tensors()) {
+    const std::optional<std::size_t> buffer = buffer_of[spots.size()];
     std::optional<Placement::Spot>& spot = spots.emplace_back();
-    if (tensor.layout.size_bytes() == 0) continue;
-    spot = starts.at(index_of.at(key(tensor)));
-    spot->offset += tensor.layout.offset_bytes();
+    if (!buffer) continue;
+    spot = starts.at(*buffer);
+    spot->offset += list.shifts[*buffer] + tensor.layout.offset_bytes();
   }
+  return offer;
+}
+
+// Comes as near to `expected` as copies of small blocks can. The layouts must equal `mapped`.
+absl::StatusOr<Offer> AskToFit(const Bundle& bundle, const MappedTensors& mapped,
+                               const Placement& expected) {
+  ASSIGN_OR_RETURN(BufferList list, BufferList::Of(bundle.tensors()));
+  auto wanted_offsets = WantedOffsets(expected, list);
+  ASSIGN_OR_RETURN(Offer offer, AskFor(bundle, list, wanted_offsets));
+  if (ComparePlacements(mapped, expected, offer.placement).ok()) return offer;
+  const auto relocations = PlanRelocations(bundle.tensors(), expected, offer.placement);
+  if (relocations.empty()) return offer;
+
+  offer = {};
+  std::set<std::string> handles;
+  for (const internal::Relocation& relocation : relocations) {
+    handles.insert(list.buffers[relocation.buffer].handle());
+    wanted_offsets.erase(relocation.buffer);
+  }
+  ASSIGN_OR_RETURN(Exports originals, internal::ConnectionOf(bundle)->mapper().Ask(
+                                          {handles.begin(), handles.end()}, /*writable=*/false));
+  RETURN_IF_ERROR(Relocate(relocations, expected, list));
+  ASSIGN_OR_RETURN(offer, AskFor(bundle, list, wanted_offsets));
+  offer.originals = std::move(originals);
   return offer;
 }
 
@@ -61,7 +82,8 @@ absl::StatusOr<Offer> AskFor(const Bundle& bundle) {
 class BundleMapping::Contents {
  public:
   static absl::StatusOr<std::shared_ptr<Contents>> Map(const Bundle& bundle) {
-    ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
+    ASSIGN_OR_RETURN(const BufferList list, BufferList::Of(bundle.tensors()));
+    ASSIGN_OR_RETURN(Offer offer, AskFor(bundle, list));
     std::shared_ptr<Contents> contents(new Contents, [](Contents* doomed) {
       // CUDA does not survive a fork.
       if (doomed->process_ == ::getpid()) delete doomed;
@@ -72,7 +94,7 @@ class BundleMapping::Contents {
     }
     contents->placement_ = std::move(offer.placement);
     contents->ListTensors(bundle);
-    RETURN_IF_ERROR(contents->Replace(bundle, std::move(offer.exports)));
+    RETURN_IF_ERROR(contents->Replace(bundle, std::move(offer.exports), {}));
     return contents;
   }
 
@@ -96,9 +118,10 @@ class BundleMapping::Contents {
     const std::string context = fmt::format("version {} of {} does not fit the mapping",
                                             bundle.info().version, Quote(bundle.info().name));
     RETURN_IF_ERROR(Annotate(internal::CompareLayouts(tensors_, bundle.tensors()), context));
-    ASSIGN_OR_RETURN(Offer offer, AskFor(bundle));
+    ASSIGN_OR_RETURN(Offer offer, AskToFit(bundle, tensors_, placement_));
     RETURN_IF_ERROR(Annotate(ComparePlacements(tensors_, placement_, offer.placement), context));
-    return Replace(bundle, std::move(offer.exports));
+    for (const auto& part : offer.originals) RETURN_IF_ERROR(part->Hold());
+    return Replace(bundle, std::move(offer.exports), std::move(offer.originals));
   }
 
  private:
@@ -121,8 +144,8 @@ class BundleMapping::Contents {
     }
   }
 
-  // `offered` has a block for each place.
-  absl::Status Replace(const Bundle& bundle, Exports offered) {
+  // `offered` has a block for each place. `held` stays for as long as those are mapped.
+  absl::Status Replace(const Bundle& bundle, Exports offered, Exports held) {
     const std::lock_guard lock(mutex_);
     exports_.clear();
     version_.reset();
@@ -134,6 +157,7 @@ class BundleMapping::Contents {
       places = places.subspan(count);
     }
     exports_ = std::move(exports);
+    std::ranges::move(held, std::back_inserter(exports_));
     version_ = bundle.info().version;
     return absl::OkStatus();
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/requests.h"
 #include "client/cpp/transport.h"
 #include "common/sleep.h"
 #include "common/wire/transport.h"
@@ -102,7 +103,7 @@ void Connection::AwaitChannel() {
 void Connection::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
   while (SleepUnlessStopped(drops_.unanswered() ? kReconnectStep : interval, stop)) {
     AwaitChannel();
-    drops_.Flush();
+    drops_.Flush(stop);
   }
 }
 
@@ -117,28 +118,40 @@ absl::Status Connection::CheckUsable() const {
 }
 
 absl::Status Connection::Call(const google::protobuf::Message& request,
-                              google::protobuf::Message& response, const Patience& patience) {
+                              google::protobuf::Message& response, const CallOptions& options) {
   return CallStreaming(
-      [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); },
-      patience);
+      request, [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); },
+      options);
 }
 
-absl::Status Connection::CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body,
-                                       const Patience& patience) {
+absl::Status Connection::CallStreaming(const google::protobuf::Message& request,
+                                       absl::FunctionRef<grpc::Status(Attempt&)> body,
+                                       const CallOptions& options) {
   RETURN_IF_ERROR(CheckUsable());
-  const SequenceNumbers::Ticket ticket(sequence_);
+  std::optional<SequenceNumbers::Ticket> ticket(std::in_place, sequence_);
   const Lease& first = lease();  // Another would not know that a try was a repeat.
-  Transport::Route route{.retry = true, .stop = patience.stop};
-  if (patience.extra) route.timeout = std::min(options_.timeout, kForever) + *patience.extra;
+  Transport::Route route{.retry = true, .stop = options.stop};
+  if (options.extra) route.timeout = std::min(options_.timeout, kForever) + *options.extra;
+  bool reply_lost = false;
   const absl::Status status = transport_->Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.
-    if (drops_.overdue()) drops_.Flush();
-    Identify(attempt, first, &ticket);
-    return body(attempt);
+    if (drops_.overdue()) drops_.Flush(options.stop);
+    Identify(attempt, first, &*ticket);
+    grpc::Status outcome = body(attempt);
+    if (!outcome.ok() && !attempt.refused()) reply_lost = true;
+    return outcome;
   });
-  RETURN_IF_ERROR(Explain(status, patience.stop));
-  if (drops_.overdue()) drops_.Flush();
-  return absl::OkStatus();
+  if (status.ok()) {
+    if (drops_.overdue()) drops_.Flush(options.stop);
+    return status;
+  }
+  if ((reply_lost || ReasonOf(status) == Reason::kCancelled) && CreatesObjects(request)) {
+    v1::Operation abandon;
+    abandon.mutable_abandon()->set_call(ticket->number());
+    ticket.reset();  // Or the Abandon's own sequence would list the call as awaited.
+    drops_.Defer(std::move(abandon), first);
+  }
+  return Explain(status, options.stop);
 }
 
 absl::Status Connection::Explain(absl::Status status, const std::stop_token& stop) {
@@ -174,11 +187,22 @@ void Connection::SeverTransfers() { transport_->SeverBulkChannels(); }
 
 absl::Status Connection::CallBriefly(const google::protobuf::Message& request,
                                      google::protobuf::Message& response) {
-  return transport_->Run({.timeout = std::min(options_.timeout, kBriefTimeout)},
-                         [&](Attempt& attempt) {
-                           Identify(attempt, lease(), nullptr);
-                           return attempt.Unary(PathFor(request), request, response);
-                         });
+  return transport_->Run({.timeout = brief_timeout()}, [&](Attempt& attempt) {
+    Identify(attempt, lease(), nullptr);
+    return attempt.Unary(PathFor(request), request, response);
+  });
+}
+
+absl::Status Connection::CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,
+                                 std::optional<std::chrono::milliseconds> timeout,
+                                 const std::stop_token& stop) {
+  // A mere renewal has no reason to stop anything.
+  std::optional<SequenceNumbers::Ticket> ticket;
+  if (request.operations_size() > 0) ticket.emplace(sequence_, /*urgent=*/true);
+  return transport_->Run({.timeout = timeout, .stop = stop}, [&](Attempt& attempt) {
+    Identify(attempt, lease(), ticket ? &*ticket : nullptr);
+    return attempt.Unary(PathFor(request), request, response);
+  });
 }
 
 absl::Status Connection::Close() {
@@ -187,6 +211,7 @@ absl::Status Connection::Close() {
   }
   const std::lock_guard lock(mutex_);
   renewer_ = {};
+  drops_.Close();
   staging_.Close();
   v1::CloseLeaseResponse response;
   return CallBriefly(v1::CloseLeaseRequest(), response);

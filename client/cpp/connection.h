@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -33,7 +34,7 @@ class Transport;
 inline constexpr std::chrono::milliseconds kBriefTimeout = std::chrono::seconds(5);
 
 // For a call that is expected to take long.
-struct Patience {
+struct CallOptions {
   // Added to the client's timeout. None means no deadline.
   std::optional<std::chrono::milliseconds> extra = std::chrono::milliseconds::zero();
   // Cancels the call.
@@ -59,10 +60,17 @@ class Connection {
   Mapper& mapper() { return mapper_; }
   Staging& staging() { return staging_; }
   Executor& executor() { return executor_; }
+  // The deadline of calls that nobody asked for.
+  std::chrono::milliseconds brief_timeout() const {
+    return std::min(options_.timeout, kBriefTimeout);
+  }
+  // For a v1::Write.
+  std::uint64_t NewWriteId() { return ++last_write_id_; }
   // An error if the connection is closed, or belongs to the parent of this process.
   absl::Status CheckUsable() const;
 
-  // Makes the unary call that `request` is named for. It takes effect at most once.
+  // Makes the unary call that `request` is named for. It takes effect at most once. If its reply
+  // never comes, what it created is given back.
   template <typename Response>
   absl::StatusOr<Response> Call(const google::protobuf::Message& request) {
     Response response;
@@ -70,13 +78,20 @@ class Connection {
     return response;
   }
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
-                    const Patience& patience = {});
-  // The same for a streaming call, which `body` makes from start to end each time.
-  absl::Status CallStreaming(absl::FunctionRef<grpc::Status(Attempt&)> body,
-                             const Patience& patience = {});
+                    const CallOptions& options = {});
+  // Like Call, for a streaming call that begins with `request`. `body` makes it from start to end
+  // each time.
+  absl::Status CallStreaming(const google::protobuf::Message& request,
+                             absl::FunctionRef<grpc::Status(Attempt&)> body,
+                             const CallOptions& options = {});
   // One try at a unary call, with a short deadline and no sequence number.
   absl::Status CallBriefly(const google::protobuf::Message& request,
                            google::protobuf::Message& response);
+  // One try at a batch that runs after all the calls that were given up have stopped. It neither
+  // stops those that are still awaited, nor waits for them.
+  absl::Status CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,
+                       std::optional<std::chrono::milliseconds> timeout,
+                       const std::stop_token& stop);
   // A call for bulk data, without a deadline, on one of the options' connections. It may take
   // effect again when it is retried, but never after a later call.
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
@@ -88,6 +103,8 @@ class Connection {
 
   // Waits up to `timeout` for a daemon, and opens a new lease unless it knows the current one.
   absl::Status ReplaceEndedLease(std::chrono::milliseconds timeout, const std::stop_token& stop);
+  // Gives a TCP channel a moment to connect.
+  void AwaitChannel();
   absl::Status Close();
 
  private:
@@ -95,8 +112,6 @@ class Connection {
 
   absl::Status OpenLease();
   absl::Status TryToReplaceEndedLease();
-  // Gives a TCP channel a moment to connect.
-  void AwaitChannel();
   void RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval);
 
   const pid_t process_;
@@ -104,6 +119,7 @@ class Connection {
   const std::unique_ptr<Transport> transport_;
   std::atomic<const Lease*> lease_ = nullptr;
   SequenceNumbers sequence_;
+  std::atomic<std::uint64_t> last_write_id_ = 0;
   std::atomic<bool> closed_ = false;
   Drops drops_{*this};
   Mapper mapper_{*this};

@@ -3,10 +3,12 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
 
+#include "client/cpp/multi_call_write.h"
 #include "client/cpp/requests.h"
 #include "client/cpp/stripes.h"
 #include "client/cpp/transport.h"
@@ -77,6 +79,45 @@ grpc::Status SendStripe(Attempt& attempt, const Stripe& stripe, const v1::Upload
   return writer->Finish();
 }
 
+// The stripes of one upload. Even a single one may take several calls, as it can be retried.
+class StripedUpload {
+ public:
+  StripedUpload(Connection& connection, std::string handle, std::uint64_t offset,
+                std::uint64_t size, const Stream* stream)
+      : connection_(connection),
+        handle_(std::move(handle)),
+        stream_(stream),
+        write_(connection),
+        whole_(write_.Declare(offset, size)) {}
+
+  // Thread-safe.
+  absl::Status Send(const Stripe& stripe, Bytes data, const Lender::Loan& loan) {
+    v1::UploadRequest header =
+        UploadRequest(handle_, whole_.offset_bytes() + stripe.offset, stripe.size, stream_);
+    *header.mutable_header()->mutable_part_of() = whole_;
+    int tries = 0;
+    return CallFor(connection_, stripe, [&](Attempt& attempt) {
+      if (++tries > 1) repeated_ = true;
+      return SendStripe(attempt, stripe, header, data, loan);
+    });
+  }
+
+  // After all stripes have succeeded.
+  absl::Status Finish() {
+    if (repeated_) return write_.End();  // A repeat may have opened the write again.
+    write_.MarkCovered();
+    return absl::OkStatus();
+  }
+
+ private:
+  Connection& connection_;
+  const std::string handle_;
+  const Stream* const stream_;
+  MultiCallWrite write_;
+  const v1::Write whole_;
+  std::atomic<bool> repeated_ = false;
+};
+
 grpc::Status ReceiveStripe(Attempt& attempt, const Stripe& stripe,
                            const v1::DownloadRequest& request, MutableBytes out) {
   const auto reader =
@@ -110,13 +151,12 @@ absl::Status UploadOverGrpc(Connection& connection, const std::string& handle, B
   const Lender lender;
   const Lender::Loan loan = lender.Lend();
 
-  return MoveStripes(connection, data.size(), options.progress, {}, [&](const Stripe& stripe) {
-    const v1::UploadRequest header =
-        UploadRequest(handle, options.offset + stripe.offset, stripe.size, options.stream);
-    return CallFor(connection, stripe, [&](Attempt& attempt) {
-      return SendStripe(attempt, stripe, header, data.subspan(stripe.offset, stripe.size), loan);
-    });
-  });
+  StripedUpload upload(connection, handle, options.offset, data.size(), options.stream);
+  RETURN_IF_ERROR(
+      MoveStripes(connection, data.size(), options.progress, {}, [&](const Stripe& stripe) {
+        return upload.Send(stripe, data.subspan(stripe.offset, stripe.size), loan);
+      }));
+  return upload.Finish();
 }
 
 absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle, MutableBytes out,
@@ -132,18 +172,16 @@ absl::Status DownloadOverGrpc(Connection& connection, const std::string& handle,
 }
 
 absl::Status FillOverGrpc(Connection& connection, const Buffer& buffer, const Source& source) {
-  return MoveStripes(connection, buffer.size(), source.progress, source.stop,
-                     [&](const Stripe& stripe) {
-                       // Shared with gRPC, which may still read it after a failed call.
-                       const std::shared_ptr<std::byte[]> memory(new std::byte[stripe.size]);
-                       const MutableBytes data(memory.get(), stripe.size);
-                       RETURN_IF_ERROR(source.read(stripe.offset, data));
-                       const v1::UploadRequest header =
-                           UploadRequest(buffer.handle(), stripe.offset, stripe.size, nullptr);
-                       return CallFor(connection, stripe, [&](Attempt& attempt) {
-                         return SendStripe(attempt, stripe, header, data, memory);
-                       });
-                     });
+  StripedUpload upload(connection, buffer.handle(), 0, buffer.size(), nullptr);
+  const auto move = [&](const Stripe& stripe) {
+    // Shared with gRPC, which may still read it after a failed call.
+    const std::shared_ptr<std::byte[]> memory(new std::byte[stripe.size]);
+    const MutableBytes data(memory.get(), stripe.size);
+    RETURN_IF_ERROR(source.read(stripe.offset, data));
+    return upload.Send(stripe, data, memory);
+  };
+  RETURN_IF_ERROR(MoveStripes(connection, buffer.size(), source.progress, source.stop, move));
+  return upload.Finish();
 }
 
 }  // namespace gpumemd::internal

@@ -67,22 +67,28 @@ absl::StatusOr<LoadResult> LoadThere(Connection& connection, std::string_view na
   Watchdog watchdog(options.stop);
   RETURN_IF_ERROR(watchdog.Start(limit));
   v1::LoadResponse last;
+  std::chrono::steady_clock::time_point last_heard;
   const auto call = [&](internal::Attempt& attempt) {
     const auto reader = attempt.Reader<v1::LoadResponse>("/gpumemd.v1.DaemonService/Load", request);
     for (v1::LoadResponse message; reader->Read(&message);) {
-      // A load that waits for its turn has no total yet.
-      const bool waiting = message.total_bytes() == 0 && !message.has_bundle();
-      if (waiting || message.done_bytes() != last.done_bytes()) watchdog.Feed();
+      last_heard = std::chrono::steady_clock::now();
+      if (message.waiting() || message.done_bytes() != last.done_bytes()) watchdog.Feed();
       last = message;
-      if (options.progress && !waiting) options.progress(last.done_bytes(), last.total_bytes());
+      const bool has_total = last.total_bytes() > 0 || last.has_bundle();
+      if (options.progress && has_total) options.progress(last.done_bytes(), last.total_bytes());
     }
     return reader->Finish();
   };
-  const absl::Status status = connection.CallStreaming(call, {std::nullopt, watchdog.token()});
+  const absl::Status status =
+      connection.CallStreaming(request, call, {std::nullopt, watchdog.token()});
   if (last.has_bundle()) return LoadResult{wire::FromProto(last.bundle()), last.reused()};
   if (watchdog.starved()) {
-    return Error(Reason::kTimeout, "the load of {} stood still for {} ms, at {} of {} bytes",
-                 Quote(name), limit.count(), last.done_bytes(), last.total_bytes());
+    const bool answers = std::chrono::steady_clock::now() - last_heard < limit / 2;
+    return Error(Reason::kTimeout, "the load of {} stood still for {} ms, at {} of {} bytes: {}",
+                 Quote(name), limit.count(), last.done_bytes(), last.total_bytes(),
+                 answers
+                     ? fmt::format("the daemon gets nothing from {}; check its disk", Quote(path))
+                     : "the daemon does not answer");
   }
   RETURN_IF_ERROR(status);
   return Error(Reason::kUnknown, "the daemon ended the load of {} without a result", Quote(name));
@@ -111,7 +117,7 @@ absl::StatusOr<LoadResult> LoadHere(const Client& client, Connection& connection
   ASSIGN_OR_RETURN(const auto checkpoint, format::Checkpoint::Open(tree, path));
   ASSIGN_OR_RETURN(
       const Buffer image,
-      client.Allocate(checkpoint.image_bytes(), {.device = options.device, .dedicated = true}));
+      client.Allocate(checkpoint.image_bytes(), {.device = options.device, .for_bundle = true}));
   PublishOptions publish{options.metadata, options.expected_version};
   publish.metadata.insert(checkpoint.metadata().begin(), checkpoint.metadata().end());
   ASSIGN_OR_RETURN(auto manifest, internal::Manifest::Start(name, publish));

@@ -53,7 +53,7 @@ absl::Status Manifest::Add(const std::string& name, const Buffer& buffer,
 
 absl::StatusOr<BundleInfo> Manifest::Publish(Connection& connection) const {
   v1::PublishResponse response;
-  RETURN_IF_ERROR(connection.CallStreaming([&](Attempt& attempt) {
+  RETURN_IF_ERROR(connection.CallStreaming(messages_.front(), [&](Attempt& attempt) {
     const auto writer =
         attempt.Writer<v1::PublishRequest>("/gpumemd.v1.DaemonService/Publish", response);
     for (const v1::PublishRequest& message : messages_) {

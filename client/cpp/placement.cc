@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "absl/container/flat_hash_map.h"
+#include "client/cpp/reference.h"
 #include "common/status.h"
 
 namespace gpumemd::internal {
@@ -11,12 +13,36 @@ absl::Status Mismatch(std::string_view tensor, std::string_view difference) {
   return Error(Reason::kLayoutMismatch, "tensor {} {}", Quote(tensor), difference);
 }
 
+}  // namespace
+
+absl::StatusOr<BufferList> BufferList::Of(const Tensors& tensors) {
+  BufferList list;
+  absl::flat_hash_map<const Reference*, std::size_t> indices;
+  for (const auto& [name, tensor] : tensors) {
+    std::optional<std::size_t>& index = list.buffer_of.emplace_back();
+    if (tensor.layout.size_bytes() == 0) continue;
+    const auto [entry, is_new] =
+        indices.try_emplace(Access::ReferenceOf(tensor.buffer).get(), list.buffers.size());
+    index = entry->second;
+    if (!is_new) continue;
+    RETURN_IF_ERROR(CheckUsable(tensor.buffer));
+    list.buffers.push_back(tensor.buffer);
+  }
+  list.shifts.resize(list.buffers.size());
+  return list;
+}
+
+std::vector<std::string> BufferList::Handles() const {
+  std::vector<std::string> handles;
+  handles.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) handles.push_back(buffer.handle());
+  return handles;
+}
+
 // Daemons may number their GPUs differently.
 const std::string& DeviceOf(const v1::ExportedBlock& block) {
   return block.device().starts_with("cpu") ? block.device() : block.device_uuid();
 }
-
-}  // namespace
 
 absl::Status CompareLayouts(const MappedTensors& expected, const Tensors& found) {
   auto old = expected.begin();
@@ -60,8 +86,8 @@ absl::Status ComparePlacements(const MappedTensors& tensors, const Placement& ex
     if (spot != old_spot || block.size_bytes() != old_block.size_bytes()) {
       return Mismatch(
           tensor->first,
-          fmt::format("is at byte {} of {} in block {}, not at byte {} of {} in block {}; publish "
-                      "each version alike, in dedicated memory",
+          fmt::format("is at byte {} of {} in block {}, not at byte {} of {} in block {}; divide "
+                      "each version among its buffers alike",
                       spot.offset, block.size_bytes(), spot.block, old_spot.offset,
                       old_block.size_bytes(), old_spot.block));
     }

@@ -1,9 +1,12 @@
 #include "client/cpp/requests.h"
 
+#include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "common/status.h"
 #include "common/wire/messages.h"
+#include "gpumemd/v1/batch.pb.h"
 
 namespace gpumemd::internal {
 namespace {
@@ -34,12 +37,30 @@ absl::Status CompleteSide(const CopyLayout& layout, std::vector<std::int32_t>& l
 
 }  // namespace
 
+bool CreatesObjects(const google::protobuf::Message& request) {
+  const std::array creating = {
+      v1::AllocateRequest::descriptor(),    v1::RetainRequest::descriptor(),
+      v1::OpenRequest::descriptor(),        v1::CreateStreamRequest::descriptor(),
+      v1::RecordEventRequest::descriptor(), v1::CreateCopyPlanRequest::descriptor(),
+      v1::ClaimRequest::descriptor(),       v1::ExportRequest::descriptor()};
+  const auto creates = [&creating](const google::protobuf::Descriptor* type) {
+    return std::ranges::count(creating, type) > 0;
+  };
+  const auto* batch = dynamic_cast<const v1::BatchRequest*>(&request);
+  if (batch == nullptr) return creates(request.GetDescriptor());
+  return std::ranges::any_of(batch->operations(), [&](const v1::Operation& operation) {
+    const auto* field = v1::Operation::descriptor()->FindFieldByNumber(operation.kind_case());
+    return field != nullptr && creates(field->message_type());
+  });
+}
+
 v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& options) {
   v1::AllocateRequest request;
   request.set_size_bytes(size);
   request.set_device(options.device);
   request.set_pinned(options.pinned);
   request.set_dedicated(options.dedicated);
+  request.set_for_bundle(options.for_bundle);
   return request;
 }
 

@@ -11,6 +11,9 @@
 
 namespace gpumemd::internal {
 
+// Whether its call can give the lease a handle, stream, event, plan, claim or ticket.
+bool CreatesObjects(const google::protobuf::Message& request);
+
 v1::AllocateRequest AllocateRequest(std::uint64_t size, const AllocateOptions& options);
 v1::RetainRequest RetainRequest(std::string handle, const ViewOptions& options);
 v1::ReleaseRequest ReleaseRequest(std::string handle);

@@ -4,10 +4,10 @@
 
 namespace gpumemd::internal {
 
-SequenceNumbers::Ticket::Ticket(SequenceNumbers& numbers) : numbers_(numbers) {
+SequenceNumbers::Ticket::Ticket(SequenceNumbers& numbers, bool urgent) : numbers_(numbers) {
   constexpr std::size_t kMaxInFlight = 256;
   std::unique_lock lock(numbers.mutex_);
-  numbers.returned_.wait(lock, [&] { return numbers.awaited_.size() < kMaxInFlight; });
+  numbers.returned_.wait(lock, [&] { return urgent || numbers.awaited_.size() < kMaxInFlight; });
   number_ = ++numbers.last_;
   text_ = absl::StrCat(number_);
   for (const std::uint64_t earlier : numbers.awaited_) absl::StrAppend(&text_, " ", earlier);

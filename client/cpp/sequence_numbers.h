@@ -14,12 +14,14 @@ class SequenceNumbers {
   // One call's number. The call counts as given up once this is gone.
   class Ticket {
    public:
-    // Waits while too many calls are in flight for their numbers to fit gRPC's metadata.
-    explicit Ticket(SequenceNumbers& numbers);
+    // Waits while too many calls are in flight for their numbers to fit gRPC's metadata, unless it
+    // is `urgent`. There is room for as many urgent calls again.
+    explicit Ticket(SequenceNumbers& numbers, bool urgent = false);
     Ticket(const Ticket&) = delete;
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
+    std::uint64_t number() const { return number_; }
     // The value for `gpumemd-sequence`.
     const std::string& text() const { return text_; }
 

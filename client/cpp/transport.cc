@@ -22,6 +22,10 @@ grpc::Status Attempt::Unary(const std::string& path, const google::protobuf::Mes
   return grpc::internal::BlockingUnaryCall(channel.get(), method, &context, request, &response);
 }
 
+bool Attempt::refused() const {
+  return context.GetServerTrailingMetadata().contains(wire::kReasonKey);
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Create(std::string_view address,
                                                              const ClientOptions& options,
                                                              bool with_token) {
@@ -64,7 +68,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Transport::Channel(int index) {
   if (address_.is_unix()) {
     // No pings: the kernel reports a daemon's death, and dropping a paused one would end the lease.
     ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(address_.path(), SOCK_STREAM));
-    link.socket = std::make_unique<PrivateSocket>(std::move(socket));
+    link.socket = std::make_unique<CloseOnForkFd>(std::move(socket));
     const int lent = link.socket->Lend();
     if (lent < 0) return SystemError("cannot connect to " + address_.path());
     return link.channel = grpc::CreateCustomInsecureChannelFromFd("localhost", lent, arguments);

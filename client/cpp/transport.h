@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cpp/close_on_fork_fd.h"
 #include "client/cpp/credentials.h"
-#include "client/cpp/private_socket.h"
 #include "common/address.h"
 #include "gpumemd/client.h"
 
@@ -50,6 +50,9 @@ struct Attempt {
     return std::unique_ptr<grpc::ClientReader<Response>>(
         Factory::Create(channel.get(), method, &context, request));
   }
+
+  // After a failure: whether it is the daemon's own, and not gRPC's.
+  bool refused() const;
 
   std::shared_ptr<grpc::Channel> channel;
   grpc::ClientContext context;
@@ -96,7 +99,7 @@ class Transport {
  private:
   struct Link {
     std::shared_ptr<grpc::Channel> channel;
-    std::unique_ptr<PrivateSocket> socket;  // Null for TCP, where gRPC connects and reconnects.
+    std::unique_ptr<CloseOnForkFd> socket;  // Null for TCP, where gRPC connects and reconnects.
   };
 
   Transport(Address address, const ClientOptions& options, std::optional<TlsSettings> tls,

@@ -1,4 +1,4 @@
-// Waiting for a name: for its next version, or for the turn to build it.
+// Waiting for a name: for another version, or for the turn to build it.
 
 #include <algorithm>
 #include <variant>
@@ -16,9 +16,6 @@ using std::chrono::milliseconds;
 
 // Each poll that ends shows that the daemon still answers.
 constexpr milliseconds kLongestPoll = std::chrono::seconds(10);
-// A claim that is cancelled just as it is granted would block all others, with nobody to drop it.
-// So those calls are never cancelled, and are kept short where they may have to stop.
-constexpr milliseconds kStoppableClaimPoll(100);
 
 // Asks the daemon once, and lets it wait for the given time. Nothing means to ask again.
 template <typename T>
@@ -27,7 +24,7 @@ using Poll = absl::FunctionRef<absl::StatusOr<std::optional<T>>(milliseconds)>;
 // Calls `poll` until it has a result or the options end the wait.
 template <typename T>
 absl::StatusOr<T> Await(const std::shared_ptr<Connection>& connection, std::string_view what,
-                        const WaitOptions& options, milliseconds longest, Poll<T> poll) {
+                        const WaitOptions& options, Poll<T> poll) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   const milliseconds timeout =
@@ -36,7 +33,7 @@ absl::StatusOr<T> Await(const std::shared_ptr<Connection>& connection, std::stri
     return timeout - std::chrono::floor<milliseconds>(Clock::now() - start);
   };
   while (!options.stop.stop_requested()) {
-    auto result = poll(std::clamp(left(), milliseconds::zero(), longest));
+    auto result = poll(std::clamp(left(), milliseconds::zero(), kLongestPoll));
     if (result.ok() && result->has_value()) return **std::move(result);
     if (options.stop.stop_requested()) break;
     if (!result.ok()) {
@@ -55,18 +52,18 @@ template <typename T>
 absl::StatusOr<T> AwaitTurn(const std::shared_ptr<Connection>& connection, std::string_view name,
                             const WaitOptions& options, Poll<T> poll) {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
-  return Await<T>(connection, "another client to build " + Quote(name), options,
-                  options.stop.stop_possible() ? kStoppableClaimPoll : kLongestPoll, poll);
+  return Await<T>(connection, "another client to build " + Quote(name), options, poll);
 }
 
 // Nothing if it is still another client's turn after `wait`.
 absl::StatusOr<std::optional<Claim>> PollClaim(const std::shared_ptr<Connection>& connection,
-                                               std::string_view name, milliseconds wait) {
+                                               std::string_view name, milliseconds wait,
+                                               const std::stop_token& stop) {
   v1::ClaimRequest request;
   request.set_name(std::string(name));
   request.set_wait_ms(wait.count());
   v1::ClaimResponse response;
-  RETURN_IF_ERROR(connection->Call(request, response, {wait}));
+  RETURN_IF_ERROR(connection->Call(request, response, {wait, stop}));
   if (response.has_bundle()) return Access::Make<Claim>(wire::FromProto(response.bundle()));
   if (response.claim().empty()) return std::nullopt;
   return Access::Adopt<Claim>(connection, Reference::Kind::kClaim, response.claim());
@@ -82,10 +79,10 @@ absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name,
   request.set_name(std::string(name));
   request.set_after_version(after_version);
   const std::string what = after_version == kAbsent ? Quote(name)
-                                                    : fmt::format("a version of {} after {}",
+                                                    : fmt::format("a version of {} other than {}",
                                                                   Quote(name), after_version);
   return Await<BundleInfo>(
-      connection_, what, options, kLongestPoll,
+      connection_, what, options,
       [&](milliseconds wait) -> absl::StatusOr<std::optional<BundleInfo>> {
         request.set_wait_ms(wait.count());
         v1::WaitForVersionResponse response;
@@ -97,7 +94,7 @@ absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name,
 
 absl::StatusOr<Claim> Client::Claim(std::string_view name, const WaitOptions& options) const {
   return AwaitTurn<gpumemd::Claim>(connection_, name, options, [&](milliseconds wait) {
-    return PollClaim(connection_, name, wait);
+    return PollClaim(connection_, name, wait, options.stop);
   });
 }
 
@@ -112,7 +109,7 @@ absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
       const absl::StatusOr<Bundle> bundle = OpenAndRemember(connection_, name);
       if (bundle.ok()) return *bundle;
       if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
-      ASSIGN_OR_RETURN(const auto claim, PollClaim(connection_, name, time));
+      ASSIGN_OR_RETURN(const auto claim, PollClaim(connection_, name, time, wait.stop));
       if (!claim) return std::nullopt;
       if (claim->granted()) return *claim;
     }

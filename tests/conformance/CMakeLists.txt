@@ -1,10 +1,10 @@
 find_package(OpenSSL 3 REQUIRED)
 
 add_executable(conformance_test
-  cancelling_server.cc certificates.cc claimant.cc main.cc
+  cancelling_server.cc certificates.cc claimant.cc main.cc stuck_disk_server.cc
   access_test.cc batch_test.cc bundle_test.cc claim_test.cc client_test.cc copy_plan_test.cc
-  example_test.cc load_test.cc mapping_test.cc memory_test.cc model_test.cc order_test.cc
-  remap_test.cc restart_test.cc tensor_test.cc)
+  example_test.cc load_test.cc lost_reply_test.cc mapping_test.cc memory_test.cc model_test.cc
+  order_test.cc remap_test.cc restart_test.cc small_things_test.cc tensor_test.cc write_test.cc)
 target_link_libraries(conformance_test
   PRIVATE gpumemd::testing gpumemd_wire GTest::gtest OpenSSL::Crypto)
 add_dependencies(conformance_test gpumemd gpumemd-keeper cpp_manual reshard)

@@ -113,12 +113,13 @@ TEST_F(BundleTest, ACopyHoldsOtherLeasesWritesAndKeepsElementsAligned) {
   EXPECT_TRUE(SameBytes(Must(copy.buffer.Download({copy.layout.offset_bytes()})), Filled(8, 7)));
 }
 
-TEST_F(BundleTest, ACopyHasItsOwnBlockUnlessToldOtherwise) {
+TEST_F(BundleTest, CopiesShareABlockWithEachOtherUnlessDedicated) {
   const Buffer buffer = Allocate(8);
-  ASSERT_OK(Publish("shares", buffer, {.copy = true, .dedicated = false}));
-  EXPECT_EQ(usage().reserved_bytes, 2 * kMiB);
-  ASSERT_OK(Publish("own", buffer, {.copy = true}));
+  ASSERT_OK(Publish("first", buffer, {.copy = true}));
+  ASSERT_OK(Publish("second", buffer, {.copy = true}));
   EXPECT_EQ(usage().reserved_bytes, 4 * kMiB);
+  ASSERT_OK(Publish("own", buffer, {.copy = true, .dedicated = true}));
+  EXPECT_EQ(usage().reserved_bytes, 6 * kMiB);
 }
 
 TEST_F(BundleTest, BadManifestsAreRefusedByName) {

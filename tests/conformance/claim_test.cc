@@ -116,6 +116,11 @@ TEST_F(ClaimTest, AWaitOutlastsTheClientsTimeoutAndEndsWithTheClient) {
   EXPECT_FAILS(kLeaseEnded, "", never.get());
 }
 
+TEST_F(ClaimTest, AFollowerOfALostVersionIsGivenTheCurrentOneThoughItIsLower) {
+  const std::uint64_t current = Must(Publish("x", Allocate(8))).version;
+  EXPECT_EQ(Must(client().WaitForVersion("x", current + 1000, {0ms})).version, current);
+}
+
 TEST_F(ClaimTest, ReadersSeeOnlyWholeVersionsWhileTheyAreSwapped) {
   constexpr int kLast = 30;
   const auto follow = [](const Client& reader) {

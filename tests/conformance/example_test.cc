@@ -40,8 +40,14 @@ TEST_F(ExampleTest, ReshardsAColumnParallelWeightToRowParallel) {
 
 TEST_F(ExampleTest, TheManualsCodeRuns) {
   root_.Write("llama-8b/model.safetensors", Safetensors({{"lm_head.weight", Filled(64, 1)}}));
+  root_.Write("llama-8b-tuned/model.safetensors", Safetensors({{"lm_head.weight", Filled(64, 2)}}));
   EXPECT_EQ(OutputOf("cpp_manual"), "The last block has run.\n");
   for (const char* name : {"llama", "matrix", "table"}) EXPECT_OK(client().Unpublish(name));
+}
+
+TEST(TestDaemonTest, StartsNoKeeperThatWouldOutliveIt) {
+  const auto daemon = Must(TestDaemon::Start({.backend = "cpu"}));
+  EXPECT_EQ(Must(Must(Client::Connect(daemon->address())).GetUsage()).keeper, KeeperState::kNone);
 }
 
 TEST(TestDaemonTest, TakesNoFlagsFromTheEnvironmentUnlessToldTo) {

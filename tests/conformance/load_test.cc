@@ -6,6 +6,7 @@
 #include "tests/conformance/mapped_reader.h"
 #include "tests/conformance/safetensors.h"
 #include "tests/conformance/scratch_folder.h"
+#include "tests/conformance/stuck_disk_server.h"
 
 namespace gpumemd {
 namespace {
@@ -36,7 +37,7 @@ class LoadTest : public BundleTest {
   const ScratchFolder root_;
 };
 
-TEST_F(LoadTest, UnchangedFilesAreReadOnceAndChangedOnesAgain) {
+TEST_F(LoadTest, UnchangedFilesKeepTheirVersionAndChangedOnesGetANewOne) {
   Save(Model(1));
   const LoadResult first = Must(client().Load("x", "model.safetensors"));
   EXPECT_FALSE(first.reused);
@@ -89,6 +90,13 @@ TEST_F(LoadTest, ALoadThatStandsStillFailsOrCanBeStopped) {
   ExpectBundle(Model(1));
 }
 
+TEST(StuckLoadTest, TimesOutAndNamesTheDiskButNotWhileItWaitsForItsTurn) {
+  const StuckDiskServer server(/*waiting_time=*/700ms);
+  const Client client = Must(Client::Connect(server.address(), {.timeout = 500ms}));
+  EXPECT_FAILS(kTimeout, "at 5 of 9 bytes: the daemon gets nothing from \"model\"",
+               client.Load("x", "model"));
+}
+
 // The parameter is the way that the bytes take.
 class AnyLoadTest : public LoadTest, public testing::WithParamInterface<std::string> {
  protected:
@@ -127,6 +135,15 @@ TEST_P(AnyLoadTest, AFolderOfShardsGoesToTheChosenDevice) {
               R"({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})");
   EXPECT_TRUE(Must(Load(root_.PathOf("m"), {"cpu"})).bundle.resident_bytes.contains("cpu:0"));
   ExpectBundle({{"a", Filled(5, 1)}, {"b", Filled(7, 2)}});
+}
+
+TEST_P(AnyLoadTest, AFileThatChangesAndKeepsItsSizeAndTimeIsNoticed) {
+  const std::string path = Save(Model(1));
+  const auto time = std::filesystem::last_write_time(path);
+  ASSERT_OK(Load(path));
+  std::filesystem::last_write_time(Save(Model(2)), time);
+  EXPECT_FALSE(Must(Load(path)).reused);
+  ExpectBundle(Model(2));
 }
 
 TEST_P(AnyLoadTest, AFileMayHoldNoTensors) {

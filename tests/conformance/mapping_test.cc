@@ -1,10 +1,12 @@
 // Mappings of host memory, pinned buffers, and the transfers that are built from them.
 
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <filesystem>
 #include <numeric>
 
+#include "common/descriptor_socket.h"
 #include "gpumemd/pinned_buffer.h"
 #include "tests/conformance/fixture.h"
 
@@ -47,12 +49,28 @@ TEST_F(MappingTest, AReadOnlyMappingCannotBeMadeWritable) {
                Must(buffer.View({.read_only = true})).Map({.writable = true}));
 }
 
-TEST_F(MappingTest, NothingNewIsPlacedInAnExportedBlock) {
+TEST_F(MappingTest, NothingNewIsPlacedInABlockThatAnotherLeaseHasMapped) {
   const Buffer first = Allocate(256, {"cpu"});
-  const Mapping mapping = Must(first.Map());
+  const Mapping mapping = Must(Must(Connect().Retain(first.handle())).Map());
   const Buffer secret = Must(client().Upload(Filled(256, 0x5E), {"cpu"}));
   EXPECT_TRUE(SameBytes({mapping.data(), 2 * kMiB}, Filled(2 * kMiB, 0)));
   EXPECT_EQ(usage().reserved_bytes, 4 * kMiB);
+}
+
+TEST_F(MappingTest, AnIdleDescriptorConnectionThatWasHungUpIsReplaced) {
+  const Buffer buffer = Must(client().Upload(Filled(8, 1), {"cpu"}));
+  EXPECT_FAILS(kReadOnly, "", Must(buffer.View({.read_only = true})).Map({.writable = true}));
+  int hung_up = 0;
+  for (int descriptor = 0; descriptor < 1024; ++descriptor) {
+    int type = 0;
+    socklen_t size = sizeof type;
+    ::getsockopt(descriptor, SOL_SOCKET, SO_TYPE, &type, &size);
+    if (type != SOCK_SEQPACKET || PeerProcess(descriptor) != daemon().pid()) continue;
+    ::shutdown(descriptor, SHUT_RDWR);
+    ++hung_up;
+  }
+  ASSERT_EQ(hung_up, 1);
+  EXPECT_TRUE(SameBytes(BytesOf(Must(buffer.Map())), Filled(8, 1)));
 }
 
 TEST_F(MappingTest, ManyBuffersMapTogether) {

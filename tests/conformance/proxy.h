@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "common/address.h"
+#include "common/sleep.h"
+#include "common/unix_listener.h"
 #include "tests/support/testing.h"
 
 namespace gpumemd {
@@ -17,13 +19,15 @@ namespace gpumemd {
 // Forwards loopback connections to a daemon, and breaks them on demand.
 class Proxy {
  public:
-  explicit Proxy(const std::string& target) : target_port_(Must(Address::Parse(target)).port()) {
-    sockaddr_in address = Loopback(0);
-    socklen_t size = sizeof address;
-    EXPECT_EQ(::bind(listener_.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
-    ::listen(listener_.get(), SOMAXCONN);
-    ::getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&address), &size);
-    address_ = fmt::format("127.0.0.1:{}", ntohs(address.sin_port));
+  // Listens on a Unix socket if it is given a path.
+  explicit Proxy(const std::string& target, const std::string& path = {})
+      : target_port_(Must(Address::Parse(target)).port()) {
+    if (path.empty()) {
+      ListenOnLoopback();
+    } else {
+      listener_ = Must(ListenUnix(path, SOCK_STREAM, 0600));
+      address_ = "unix:" + path;
+    }
     acceptor_ = std::jthread([this](const std::stop_token& stop) { Accept(stop); });
   }
 
@@ -32,11 +36,24 @@ class Proxy {
   void CutAfter(std::int64_t bytes, bool from_daemon) { budget_.at(from_daemon ? 1 : 0) = bytes; }
   // While set, new connections are closed at once.
   void Refuse(bool refuse) { refusing_ = refuse; }
+  // While set, what the daemon sends is delayed.
+  void HoldReplies(bool hold) { holding_ = hold; }
   int cuts() const { return cuts_; }
+  int refusals() const { return refusals_; }
 
  private:
   static sockaddr_in Loopback(std::uint16_t port) {
     return {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+  }
+
+  void ListenOnLoopback() {
+    listener_ = UniqueFd(::socket(AF_INET, SOCK_STREAM, 0));
+    sockaddr_in address = Loopback(0);
+    socklen_t size = sizeof address;
+    EXPECT_EQ(::bind(listener_.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+    ::listen(listener_.get(), SOMAXCONN);
+    ::getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&address), &size);
+    address_ = fmt::format("127.0.0.1:{}", ntohs(address.sin_port));
   }
 
   void Accept(const std::stop_token& stop) {
@@ -44,22 +61,28 @@ class Proxy {
     for (pollfd wait{listener_.get(), POLLIN}; !stop.stop_requested();) {
       if (::poll(&wait, 1, 10) <= 0) continue;
       const auto client = std::make_shared<UniqueFd>(::accept(listener_.get(), nullptr, nullptr));
-      if (refusing_) continue;
+      if (refusing_) {
+        ++refusals_;
+        continue;
+      }
       const auto daemon = std::make_shared<UniqueFd>(::socket(AF_INET, SOCK_STREAM, 0));
       const sockaddr_in target = Loopback(target_port_);
       if (::connect(daemon->get(), reinterpret_cast<const sockaddr*>(&target), sizeof target) !=
           0) {
         continue;
       }
-      forwarders.emplace_back(
-          [=, this](const std::stop_token& end) { Forward(*client, *daemon, budget_[0], end); });
-      forwarders.emplace_back(
-          [=, this](const std::stop_token& end) { Forward(*daemon, *client, budget_[1], end); });
+      forwarders.emplace_back([=, this](const std::stop_token& end) {
+        Forward(*client, *daemon, /*from_daemon=*/false, end);
+      });
+      forwarders.emplace_back([=, this](const std::stop_token& end) {
+        Forward(*daemon, *client, /*from_daemon=*/true, end);
+      });
     }
   }
 
-  void Forward(const UniqueFd& from, const UniqueFd& to, std::atomic<std::int64_t>& budget,
+  void Forward(const UniqueFd& from, const UniqueFd& to, bool from_daemon,
                const std::stop_token& stop) {
+    std::atomic<std::int64_t>& budget = budget_.at(from_daemon ? 1 : 0);
     const auto close = [&] {
       ::shutdown(from.get(), SHUT_RDWR);
       ::shutdown(to.get(), SHUT_RDWR);
@@ -71,17 +94,21 @@ class Proxy {
         ++cuts_;
         break;
       }
+      while (from_daemon && holding_ && SleepUnlessStopped(std::chrono::milliseconds(1), stop)) {
+      }
       if (::send(to.get(), buffer.data(), size, MSG_NOSIGNAL) != size) break;
     }
     close();
   }
 
   const std::uint16_t target_port_;
-  const UniqueFd listener_{::socket(AF_INET, SOCK_STREAM, 0)};
+  UniqueFd listener_;
   std::string address_;
   std::array<std::atomic<std::int64_t>, 2> budget_ = {-1, -1};
   std::atomic<int> cuts_ = 0;
+  std::atomic<int> refusals_ = 0;
   std::atomic<bool> refusing_ = false;
+  std::atomic<bool> holding_ = false;
   std::jthread acceptor_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <sys/resource.h>
 
+#include <future>
+
 #include "absl/cleanup/cleanup.h"
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/mapped_reader.h"
@@ -199,6 +201,25 @@ TEST_P(RemapTest, AForkedChildCannotUnmapItsParentsBundle) {
     return refused;
   }));
   EXPECT_TRUE(Shows(*mapping, 1));
+}
+
+using MoveTest = BundleTest;
+
+TEST_F(MoveTest, AMoveOutlastsTheClientsTimeoutButCanBeStopped) {
+  using namespace std::chrono_literals;
+  ASSERT_OK(Publish("x", Allocate(8)));
+  ASSERT_OK(Publish("y", Allocate(8)));
+  const Client mover = Connect({.timeout = 500ms});
+  std::stop_source stop;
+  PauseDaemon();
+  auto patient = std::async(std::launch::async, [&] { return mover.Move("x", "cpu:1"); });
+  auto stopped = std::async(std::launch::async,
+                            [&] { return mover.Move("y", "cpu:1", {.stop = stop.get_token()}); });
+  EXPECT_EQ(patient.wait_for(700ms), std::future_status::timeout);
+  stop.request_stop();
+  EXPECT_FAILS(kCancelled, "", stopped.get());
+  ResumeDaemon();
+  EXPECT_TRUE(Must(patient.get()).moved);
 }
 
 using ManyTensorsTest = BundleTest;

@@ -1,5 +1,6 @@
 // Clients that outlive their daemon, or their lease.
 
+#include <filesystem>
 #include <future>
 
 #include "gpumemd/pinned_buffer.h"
@@ -114,7 +115,9 @@ TEST_F(RestartTest, AnEndedLeaseIsReplacedOnlyOnRequest) {
 }
 
 class KeeperTest : public RestartTest {
-  TestDaemonOptions daemon_options() const override { return {.keeper = true}; }
+  TestDaemonOptions daemon_options() const override {
+    return {.arguments = {"--cpu-devices=2"}, .keeper = true};
+  }
 };
 
 TEST_F(KeeperTest, OpenBundlesAndMappingsGoOnAcrossRestarts) {
@@ -135,6 +138,56 @@ TEST_F(KeeperTest, OpenBundlesAndMappingsGoOnAcrossRestarts) {
     EXPECT_EQ(usage().handles, 2);
   }
   EXPECT_TRUE(Must(client().Unpublish("x")).keeper_updated);
+}
+
+TEST_F(KeeperTest, AMappingCountsInLaterDaemonsUntilItIsUnmapped) {
+  PublishFilled(1);
+  const Client worker = Connect({.label = "worker"});
+  const BundleMapping mapping = Must(Must(worker.Open("x")).Map());
+  ASSERT_OK(worker.Close());
+  for (const int signal : {SIGKILL, SIGTERM}) {
+    ASSERT_OK(daemon().Restart(signal));
+    ASSERT_OK(client().Reconnect());
+    EXPECT_FAILS(kBusy, "map", client().Move("x", "cpu:1"));
+    const BundleDescription held = Must(client().DescribeBundle("x"));
+    ASSERT_EQ(held.holders.size(), 1);
+    EXPECT_EQ(held.holders[0].label, "worker");
+  }
+  ASSERT_OK(mapping.Unmap());
+  EXPECT_OK(client().Move("x", "cpu:1"));
+}
+
+TEST_F(KeeperTest, EachMappingFromBeforeARestartIsChargedForAsLongAsItLives) {
+  std::optional first = Must(Allocate(4 * kMiB).Map());
+  std::optional second = Must(Allocate(2 * kMiB).Map());
+  ASSERT_OK(daemon().Restart());
+  ASSERT_OK(client().Reconnect());
+  const Mapping later = Must(Allocate(8 * kMiB).Map());
+  EXPECT_EQ(usage().used_bytes, 14 * kMiB);
+  first.reset();
+  EXPECT_EQ(usage().used_bytes, 10 * kMiB);
+  second.reset();
+  EXPECT_EQ(usage().used_bytes, 8 * kMiB);
+}
+
+TEST_F(KeeperTest, AForkedChildNeitherKeepsNorReleasesItsParentsLocks) {
+  const auto has_lock_file = [] {
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed;
+      const std::string target = std::filesystem::read_symlink(entry, closed);
+      if (target.find("gpumemd-locks") != std::string::npos) return true;
+    }
+    return false;
+  };
+  std::optional mapping = Must(Allocate(64, {"cpu"}).Map());
+  ASSERT_TRUE(has_lock_file());
+  EXPECT_TRUE(TrueInForkedChild([&] {
+    mapping.reset();
+    return !has_lock_file();
+  }));
+  ASSERT_OK(daemon().Restart());
+  ASSERT_OK(client().Reconnect());
+  EXPECT_EQ(usage().used_bytes, 64);
 }
 
 TEST_F(KeeperTest, CallsThatAStoppingDaemonCancelsSaySoOrGoOn) {

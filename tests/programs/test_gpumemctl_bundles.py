@@ -46,7 +46,7 @@ def f32(shape, strides=(), offset=0):
     return {"dtype": "DTYPE_F32", "shape": shape, "strides": strides, "offset_bytes": 4 * offset}
 
 
-def test_load_reads_again_only_what_changed_or_is_forced(ctl, root):
+def test_load_makes_a_version_only_of_what_changed_or_is_forced(ctl, root):
     first = ctl.json("load", "m", ".", "--expected-version=absent")
     assert (first["tensor_count"], first["reused"]) == (2, False)
     assert ctl.json("load", "m", ".") == first | {"reused": True}
@@ -175,4 +175,5 @@ def test_wait_ends_with_a_version_or_in_time(ctl):
             assert waiting.wait() == 0
         flags = [f"--after-version={version}"]
     assert ctl.json("wait", "m")["version"] == version
+    assert ctl.json("wait", "m", f"--after-version={version + 1}")["version"] == version
     ctl("wait", "m", "--next", "--timeout=1", status=8)

@@ -34,9 +34,13 @@ absl::Status Export::Map(std::span<const std::shared_ptr<Reservation>> places) {
   for (const auto& place : places_) {
     if (const std::optional<int> device = place->cuda_device()) cuda_devices_.insert(*device);
   }
-  return descriptors_->Map(response_.ticket(), places_.size(), [this](std::size_t index, int file) {
+  return descriptors_->Map(response_, [this](std::size_t index, int file) {
     return places_[index]->Map(file, writable_);
   });
+}
+
+absl::Status Export::Hold() {
+  return descriptors_->Map(response_, [](std::size_t, int) { return absl::OkStatus(); });
 }
 
 }  // namespace gpumemd::internal

@@ -29,6 +29,8 @@ class Export {
   absl::StatusOr<Reservations> Reserve() const;
   // Maps each block at its entry of `places`. At most once.
   absl::Status Map(std::span<const std::shared_ptr<Reservation>> places);
+  // In place of Map: counts as a mapping in the daemon, and maps nothing.
+  absl::Status Hold();
 
  private:
   Export(std::shared_ptr<DescriptorClient> descriptors, v1::ExportResponse response, bool writable)

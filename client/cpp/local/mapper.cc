@@ -33,7 +33,8 @@ absl::StatusOr<std::shared_ptr<DescriptorClient>> Mapper::Descriptors() {
 }
 
 absl::StatusOr<std::vector<std::shared_ptr<Export>>> Mapper::Ask(
-    const std::vector<std::string>& handles, bool writable) {
+    const std::vector<std::string>& handles, bool writable,
+    const std::map<std::size_t, std::uint64_t>& wanted_offsets) {
   const auto descriptors = Descriptors();
   if (!descriptors.ok()) {
     // If the daemon is not there at all, that is the cause to name.
@@ -47,6 +48,10 @@ absl::StatusOr<std::vector<std::shared_ptr<Export>>> Mapper::Ask(
     const auto some =
         std::span(handles).subspan(first, std::min(kHandlesPerExport, handles.size() - first));
     request.mutable_handles()->Add(some.begin(), some.end());
+    for (auto wanted = wanted_offsets.lower_bound(first);
+         wanted != wanted_offsets.end() && wanted->first < first + some.size(); ++wanted) {
+      (*request.mutable_wanted_offsets())[wanted->first - first] = wanted->second;
+    }
     ASSIGN_OR_RETURN(auto response, connection_.Call<v1::ExportResponse>(request));
     exports.push_back(Export::Adopt(*descriptors, std::move(response), writable));
   }

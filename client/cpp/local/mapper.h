@@ -37,8 +37,10 @@ class Mapper {
   // Fails, saying why, unless descriptors can pass.
   absl::StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
   // Has the daemon hold the handles' memory ready. The exports' ranges, joined, are the handles'.
-  absl::StatusOr<std::vector<std::shared_ptr<Export>>> Ask(const std::vector<std::string>& handles,
-                                                           bool writable);
+  // `wanted_offsets` is as in ExportRequest.
+  absl::StatusOr<std::vector<std::shared_ptr<Export>>> Ask(
+      const std::vector<std::string>& handles, bool writable,
+      const std::map<std::size_t, std::uint64_t>& wanted_offsets = {});
   absl::Status Redeem(Export& offered, std::span<const std::shared_ptr<Reservation>> places);
   // Both steps, at new addresses.
   absl::StatusOr<std::vector<Mapping>> Map(const std::vector<std::string>& handles, bool writable);

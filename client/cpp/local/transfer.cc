@@ -5,6 +5,7 @@
 
 #include "client/cpp/batch_runner.h"
 #include "client/cpp/local/streaming_copy.h"
+#include "client/cpp/multi_call_write.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
 #include "client/cpp/stripes.h"
@@ -49,9 +50,14 @@ class LocalTransfer {
     if (!CanTransferLocally(connection_)) return std::nullopt;
     if (size_ <= kShortestLocalStripe) return MoveThroughSlot(0, size_);
 
-    return RunStripes(
+    MultiCallWrite write(connection_);
+    if (from_ != nullptr) whole_ = write.Declare(options_.offset, size_);
+    const absl::Status status = RunStripes(
         connection_.executor(), StripesFor(size_), options_.progress,
         [this](const Stripe& stripe) { return MoveThroughSlot(stripe.offset, stripe.size); });
+    // A retried Copy keeps its sequence number, and so takes effect once.
+    if (status.ok()) write.MarkCovered();
+    return status;
   }
 
  private:
@@ -77,10 +83,10 @@ class LocalTransfer {
                     std::uint64_t size) {
     CopyOptions copy{options_.offset + offset, pinned_offset, size, options_.stream, /*wait=*/true};
     if (to_ != nullptr) std::swap(copy.offset, copy.source_offset);
-    return connection_
-        .Call<v1::CopyResponse>(to_ != nullptr ? CopyRequest(pinned, buffer_.handle(), copy)
-                                               : CopyRequest(buffer_.handle(), pinned, copy))
-        .status();
+    v1::CopyRequest request = to_ != nullptr ? CopyRequest(pinned, buffer_.handle(), copy)
+                                             : CopyRequest(buffer_.handle(), pinned, copy);
+    if (whole_) *request.mutable_part_of() = *whole_;
+    return connection_.Call<v1::CopyResponse>(request).status();
   }
 
   Connection& connection_;
@@ -89,6 +95,7 @@ class LocalTransfer {
   std::byte* const to_;
   const std::uint64_t size_;
   const TransferOptions& options_;
+  std::optional<v1::Write> whole_;  // Of an upload in several calls.
 };
 
 }  // namespace
@@ -116,19 +123,24 @@ std::optional<absl::Status> DownloadLocally(Connection& connection, const Buffer
 absl::Status FillLocally(Connection& connection, const Buffer& buffer, const Source& source) {
   StripePlan plan = StripesFor(buffer.size());
   plan.stop = source.stop;
-  return RunStripes(
-      connection.executor(), plan, source.progress, [&](const Stripe& stripe) -> absl::Status {
-        ASSIGN_OR_RETURN(auto slot, connection.staging().Take());
-        absl::Status status = source.read(stripe.offset, {slot->mapping.data(), stripe.size});
-        if (status.ok()) {
-          const CopyOptions copy{.offset = stripe.offset, .size = stripe.size, .wait = true};
-          status =
-              connection.Call<v1::CopyResponse>(CopyRequest(buffer.handle(), slot->handle, copy))
-                  .status();
-        }
-        connection.staging().Return(std::move(slot), /*reusable=*/status.ok());
-        return status;
-      });
+  MultiCallWrite write(connection);
+  const v1::Write whole = write.Declare(0, buffer.size());
+  const auto move = [&](const Stripe& stripe) -> absl::Status {
+    ASSIGN_OR_RETURN(auto slot, connection.staging().Take());
+    absl::Status status = source.read(stripe.offset, {slot->mapping.data(), stripe.size});
+    if (status.ok()) {
+      v1::CopyRequest request =
+          CopyRequest(buffer.handle(), slot->handle,
+                      {.offset = stripe.offset, .size = stripe.size, .wait = true});
+      *request.mutable_part_of() = whole;
+      status = connection.Call<v1::CopyResponse>(request).status();
+    }
+    connection.staging().Return(std::move(slot), /*reusable=*/status.ok());
+    return status;
+  };
+  RETURN_IF_ERROR(RunStripes(connection.executor(), plan, source.progress, move));
+  write.MarkCovered();
+  return absl::OkStatus();
 }
 
 }  // namespace gpumemd::internal

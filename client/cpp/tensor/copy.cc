@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "client/cpp/batch_runner.h"
+#include "client/cpp/multi_call_write.h"
 #include "client/cpp/reference.h"
 
 namespace gpumemd {
@@ -110,6 +111,8 @@ absl::StatusOr<Tensor> Overlap(const Placed& part, const Placed& other) {
 }
 
 absl::Status CopyPairwise(const Joined& destination, const Joined& source) {
+  MultiCallWrite write(*ConnectionOf(destination.shards.front()));
+  RETURN_IF_ERROR(write.Begin(destination.shards));
   const std::vector<Placed> sources = Place(source);
   for (const Placed& to : Place(destination)) {
     for (const Placed& from : sources) {
@@ -119,7 +122,7 @@ absl::Status CopyPairwise(const Joined& destination, const Joined& source) {
       RETURN_IF_ERROR(CopyOne(written, read));
     }
   }
-  return absl::OkStatus();
+  return write.End();
 }
 
 }  // namespace

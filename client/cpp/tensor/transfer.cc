@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "client/cpp/multi_call_write.h"
 #include "client/cpp/reference.h"
 #include "client/cpp/requests.h"
 #include "common/range.h"
@@ -75,14 +76,18 @@ absl::Status Tensor::Upload(std::span<const std::byte> data, const Progress& pro
   if (layout.contiguous()) {
     return buffer.Upload(data, {.offset = layout.offset_bytes(), .progress = progress});
   }
-  return ThroughScratch(
-      *this, progress, [data](const Tensor& piece, const Tensor& packed, std::uint64_t offset) {
-        RETURN_IF_ERROR(packed.Upload(data.subspan(offset, packed.layout.size_bytes())));
-        RETURN_IF_ERROR(piece.CopyFrom(packed));
-        // Unlike Synchronize, this waits for the default streams alone.
-        const absl::StatusOr<Event> copied = internal::ClientOf(piece.buffer).RecordEvent();
-        return copied.ok() ? copied->Synchronize() : copied.status();
-      });
+  internal::MultiCallWrite write(*internal::ConnectionOf(*this));
+  // One piece is written by one call.
+  if (data.size() > kScratchBytes) RETURN_IF_ERROR(write.Begin({this, 1}));
+  const auto move = [data](const Tensor& piece, const Tensor& packed, std::uint64_t offset) {
+    RETURN_IF_ERROR(packed.Upload(data.subspan(offset, packed.layout.size_bytes())));
+    RETURN_IF_ERROR(piece.CopyFrom(packed));
+    // Unlike Synchronize, this waits for the default streams alone.
+    const absl::StatusOr<Event> copied = internal::ClientOf(piece.buffer).RecordEvent();
+    return copied.ok() ? copied->Synchronize() : copied.status();
+  };
+  RETURN_IF_ERROR(ThroughScratch(*this, progress, move));
+  return write.End();
 }
 
 absl::Status Tensor::Download(std::span<std::byte> out, const Progress& progress) const {

@@ -45,6 +45,10 @@ std::vector<std::string> EnvironmentFor(const TestDaemonOptions& options) {
     if (text.starts_with("GPUMEMD_")) continue;
     if (!options.environment.contains(text.substr(0, text.find('=')))) entries.push_back(text);
   }
+  // The keeper that a daemon starts by default would outlive it.
+  if (!options.keeper && !options.environment.contains("GPUMEMD_KEEPER")) {
+    entries.emplace_back("GPUMEMD_KEEPER=none");
+  }
   for (const auto& [name, value] : options.environment) {
     entries.push_back(fmt::format("{}={}", name, value));
   }

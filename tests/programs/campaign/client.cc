@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <future>
 #include <list>
 #include <random>
 #include <thread>
@@ -25,6 +26,8 @@ using ByteVector = std::vector<std::byte>;
 
 constexpr unsigned kHangSeconds = 120;
 constexpr std::size_t kMostBuffers = 6;
+// How often a lease may be seen with what interrupted calls left, while that is being given back.
+constexpr int kAudits = 100;
 
 // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): for the signal handler.
 volatile std::sig_atomic_t stopping = 0;
@@ -68,6 +71,7 @@ class Actor {
   Actor(std::string address, int index, int clients, std::uint64_t seed, std::size_t largest)
       : address_(std::move(address)),
         name_(fmt::format("client{}", index)),
+        index_(index),
         clients_(clients),
         largest_(largest),
         random_(seed) {}
@@ -79,7 +83,10 @@ class Actor {
     Require(IsFault(status),
             fmt::format("error {}: {}", ReasonName(ReasonOf(status)), MessageOf(status)));
     // After a mere timeout the lease may live on, and the model must still hold.
-    if (ReasonOf(status) == Reason::kTimeout) return;
+    if (ReasonOf(status) == Reason::kTimeout) {
+      audits_left_ = kAudits;
+      return;
+    }
     buffers_.clear();
     client_.reset();
     std::this_thread::sleep_for(100ms);
@@ -102,15 +109,24 @@ class Actor {
   std::size_t AnySize() { return 1 + Below(std::max<std::size_t>(largest_ >> Below(12), 1)); }
   std::string AnyDevice() { return Below(3) == 0 ? "cpu" : ""; }
 
+  bool local() const { return address_.starts_with("unix:"); }
+  // Staging takes handles that the model does not know.
+  bool uses_staging() const { return local() && index_ % 4 == 0; }
+
   absl::Status Connect() {
-    ASSIGN_OR_RETURN(
-        client_,
-        Client::Connect(address_,
-                        {.timeout = 3s, .reconnect_timeout = 3s, .ttl = 6s, .connections = 2}));
+    label_ = fmt::format("{} {}", name_, random_());
+    ASSIGN_OR_RETURN(client_, Client::Connect(address_, {.timeout = 3s,
+                                                         .reconnect_timeout = 3s,
+                                                         .ttl = 6s,
+                                                         .connections = 2,
+                                                         .shared_memory = uses_staging(),
+                                                         .label = label_}));
     return absl::OkStatus();
   }
 
   absl::Status Act() {
+    if (audits_left_ > 0 && !uses_staging()) return AuditLease();
+    if (Below(40) == 0) return Below(2) == 0 ? RacePublishWithUpload() : InterruptClaim();
     switch (Below(10)) {
       case 0:
         return ChangeOwnBundle();
@@ -251,6 +267,65 @@ class Actor {
     return absl::OkStatus();
   }
 
+  // The lease must come to hold nothing but the model's buffers.
+  absl::Status AuditLease() {
+    ASSIGN_OR_RETURN(const auto leases, client_->ListLeases());
+    const bool clean = std::ranges::none_of(leases, [this](const LeaseInfo& lease) {
+      return lease.label == label_ && lease.handles > buffers_.size();
+    });
+    if (clean) {
+      audits_left_ = 0;
+      Say("audited");
+    } else {
+      Require(--audits_left_ > 0, "handles left by an interrupted call");
+      std::this_thread::sleep_for(100ms);
+    }
+    return absl::OkStatus();
+  }
+
+  // Stops a claim at any moment. Nobody else asks for the name, so the next must be granted.
+  absl::Status InterruptClaim() {
+    std::stop_source stop;
+    {
+      const std::jthread stopper([&stop, delay = std::chrono::microseconds(Below(3000))] {
+        std::this_thread::sleep_for(delay);
+        stop.request_stop();
+      });
+      const absl::Status status = client_->Claim(label_, {.stop = stop.get_token()}).status();
+      if (ReasonOf(status) != Reason::kCancelled) RETURN_IF_ERROR(status);
+    }
+    const absl::Status next = client_->Claim(label_, {30s}).status();
+    Require(MessageOf(next).find("in vain") == std::string::npos, "turn left by a stopped claim");
+    if (next.ok()) Say("interrupted");
+    return next;
+  }
+
+  // Publishes zeroed memory while an upload of two stripes fills it with ones.
+  absl::Status RacePublishWithUpload() {
+    const ByteVector ones(uses_staging() ? 2304 << 10 : 768 << 10, std::byte{1});
+    ASSIGN_OR_RETURN(const Buffer buffer, client_->Allocate(ones.size(), {.device = AnyDevice()}));
+    auto upload = std::async(std::launch::async, [&] { return buffer.Upload(ones); });
+    const std::string name = "race" + name_;
+    const PublishOptions options{.copy = Below(2) == 0};
+    std::this_thread::sleep_for(std::chrono::microseconds(Below(20'000)));
+    const auto published = client_->Publish(name, {{"data", Tensor::Bytes(buffer)}}, options);
+    // After any other failure its bytes are unspecified.
+    const absl::Status uploaded = upload.get();
+    if (ReasonOf(uploaded) != Reason::kReadOnly) RETURN_IF_ERROR(uploaded);
+    Say("raced");
+    if (ReasonOf(published.status()) == Reason::kBusy) return absl::OkStatus();
+    RETURN_IF_ERROR(published);
+
+    // A restart may have lost it, and an attempt that was given up may have replaced it.
+    const absl::StatusOr<Bundle> bundle = client_->Open(name);
+    if (ReasonOf(bundle.status()) == Reason::kUnknownBundle) return absl::OkStatus();
+    RETURN_IF_ERROR(bundle);
+    if (bundle->info().version != published->version) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const ByteVector found, bundle->tensors().at("data").Download());
+    Require(Equal(found, ones) || Equal(found, ByteVector(ones.size())), "mixture in a bundle");
+    return absl::OkStatus();
+  }
+
   // A mapping of host memory is kept until the next, through whatever happens meanwhile.
   absl::Status ReadAnyBundle() {
     if (mapped_ && !mapped_->mapping.cuda_device()) {
@@ -258,7 +333,7 @@ class Actor {
       Require(Equal(found, BytesOf(mapped_->seed, found.size())), "bytes in a mapping");
     }
     ASSIGN_OR_RETURN(const auto bundle, OpenAndCheck(fmt::format("client{}", Below(clients_))));
-    if (!bundle || !address_.starts_with("unix:")) return absl::OkStatus();
+    if (!bundle || !local()) return absl::OkStatus();
     const Buffer& buffer = bundle->tensors().at("a").buffer;
     if (!buffer.device().starts_with("cpu")) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Mapping mapping, buffer.Map());
@@ -268,9 +343,12 @@ class Actor {
 
   const std::string address_;
   const std::string name_;
+  const int index_;
   const int clients_;
   const std::size_t largest_;
   std::mt19937_64 random_;
+  std::string label_;  // Of this lease alone.
+  int audits_left_ = 0;
   std::optional<Client> client_;
   std::list<Modelled> buffers_;
   std::optional<Mapped> mapped_;

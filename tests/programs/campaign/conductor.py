@@ -179,6 +179,9 @@ class Campaign(contextlib.ExitStack):
                 stub.Unpublish(name=name)
             else:
                 history.saw(0, 0, True, instance)
+        for name in names:
+            if name.startswith("race"):
+                stub.Unpublish(name=name)
         stub.CloseLease()
         stub.channel.close()
 

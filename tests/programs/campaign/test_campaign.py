@@ -13,8 +13,11 @@ pytestmark = pytest.mark.timeout(0)  # Each step has its own.
 
 
 def assert_back_to(campaign, start):
+    # The tenant's log of mappings is two files, which stay.
+    most = {key: count + 2 * key.endswith("descriptors") for key, count in start.items()}
+
     def excess():
-        return {k: (start[k], now) for k, now in campaign.resources().items() if now > start[k]}
+        return {k: (most[k], now) for k, now in campaign.resources().items() if now > most[k]}
 
     assert eventually(lambda: not excess(), 60), excess()
 
@@ -33,7 +36,7 @@ def test_nothing_is_lost_or_wrong_under_faults(request, short_path):
         c.finish()
         assert_back_to(c, start)
         print(*c.counts.items(), sep="\n")
-        assert min(c.counts["ack"], c.counts["fault"]) > 0
+        assert all(c.counts[event] for event in ("ack", "fault", "raced", "interrupted", "audited"))
         assert c.daemon.stop() == 0
 
 

@@ -25,9 +25,11 @@ struct AllocateOptions {
   std::string device = {};
   // Page-locked host memory, which GPUs reach at bus speed.
   bool pinned = false;
-  // Memory that shares its block with nothing else, however small it is. Its place in a mapping is
-  // then always the same, as BundleMapping::Remap needs.
+  // Memory that shares its block with nothing else, however small it is.
   bool dedicated = false;
+  // Memory that is about to be published. If small, it shares a block only with other such memory,
+  // so that those who map the bundle reach none of this client's unnamed buffers.
+  bool for_bundle = false;
 };
 
 struct ViewOptions {
@@ -84,7 +86,7 @@ class Buffer {
   absl::StatusOr<BufferInfo> Describe() const;
 
   // Transfers wait for earlier work and return when complete. After a failed one, the bytes of its
-  // destination are unspecified.
+  // destination are unspecified. Publishing that memory during an upload fails with Reason::kBusy.
   absl::Status Upload(std::span<const std::byte> data, const TransferOptions& options = {}) const;
   absl::Status Download(std::span<std::byte> out, const TransferOptions& options = {}) const;
   // Everything from the offset on.

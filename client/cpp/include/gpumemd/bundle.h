@@ -25,13 +25,15 @@ struct PublishOptions {
   std::optional<std::uint64_t> expected_version = {};
   // Publish a packed copy, and leave the originals writable.
   bool copy = false;
-  // With `copy`: as in AllocateOptions. Without it, small bundles share blocks.
-  bool dedicated = true;
+  // With `copy`: as in AllocateOptions. Otherwise one client's small copies share blocks.
+  bool dedicated = false;
 };
 
 struct MoveOptions {
   // As in PublishOptions.
   std::optional<std::uint64_t> expected_version = {};
+  // Ends the wait with Reason::kCancelled. The move may still take place.
+  std::stop_token stop = {};
 };
 
 struct UnpublishOptions {
@@ -46,7 +48,7 @@ struct LoadOptions {
   Metadata metadata = {};
   // As in PublishOptions.
   std::optional<std::uint64_t> expected_version = {};
-  // Read the files even if the current version was loaded from them and they are unchanged.
+  // Make a new version even if the current one has the bytes of these very files.
   bool force = false;
   // The files are this process's, not the daemon's: read them here, every time, and send them.
   bool upload = false;
@@ -57,12 +59,12 @@ struct LoadOptions {
 
 struct LoadResult {
   BundleInfo bundle;
-  // Nothing was read, as the current version is what was asked for.
+  // Nothing was published, as the current version is what was asked for.
   bool reused = false;
 };
 
 struct UnpublishResult {
-  // A keeper has let go of the name. If one is away and the daemon ends first, the name may return.
+  // A keeper has confirmed that it let go of the name. One that is away learns of it later.
   bool keeper_updated = false;
 };
 

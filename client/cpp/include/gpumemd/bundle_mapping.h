@@ -51,10 +51,10 @@ class BundleMapping {
   // Remap. Repeating it is harmless.
   absl::Status Unmap() const;
   // Puts `bundle`, of any client, at the same addresses, in place of what is there. Nothing may use
-  // them meanwhile. Its tensors must have the same names, dtypes, shapes, strides, devices and
-  // places in memory, as they do in versions that were loaded from like files or published alike
-  // in `dedicated` memory. Otherwise this fails with Reason::kLayoutMismatch and changes nothing.
-  // A failure of the driver or the daemon may leave it unmapped.
+  // them meanwhile. Its tensors must have the same names, dtypes, shapes, strides and devices, and
+  // be divided among buffers alike, as in versions that were loaded from like files or published by
+  // the same code. Otherwise this fails with Reason::kLayoutMismatch and changes nothing. A failure
+  // of the driver or the daemon may leave it unmapped.
   absl::Status Remap(const Bundle& bundle) const;
 
  private:

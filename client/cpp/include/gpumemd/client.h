@@ -32,7 +32,8 @@ class Connection;
 
 struct ClientOptions {
   // The deadline of each call. A transfer or load has none, but fails if it stands still for this
-  // long. Waits have their own.
+  // long. Waits have their own, and a move has none. What a call that timed out has
+  // made is given back.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   // How long calls are retried when a TCP connection breaks. No retried call takes effect twice.
   // Also how long Reconnect waits for a daemon.
@@ -133,6 +134,7 @@ class Client {
 
   // Synchronizes, makes the tensors' memory read-only for everyone, and names it, all or nothing.
   // The bundle lives until its name is unpublished or published again, and its holders let go.
+  // Fails with Reason::kBusy while an upload or a copy that takes several calls writes that memory.
   absl::StatusOr<BundleInfo> Publish(std::string_view name, const Tensors& tensors,
                                      const PublishOptions& options = {}) const;
   // Publishes a safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
@@ -151,13 +153,14 @@ class Client {
                                      const std::function<absl::StatusOr<Tensors>()>& build,
                                      const PublishOptions& publish = {},
                                      const WaitOptions& wait = {}) const;
-  // Waits until the name has a version later than `after_version`.
+  // Waits until the name has another version than `after_version`. That is a later one, unless a
+  // restart lost the given one, so compare versions only for equality.
   absl::StatusOr<BundleInfo> WaitForVersion(std::string_view name,
                                             std::uint64_t after_version = kAbsent,
                                             const WaitOptions& options = {}) const;
   // Moves a bundle's memory to `device`, or if that is empty back to where it was published, and
   // frees it where it was. The version stays, and buffers follow. Fails with Reason::kBusy while
-  // any of it is mapped.
+  // any of it is mapped. Has no deadline.
   absl::StatusOr<BundleInfo> Move(std::string_view name, std::string_view device = {},
                                   const MoveOptions& options = {}) const;
   // The current version, and who holds it.

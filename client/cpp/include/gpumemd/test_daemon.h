@@ -37,7 +37,8 @@ struct TestDaemonOptions {
   std::string tenants = {};
   // With tenants: the token for CheckNothingInUse and DaemonTest's client. An admin's sees all.
   std::string token = {};
-  // Run gpumemd-keeper too, from beside the program, so that bundles survive Restart.
+  // Run gpumemd-keeper too, from beside the program, so that bundles survive Restart. Otherwise
+  // the daemon has no keeper, not even one of its own.
   bool keeper = false;
   // The program, unless $GPUMEMD_BINARY names one.
   std::string binary = GPUMEMD_DAEMON_PATH;

@@ -1,4 +1,4 @@
-#include "client/cpp/private_socket.h"
+#include "client/cpp/close_on_fork_fd.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -10,7 +10,7 @@
 namespace gpumemd::internal {
 
 // Global, as fork is.
-struct PrivateSocket::Registry {
+struct CloseOnForkFd::Registry {
   static Registry& Get() {
     static Registry& registry = *new Registry;
     return registry;
@@ -19,31 +19,31 @@ struct PrivateSocket::Registry {
   Registry() {
     ::pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
                      [] {
-                       for (PrivateSocket* socket : Get().sockets) socket->CloseInChild();
+                       for (CloseOnForkFd* file : Get().files) file->CloseInChild();
                        Get().mutex.unlock();
                      });
   }
 
   std::mutex mutex;
-  std::set<PrivateSocket*> sockets;
+  std::set<CloseOnForkFd*> files;
 };
 
-PrivateSocket::PrivateSocket(UniqueFd socket) : socket_(std::move(socket)) {
+CloseOnForkFd::CloseOnForkFd(UniqueFd file) : file_(std::move(file)) {
   const std::lock_guard lock(Registry::Get().mutex);
-  Registry::Get().sockets.insert(this);
+  Registry::Get().files.insert(this);
 }
 
-PrivateSocket::~PrivateSocket() {
+CloseOnForkFd::~CloseOnForkFd() {
   const std::lock_guard lock(Registry::Get().mutex);
-  Registry::Get().sockets.erase(this);
+  Registry::Get().files.erase(this);
 }
 
-int PrivateSocket::Lend() {
+int CloseOnForkFd::Lend() {
   const std::lock_guard lock(Registry::Get().mutex);
   return lent_ = ::fcntl(get(), F_DUPFD_CLOEXEC, 0);
 }
 
-void PrivateSocket::CloseInChild() {
+void CloseOnForkFd::CloseInChild() {
   // The borrower may have closed the duplicate, and its number may be another file's by now.
   struct stat own{};
   struct stat lent{};
@@ -51,7 +51,7 @@ void PrivateSocket::CloseInChild() {
       own.st_ino == lent.st_ino) {
     ::close(lent_);
   }
-  socket_ = {};
+  file_ = {};
 }
 
 }  // namespace gpumemd::internal
