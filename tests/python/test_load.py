@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import struct
+import threading
 import tracemalloc
 
 import numpy as np
@@ -15,6 +16,7 @@ from support import MIB, paused, random_bytes
 
 import gpumemd
 from gpumemd import BadFileError, Dtype, UnknownFileError, _load
+from gpumemd._protocol import message
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
 
@@ -296,11 +298,20 @@ def test_the_daemon_reads_only_beneath_its_roots_and_only_what_changed(client, r
     assert (first.reused, first.bundle.source_path) == (False, "a.npy")
     assert (again.reused, again.bundle) == (True, first.bundle)
     np.save(root / "a.npy", np.zeros(1))
-    assert client.load("m", "a.npy").bundle.version > first.bundle.version
+    assert client.load("m", "a.npy").bundle.version != first.bundle.version
     client.unpublish("m")
     np.save(tmp_path / "a.npy", np.ones(1))
     with pytest.raises(gpumemd.PermissionDeniedError, match="model roots"):
         client.load("m", tmp_path / "a.npy")
+
+
+def test_a_file_that_is_rewritten_through_a_mapping_is_loaded_anew(client, root, upload):
+    values = np.lib.format.open_memmap(root / "a.npy", "w+", np.int32, (1000,))
+    for value in range(3):
+        values[:] = value
+        client.load("m", root, upload=upload)
+        assert (client.open("m")["data"].numpy() == value).all()
+    client.unpublish("m")
 
 
 def test_an_upload_fits_the_mapping_of_the_daemons_own_load(client, root, monkeypatch):
@@ -370,3 +381,36 @@ def test_a_load_that_stands_still_times_out(daemon):
     client = daemon.connect(timeout=1)
     with paused(daemon), pytest.raises(gpumemd.TimeoutError, match="stood still"):
         client.load("m", "a.npy")
+
+
+class SlowLoad:
+    """Stands in for a Load call, and sends a message every 10 ms until it is cancelled."""
+
+    def __init__(self, monkeypatch, client, replies):
+        self._replies = replies
+        self.cancelled = threading.Event()
+        monkeypatch.setitem(client._lease.transport._stubs, ("Load", 0), lambda *_, **__: self)
+
+    def __iter__(self):
+        for fields in self._replies:
+            if self.cancelled.wait(0.01):
+                return
+            yield message("LoadResponse", **fields).SerializeToString()
+
+    def cancel(self):
+        self.cancelled.set()
+
+
+def test_a_load_whose_disk_does_not_answer_times_out_and_the_lease_goes_on(daemon, monkeypatch):
+    with daemon.connect(timeout=1) as client:
+        call = SlowLoad(monkeypatch, client, [{"done_bytes": 3, "total_bytes": 8}] * 3000)
+        with pytest.raises(gpumemd.TimeoutError, match="stood still for 1 s, with 3 of 8 bytes"):
+            client.load("m", "a.npy")
+        assert call.cancelled.is_set()
+        assert client.upload(b"again").download() == b"again"
+
+
+def test_a_load_that_waits_for_its_turn_outlasts_the_timeout(daemon, monkeypatch):
+    with daemon.connect(timeout=1) as client:
+        SlowLoad(monkeypatch, client, [*[{"waiting": True}] * 120, {"bundle": {"version": 7}}])
+        assert client.load("m", "a.npy").bundle.version == 7

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -97,17 +98,30 @@ def test_a_writable_mapping_stands_in_the_way_of_publishing(client):
 def test_a_late_reply_on_the_descriptor_socket_is_not_taken_for_another(daemon, monkeypatch):
     with gpumemd.connect(daemon.address, timeout=1) as client:
         first, second = (client.upload(bytes([n]) * 4 * MIB, device="cpu") for n in (1, 2))
-        socket = client._connection.mapper.connect()
-        trade = socket.trade
+        descriptors = client._connection.mapper.connect()
+        trade = descriptors.trade
 
         def trade_with_a_paused_daemon(*arguments):
             with paused(daemon):
                 trade(*arguments)
 
-        monkeypatch.setattr(socket, "trade", trade_with_a_paused_daemon)
+        monkeypatch.setattr(descriptors, "trade", trade_with_a_paused_daemon)
         with pytest.raises(gpumemd.TimeoutError):
             first.map()
         assert second.map().numpy()[0] == 2
+
+
+def test_a_descriptor_socket_that_hung_up_before_its_first_ticket_is_replaced(client):
+    client._connection.mapper.connect()._socket.shutdown(socket.SHUT_RDWR)
+    assert client.upload(b"seen", device="cpu").map().numpy().tobytes() == b"seen"
+
+
+def test_small_buffers_that_are_mapped_in_turn_share_a_block(client):
+    arrays = [client.allocate(4096, device="cpu").map(writable=True).numpy() for _ in range(100)]
+    for number, array in enumerate(arrays):
+        array += number
+    assert [set(array) for array in arrays] == [{number} for number in range(100)]
+    assert client.usage().reserved_bytes == 2 * MIB
 
 
 def test_ten_thousand_mappings_leave_nothing_behind(daemon, client):

@@ -74,6 +74,10 @@ def test_a_daemon_takes_no_settings_from_the_shell(monkeypatch):
     assert (devices(), devices(environment={"GPUMEMD_CPU_DEVICES": "2"})) == (1, 2)
 
 
+def test_a_daemon_starts_no_keeper_that_would_outlive_it(client):
+    assert client.usage().keeper == gpumemd.KeeperState.NONE
+
+
 def test_a_daemon_dies_with_its_test():
     source = """
         from gpumemd.testing import Daemon

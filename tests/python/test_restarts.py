@@ -7,7 +7,7 @@ import signal
 import grpc
 import numpy as np
 import pytest
-from support import MIB, open_descriptors, paused, random_bytes, wait_until
+from support import MIB, Program, open_descriptors, paused, random_bytes, wait_until
 
 import gpumemd
 
@@ -99,6 +99,56 @@ def test_mappings_work_throughout_and_remap_by_themselves(daemon, client):
     kept.remap()
     assert (arrays[0] == -VALUES).all()
     client.unpublish("b")
+
+
+def mapped_bytes(client, name):
+    return sum(sum(each.mapped_bytes.values()) for each in client.describe_bundle(name).holders)
+
+
+@pytest.mark.gpumemd(arguments=["--cpu-devices=2"])
+@pytest.mark.parametrize("then", ["reconnect", "close"])
+def test_a_restarted_daemon_knows_what_is_mapped(daemon, client, then):
+    client.publish("b", {"x": VALUES})
+    with daemon.connect() as worker:
+        first, second = (worker.open("b").map() for _ in range(2))
+        for _ in range(2):
+            daemon.restart()
+            client.reconnect()
+            getattr(worker, then)()
+            first.release()
+            assert mapped_bytes(client, "b") > 0
+            with pytest.raises(gpumemd.BusyError):
+                client.move("b", "cpu:1")
+        second.unmap()
+        wait_until(lambda: mapped_bytes(client, "b") == 0)
+        assert client.move("b", "cpu:1").moved
+    client.unpublish("b")
+
+
+def test_a_forked_child_neither_ends_nor_prolongs_its_parents_mapping(daemon, client):
+    source = """
+        mapping = gpumemd.connect().open("b").map()
+        if os.fork() == 0:
+            del mapping
+            os.write(1, b"forked\\n")
+            sys.stdin.read()
+            os._exit(0)
+        os.wait()
+    """
+    client.publish("b", {"x": VALUES})
+    with Program(source, address=daemon.address) as parent:
+        assert parent.read() == "forked"
+        daemon.restart()
+        client.reconnect()
+        assert mapped_bytes(client, "b") > 0
+        parent.process.kill()
+        wait_until(lambda: mapped_bytes(client, "b") == 0)
+    client.unpublish("b")
+
+
+def test_a_follower_of_a_lost_version_comes_to_the_current_one(client):
+    current = client.publish("b", {}).version
+    assert client.wait_for_version("b", after_version=current + 1, timeout=0).version == current
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGTERM])

@@ -274,6 +274,18 @@ def test_one_worker_builds_and_the_others_attach(daemon, client):
     assert builds == []
 
 
+def test_small_models_share_a_block_and_wake_to_each_version(client):
+    follower = Model()
+    weights = shared.publish(client, "m", follower)
+    for number in range(5):
+        shared.publish(client, f"other{number}", Model())
+    assert client.usage().reserved_bytes == 2048 * KIB
+    for _ in range(5):
+        shared.publish(client, "m", newer := Model())
+        weights.wake()
+        assert follower().equal(newer())
+
+
 def test_a_model_sleeps_and_wakes_to_a_new_version(client, monkeypatch):
     monkeypatch.setattr(shared._publish, "PIECE_BYTES", 16 * KIB)
     publisher, attached = Model(), skeleton()

@@ -58,9 +58,9 @@ def test_what_is_built_may_be_copied_or_loaded(daemon, client):
         client.unpublish(name)
 
 
-def test_small_built_bundles_may_share_a_block(client):
+def test_small_built_bundles_share_a_block(client):
     for name in "abc":
-        client.open_or_build(name, lambda: {"x": b"1"}, dedicated=False)
+        client.open_or_build(name, lambda: {"x": b"1"})
     assert client.usage().reserved_bytes == 2 * MIB
     for name in "abc":
         client.unpublish(name)
@@ -84,7 +84,7 @@ def test_a_wait_outlasts_the_clients_timeout_but_not_its_own(daemon, client, thr
     assert client.wait_for_version("b", timeout=0).version == first.version
     with daemon.connect(timeout=1) as hasty:
         waiting = threads.submit(hasty.wait_for_version, "b", after_version=first.version)
-        with pytest.raises(gpumemd.TimeoutError, match=f"later than {first.version}"):
+        with pytest.raises(gpumemd.TimeoutError, match=f"other than {first.version}"):
             hasty.wait_for_version("b", after_version=first.version, timeout=1.2)
         assert client.publish("b", {}).version == waiting.result().version
 
@@ -196,6 +196,56 @@ def test_versions_fit_in_whatever_order_they_name_their_blocks(client):
     mapping.remap()
     client.unpublish("b")
     assert (x[0], y[0]) == (3, 4)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_small_bundles_share_a_block(client, copy):
+    for number in range(100):
+        client.publish(f"b{number}", {"x": np.full(4, number)}, copy=copy)
+    assert client.usage().reserved_bytes == 2 * MIB
+    for number in range(100):
+        assert (client.open(f"b{number}")["x"].numpy() == number).all()
+        client.unpublish(f"b{number}")
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_small_bundle_remaps_wherever_its_versions_lie(daemon, client, copy):
+    with daemon.connect() as follower:
+        client.publish("neighbour", {"x": b"1"})
+        client.publish("b", version(0), copy=copy)
+        mappings = [each.open("b").map() for each in (client, follower)]
+        arrays = [mapping["w"].numpy() for mapping in mappings]
+        for value in range(1, 30):
+            client.publish("neighbour", {"x": bytes(300 * value)})
+            client.publish("b", version(value), copy=copy)
+            for mapping, array in zip(mappings, arrays, strict=True):
+                if value % 3 == 0:
+                    mapping.unmap()
+                mapping.remap()
+                assert (array == value).all()
+    for name in ("b", "neighbour"):
+        client.unpublish(name)
+
+
+def test_a_version_that_keeps_a_part_of_another_small_bundle_remaps(client):
+    client.publish("base", {"x": b"x"})
+    base = client.open("base")["x"]
+    client.publish("b", {"base": base, "head": b"0"})
+    mapping = client.open("b").map()
+    arrays = [mapping[name].numpy() for name in ("base", "head")]
+    for head in (b"1", b"2", b"3"):
+        client.publish("b", {"base": base, "head": head})
+        mapping.remap()
+        assert [array.tobytes() for array in arrays] == [b"x", head]
+    for name in ("b", "base"):
+        client.unpublish(name)
+
+
+def test_many_small_buffers_are_mapped_as_one_block(client):
+    client.publish("b", {str(n): client.upload(bytes([n])) for n in range(100)})
+    addresses = [mapping.data_ptr for mapping in client.open("b").map().values()]
+    client.unpublish("b")
+    assert max(addresses) - min(addresses) < 2 * MIB
 
 
 def test_a_bundle_moves_unless_mapped_and_its_buffers_follow(client, remote):

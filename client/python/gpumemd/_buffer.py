@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
 from . import _requests
@@ -90,7 +90,8 @@ class Buffer(Resource):
     ) -> None:
         """Writes `data`, after the work queued in `stream`, and returns when that is complete.
 
-        After a failure, the bytes of the range are unspecified.
+        Until then, publishing the range raises `BusyError`. After a failure, its bytes are
+        unspecified.
 
         Args:
             data: A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack.
@@ -197,8 +198,7 @@ class Buffer(Resource):
 
     def view(self, offset: int = 0, size: int | None = None, *, read_only: bool = False) -> Buffer:
         """A new handle to the same memory, or to a part of it."""
-        reply = self._lease.call(_requests.retain(self.handle, offset, size, read_only))
-        return Buffer(self._connection, reply.buffer)
+        return retain(self._connection, self.handle, offset, size, read_only)
 
     def to(self, device: str) -> Buffer:
         """A new handle to the same memory if that is on `device`, and otherwise a copy there."""
@@ -277,14 +277,21 @@ def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
         raise
 
 
-def request_memory(connection: Connection, size: int, device: str | None, **flags: bool) -> Message:
-    """Describes a new buffer. `flags` are fields of AllocateRequest."""
-    connection.lease.tidy()  # What the program has let go of may be what makes room.
-    return connection.lease.call(_requests.allocate(size, device, **flags)).buffer
-
-
 def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Buffer:
-    return Buffer(connection, request_memory(connection, size, device, **flags))
+    """`flags` are fields of AllocateRequest."""
+    connection.lease.tidy()  # What the program has let go of may be what makes room.
+    return connection.lease.make(_requests.allocate(size, device, **flags), _adopter(connection))
+
+
+def retain(
+    connection: Connection, handle: str, offset: int, size: int | None, read_only: bool
+) -> Buffer:
+    request = _requests.retain(handle, offset, size, read_only)
+    return connection.lease.make(request, _adopter(connection))
+
+
+def _adopter(connection: Connection) -> Callable[[Message], Buffer]:
+    return lambda reply: Buffer(connection, reply.buffer)
 
 
 def allocate_filled(
@@ -300,21 +307,19 @@ def allocate_filled(
         with releasing_on_failure(buffer):
             buffer.upload(data, progress=progress)
         return buffer
-    connection.lease.tidy()
-    reply = connection.lease.call(
-        _requests.batch(
-            {"allocate": _requests.allocate(data.size, device, **flags)},
-            {"upload": _requests.upload("$0", data.tobytes(), 0, None)},
-        )
-    )
-    if not reply.results:
-        raise_failure(reply)
-    buffer = Buffer(connection, reply.results[0].allocate.buffer)
-    with releasing_on_failure(buffer):
+
+    def adopt(reply: Message) -> Buffer:
         raise_failure(reply)
         if progress:
             progress(data.size, data.size)
-    return buffer
+        return Buffer(connection, reply.results[0].allocate.buffer)
+
+    connection.lease.tidy()
+    request = _requests.batch(
+        {"allocate": _requests.allocate(data.size, device, **flags)},
+        {"upload": _requests.upload("$0", data.tobytes(), 0, None)},
+    )
+    return connection.lease.make(request, adopt)
 
 
 def refresh_devices(lease: Lease, buffers: Sequence[Buffer]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ._bundle_mapping import BundleMapping
 from ._connection import Connection
 from ._info import BundleInfo
-from ._opening import open_tensors
+from ._opening import Opened, open_tensors
 from ._recovery import recovering
 from ._resource import Resource
 from ._tensor import Tensor
@@ -57,7 +57,7 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
         return self._metadata
 
     def map(self) -> BundleMapping:
-        """Maps all tensors at once, and each block of memory only once."""
+        """Maps all tensors at once."""
         return recovering(self._connection, lambda: BundleMapping(self))
 
     def release(self) -> None:
@@ -68,4 +68,7 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
 
     @classmethod
     def _open(cls, connection: Connection, name: str) -> Bundle:
-        return cls(connection, *recovering(connection, lambda: open_tensors(connection, name)))
+        def adopt(opened: Opened) -> Bundle:
+            return cls(connection, *opened)
+
+        return recovering(connection, lambda: open_tensors(connection, name, adopt))

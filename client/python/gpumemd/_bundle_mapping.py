@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ._errors import UnknownHandleError
-from ._fit import Places, check_tensors, match_blocks
+from ._fit import Places, check_tensors, match_blocks, wanted_offsets
 from ._info import BundleInfo
 from ._mapping import Mapping, map_buffers
 from ._recovery import recovering
@@ -108,10 +108,12 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         if self._reservation:
             needed = dict.fromkeys(tensor.buffer for tensor in bundle.values() if tensor.nbytes)
             handles = [buffer.handle for buffer in needed]
+            places = self._live_places()
             bundle._connection.mapper.remap(
                 self._reservation,
                 handles,
-                functools.partial(match_blocks, self._live_places(), bundle, handles),
+                wanted_offsets(places, bundle, handles),
+                functools.partial(match_blocks, places, bundle, handles),
             )
 
     def _describe(self, bundle: Bundle) -> None:

@@ -7,15 +7,16 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _info, _load, _plan, _publish, _recovery, _requests, _waiting
+from . import _info, _load, _plan, _publish, _recovery, _waiting
 from ._batch import Batch, BatchResult
-from ._buffer import Buffer, allocate, allocate_filled
+from ._buffer import Buffer, allocate, allocate_filled, retain
 from ._bundle import Bundle
 from ._connection import Connection
 from ._data import Data, Elements
@@ -33,10 +34,10 @@ from ._info import (
     Usage,
 )
 from ._layout import Dtype, Layout
-from ._pinned import PinnedBuffer
+from ._pinned import PinnedBuffer, allocate_pinned
 from ._plan import CopyLayout, CopyPlan, Labels
 from ._protocol import Message, message
-from ._stream import Event, Stream
+from ._stream import Event, Stream, record_event
 from ._stripes import Progress
 from ._tensor import Tensor, allocate_tensor
 from ._waiting import Claim
@@ -112,8 +113,7 @@ class Client:
 
         Args:
             pinned: Host memory that GPUs reach at bus speed.
-            dedicated: Start a block of its own, however small it is. Its place in a mapping is then
-                always the same, as `BundleMapping.remap` needs.
+            dedicated: Start a 2 MiB block of its own, however small it is.
         """
         return allocate(self._connection, size, device, pinned=pinned, dedicated=dedicated)
 
@@ -134,7 +134,7 @@ class Client:
         self, shape: int | Iterable[int], dtype: Dtype | npt.DTypeLike = np.uint8
     ) -> PinnedBuffer:
         """Zeroed, pinned memory that this process sees as an array. Needs a Unix socket."""
-        return PinnedBuffer(self._connection, _row_major(shape, dtype))
+        return allocate_pinned(self._connection, _row_major(shape, dtype))
 
     def upload(
         self,
@@ -172,8 +172,7 @@ class Client:
         self, handle: str, *, offset: int = 0, size: int | None = None, read_only: bool = False
     ) -> Buffer:
         """A buffer of this client's own, from the handle of any client's."""
-        reply = self._lease.call(_requests.retain(handle, offset, size, read_only))
-        return Buffer(self._connection, reply.buffer)
+        return retain(self._connection, handle, offset, size, read_only)
 
     def run(self, batch: Batch, *, check: bool = True) -> BatchResult:
         """Runs a batch in one round trip. It stops at its first failure and undoes nothing.
@@ -184,7 +183,7 @@ class Client:
         self._lease.tidy()
         if batch._synchronizes:
             self._connection.await_own_kernels()
-        result = BatchResult(self._connection, batch, self._lease.call(batch._request))
+        result = self._lease.make(batch._request, partial(BatchResult, self._connection, batch))
         if check:
             result._raise_failure()
         return result
@@ -204,16 +203,16 @@ class Client:
         """
         self._lease.tidy()
         request = _plan.create_request(destination, source, destination_labels, source_labels)
-        return CopyPlan(self._connection, self._lease.call(request))
+        return self._lease.make(request, partial(CopyPlan, self._connection))
 
     def create_stream(self, *, device: str | None = None) -> Stream:
         """A queue of work that runs beside the default streams."""
-        reply = self._lease.call(message("CreateStreamRequest", device=device))
-        return Stream(self._connection, reply.stream, reply.device)
+        request = message("CreateStreamRequest", device=device)
+        return self._lease.make(request, partial(Stream, self._connection))
 
     def record_event(self) -> Event:
         """An event that completes when the work now in the default streams has."""
-        return Event(self._connection, self._lease.call(message("RecordEventRequest")).event)
+        return record_event(self._connection, None)
 
     def wait_event(self, event: Event) -> None:
         """Makes later work in the default streams wait for `event`. Does not block."""
@@ -241,11 +240,12 @@ class Client:
         device: str | None = None,
         expected_version: int | None = None,
         copy: bool = False,
-        dedicated: bool = True,
+        dedicated: bool = False,
     ) -> BundleInfo:
         """Synchronizes, makes the tensors read-only for everyone, and names them, all or nothing.
 
         The bundle lives until its name is unpublished or published again, and its holders let go.
+        While an upload to the tensors is in progress, this raises `BusyError`.
 
         Args:
             tensors: A `Tensor` is published in place, with its strides, and so is a `Buffer`, as
@@ -256,8 +256,8 @@ class Client:
                 version, which may be `ABSENT`.
             copy: Publish a copy, and leave the originals writable. Without it, a writable mapping
                 of them raises `BusyError`.
-            dedicated: As for `allocate`, of what is uploaded or copied. Without it, small bundles
-                share 2 MiB blocks, and their versions may not fit each other's mappings.
+            dedicated: As for `allocate`, of what is uploaded or copied. Without it, this client's
+                small bundles share 2 MiB blocks with each other.
         """
         return _publish.publish(
             self._connection,
@@ -293,8 +293,8 @@ class Client:
                 relative to one of `info.model_roots`, or absolute and inside one.
             metadata: Added to what the files have, and preferred to it.
             expected_version: As for `publish`.
-            force: Read the files even if the current version was loaded from them and they are
-                unchanged. Otherwise that version is reused.
+            force: Make a new version even if the current one has the bytes of these very files.
+                Otherwise that version is reused. Changed files are loaded either way.
             upload: The files are this process's, not the daemon's: read them here, every time,
                 holding 128 MiB of them at once. The layout is the same either way.
         """
@@ -335,7 +335,7 @@ class Client:
         metadata: Mapping[str, str] | None = None,
         device: str | None = None,
         copy: bool = False,
-        dedicated: bool = True,
+        dedicated: bool = False,
         timeout: float | None = None,
     ) -> Bundle:
         """Opens the name. If it is absent, one of all who ask builds it while the others wait.
@@ -369,8 +369,9 @@ class Client:
     def wait_for_version(
         self, name: str, *, after_version: int = ABSENT, timeout: float | None = None
     ) -> BundleInfo:
-        """Waits until the name has a version later than `after_version`; by default, any.
+        """Waits until the name has a version other than `after_version`; by default, any.
 
+        That is a later one, unless a restart lost `after_version`: compare versions for equality.
         Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
         """
         return _waiting.wait_for_version(self._connection, name, after_version, timeout)

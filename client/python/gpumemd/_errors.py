@@ -86,7 +86,7 @@ class ReadOnlyError(Error):
 
 
 class BusyError(Error):
-    """An open upload or a mapping stands in the way."""
+    """A write in progress or a mapping stands in the way."""
 
     reason = "BUSY"
 

@@ -14,6 +14,7 @@ from ._place import Place
 from ._protocol import download_payload, message, payload_prefix
 from ._stop import cancelling
 from ._stripes import Progress, Stripe, move_stripes
+from ._write import Write
 
 _MESSAGE_BYTES = 2 * MIB
 # A stripe is one call: the unit in which work is shared between connections, and retried.
@@ -22,9 +23,11 @@ _LONGEST_STRIPE = 128 * MIB
 _UPLOAD_DATA_FIELD = 2
 
 
-def upload(lease: Lease, place: Place, data: Bytes, progress: Progress | None) -> None:
+def upload(lease: Lease, write: Write, data: Bytes, progress: Progress | None) -> None:
     def send(stripe: Stripe, stub: Any, **options: object) -> None:
-        call = stub.future(_upload_messages(place, stripe, data[stripe.span]), **options)
+        header = write.place.after(stripe.offset).fields(stripe.size)
+        header["part_of"] = write.part(stripe.size)
+        call = stub.future(_upload_messages(header, stripe, data[stripe.span]), **options)
         with cancelling(call, stripe.stop):
             call.result()
 
@@ -50,9 +53,8 @@ def download(lease: Lease, place: Place, out: Bytes, progress: Progress | None) 
     _move(lease, "Download", receive, out.size, progress)
 
 
-def _upload_messages(place: Place, stripe: Stripe, data: Bytes) -> Iterator[bytes]:
+def _upload_messages(header: dict[str, object], stripe: Stripe, data: Bytes) -> Iterator[bytes]:
     """Encodes UploadRequests by hand: protobuf would copy the data thrice, holding the GIL."""
-    header = place.after(stripe.offset).fields(stripe.size)
     fields = message("UploadRequest", header=header).SerializeToString()
     for start in range(0, data.size, _MESSAGE_BYTES):
         part = data[start : start + _MESSAGE_BYTES]

@@ -38,6 +38,7 @@ class Limits:
     claims: int
     exports: int
     plan_shards: int
+    bookkeeping_bytes: int
 
 
 class Role(enum.IntEnum):

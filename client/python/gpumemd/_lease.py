@@ -6,6 +6,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -19,16 +20,18 @@ from ._credentials import Metadata
 from ._info import daemon_info
 from ._janitor import Janitor
 from ._protocol import Message, message, method_of, parse
-from ._sequence import SequenceNumbers
+from ._sequence import Entry, SequenceNumbers
 from ._stop import Stop, cancelling
 from ._transport import FOREVER, Transport
 
 _T = TypeVar("_T")
+_Reply = TypeVar("_Reply")
 
-Kind: TypeAlias = Literal["handle", "stream", "event", "plan", "claim"]
+Kind: TypeAlias = Literal["handle", "stream", "event", "plan", "claim", "write", "call"]
 
 _BRIEF_TIMEOUT = 2.0  # The most that clean-up waits for the daemon.
 _RETRY_PAUSE = 0.01
+_DROP_RETRY_PAUSE = 0.25
 # The request that ends each kind, and that request's field in a batch's operation.
 _ENDED_BY = {
     "handle": ("ReleaseRequest", "release"),
@@ -36,7 +39,11 @@ _ENDED_BY = {
     "event": ("DropEventRequest", "drop_event"),
     "plan": ("DestroyCopyPlanRequest", "destroy_copy_plan"),
     "claim": ("DropClaimRequest", "drop_claim"),
+    "write": ("EndWriteRequest", "end_write"),
+    "call": ("AbandonRequest", "abandon"),
 }
+# These are ended under a sequence number, so that no call that was given up can come after that.
+_SEQUENCED_KINDS = frozenset({"write", "call"})
 _PASSING_FAILURES = (
     errors.UnreachableError,
     errors.TimeoutError,
@@ -60,14 +67,16 @@ class Lease:
         self.options = transport.options
         self._sequence = SequenceNumbers()
         self._settled_at = 0
-        self._drops: collections.deque[tuple[Kind, str, int]] = collections.deque()
+        self._drops: collections.deque[tuple[Kind, str | int, int]] = collections.deque()
         self._overdue = False  # Whether drops may be waiting for a daemon that failed to answer.
         self._sending_drops = threading.RLock()
+        self._retry_scheduled = False  # Guarded by `_sending_drops`.
         self._close_lock = threading.RLock()
         self._closing = threading.Event()
         self._token: Metadata = ()
         self.generation = 0
         """Changes when a new lease takes the place of one that has ended."""
+        self.write_ids = itertools.count(1)
         self._request = message(
             "OpenLeaseRequest",
             ttl_ms=None if ttl is None else round(ttl * 1000),
@@ -109,19 +118,36 @@ class Lease:
         timeout: float | None = None,
     ) -> _T:
         """Like `call`, for any method. `send` gets the stub, and the keywords to call it with."""
-        self.transport.check_usable()
-        deadline = time.monotonic() + (
-            self.options.timeout if timeout is None else min(timeout, FOREVER)
+        deadline = self._begin(timeout)
+        with self._sequence.take() as (_, entry):
+            return self._send(method, send, entry, deadline, stop)
+
+    def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
+        """Like `call`, for one that makes things. `adopt` gives those in the reply their owners.
+
+        Unless `adopt` returns, all that the call made is given back, even if no reply came.
+        """
+        method, encoded = method_of(request), request.SerializeToString()
+        return self.make_by(
+            method,
+            lambda stub, **options: stub(encoded, **options),
+            lambda reply: adopt(parse(f"{method}Response", reply)),
         )
-        stub = self.transport.stub(method)
-        with self._sequence.take() as number:
-            metadata = (*self._identity, number)
 
-            def attempt() -> _T:
-                self._send_overdue_drops()  # They may be what makes room for this call.
-                return send(stub, metadata=metadata, timeout=deadline - time.monotonic())
-
-            return self._retry(attempt, 0, stop)
+    def make_by(
+        self, method: str, send: Callable[..., _Reply], adopt: Callable[[_Reply], _T]
+    ) -> _T:
+        """Like `make`, for any method. `send` is as for `exchange`."""
+        deadline, number = self._begin(None), 0
+        try:
+            with self._sequence.take() as (number, entry):
+                reply = self._send(method, send, entry, deadline, None)
+            return adopt(reply)
+        except BaseException as failure:
+            if number and not isinstance(failure, errors.ShuttingDownError):
+                self._sequence.finish(number)  # Ctrl-C may have cut short the end of the block.
+                self.drop("call", number, self.generation)
+            raise
 
     def transfer(
         self, method: str, channel: int, send: Callable[..., None], stop: Stop | None
@@ -130,8 +156,8 @@ class Lease:
 
         def attempt() -> None:
             # A new number makes the daemon stop the last attempt, which may hang on a dead socket.
-            with self._sequence.take() as number:
-                send(self.transport.stub(method, channel), metadata=(*self._identity, number))
+            with self._sequence.take() as (_, entry):
+                send(self.transport.stub(method, channel), metadata=(*self._identity, entry))
 
         self._retry(attempt, channel, stop)
 
@@ -166,13 +192,13 @@ class Lease:
             self.call(message("SynchronizeRequest"))
         self._settled_at = finished + 1
 
-    def end(self, kind: Kind, name: str) -> None:
+    def end(self, kind: Kind, name: str | int) -> None:
         """Ends something that the lease has. Harmless if the lease has ended."""
         if self.transport.usable:
             with contextlib.suppress(errors.LeaseEndedError, errors.OtherDaemonError):
                 self.call(message(_ENDED_BY[kind][0], **{kind: name}))
 
-    def drop(self, kind: Kind, name: str, generation: int) -> None:
+    def drop(self, kind: Kind, name: str | int, generation: int) -> None:
         """Soon ends something that that generation's lease has. Safe in a finalizer."""
         self._drops.append((kind, name, generation))
         self.janitor.defer(self._send_new_drops)
@@ -204,6 +230,24 @@ class Lease:
     def _identity(self) -> Metadata:
         return (*self.transport.credentials.metadata(), *self._token)
 
+    def _begin(self, timeout: float | None) -> float:
+        """Raises unless a call can be made now, and returns its deadline."""
+        self.transport.check_usable()
+        return time.monotonic() + (
+            self.options.timeout if timeout is None else min(timeout, FOREVER)
+        )
+
+    def _send(
+        self, method: str, send: Callable[..., _T], entry: Entry, deadline: float, stop: Stop | None
+    ) -> _T:
+        stub, metadata = self.transport.stub(method), (*self._identity, entry)
+
+        def attempt() -> _T:
+            self._send_overdue_drops()  # They may be what makes room for this call.
+            return send(stub, metadata=metadata, timeout=deadline - time.monotonic())
+
+        return self._retry(attempt, 0, stop)
+
     def _retry(self, send: Callable[[], _T], channel: int, stop: Stop | None) -> _T:
         try:
             return self.transport.retry(send, channel=channel, stop=stop)
@@ -225,12 +269,15 @@ class Lease:
                 f"gpumemd at {self.transport.address.text} is shutting down"
             ) from None
 
-    def _call_once(self, request: Message, timeout: float, *, leased: bool = True) -> Message:
+    def _call_once(
+        self, request: Message, timeout: float, *entries: Entry, leased: bool = True
+    ) -> Message:
         method = method_of(request)
+        identity = self._identity if leased else self.transport.credentials.metadata()
         send = functools.partial(
             self.transport.stub(method),
             request.SerializeToString(),
-            metadata=self._identity if leased else self.transport.credentials.metadata(),
+            metadata=(*identity, *entries),
             timeout=min(timeout, self.options.timeout),
         )
         return parse(f"{method}Response", self.transport.attempt(send))
@@ -294,13 +341,12 @@ class Lease:
             count = min(len(self._drops), self.info.limits.batch_operations)
             taken = (self._drops.popleft() for _ in range(count))
             drops = [drop for drop in taken if drop[2] == self.generation]
-            operations = [{_ENDED_BY[kind][1]: {kind: name}} for kind, name, _ in drops]
-            request = message("BatchRequest", operations=operations)
             try:
-                reply = self._call_once(request, _BRIEF_TIMEOUT)
+                reply = self._end_all([(kind, name) for kind, name, _ in drops])
             except (*_PASSING_FAILURES, KeyboardInterrupt) as failure:
                 self._drops.extend(drops)
                 self._overdue = True
+                self._schedule_retry()
                 if isinstance(failure, KeyboardInterrupt):
                     raise
                 return False
@@ -308,6 +354,29 @@ class Lease:
                 return True  # The lease has ended, and all that it owned with it.
             self._drops.extend(drops[len(reply.results) + 1 :])  # Those after a failure.
             return True
+
+    def _end_all(self, things: list[tuple[Kind, str | int]]) -> Message:
+        operations = [{_ENDED_BY[kind][1]: {kind: name}} for kind, name in things]
+        request = message("BatchRequest", operations=operations)
+        if _SEQUENCED_KINDS.isdisjoint(kind for kind, _ in things):
+            return self._call_once(request, _BRIEF_TIMEOUT)
+        with self._sequence.take(urgent=True) as (_, entry):
+            return self._call_once(request, _BRIEF_TIMEOUT, entry)
+
+    def _schedule_retry(self) -> None:
+        """Sends the overdue drops again soon, as the program may make no further call."""
+
+        def retry() -> None:
+            with self._sending_drops:
+                self._retry_scheduled = False
+                self._send_overdue_drops()
+
+        # The renewer waits for a broken TCP connection, and a Unix socket's lease ends with it.
+        if not self._retry_scheduled and not self.transport.broken:
+            timer = threading.Timer(_DROP_RETRY_PAUSE, retry)
+            timer.name, timer.daemon = "gpumemd-drops", True
+            timer.start()
+            self._retry_scheduled = True
 
 
 def _default_label() -> str:

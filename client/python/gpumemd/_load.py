@@ -35,12 +35,13 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResul
 
     def receive(stub: Any, **options: object) -> LoadResult:
         call = stub(request.SerializeToString(), **options)
+        done = 0
         with cancelling(call):
-            for encoded in _while_moving(call, lease.options.timeout):
-                reply = parse("LoadResponse", encoded)
+            for reply in _while_moving(call, lease.options.timeout):
                 finished = reply.HasField("bundle")
-                if progress and (finished or reply.done_bytes < reply.total_bytes):
-                    progress(reply.total_bytes if finished else reply.done_bytes, reply.total_bytes)
+                done = max(done, reply.done_bytes)  # The daemon may pass over the files again.
+                if progress and (finished or done < reply.total_bytes):
+                    progress(reply.total_bytes if finished else done, reply.total_bytes)
                 if finished:
                     return LoadResult(bundle=bundle_info(reply.bundle), reused=reply.reused)
         raise Error("the daemon ended the load without a bundle")
@@ -56,7 +57,7 @@ def upload(
     _publish.expect_version(connection, request.name, expected)
     with Checkpoint.open(path) as checkpoint:
         total = checkpoint.image_bytes
-        buffer = allocate(connection, total, request.device, dedicated=True)
+        buffer = allocate(connection, total, request.device, for_bundle=True)
         try:
             with contextlib.closing(_chunks(checkpoint)) as chunks:
                 for offset, chunk in chunks:
@@ -95,23 +96,30 @@ def _chunks(checkpoint: Checkpoint) -> Generator[tuple[int, Bytes], None, None]:
             yield offset, chunk
 
 
-def _while_moving(call: Iterator[bytes], patience: float) -> Iterator[bytes]:
-    """The call's messages, unless one is overdue. gRPC has only a deadline for the whole."""
-    arrivals: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+def _while_moving(call: Iterator[bytes], patience: float) -> Iterator[Message]:
+    """The call's signs of life, unless one is overdue. gRPC has only a deadline for the whole."""
+    arrivals: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
 
     def pump() -> None:
         try:
+            last = None
             for encoded in call:
-                arrivals.put(encoded)
+                reply = parse("LoadResponse", encoded)
+                # The daemon repeats itself while its disk does not answer.
+                if reply.waiting or reply != last:
+                    arrivals.put(last := reply)
             arrivals.put(None)
         except Exception as error:
             arrivals.put(error)
 
     threading.Thread(target=pump, name="gpumemd-load", daemon=True).start()
+    where = "before the daemon had opened the files"
     try:
-        while isinstance(arrival := arrivals.get(timeout=patience), bytes):
+        while not isinstance(arrival := arrivals.get(timeout=patience), Exception | None):
+            if arrival.total_bytes:
+                where = f"with {arrival.done_bytes} of {arrival.total_bytes} bytes read"
             yield arrival
     except queue.Empty:
-        raise TimeoutError(f"the load stood still for {patience:g} s") from None
+        raise TimeoutError(f"the load stood still for {patience:g} s, {where}") from None
     if arrival is not None:
         raise arrival

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 from ._blocks import Block
 from ._cuda import Gpu
@@ -15,6 +16,14 @@ from ._errors import DeviceError, NotLocalError
 from ._lease import Lease
 from ._memory import Bytes, array_at
 from ._protocol import Message, message
+
+_T = TypeVar("_T")
+
+Targets: TypeAlias = Sequence[Sequence[Block]]
+"""For each block of an ExportResponse, the blocks of address space that are to show it."""
+
+# Bounds the address space and time that a mapping spends on showing blocks more than once.
+_MAX_REPEATED_BLOCKS = 32
 
 
 class _Contents:
@@ -76,15 +85,11 @@ class Reservation:
     Not thread-safe.
     """
 
-    def __init__(self, lease: Lease, export: Message, *, writable: bool) -> None:
+    def __init__(self, lease: Lease, blocks: Sequence[Block]) -> None:
         self._contents = _Contents()
-        self._contents.blocks += (Block.for_export(b, writable=writable) for b in export.blocks)
+        self._contents.blocks += blocks
         self._janitor = lease.janitor
         lease.janitor.watch(self, self._contents.free)
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self._contents.blocks
 
     @property
     def mapped(self) -> bool:
@@ -141,57 +146,82 @@ class Mapper:
 
     def map(self, handles: Sequence[str], *, writable: bool) -> list[Region]:
         """A region for each handle, all in one new reservation."""
-        with self._exporting(handles, writable=writable) as export:
-            reservation = Reservation(self._lease, export, writable=writable)
-            self._fill(reservation._contents, export.ticket, reservation.blocks)
 
-        def region(place: Message) -> Region:
-            if place.size_bytes == 0:
-                return Region(reservation, None, 0, 0, "", None, writable)
-            block = reservation.blocks[place.block]
-            address, size = block.address + place.offset_bytes, place.size_bytes
-            return Region(reservation, block, address, size, block.device, block.gpu, writable)
+        def adopt(export: Message) -> list[Region]:
+            targets, homes = _lay_out(export, writable=writable)
+            reservation = Reservation(self._lease, [block for each in targets for block in each])
+            self._fill(reservation._contents, export, targets)
 
-        return [region(place) for place in export.ranges]
+            def region(place: Message, block: Block | None) -> Region:
+                if block is None:
+                    return Region(reservation, None, 0, 0, "", None, writable)
+                address, size = block.address + place.offset_bytes, place.size_bytes
+                return Region(reservation, block, address, size, block.device, block.gpu, writable)
+
+            return list(map(region, export.ranges, homes))
+
+        return self._export(adopt, handles=handles, writable=writable)
 
     def remap(
         self,
         reservation: Reservation,
         handles: Sequence[str],
-        match: Callable[[Message], Sequence[Block]],
+        wanted_offsets: Mapping[int, int],
+        match: Callable[[Message], Targets],
     ) -> None:
         """Maps `handles` read-only, in place of what is in `reservation`.
 
-        `match` gives the reservation's block for each block of an ExportResponse, or raises.
+        `match` gives the reservation's blocks for those of an ExportResponse, or raises.
         """
-        with self._exporting(handles, writable=False) as export:
+
+        def adopt(export: Message) -> None:
             reservation.await_kernels()
-            self._fill(reservation._contents, export.ticket, match(export))
+            self._fill(reservation._contents, export, match(export))
+
+        self._export(adopt, handles=handles, wanted_offsets=wanted_offsets)
 
     def close(self) -> None:
         """The socket closes with the last mapping. A later one gets a new socket."""
         self._socket = None
 
-    @contextlib.contextmanager
-    def _exporting(self, handles: Sequence[str], *, writable: bool) -> Iterator[Message]:
-        """Cancels the ticket if the block fails before `_fill`."""
-        socket = self.connect()  # First, so that no ticket is made that cannot be traded.
-        export = self._lease.call(message("ExportRequest", handles=handles, writable=writable))
-        try:
-            yield export
-        except BaseException:
-            self._lease.janitor.defer(functools.partial(socket.release, export.ticket))
-            raise
+    def _export(self, adopt: Callable[[Message], _T], **fields: object) -> _T:
+        self.connect()  # First, so that no ticket is made that cannot be traded.
+        return self._lease.make(message("ExportRequest", **fields), adopt)
 
-    def _fill(self, contents: _Contents, ticket: str, blocks: Sequence[Block]) -> None:
-        waiting = iter(blocks)
-        with self._lock:
-            socket = self.connect()  # Again, as another thread's failure may have spoilt it.
-            release = functools.partial(socket.release, ticket)
-            try:
-                socket.trade(ticket, len(blocks), lambda file: next(waiting).receive(file))
-            except BaseException:
+    def _fill(self, contents: _Contents, export: Message, targets: Targets) -> None:
+        waiting = iter(targets)
+
+        def receive(descriptor: int) -> None:
+            for block in next(waiting):
+                block.receive(descriptor)
+
+        release = None
+        try:
+            with self._lock:
+                socket = self.connect()  # Again, as another thread's failure may have spoilt it.
+                release = functools.partial(socket.release, export.ticket, export.lock_offset)
+                socket.trade(export, receive)
+            contents.replace(release)
+        except BaseException:
+            if release and contents.release_ticket is not release:
                 contents.discard()
                 self._lease.janitor.defer(release)
-                raise
-        contents.replace(release)
+            raise
+
+
+def _lay_out(export: Message, *, writable: bool) -> tuple[Targets, list[Block | None]]:
+    """New blocks of address space for an ExportResponse, and the one that has each of its ranges.
+
+    If only a few ranges share blocks, each gets its own view of its block. Their next versions can
+    then take their places wherever those lie.
+    """
+    repeats = sum(place.size_bytes > 0 for place in export.ranges) - len(export.blocks)
+    targets: list[list[Block]] = [[] for _ in export.blocks]
+
+    def home(place: Message) -> Block:
+        views: list[Block] = targets[place.block]
+        if not views or repeats <= _MAX_REPEATED_BLOCKS:
+            views.append(Block.for_export(export.blocks[place.block], writable=writable))
+        return views[-1]
+
+    return targets, [home(place) if place.size_bytes else None for place in export.ranges]

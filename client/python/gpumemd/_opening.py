@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from ._buffer import Buffer
 from ._connection import Connection, Origin
@@ -14,6 +14,8 @@ from ._protocol import Message, message, parse
 from ._stop import cancelling
 from ._tensor import Tensor
 
+_T = TypeVar("_T")
+
 
 class Opened(NamedTuple):
     info: BundleInfo
@@ -21,7 +23,8 @@ class Opened(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def open_tensors(connection: Connection, name: str) -> Opened:
+def open_tensors(connection: Connection, name: str, adopt: Callable[[Opened], _T]) -> _T:
+    """Unless `adopt` returns, the handles are given back."""
     request = message("OpenRequest", name=name).SerializeToString()
 
     def receive(stub: Any, **options: object) -> list[Message]:
@@ -29,7 +32,12 @@ def open_tensors(connection: Connection, name: str) -> Opened:
         with cancelling(call):
             return [parse("OpenResponse", part) for part in call]
 
-    parts = connection.lease.exchange("Open", receive)
+    return connection.lease.make_by(
+        "Open", receive, lambda parts: adopt(_assemble(connection, name, parts))
+    )
+
+
+def _assemble(connection: Connection, name: str, parts: list[Message]) -> Opened:
     info = bundle_info(parts[0].bundle)
     buffers = {each.handle: Buffer(connection, each) for part in parts for each in part.buffers}
     tensors = {

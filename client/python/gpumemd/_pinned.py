@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy.typing as npt
 
-from ._buffer import Buffer, releasing_on_failure, request_memory
+from . import _requests
+from ._buffer import Buffer
 from ._connection import Connection
 from ._errors import UnknownHandleError
 from ._layout import Layout
 from ._memory import Array, array_at, convert
+from ._protocol import Message
 from ._transfers import Pin
 
 
@@ -19,17 +21,15 @@ class PinnedBuffer(Buffer):
     between it and the device directly. Its arrays keep the memory alive.
     """
 
-    def __init__(self, connection: Connection, layout: Layout) -> None:
-        connection.mapper.connect()  # Fails, if it must, before any memory is pinned.
-        super().__init__(connection, request_memory(connection, layout.nbytes, None, pinned=True))
-        with releasing_on_failure(self):
-            self._array: Array | None = None
-            (region,) = connection.mapper.map([self.handle], writable=True)
-            pin = Pin(self._reference, region)
-            connection.transfers.add_pin(pin)
-            self._array = array_at(
-                region.address, layout.shape, dtype=layout.dtype.numpy(), owner=pin, writable=True
-            )
+    def __init__(self, connection: Connection, described: Message, layout: Layout) -> None:
+        super().__init__(connection, described)
+        dtype = layout.dtype.numpy()
+        (region,) = connection.mapper.map([self.handle], writable=True)
+        pin = Pin(self._reference, region)
+        connection.transfers.add_pin(pin)
+        self._array: Array | None = array_at(
+            region.address, layout.shape, dtype=dtype, owner=pin, writable=True
+        )
 
     @property
     def array(self) -> Array:
@@ -49,3 +49,12 @@ class PinnedBuffer(Buffer):
         self._array = None
         super().release()
         self._lease.tidy()
+
+
+def allocate_pinned(connection: Connection, layout: Layout) -> PinnedBuffer:
+    connection.mapper.connect()  # Fails, if it must, before any memory is pinned.
+    connection.lease.tidy()
+    request = _requests.allocate(layout.nbytes, None, pinned=True)
+    return connection.lease.make(
+        request, lambda reply: PinnedBuffer(connection, reply.buffer, layout)
+    )

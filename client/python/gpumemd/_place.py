@@ -27,7 +27,7 @@ class Place(NamedTuple):
         }
 
 
-def copy_request(destination: Place, source: Place, size: int) -> Message:
+def copy_request(destination: Place, source: Place, size: int, part_of: Message = None) -> Message:
     """The Copy that stands for a transfer, of which one end is memory that is mapped here."""
     return message(
         "CopyRequest",
@@ -38,4 +38,5 @@ def copy_request(destination: Place, source: Place, size: int) -> Message:
         size_bytes=size,
         stream=destination.stream or source.stream,
         wait=True,
+        part_of=part_of,
     )

@@ -32,7 +32,7 @@ def publish(
     expected_version: int | None,
     device: str | None = None,
     copy: bool = False,
-    dedicated: bool = True,
+    dedicated: bool = False,
 ) -> BundleInfo:
     """As documented by `Client.publish`."""
     header = message(
@@ -85,7 +85,7 @@ def _as_tensors(
     if not placed:
         yield tensors
         return
-    buffer = allocate(connection, size, device, dedicated=dedicated)
+    buffer = allocate(connection, size, device, dedicated=dedicated, for_bundle=True)
     try:
         _fill(buffer, list(placed.values()))
         tensors |= {name: Tensor._trusted(buffer, placed[key][1]) for name, key in keys.items()}

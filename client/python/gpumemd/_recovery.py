@@ -53,16 +53,26 @@ def recovering(connection: Connection, action: Callable[[], _T], deadline: float
 
 def _reopen(connection: Connection, name: str, buffers: list[tuple[Buffer, Origin]]) -> None:
     try:
-        current = open_tensors(connection, name)
+        current = open_tensors(connection, name, lambda opened: opened)
     except UnknownBundleError:
         current = None
     for buffer, origin in buffers:
         if current and current.info.version == origin.version:
             handle = current.tensors[origin.tensor].buffer.handle
-            buffer._bind(connection.lease.call(_requests.retain(handle, 0, None, True)).buffer)
+            _rebind(buffer, handle)
         else:
             now = f"is now at version {current.info.version}" if current else "is absent"
             buffer._loss = (
                 f"version {origin.version} of {name!r} was lost when the daemon restarted or the "
                 f"client's lease ended, and the name {now}"
             )
+
+
+def _rebind(buffer: Buffer, handle: str) -> None:
+    stale = buffer._reference
+    try:
+        request = _requests.retain(handle, 0, None, True)
+        buffer._lease.make(request, lambda reply: buffer._bind(reply.buffer))
+    except BaseException:
+        buffer._reference = stale  # So that the next reconnection tries again.
+        raise

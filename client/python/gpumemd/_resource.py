@@ -60,8 +60,8 @@ class Reference:
     def drop(self) -> None:
         """Ends it soon, without waiting."""
         if self.owned:
-            self.disown()
             self._drop()
+            self.disown()
 
     def disown(self) -> None:
         if self.owned:

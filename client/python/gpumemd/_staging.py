@@ -14,9 +14,10 @@ from ._lease import Lease
 from ._mapper import Mapper
 from ._memory import MIB, Bytes, round_up
 from ._place import Place, copy_request
-from ._protocol import message
+from ._protocol import Message, message
 from ._stop import Stop
 from ._stripes import Progress, Stripe, move_stripes
+from ._write import Write
 
 # A call costs Python far more than it costs C++, so slots are few and large.
 SLOT_BYTES = 20 * MIB
@@ -77,11 +78,12 @@ class Staging:
         except NoSlotError as error:
             return str(error)
 
-    def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
+    def upload(self, write: Write, data: Bytes, progress: Progress | None) -> None:
         def move(stripe: Stripe) -> None:
             with self._borrow(stripe.stop) as slot:
                 slot.memory[: stripe.size] = data[stripe.span]
-                copy = copy_request(place.after(stripe.offset), Place(slot.handle), stripe.size)
+                to = write.place.after(stripe.offset)
+                copy = copy_request(to, Place(slot.handle), stripe.size, write.part(stripe.size))
                 self._lease.call(copy, stripe.stop)
 
         self._move(move, data.size, progress)
@@ -171,19 +173,17 @@ class Staging:
             return None
 
     def _allocate(self) -> _Slot:
-        """Not stopped with its transfer: a cancelled call could leave a slot that nobody owns."""
         self._mapper.connect()
         if not self._lease.info.may_map:
             raise errors.PermissionDeniedError("the client's credentials may not map memory")
         request = message("AllocateRequest", size_bytes=SLOT_BYTES, pinned=True, staging=True)
         generation = self._lease.generation
-        handle = self._lease.call(request).buffer.handle
-        try:
-            (region,) = self._mapper.map([handle], writable=True)
-        except BaseException:
-            self._lease.drop("handle", handle, generation)
-            raise
-        return _Slot(handle, region.as_bytes(), generation)
+
+        def adopt(reply: Message) -> _Slot:
+            (region,) = self._mapper.map([reply.buffer.handle], writable=True)
+            return _Slot(reply.buffer.handle, region.as_bytes(), generation)
+
+        return self._lease.make(request, adopt)
 
     def _discard(self, slot: _Slot) -> None:
         self._lease.drop("handle", slot.handle, slot.generation)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ._connection import Connection
-from ._protocol import message
+from ._protocol import Message, message
 from ._resource import Reference, Resource
 
 
@@ -39,10 +39,10 @@ class Stream(Resource):
     collected; its queued work still finishes.
     """
 
-    def __init__(self, connection: Connection, name: str, device: str) -> None:
+    def __init__(self, connection: Connection, created: Message) -> None:
         self._connection = connection
-        self._reference = Reference(connection, "stream", name)
-        self._device = device
+        self._reference = Reference(connection, "stream", created.stream)
+        self._device: str = created.device
 
     def __repr__(self) -> str:
         return f"<gpumemd.Stream on {self.device}>"
@@ -57,8 +57,7 @@ class Stream(Resource):
 
     def record_event(self) -> Event:
         """An event that completes when the work queued so far has."""
-        reply = self._connection.lease.call(message("RecordEventRequest", stream=self.id))
-        return Event(self._connection, reply.event)
+        return record_event(self._connection, self)
 
     def wait_event(self, event: Event) -> None:
         """Makes later work wait for `event`. Does not block."""
@@ -72,6 +71,11 @@ class Stream(Resource):
     def release(self) -> None:
         """Destroys the stream now. Repeating it is harmless."""
         self._reference.end()
+
+
+def record_event(connection: Connection, stream: Stream | None) -> Event:
+    request = message("RecordEventRequest", stream=stream_id(stream))
+    return connection.lease.make(request, lambda reply: Event(connection, reply.event))
 
 
 def stream_id(stream: Stream | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from ._buffer import Buffer, refresh_devices
 from ._errors import InvalidArgumentError
 from ._layout import Dtype, Layout
 from ._plan import CopyLayout, Mode, create_request, run_request
-from ._protocol import Message, message
+from ._protocol import message
 from ._requests import batch, raise_failure
 from ._stream import Stream
+from ._write import one_write
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ class Spread:
     def shards(self) -> list[tuple[Buffer, int]]:
         return [(buffer, layout.offset) for buffer, layout in self.parts]
 
+    def as_one_write(self, calls: int) -> contextlib.AbstractContextManager[None]:
+        """Keeps it from being published during a block that writes it in that many calls."""
+        if calls <= 1:
+            return contextlib.nullcontext()
+        spans = [(buffer.handle, layout.span) for buffer, layout in self.parts]
+        return one_write(self.parts[0][0]._lease, spans)
+
 
 def copy(
     destination: Spread, source: Spread, *, streams: Sequence[Stream] = (), wait: bool = False
@@ -73,19 +82,18 @@ def copy(
     refresh_devices(lease, [buffer for buffer, _ in source.parts])  # A bundle may have been moved.
     on_device = _by_device(streams, [buffer for buffer, _ in (*destination.parts, *source.parts)])
     whole = destination.regular and source.regular
-    for to, origin in [(destination, source)] if whole else _pairs(destination, source):
-        layouts = to.copy_layout(), origin.copy_layout()
-        devices = dict.fromkeys(device for layout in layouts for device in layout.devices)
-        ordered = [on_device[device] for device in devices] if streams else []
-        operations: list[dict[str, Message]] = [
-            {"create_copy_plan": create_request(*layouts)},
-            {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), ordered, wait)},
-            {"destroy_copy_plan": message("DestroyCopyPlanRequest", plan="$0")},
-        ]
-        reply = lease.call(batch(*operations))
-        if 0 < len(reply.results) < len(operations):
-            lease.drop("plan", reply.results[0].create_copy_plan.plan, lease.generation)
-        raise_failure(reply)
+    pairs = [(destination, source)] if whole else list(_pairs(destination, source))
+    with destination.as_one_write(len(pairs)):
+        for to, origin in pairs:
+            layouts = to.copy_layout(), origin.copy_layout()
+            devices = dict.fromkeys(device for layout in layouts for device in layout.devices)
+            ordered = [on_device[device] for device in devices] if streams else []
+            request = batch(
+                {"create_copy_plan": create_request(*layouts)},
+                {"run_copy_plan": run_request("$0", to.shards(), origin.shards(), ordered, wait)},
+                {"destroy_copy_plan": message("DestroyCopyPlanRequest", plan="$0")},
+            )
+            lease.make(request, raise_failure)
 
 
 def _by_device(streams: Sequence[Stream], buffers: Sequence[Buffer]) -> dict[str, Stream]:

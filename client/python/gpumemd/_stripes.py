@@ -54,6 +54,8 @@ def move_stripes(
     taking = threading.Lock()
     begun: list[Stripe] = []
     failures: list[BaseException] = []
+    # Held while at work. A thread whose start or join was ended by Ctrl-C cannot be joined.
+    busy = [threading.Lock() for _ in range(min(workers, len(offsets)))]
 
     def take(worker: int) -> Stripe | None:
         stop.check()
@@ -65,9 +67,10 @@ def move_stripes(
 
     def work(worker: int) -> None:
         try:
-            while stripe := take(worker):
-                move(stripe)
-                stripe.moved(stripe.size)
+            with busy[worker]:
+                while stripe := take(worker):
+                    move(stripe)
+                    stripe.moved(stripe.size)
         except BaseException as error:
             failures.append(error)
             stop.request()
@@ -85,7 +88,7 @@ def move_stripes(
     start = time.monotonic()
     threads: list[threading.Thread] = []
     try:
-        for worker in range(min(workers, len(offsets))):
+        for worker in range(len(busy)):
             thread = threading.Thread(
                 target=work, args=(worker,), name="gpumemd-transfer", daemon=True
             )
@@ -100,6 +103,9 @@ def move_stripes(
             raise failures[0]
     finally:
         stop.request()
+        for lock in busy:
+            with lock:
+                pass
         for thread in threads:
             thread.join()
         failures.clear()  # They refer to this frame.

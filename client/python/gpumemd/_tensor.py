@@ -163,7 +163,8 @@ class Tensor(LaidOut):
         if self.is_contiguous():
             self._buffer.upload(array, offset=self.offset)
             return
-        with self._pieces() as pieces:
+        calls = -(-self.nbytes // SCRATCH_BYTES)
+        with self._pieces() as pieces, self._spread().as_one_write(calls):
             for key, scratch in pieces:
                 scratch.buffer.upload(array[key])
                 self[key].copy_from(scratch, wait=True)
@@ -265,8 +266,9 @@ class ShardedTensor:
         return Spread([(shard.buffer, shard._layout) for shard in self.shards], self.axis)
 
     def _upload(self, array: Array) -> None:
-        for shard, key in self._keyed():
-            shard._upload(array[key])
+        with self._spread().as_one_write(len(self.shards)):
+            for shard, key in self._keyed():
+                shard._upload(array[key])
 
     def _keyed(self) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
         """Each shard, with its index in the whole."""

@@ -16,6 +16,7 @@ from ._place import Place, copy_request
 from ._resource import Reference
 from ._staging import NoSlotError, Staging
 from ._stripes import Progress
+from ._write import Write
 
 INLINE_BYTES = 128 * KIB
 """Transfers up to this size travel inside one unary call, and never come here."""
@@ -52,11 +53,13 @@ class Transfers:
         if pinned := self._find_pinned(data):
             self._lease.call(copy_request(place, pinned, data.size))
             return
-        if self._staging:
-            with contextlib.suppress(NoSlotError):
-                self._staging.upload(place, data, progress)
-                return
-        _grpc_transfer.upload(self._lease, place, data, progress)
+        # One write for both ways, or what staging has done could be published in between.
+        with Write(self._lease, place, data.size) as write:
+            if self._staging:
+                with contextlib.suppress(NoSlotError):
+                    self._staging.upload(write, data, progress)
+                    return
+            _grpc_transfer.upload(self._lease, write, data, progress)
 
     def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
         self._lease.transport.check_usable()

@@ -1,11 +1,12 @@
-"""Waiting for a name: for its next version, or for the turn to build it."""
+"""Waiting for a name: for another version, or for the turn to build it."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 from ._bundle import Bundle
 from ._connection import Connection
@@ -14,6 +15,8 @@ from ._info import BundleInfo, bundle_info
 from ._protocol import Message, message
 from ._recovery import recovering
 from ._resource import Reference, Resource
+
+_T = TypeVar("_T")
 
 _LONGEST_POLL = 30.0
 
@@ -50,11 +53,15 @@ class Claim(Resource):
 
 
 def claim(connection: Connection, name: str, timeout: float | None) -> Claim:
-    connection.lease.tidy()  # A claim that was let go of must not be waited for.
-    for reply in _polls(connection, message("ClaimRequest", name=name), timeout):
-        if reply.WhichOneof("outcome"):
-            return Claim(connection, reply)
-    raise TimeoutError(f"another client was still building {name!r} after {timeout:g} s")
+    def adopt(reply: Message) -> Claim | None:
+        return Claim(connection, reply) if reply.WhichOneof("outcome") else None
+
+    lease = connection.lease
+    lease.tidy()  # A claim that was let go of must not be waited for.
+    request = message("ClaimRequest", name=name)
+    if (outcome := _poll(connection, request, timeout, lambda: lease.make(request, adopt))) is None:
+        raise TimeoutError(f"another client was still building {name!r} after {timeout:g} s")
+    return outcome
 
 
 def open_or_claim(connection: Connection, name: str, timeout: float | None) -> Bundle | Claim:
@@ -69,26 +76,34 @@ def open_or_claim(connection: Connection, name: str, timeout: float | None) -> B
 def wait_for_version(
     connection: Connection, name: str, after_version: int, timeout: float | None
 ) -> BundleInfo:
+    def ask() -> BundleInfo | None:
+        reply = connection.lease.call(request)
+        return bundle_info(reply.bundle) if reply.HasField("bundle") else None
+
     request = message("WaitForVersionRequest", name=name, after_version=after_version)
-    for reply in _polls(connection, request, timeout):
-        if reply.HasField("bundle"):
-            return bundle_info(reply.bundle)
-    later = f" later than {after_version}" if after_version else ""
-    raise TimeoutError(f"{name!r} had no version{later} after {timeout:g} s")
+    if (found := _poll(connection, request, timeout, ask)) is None:
+        other = f" other than {after_version}" if after_version else ""
+        raise TimeoutError(f"{name!r} had no version{other} after {timeout:g} s")
+    return found
 
 
-def _polls(connection: Connection, request: Message, timeout: float | None) -> Iterator[Message]:
-    """The replies to `request`, which each come well within a call's deadline. At least one."""
+def _poll(
+    connection: Connection, request: Message, timeout: float | None, ask: Callable[[], _T | None]
+) -> _T | None:
+    """The first answer of `ask`, which sends `request`; None after `timeout`. Asks at least once.
+
+    Each time, `request` is set to be answered well within a call's deadline.
+    """
     if timeout is not None and not timeout >= 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     longest = min(connection.lease.options.timeout / 2, _LONGEST_POLL)
 
-    def poll() -> Message:
+    def poll() -> _T | None:
         request.wait_ms = math.ceil(1000 * min(max(deadline - time.monotonic(), 0), longest))
-        return connection.lease.call(request)
+        return ask()
 
-    while True:
-        yield recovering(connection, poll, deadline)
+    while (answer := recovering(connection, poll, deadline)) is None:
         if time.monotonic() >= deadline:
-            return
+            break
+    return answer

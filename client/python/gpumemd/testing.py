@@ -42,6 +42,7 @@ class Daemon:
         tenants: Entries of a tenants file, in which a credential may be {"token": TEXT}. The admin
             "testing" is added, whose token is `token`.
         keeper: Run gpumemd-keeper too, from beside the program, so that bundles survive `restart`.
+            Otherwise it has no keeper.
         arguments: More flags for gpumemd.
         environment: Added to this process's, of which it gets no GPUMEMD_ variable.
         binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH.
@@ -72,7 +73,8 @@ class Daemon:
         self._directory = Path(tempfile.mkdtemp(prefix="gpumemd-test-", dir="/tmp"))
         # gpumemd reads these as flags, which could tie it to a real daemon's keeper.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("GPUMEMD_")}
-        self._environment = inherited | dict(environment or {})
+        # A keeper that the daemon started by itself would outlive `close`.
+        self._environment = inherited | {"GPUMEMD_KEEPER": "none"} | dict(environment or {})
         self._servers: list[Server] = []
         self.address = f"unix:{self._directory}/gpumemd.sock"
         self.tcp_address = "127.0.0.1:0"

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import _mapping, _publish
-from .._buffer import Buffer
+from .._buffer import Buffer, allocate
 from .._bundle import Bundle
 from .._client import Client
 from .._cuda import gpu_at
@@ -164,7 +164,7 @@ class _Mover:
             yield piece
 
     def _fill(self, piece: _Piece) -> dict[str, Tensor]:
-        buffer = self._client.allocate(piece.size, device=piece.device, dedicated=True)
+        buffer = allocate(self._client._connection, piece.size, piece.device, for_bundle=True)
         self._buffers.append(buffer)
         with buffer.map(writable=True) as writable:
             _copy(piece, writable)
