@@ -21,7 +21,7 @@ COPY . .
 ARG CMAKE_ARGS=
 ARG CCACHE_DIR=/var/cache/ccache
 RUN --mount=type=cache,target=/var/cache/ccache \
-    cmake --preset release -DGPUMEMD_TESTS=OFF $CMAKE_ARGS && \
+    cmake --preset release -DGPUMEMD_TESTS=OFF -DGPUMEMD_CUDA_ARCHITECTURES=all-major $CMAKE_ARGS && \
     cmake --build --preset release --parallel "$(nproc)" \
       --target gpumemd gpumemd-keeper gpumemctl gpumemd_testing && \
     cpack --config build/release/CPackConfig.cmake -G DEB
@@ -33,9 +33,10 @@ RUN --mount=type=bind,from=build,source=/src/build/release/packages,target=/pack
     apt-get update -qq && \
     apt-get install -y -qq --no-install-recommends /packages/gpumemd_*.deb && \
     apt-get clean && rm -rf /var/lib/apt/lists/* && \
-    install -d -o gpumemd -g gpumemd /run/gpumemd && \
+    install -d -o gpumemd -g gpumemd /run/gpumemd /var/cache/gpumemd && \
     install -d -o gpumemd -g gpumemd -m 700 /run/gpumemd-keeper && mkdir /models
-ENV GPUMEMD_ADDRESS=unix:/run/gpumemd/gpumemd.sock \
+ENV CUDA_CACHE_PATH=/var/cache/gpumemd \
+    GPUMEMD_ADDRESS=unix:/run/gpumemd/gpumemd.sock \
     GPUMEMD_MODEL_ROOT=/models \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -4,6 +4,7 @@
 install(DIRECTORY docs/ TYPE DOC)
 
 install(FILES deploy/systemd/gpumemd.service deploy/systemd/gpumemd-keeper.service
+              deploy/systemd/gpumemd-devices.service
         DESTINATION /lib/systemd/system COMPONENT service EXCLUDE_FROM_ALL)
 install(FILES deploy/systemd/user/gpumemd.service deploy/systemd/user/gpumemd-keeper.service
         DESTINATION lib/systemd/user COMPONENT service EXCLUDE_FROM_ALL)

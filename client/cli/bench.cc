@@ -236,10 +236,11 @@ class Benchmark {
 }  // namespace
 
 absl::Status Bench(const Context& context, const BenchArguments& arguments) {
-  if (arguments.size == 0 || arguments.size > HostMemoryBytes() / 3) {
+  if (const std::uint64_t most = AvailableHostMemory().bytes / 3;
+      arguments.size == 0 || arguments.size > most) {
     return Error(Reason::kInvalidArgument,
-                 "the size must be above 0 and at most {}, a third of this host's memory",
-                 FormatSize(HostMemoryBytes() / 3));
+                 "the size must be above 0 and at most {}, a third of this host's available memory",
+                 FormatSize(most));
   }
   Benchmark benchmark(context.client, arguments);
   RETURN_IF_ERROR(benchmark.Run());

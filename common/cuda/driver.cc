@@ -1,10 +1,12 @@
 #include "common/cuda/driver.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
+#include "common/environment.h"
 #include "common/status.h"
 
 namespace gpumemd::cuda {
@@ -27,13 +29,18 @@ constexpr std::array kStickyErrors = {
 // The first form of cuGetProcAddress, which every driver since CUDA 11.3 exports by this name.
 using GetProcAddress = CUresult (*)(const char*, void**, int, cuuint64_t);
 
+absl::Status DriverLacks(std::string_view function) {
+  return Error(Reason::kDeviceError, "the CUDA driver is too old: it lacks {}; install {} or later",
+               function, kOldestDriver);
+}
+
 template <typename Function>
 absl::Status Resolve(GetProcAddress lookup, const char* name, int version, Function& function) {
   void* address = nullptr;
   // An unknown name gives success and a null pointer.
   if (lookup(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM) != CUDA_SUCCESS ||
       address == nullptr) {
-    return Error(Reason::kUnsupported, "the CUDA driver is too old: it lacks {}", name);
+    return DriverLacks(name);
   }
   function = reinterpret_cast<Function>(address);
   return absl::OkStatus();
@@ -46,8 +53,10 @@ absl::StatusOr<Driver> LoadOnce() {
     return Error(Reason::kUnsupported, "the CUDA driver cannot be loaded: {}", ::dlerror());
   }
   const auto lookup = reinterpret_cast<GetProcAddress>(::dlsym(library, "cuGetProcAddress"));
-  if (lookup == nullptr) {
-    return Error(Reason::kUnsupported, "the CUDA driver is too old: it lacks cuGetProcAddress");
+  if (lookup == nullptr) return DriverLacks("cuGetProcAddress");
+  // The toolkit's stub for linking gives this for every call.
+  if (void* init = nullptr; lookup("cuInit", &init, 2000, 0) == CUDA_ERROR_STUB_LIBRARY) {
+    return Error(Reason::kUnsupported, "libcuda.so.1 is the CUDA Toolkit's stub, not a driver");
   }
   Driver driver;
   absl::Status status;
@@ -56,8 +65,27 @@ absl::StatusOr<Driver> LoadOnce() {
   GPUMEMD_CUDA_FUNCTIONS(GPUMEMD_RESOLVE)
 #undef GPUMEMD_RESOLVE
   RETURN_IF_ERROR(status);
-  RETURN_IF_ERROR(driver.Check(driver.Init(0), "starting the CUDA driver"));
+  const CUresult result = driver.Init(0);
+  status = driver.Check(result, "starting the CUDA driver");
+  if (result == CUDA_ERROR_NO_DEVICE) return MakeError(Reason::kUnsupported, MessageOf(status));
+  RETURN_IF_ERROR(status);
   return driver;
+}
+
+int ComputeModeOf(const Driver& driver, CUdevice device) {
+  int mode = CU_COMPUTEMODE_DEFAULT;
+  driver.DeviceGetAttribute(&mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device);
+  return mode;
+}
+
+bool UsesMps(const Driver& driver, CUdevice device) {
+  int enabled = 0;
+  const auto attribute = static_cast<CUdevice_attribute>(kMpsEnabledAttribute);
+  if (driver.DeviceGetAttribute(&enabled, attribute, device) == CUDA_SUCCESS) return enabled != 0;
+  // A driver that cannot be asked uses MPS if it finds this socket.
+  const std::string directory = OrEnvironment("", "CUDA_MPS_PIPE_DIRECTORY");
+  const std::string control = (directory.empty() ? "/tmp/nvidia-mps" : directory) + "/control";
+  return ::access(control.c_str(), F_OK) == 0;
 }
 
 }  // namespace
@@ -81,15 +109,40 @@ absl::Status Driver::Check(CUresult result, std::string_view action) const {
   return Error(reason, "{} failed with {} ({})", action, name, text);
 }
 
+absl::StatusOr<std::string> Driver::Name(CUdevice device) const {
+  std::array<char, 256> name{};
+  RETURN_IF_ERROR(
+      Check(DeviceGetName(name.data(), name.size() - 1, device), "reading a GPU's name"));
+  return name.data();
+}
+
 absl::StatusOr<std::string> Driver::Uuid(CUdevice device) const {
   CUuuid uuid{};
   RETURN_IF_ERROR(Check(DeviceGetUuid(&uuid, device), "reading a GPU's UUID"));
-  std::string text = "GPU";
+  // No attribute tells a MIG instance, but its name does: "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
+  ASSIGN_OR_RETURN(const std::string name, Name(device));
+  std::string text = name.find(" MIG ") == std::string::npos ? "GPU" : "MIG";
   for (int i = 0; i < 16; ++i) {
     if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
     text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[i]));
   }
   return text;
+}
+
+bool Driver::IsExclusive(CUdevice device) const {
+  return ComputeModeOf(*this, device) == CU_COMPUTEMODE_EXCLUSIVE_PROCESS &&
+         !UsesMps(*this, device);
+}
+
+absl::StatusOr<CUcontext> Driver::RetainContext(CUdevice device) const {
+  CUcontext context = nullptr;
+  const absl::Status status = Check(DevicePrimaryCtxRetain(&context, device), "creating a context");
+  if (status.ok()) return context;
+  if (ComputeModeOf(*this, device) == CU_COMPUTEMODE_PROHIBITED) {
+    return Annotate(status, "its compute mode prohibits all contexts");
+  }
+  if (ReasonOf(status) != Reason::kDeviceError || !IsExclusive(device)) return status;
+  return Annotate(status, "it is in exclusive compute mode, and another process has its context");
 }
 
 }  // namespace gpumemd::cuda

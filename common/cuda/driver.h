@@ -11,9 +11,10 @@
 #include "absl/status/statusor.h"
 
 // Each function with the CUDA version of the signature that we call. The version matters: newer
-// drivers have other signatures under the same names.
+// drivers have other signatures under the same names. All must exist in kOldestDriver.
 #define GPUMEMD_CUDA_FUNCTIONS(F)        \
   F(Init, 2000)                          \
+  F(DriverGetVersion, 2020)              \
   F(GetErrorName, 6000)                  \
   F(GetErrorString, 6000)                \
   F(DeviceGetCount, 2000)                \
@@ -61,17 +62,29 @@
 
 namespace gpumemd::cuda {
 
+// The oldest driver that is supported, for messages.
+inline constexpr std::string_view kOldestDriver = "535 (CUDA 12.2)";
+
+// CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which the headers and the driver of CUDA 12.2 lack.
+inline constexpr int kMpsEnabledAttribute = 133;
+
 // The driver's functions, named without their "cu". Immutable, and valid until the process ends.
 struct Driver {
-  // Loads libcuda.so.1 and initialises it, the first time. The error says why there is no GPU.
+  // Loads libcuda.so.1 and initialises it, the first time. The error is kUnsupported if there is no
+  // driver or it finds no GPU, and has another reason if the driver is there and fails.
   static absl::StatusOr<const Driver*> Load();
 
   // Turns a result into a status: kOutOfMemory, kDeviceLost for an error that only a new process
   // recovers from, or kDeviceError.
   absl::Status Check(CUresult result, std::string_view action) const;
 
-  // As nvidia-smi prints it.
+  absl::StatusOr<std::string> Name(CUdevice device) const;
+  // As nvidia-smi prints it: after "GPU-", or after "MIG-" for a MIG instance.
   absl::StatusOr<std::string> Uuid(CUdevice device) const;
+  // Whether the compute mode lets only one process have a context, and MPS does not share that one.
+  bool IsExclusive(CUdevice device) const;
+  // Retains the primary context. The error names the compute mode if that is the cause.
+  absl::StatusOr<CUcontext> RetainContext(CUdevice device) const;
 
 #define GPUMEMD_DECLARE(name, version) PFN_cu##name##_v##version name = nullptr;
   GPUMEMD_CUDA_FUNCTIONS(GPUMEMD_DECLARE)

@@ -15,17 +15,21 @@ CUmemLocation LocationOf(CUdevice device) {
   return location;
 }
 
-CUmemAllocationProp PropertiesFor(CUdevice device, bool exportable) {
-  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-          .requestedHandleTypes =
-              exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
-          .location = LocationOf(device)};
+CUmemAllocationProp PropertiesFor(CUdevice device, MemoryFeatures features) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes =
+      features.exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE;
+  properties.location = LocationOf(device);
+  properties.allocFlags.gpuDirectRDMACapable = features.rdma ? 1 : 0;
+  return properties;
 }
 
 }  // namespace
 
-absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CUdevice device) {
-  const CUmemAllocationProp properties = PropertiesFor(device, false);
+absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CUdevice device,
+                                                        MemoryFeatures features) {
+  const CUmemAllocationProp properties = PropertiesFor(device, features);
   std::size_t size = 0;
   RETURN_IF_ERROR(driver.Check(
       driver.MemGetAllocationGranularity(&size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
@@ -36,8 +40,8 @@ absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CU
 absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Create(const Driver& driver,
                                                                        CUdevice device,
                                                                        std::size_t size,
-                                                                       bool exportable) {
-  const CUmemAllocationProp properties = PropertiesFor(device, exportable);
+                                                                       MemoryFeatures features) {
+  const CUmemAllocationProp properties = PropertiesFor(device, features);
   CUmemGenericAllocationHandle handle = 0;
   RETURN_IF_ERROR(
       driver.Check(driver.MemCreate(&handle, size, &properties, 0), "allocating GPU memory"));

@@ -12,15 +12,23 @@
 
 namespace gpumemd::cuda {
 
+// What memory can be used for besides mapping. The GPU must support each use.
+struct MemoryFeatures {
+  bool exportable = false;
+  // Registration with a network card for GPUDirect RDMA, by any process that maps the memory.
+  bool rdma = false;
+};
+
 // A reference to memory on a GPU. The memory lives on while it is mapped or exported.
 class PhysicalMemory {
  public:
   // What the size of every allocation on `device` must be a multiple of.
-  static absl::StatusOr<std::size_t> Granularity(const Driver& driver, CUdevice device);
+  static absl::StatusOr<std::size_t> Granularity(const Driver& driver, CUdevice device,
+                                                 MemoryFeatures features);
 
   static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Create(const Driver& driver,
                                                                 CUdevice device, std::size_t size,
-                                                                bool exportable);
+                                                                MemoryFeatures features);
   // From a descriptor that Export made, in any process. The descriptor may be closed afterwards.
   static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Import(const Driver& driver,
                                                                 int descriptor);

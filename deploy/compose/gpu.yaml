@@ -10,9 +10,15 @@ services:
     environment:
       GPUMEMD_BACKEND: cuda
     deploy: *gpus
+    volumes:
+      # Without a cache, a driver that must compile the kernels does so once for each GPU.
+      - kernels:/var/cache/gpumemd
   model:
     build:
       args:
         WORKER_IMAGE: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
   worker:
     deploy: *gpus
+
+volumes:
+  kernels:

@@ -1,5 +1,6 @@
 add_library(gpumemd_device STATIC
-  backend.cc log.cc strided_copy.cc wait.cc cpu/cpu_device.cc cpu/host_block.cc cpu/strided.cc)
+  backend.cc gpu_presence.cc log.cc strided_copy.cc wait.cc
+  cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/strided.cc)
 target_link_libraries(gpumemd_device PUBLIC gpumemd_common
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 if(GPUMEMD_HAS_CUDA)

@@ -16,7 +16,7 @@ enum class BackendChoice : std::uint8_t { kAuto, kCuda, kCpu };
 
 struct BackendOptions {
   BackendChoice choice = BackendChoice::kAuto;
-  // Ordinals, ids or UUIDs; empty means all GPUs.
+  // Ordinals, ids or UUIDs; empty means all usable GPUs.
   std::vector<std::string> gpus;
   int cpu_devices = 1;
   // Split evenly between the CPU devices.
@@ -25,7 +25,7 @@ struct BackendOptions {
 
 struct Backend {
   std::string name;
-  // Why it was chosen.
+  // Why it was chosen, and why each GPU was left out, after a kLeftOutMarker.
   std::string reason;
   // GPUs first, so that the first is the default device. "cpu:0" is always there.
   std::vector<std::shared_ptr<Device>> devices;
@@ -33,6 +33,7 @@ struct Backend {
   std::shared_ptr<ErrorLatch> fault = std::make_shared<ErrorLatch>();
 };
 
+// kAuto chooses the CPU only if the process has no GPU at all, and fails if all of its GPUs do.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options);
 
 }  // namespace gpumemd::server

@@ -73,7 +73,9 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Accou
   lock.lock();
   Reserve(account, -charge);
   lock.unlock();
-  return ReasonOf(taken.status()) == Reason::kOutOfMemory ? OutOfMemory(size) : taken.status();
+  // The host's own error says whether it or a cgroup is short.
+  const bool gpu_is_full = !device_->is_cpu() && ReasonOf(taken.status()) == Reason::kOutOfMemory;
+  return gpu_is_full ? OutOfMemory(size) : taken.status();
 }
 
 absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size) {
@@ -157,10 +159,11 @@ BlockPool::Report BlockPool::report() const {
 }
 
 absl::StatusOr<std::uint64_t> BlockPool::FreeBytes() const {
-  if (!device_->is_cpu()) return device_->FreeBytes();
+  ASSIGN_OR_RETURN(const std::uint64_t free, device_->FreeBytes());
+  if (!device_->is_cpu()) return free;
   const std::lock_guard lock(mutex_);
   const std::uint64_t total = pinned() ? limit_ : device_->info().total_bytes;
-  return total - std::min(reserved_bytes_, total);
+  return std::min(free, total - std::min(reserved_bytes_, total));
 }
 
 absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {

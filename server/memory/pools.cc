@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "common/device_name.h"
 #include "common/status.h"
 
@@ -38,7 +37,9 @@ void Add(Usage& usage, const BlockPool& pool, const std::set<std::string>& tenan
 
 bool IsQuotaKey(std::string_view key) {
   if (key == "*" || key == "cuda" || key == "cpu") return true;
-  if (key.starts_with("GPU-") || key.starts_with("CPU-")) return key.size() == 40;
+  if (key.starts_with("GPU-") || key.starts_with("MIG-") || key.starts_with("CPU-")) {
+    return key.size() == 40;
+  }
   const std::string_view ordinal = key.substr(key.find(':') + 1);
   return (key.starts_with("cuda:") || key.starts_with("cpu:")) && !ordinal.empty() &&
          (ordinal == "0" || !ordinal.starts_with('0')) &&
@@ -49,7 +50,7 @@ std::optional<std::uint64_t> QuotaOn(const DeviceInfo& device, const Quota& quot
   const char* kind = device.is_cpu() ? "cpu" : "cuda";
   for (const char* key : {device.id.c_str(), device.uuid.c_str(), kind, "*"}) {
     for (const auto& [name, bytes] : quota.device_bytes) {
-      if (absl::EqualsIgnoreCase(name, key)) return bytes;  // A UUID's digits have either case.
+      if (name == key || SameUuid(name, key)) return bytes;
     }
   }
   return std::nullopt;

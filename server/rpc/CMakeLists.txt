@@ -8,6 +8,8 @@ add_library(gpumemd_rpc STATIC
   silent_connections.cc strangers.cc
   access.cc certificates.cc spelling.cc tenants.cc tenants_file.cc watched_files.cc
   metrics.cc metrics_listener.cc)
+# It sets a macro that must come before the first header of OpenSSL.
+set_source_files_properties(tenants.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_rpc
   PUBLIC gpumemd_transfer prometheus-cpp::core
   PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection nlohmann_json::nlohmann_json

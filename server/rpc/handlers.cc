@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "common/device_name.h"
 #include "common/status.h"
 #include "common/wire/messages.h"
 #include "server/transfer/ticket.h"
@@ -140,7 +141,7 @@ absl::Status Handlers::Handle(const v1::ExportRequest& request, v1::ExportRespon
   for (const Storage* storage : issued.ticket->blocks()) {
     v1::ExportedBlock& block = *response.add_blocks();
     block.set_device(storage->device().info().id);
-    block.set_device_uuid(storage->device().info().uuid);
+    block.set_device_uuid(WithGpuPrefix(storage->device().info().uuid));
     block.set_size_bytes(storage->allocation()->block().size());
   }
   for (const Export::Range& range : issued.ticket->ranges()) {

@@ -1,7 +1,6 @@
 #include "server/transfer/engine.h"
 
 #include "common/status.h"
-#include "server/device/cpu/host_block.h"
 
 namespace gpumemd::server {
 namespace {
@@ -19,7 +18,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
                                                        const EngineOptions& options) {
   std::shared_ptr<StagingPool> staging;
   if (Device& first = *backend.devices.front(); !first.is_cpu()) {
-    ASSIGN_OR_RETURN(auto block, HostBlock::Create(StagingPool::kPoolBytes));
+    ASSIGN_OR_RETURN(auto block, backend.devices.back()->Allocate(StagingPool::kPoolBytes));
     ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
     staging = std::make_shared<StagingPool>(std::move(block));
   }

@@ -77,7 +77,9 @@ TEST_F(FakeDriverTest, OnlySelectedDevicesGetAContext) {
 
 TEST_F(FakeDriverTest, WithoutAGpuAutoSaysWhyAndCudaRefuses) {
   control_->device_count = 0;
-  const auto automatic = Must(TestDaemon::Start(With({}, "auto")));
+  TestDaemonOptions options = With({}, "auto");
+  options.environment["CUDA_VISIBLE_DEVICES"] = "";  // This host may have a real one.
+  const auto automatic = Must(TestDaemon::Start(options));
   const DaemonInfo info = Must(Client::Connect(automatic->address())).info();
   EXPECT_EQ(info.backend, "cpu");
   EXPECT_NE(info.backend_reason.find("CUDA_ERROR_NO_DEVICE"), std::string::npos);

@@ -137,11 +137,17 @@ TEST_F(DriverFailureTest, EachDriverCallMayFail) {
   const int devices = control_->device_count.exchange(1);  // Each starts as the first does.
   for (int skip = 0; true; ++skip, ++calls) {
     control_->FailOnce("", CUDA_ERROR_INVALID_VALUE, skip);
-    const absl::Status status = start().status();
+    const auto started = start();
     if (!note_failure()) break;
-    // A GPU serves without its kernels, and refuses only plans.
+    // A GPU serves without its kernels, and without the answers to some questions about it.
     const std::string_view function = control_->failing_function.data();
-    EXPECT_EQ(status.ok(), function.starts_with("cuModule")) << function;
+    if (!function.starts_with("cuDeviceGet") || function == "cuDeviceGetCount") {
+      EXPECT_EQ(started.ok(), function.starts_with("cuModule") || function == "cuDriverGetVersion")
+          << function;
+    }
+    if (started.ok()) {
+      EXPECT_EQ(Must((*started)->pools().ListDevices()).at(0).name, "Fake GPU") << function;
+    }
   }
   control_->device_count = devices;
 

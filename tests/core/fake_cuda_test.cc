@@ -13,7 +13,7 @@ struct Gpu {
     driver.DevicePrimaryCtxRetain(&context, 0);
     driver.CtxPushCurrent(context);
     driver.StreamCreate(&stream, 0);
-    memory = Must(PhysicalMemory::Create(driver, 0, 2 * kMiB, false));
+    memory = Must(PhysicalMemory::Create(driver, 0, 2 * kMiB, {}));
     range->Map(*memory).IgnoreError();
     range->Grant(0, true).IgnoreError();
   }

@@ -106,6 +106,10 @@ def with_tag(tag, found):
     return [pod for pod in found if pod["spec"]["containers"][0]["image"].endswith(f":{tag}")]
 
 
+def scheduled_counts(cluster):
+    return [each["status"]["desiredNumberScheduled"] for each in cluster.get("daemonsets")["items"]]
+
+
 def has_seen_its_change(controller):
     return controller["status"]["observedGeneration"] == controller["metadata"]["generation"] > 1
 
@@ -132,6 +136,12 @@ def test_the_manifests_make_pods_that_work(stack, folder):
     # Both for their init containers; pods with the same faults share a line.
     assert re.findall(r"Warning: (\w+)-\S+ \(and 1 other pod\)", complaints) == ["gpumemd"]
     assert "worker" not in complaints
+
+    # Both leave the node while the GPU Operator changes its driver.
+    for state, count in (("paused-for-driver-upgrade", 0), ("true", 1)):
+        label = f"nvidia.com/gpu.deploy.device-plugin={state}"
+        cluster.kubectl("label", "node", "gpu", label, "--overwrite")
+        eventually(lambda count=count: scheduled_counts(cluster) == [count, count])
 
     # Without: a daemon on each node. These are the pods that can run here.
     cluster.kubectl("delete", "--namespace=gpumemd", "daemonset,deployment,rs,pods", "--all")

@@ -116,7 +116,9 @@ def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack,
         output("systemd-analyze", "security", "--offline=true", "--threshold=20", each)
         assert not settings_of(each).keys() & {"BindsTo", "PartOf", "Requires"}
         assert settings_of(each)["RuntimeDirectoryPreserve"] == "yes"
-    assert settings_of(unit)["Wants"] == keeper.name
+    wanted = re.findall(r"^Wants=(.*)", unit.read_text(), re.MULTILINE)
+    assert keeper.name in wanted
+    assert all(unit.with_name(name).exists() for name in wanted)
     exempt = 'do shift; print grep { "$ARGV[0]" =~ $_ } keys %{$nrconf{override_rc}}'
     for each in (unit, keeper):
         printed = container.run(

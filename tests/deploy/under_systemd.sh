@@ -31,7 +31,12 @@ survive_everything() {
   as_user gpumemctl ls --names | cmp - /dev/null
 }
 
+# Stands in for NVIDIA's helper, which makes device files.
+printf '#!/bin/sh\nmknod /dev/nvidiactl c 195 255\n' >/usr/bin/nvidia-modprobe
+chmod +x /usr/bin/nvidia-modprobe
+
 as_user . install.sh
+[[ -c /dev/nvidiactl ]]
 sed -i 's/^# \(model-root\|metrics-listen\)/\1/' /etc/gpumemd/gpumemd.toml
 systemctl restart gpumemd
 survive_everything sudo systemctl

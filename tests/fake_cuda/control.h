@@ -21,6 +21,7 @@ inline constexpr const char* kControlVariable = "FAKE_CUDA_CONTROL";
 // The exit status of a process that misuses the driver.
 inline constexpr int kMisuseStatus = 86;
 inline constexpr std::uint64_t kDeviceBytes = std::uint64_t{1} << 30;
+inline constexpr int kMaxDevices = 8;
 
 struct Control {
   static constexpr int kNothing = -1;
@@ -40,6 +41,25 @@ struct Control {
   std::atomic<int> held_value = kNothing;
   // Once set, all calls that touch a device return this, and queued work is dropped.
   std::atomic<int> sticky_error = 0;
+  // What cuInit returns if there are devices.
+  std::atomic<int> init_error = 0;
+  // As 12020 for CUDA 12.2. With 0 it is that of the headers.
+  std::atomic<int> driver_version = 0;
+  // As 75 for 7.5. With 0 its parts are the numbers of their attributes.
+  std::atomic<int> compute_capability = 0;
+  // Sets of devices, with one bit for each.
+  std::atomic<int> lost_mask = 0;  // They cannot even be described.
+  std::atomic<int> full_mask = 0;  // They have no room for a context.
+  std::atomic<int> exclusive_mask = 0;
+  std::atomic<int> mps_mask = 0;
+  std::atomic<int> mig_mask = 0;
+  std::atomic<int> no_rdma_mask = 0;
+  // Set by the driver: the architecture of the last PTX that it loaded, as 80 for sm_80.
+  std::atomic<int> ptx_target = 0;
+  // Set by the driver: devices that ever had memory which is capable of RDMA.
+  std::atomic<int> rdma_mask = 0;
+  // The process that has the context of each exclusive device. The test may name one too.
+  std::array<std::atomic<int>, kMaxDevices> exclusive_owners{};
   std::array<char, 64> failing_function{};
   std::atomic<int> failing_error = 0;
   std::atomic<int> calls_until_failure = 0;

@@ -25,10 +25,20 @@ CUresult Give(T* out, std::type_identity_t<T> value) {
   return kOk;
 }
 
+bool IsIn(int mask, CUdevice device) { return (mask >> device & 1) != 0; }
+
+int DriverVersion() {
+  const int version = M().control.driver_version;
+  return version != 0 ? version : CUDA_VERSION;
+}
+
 CUresult Init(unsigned /*flags*/) {
   M().initialised = true;
-  return M().control.device_count > 0 ? kOk : CUDA_ERROR_NO_DEVICE;
+  if (M().control.device_count == 0) return CUDA_ERROR_NO_DEVICE;
+  return static_cast<CUresult>(M().control.init_error.load());
 }
+
+CUresult DriverGetVersion(int* version) { return Give(version, DriverVersion()); }
 
 CUresult GetErrorName(CUresult error, const char** name) {
   static const std::map<int, const char*> names = {{1, "CUDA_ERROR_INVALID_VALUE"},
@@ -46,8 +56,10 @@ CUresult DeviceGet(CUdevice* device, int ordinal) {
   return ordinal < M().control.device_count ? Give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
 }
 
-CUresult DeviceGetName(char* name, int size, CUdevice /*device*/) {
-  std::strncpy(name, "Fake GPU", size);
+CUresult DeviceGetName(char* name, int size, CUdevice device) {
+  if (IsIn(M().control.lost_mask, device)) return CUDA_ERROR_UNKNOWN;
+  std::strncpy(name, IsIn(M().control.mig_mask, device) ? "Fake GPU MIG 1g.10gb" : "Fake GPU",
+               size);
   return kOk;
 }
 
@@ -56,9 +68,27 @@ CUresult DeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return kOk;
 }
 
-// Each figure is the number of its attribute, so that a test can tell that the right one was asked.
-CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
-  return Give(value, attribute);
+// A figure that the test has not set is the number of its attribute, so that the test can tell that
+// the right one was asked.
+CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const Control& control = M().control;
+  const int capability = control.compute_capability;
+  switch (static_cast<int>(attribute)) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return Give(value, capability != 0 ? capability / 10 : attribute);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return Give(value, capability != 0 ? capability % 10 : attribute);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
+      return Give(value, IsIn(control.exclusive_mask, device) ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+                                                              : CU_COMPUTEMODE_DEFAULT);
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return Give(value, IsIn(control.no_rdma_mask, device) ? 0 : 1);
+    case gpumemd::cuda::kMpsEnabledAttribute:
+      if (DriverVersion() < 12030) return CUDA_ERROR_INVALID_VALUE;
+      return Give(value, IsIn(control.mps_mask, device) ? 1 : 0);
+    default:
+      return Give(value, attribute);
+  }
 }
 
 CUresult DeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
@@ -70,7 +100,15 @@ CUresult DeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
 }
 
 CUresult DevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  M().control.context_mask |= 1U << device;
+  Control& control = M().control;
+  if (IsIn(control.full_mask, device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (int owner = 0;
+      IsIn(control.exclusive_mask & ~control.mps_mask, device) &&
+      !control.exclusive_owners.at(device).compare_exchange_strong(owner, ::getpid()) &&
+      owner != ::getpid()) {
+    return CUDA_ERROR_DEVICE_UNAVAILABLE;
+  }
+  control.context_mask |= 1U << device;
   ++M().contexts.at(device).references;
   return Give(context, &M().contexts.at(device));
 }
@@ -79,6 +117,7 @@ CUresult DevicePrimaryCtxRelease(CUdevice device) {
   CUcontext context = &M().contexts.at(device);
   Require(context->references > 0, "a context is released twice");
   if (--context->references > 0) return kOk;
+  M().control.exclusive_owners.at(device) = 0;
   M().RequireNoMemory(context, "when its context is released");
   const auto belongs = [context](const auto& entry) { return entry.second->context == context; };
   Require(std::ranges::none_of(M().streams, belongs), "a stream outlives its context");
@@ -140,6 +179,10 @@ CUresult MemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
   Require(size > 0 && size % kGranularity == 0, "a size is not a multiple of the granularity");
   Require(M().contexts.at(device).references > 0, "memory is made on a device without a context");
   if (size > kDeviceBytes - M().BytesOn(device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (properties->allocFlags.gpuDirectRDMACapable != 0) {
+    if (IsIn(M().control.no_rdma_mask, device)) return CUDA_ERROR_INVALID_DEVICE;
+    M().control.rdma_mask |= 1 << device;
+  }
   gpumemd::UniqueFd file(::memfd_create("fake-cuda", MFD_CLOEXEC));
   Require(::ftruncate(file.get(), static_cast<off_t>(size + device)) == 0, "no memfd can be made");
   auto memory = std::make_shared<Physical>(device, std::move(file), size, /*imported=*/false);
@@ -306,9 +349,38 @@ CUresult EventQuery(CUevent event) {
   return event->stream->finished >= event->position ? kOk : CUDA_ERROR_NOT_READY;
 }
 
+// The number after `directive`, without its dot; 0 if there is none.
+int PtxNumber(std::string_view ptx, std::string_view directive) {
+  const std::size_t start = ptx.find(directive);
+  if (start == std::string_view::npos) return 0;
+  std::string digits(ptx.substr(start + directive.size(), 4));
+  std::erase(digits, '.');
+  return std::stoi(digits);
+}
+
+CUresult CheckPtx(std::string_view ptx) {
+  const int version = PtxNumber(ptx, "\n.version ");
+  const int target = PtxNumber(ptx, "\n.target sm_");
+  const int capability = M().control.compute_capability;
+  if (version == 0 || target == 0) return CUDA_ERROR_INVALID_IMAGE;
+  // CUDA 12.2 has PTX 8.2, and CUDA 13.0 has 9.0.
+  if (version > (DriverVersion() / 1000 - 4) * 10 + DriverVersion() % 1000 / 10) {
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  }
+  if (capability != 0 && target > capability) return CUDA_ERROR_INVALID_PTX;
+  M().control.ptx_target = target;
+  return kOk;
+}
+
+// A fatbin is taken to come from the toolkit of the headers, which no earlier major release reads.
 CUresult ModuleLoadData(CUmodule* module, const void* image) {
   constexpr std::uint32_t kFatbinMagic = 0xBA55ED50;
-  if (std::memcmp(image, &kFatbinMagic, sizeof kFatbinMagic) != 0) return CUDA_ERROR_INVALID_IMAGE;
+  if (std::memcmp(image, &kFatbinMagic, sizeof kFatbinMagic) != 0) {
+    if (const CUresult error = CheckPtx(static_cast<const char*>(image)); error != kOk)
+      return error;
+  } else if (DriverVersion() / 1000 < CUDA_VERSION / 1000) {
+    return CUDA_ERROR_INVALID_IMAGE;
+  }
   return Create(module, M().modules);
 }
 

@@ -83,8 +83,6 @@ struct Reservation {
 
 // All is guarded by `mutex`, which every driver call holds.
 struct Machine {
-  static constexpr int kMaxDevices = 8;
-
   static Machine& Get();
 
   static CUcontext Current();

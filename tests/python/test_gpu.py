@@ -1,7 +1,9 @@
-"""PyTorch, CuPy and JAX on a real GPU."""
+"""PyTorch, CuPy, JAX and the driver itself, on a real GPU."""
 
+import ctypes
 import importlib.util
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from support import MIB, Program, run
 
 import gpumemd
+from gpumemd import CopyLayout, Mode
+from gpumemd.testing import Daemon
 
 pytestmark = [
     pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU"),
@@ -176,3 +180,52 @@ def test_visibility_is_a_matter_of_uuids(daemon, client, visible):
     environment = {"CUDA_VISIBLE_DEVICES": uuid if visible else ""}
     output = run(source, address=daemon.address, environment=environment)
     assert output == "seen" if visible else uuid in output
+
+
+@pytest.mark.gpumemd(environment={"CUDA_CACHE_DISABLE": "1"})
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_kernels_that_the_driver_has_just_compiled_copy_correctly(client, width):
+    values = np.random.default_rng(0).integers(256, size=(512, 768, width), dtype=np.uint8)
+    source = client.upload(values)
+    for expected, modes in [
+        (values.swapaxes(0, 1), [Mode(768, 1), Mode(512, 768)]),
+        (values[:, ::2], [Mode(512, 768), Mode(384, 2)]),
+    ]:
+        rows, columns, _ = expected.shape
+        dense = CopyLayout(width, [Mode(rows, columns), Mode(columns, 1)], ["cuda"])
+        destination = client.allocate(expected.size)
+        with client.create_copy_plan(dense, CopyLayout(width, modes, ["cuda"])) as plan:
+            plan.run([destination], [source])
+        assert destination.download() == expected.tobytes()
+
+
+@pytest.mark.usefixtures("daemon")  # It keeps the GPU initialised.
+def test_compiling_the_kernels_delays_a_start_by_less_than_a_second(tmp_path):
+    def seconds_to_start(**environment):
+        start = time.monotonic()
+        with Daemon(backend="cuda", arguments=["--devices=0"], environment=environment):
+            return time.monotonic() - start
+
+    cached = min(seconds_to_start(CUDA_CACHE_PATH=str(tmp_path)) for _ in range(3))
+    uncached = min(seconds_to_start(CUDA_CACHE_DISABLE="1") for _ in range(3))
+    print(f"a start takes {cached:.2f} s with the driver's cache, and {uncached:.2f} s without")
+    assert uncached < cached + 1
+
+
+def test_a_mapping_is_capable_of_rdma_if_its_gpu_is(client):
+    gpu_supports_rdma, gpu_supports_rdma_with_vmm, pointer_is_rdma_capable = 116, 110, 15
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def ask(function, *arguments):
+        answer = ctypes.c_int()
+        assert function(ctypes.byref(answer), *arguments) == 0
+        return bool(answer.value)
+
+    mapping = client.allocate(4 * MIB).map()
+    supported = all(
+        ask(cuda.cuDeviceGetAttribute, attribute, mapping.cuda_device)
+        for attribute in (gpu_supports_rdma, gpu_supports_rdma_with_vmm)
+    )
+    print(f"the GPU supports RDMA: {supported}")
+    pointer = ctypes.c_uint64(mapping.data_ptr)
+    assert ask(cuda.cuPointerGetAttribute, pointer_is_rdma_capable, pointer) == supported

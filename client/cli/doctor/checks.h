@@ -43,10 +43,19 @@ std::optional<Client> CheckDaemon(const Address& address, const ClientOptions& o
 // These take the client if there is one.
 void CheckGpus(const std::optional<Client>& client, bool is_local, Findings& findings);
 void CheckMemlock(const std::optional<Client>& client, Findings& findings);
+// Whether the daemon has left out a GPU, and whether each of the others runs its kernels.
+void CheckDaemonGpus(const Client& client, Findings& findings);
 void CheckMapping(const Client& client, const std::string& socket, Findings& findings);
 
+struct LocalGpu {
+  // Empty if the GPU does not answer.
+  std::string uuid;
+  // Whether only one process at a time can have a context on it.
+  bool exclusive = false;
+};
+
 bool BuiltWithCuda();
-// The UUIDs of the GPUs that this process can use. Makes no context.
-absl::StatusOr<std::vector<std::string>> VisibleGpus();
+// The GPUs that CUDA shows this process, by ordinal. Makes no context.
+absl::StatusOr<std::vector<LocalGpu>> VisibleGpus();
 
 }  // namespace gpumemd::cli

@@ -26,6 +26,7 @@ Findings Examine(const Target& target) {
   }
   const bool is_local = !address.ok() || address->is_unix();
   CheckGpus(client, is_local, findings);
+  if (client) CheckDaemonGpus(*client, findings);
   CheckMemlock(client, findings);
   if (client && is_local) CheckMapping(*client, address->path(), findings);
   return findings;

@@ -5,7 +5,7 @@ namespace gpumemd::cli {
 
 bool BuiltWithCuda() { return false; }
 
-absl::StatusOr<std::vector<std::string>> VisibleGpus() {
+absl::StatusOr<std::vector<LocalGpu>> VisibleGpus() {
   return Error(Reason::kUnsupported, "this gpumemctl was built without the CUDA Toolkit's headers");
 }
 

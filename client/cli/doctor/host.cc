@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <span>
 
+#include "absl/strings/str_split.h"
 #include "client/cli/doctor/checks.h"
+#include "common/device_name.h"
 #include "common/size.h"
 #include "common/status.h"
 
@@ -44,6 +47,21 @@ std::vector<DeviceInfo> DaemonGpus(const std::optional<Client>& client) {
   return devices;
 }
 
+// A GPU whose kernels have not loaded refuses every plan that has something to copy.
+void CheckKernels(const Client& client, const DeviceInfo& gpu, Findings& findings) {
+  const CopyLayout one_byte{.element_bytes = 1, .devices = {gpu.id}};
+  const absl::Status status =
+      client.CreateCopyPlan({.destination = one_byte, .source = one_byte}).status();
+  if (status.ok()) {
+    findings.push_back(Finding::Ok("kernels", gpu.id + " runs copy plans"));
+  } else if (ReasonOf(status) == Reason::kUnsupported) {
+    findings.push_back(Finding::Problem(
+        "kernels", MessageOf(status),
+        "Remove that cause on the daemon's host, and restart gpumemd. Until then no tensor on this "
+        "GPU can change its layout."));
+  }
+}
+
 }  // namespace
 
 void CheckGpus(const std::optional<Client>& client, bool is_local, Findings& findings) {
@@ -65,15 +83,32 @@ void CheckGpus(const std::optional<Client>& client, bool is_local, Findings& fin
                          "Start it with --backend cuda, which fails with the cause if it cannot."));
   }
   for (const DeviceInfo& gpu : served) {
-    const auto here = std::ranges::find(*visible, gpu.uuid);
+    const auto here = std::ranges::find_if(
+        *visible, [&gpu](const LocalGpu& local) { return SameUuid(gpu.uuid, local.uuid); });
     const std::string name = fmt::format("the daemon's {} ({})", gpu.id, gpu.uuid);
-    findings.push_back(
-        here == visible->end()
-            ? Finding::Problem("gpus", name + " is hidden from this process, which cannot map it",
-                               AdviseOnDriver())
-            : Finding::Ok("gpus",
-                          fmt::format("{} is cuda:{} here", name, here - visible->begin())));
+    if (here == visible->end()) {
+      findings.push_back(Finding::Problem(
+          "gpus", name + " is hidden from this process, which cannot map it", AdviseOnDriver()));
+    } else if (here->exclusive) {
+      findings.push_back(Finding::Problem(
+          "gpus", name + " is in exclusive compute mode, so only the daemon can use it",
+          fmt::format("To let workers in, {}.", kExclusiveModeRemedy)));
+    } else {
+      findings.push_back(
+          Finding::Ok("gpus", fmt::format("{} is cuda:{} here", name, here - visible->begin())));
+    }
   }
+}
+
+void CheckDaemonGpus(const Client& client, Findings& findings) {
+  const std::vector<std::string> parts =
+      absl::StrSplit(client.info().backend_reason, std::string(kLeftOutMarker));
+  for (const std::string& cause : std::span(parts).subspan(1)) {
+    findings.push_back(Finding::Warning(
+        "gpus", "the daemon left out " + cause,
+        "Remove that cause and restart gpumemd, or name the GPUs to use with its --devices."));
+  }
+  for (const DeviceInfo& gpu : DaemonGpus(client)) CheckKernels(client, gpu, findings);
 }
 
 void CheckMemlock(const std::optional<Client>& client, Findings& findings) {

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "common/cuda/virtual_memory.h"
+#include "common/device_name.h"
 #include "common/status.h"
 
 namespace gpumemd::internal {
@@ -16,10 +17,24 @@ absl::StatusOr<CUdevice> FindByUuid(const Driver& driver, const std::string& uui
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUdevice device = 0;
     RETURN_IF_ERROR(driver.Check(driver.DeviceGet(&device, ordinal), "finding a GPU"));
-    ASSIGN_OR_RETURN(const std::string found, driver.Uuid(device));
-    if (found == uuid) return device;
+    // A GPU that does not answer must not hide the others.
+    if (SameUuid(uuid, driver.Uuid(device).value_or(""))) return device;
   }
   return Error(Reason::kUnknownDevice, "it is not among the {} that CUDA shows", count);
+}
+
+// Mapping needs no context, but using the memory does, and CUDA's error then would not say why.
+absl::Status ExpectContextPossible(const Driver& driver, CUdevice device, const std::string& name) {
+  unsigned flags = 0;
+  int active = 0;
+  driver.DevicePrimaryCtxGetState(device, &flags, &active);
+  if (active != 0 || !driver.IsExclusive(device)) return absl::OkStatus();
+  if (const auto context = driver.RetainContext(device); !context.ok()) {
+    return Error(Reason::kDeviceError, "this process cannot use the daemon's {}: {}; {}", name,
+                 MessageOf(context.status()), kExclusiveModeRemedy);
+  }
+  driver.DevicePrimaryCtxRelease(device);
+  return absl::OkStatus();
 }
 
 class GpuReservation final : public Reservation {
@@ -56,6 +71,7 @@ absl::StatusOr<std::unique_ptr<Reservation>> ReserveOnGpu(const v1::ExportedBloc
                  block.device_uuid(), block.device(), MessageOf(device.status()),
                  visible != nullptr ? "; CUDA_VISIBLE_DEVICES is " + Quote(visible) : "");
   }
+  RETURN_IF_ERROR(ExpectContextPossible(**loaded, *device, block.device()));
   ASSIGN_OR_RETURN(auto range, cuda::AddressRange::Reserve(**loaded, block.size_bytes()));
   return std::make_unique<GpuReservation>(**loaded, *device, std::move(range));
 }

@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
-from ._cuda import gpus_in_use
+from ._cuda import gpus_in_use, same_uuid
 from ._errors import UnknownDeviceError
 from ._info import DeviceInfo, from_message
 from ._lease import Lease
@@ -56,8 +56,7 @@ class Connection:
         """By the daemon's rules, which Device in daemon.proto gives."""
         devices = self.list_devices()
         for device in devices:
-            uuid = device.uuid.lower()
-            if name in ("", device.id, device.id.split(":")[0]) or name.lower() in (uuid, uuid[4:]):
+            if name in ("", device.id, device.id.split(":")[0]) or same_uuid(name, device.uuid):
                 return device
         known = ", ".join(device.id for device in devices)
         raise UnknownDeviceError(f"there is no device {name!r}; the devices are {known}")

@@ -18,6 +18,8 @@ _NO_DEVICE = 100
 _LEGACY_STREAM = 1
 _POSIX_FILE_DESCRIPTOR = 1
 _LOCATION_DEVICE = 1
+_COMPUTE_MODE = 20
+_EXCLUSIVE_PROCESS = 3
 _ACCESS_READ, _ACCESS_READ_WRITE = 1, 3
 
 # Each function with the CUDA version of the signature that we call, and its parameters. The version
@@ -27,6 +29,8 @@ _FUNCTIONS: dict[str, tuple[int, list[Any]]] = {
     "cuGetErrorName": (6000, [c_int, c_void_p]),
     "cuDeviceGetCount": (2000, [c_void_p]),
     "cuDeviceGet": (2000, [c_void_p, c_int]),
+    "cuDeviceGetAttribute": (2000, [c_void_p, c_int, c_int]),
+    "cuDeviceGetName": (2000, [c_void_p, c_int, c_int]),
     "cuDeviceGetUuid": (11040, [c_void_p, c_int]),
     "cuDevicePrimaryCtxRetain": (7000, [c_void_p, c_int]),
     "cuCtxPushCurrent": (4000, [c_void_p]),
@@ -82,9 +86,16 @@ class _Driver:
         return int(result.value)
 
     def _uuid(self, ordinal: int) -> str:
-        raw = ctypes.create_string_buffer(16)
-        self.call("cuDeviceGetUuid", raw, self.get("cuDeviceGet", c_int, ordinal))
-        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+        """As nvidia-smi prints it. A GPU that does not answer has none, and hides no other."""
+        raw, name = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
+        try:
+            device = self.get("cuDeviceGet", c_int, ordinal)
+            self.call("cuDeviceGetUuid", raw, device)
+            self.call("cuDeviceGetName", name, len(name) - 1, device)
+        except DeviceError:
+            return ""
+        # No attribute tells a MIG instance, but its name does.
+        return f"{'MIG' if b' MIG ' in name.value else 'GPU'}-{uuid.UUID(bytes=raw.raw)}"
 
 
 class Gpu:
@@ -95,7 +106,17 @@ class Gpu:
         self._driver = _driver()
         self.uuid = self._driver.uuids[ordinal]
         self._device = self._driver.get("cuDeviceGet", c_int, ordinal)
-        self._context = self._driver.get("cuDevicePrimaryCtxRetain", c_void_p, self._device)
+        try:
+            self._context = self._driver.get("cuDevicePrimaryCtxRetain", c_void_p, self._device)
+        except DeviceError as error:
+            mode = self._driver.get("cuDeviceGetAttribute", c_int, _COMPUTE_MODE, self._device)
+            if mode != _EXCLUSIVE_PROCESS:
+                raise
+            raise DeviceError(
+                f"this process cannot use {self.uuid}: it is in exclusive compute mode, and "
+                f"another process, such as the daemon, has its context: {error}; run `nvidia-smi "
+                "--compute-mode=DEFAULT` as root, or share the GPU through MPS"
+            ) from None
 
     def synchronize(self) -> None:
         """Waits for this process's work on the GPU."""
@@ -159,17 +180,24 @@ def gpu_at(ordinal: int) -> Gpu:
     return _gpus.get(ordinal) or _gpus.setdefault(ordinal, Gpu(ordinal))
 
 
+def same_uuid(name: str, device_uuid: str) -> bool:
+    """In either case, and with or without the prefix. "GPU-" and "MIG-" are alike."""
+    name, device_uuid = (text.lower().replace("mig-", "gpu-") for text in (name, device_uuid))
+    return name in (device_uuid, device_uuid[4:])
+
+
 def find_gpu(device: str, device_uuid: str) -> Gpu:
     """This process's view of the daemon's `device`, whose ordinal may be another here."""
     visible = _driver().uuids
-    if device_uuid not in visible:
-        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-        raise UnknownDeviceError(
-            f"the memory is on {device_uuid} (the daemon's {device}), which this process cannot "
-            f"see; it sees {', '.join(visible) or 'no GPU'}"
-            + ("" if setting is None else f", with CUDA_VISIBLE_DEVICES={setting!r}")
-        )
-    return gpu_at(visible.index(device_uuid))
+    for ordinal, found in enumerate(visible):
+        if same_uuid(device_uuid, found):
+            return gpu_at(ordinal)
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    raise UnknownDeviceError(
+        f"the memory is on {device_uuid} (the daemon's {device}), which this process cannot "
+        f"see; it sees {', '.join(filter(None, visible)) or 'no GPU'}"
+        + ("" if setting is None else f", with CUDA_VISIBLE_DEVICES={setting!r}")
+    )
 
 
 def gpus_in_use() -> list[Gpu]:

@@ -59,14 +59,15 @@ class CpuStream final : public Stream {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(DeviceInfo info) : info_(std::move(info)) {}
+  CpuDevice(DeviceInfo info, std::shared_ptr<HostMemoryLimiter> limiter)
+      : info_(std::move(info)), limiter_(std::move(limiter)) {}
 
   const DeviceInfo& info() const override { return info_; }
-  // Nobody but the daemon uses this capacity, and the daemon's pools know their share.
-  absl::StatusOr<std::uint64_t> FreeBytes() override { return info_.total_bytes; }
+  // The whole host's. The daemon's pools know how much of their share of it is left.
+  absl::StatusOr<std::uint64_t> FreeBytes() override { return limiter_->AvailableBytes(); }
 
   absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
-    return HostBlock::Create(size);
+    return HostBlock::Create(size, *limiter_);
   }
   absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor, std::uint64_t size) override {
     return HostBlock::Import(std::move(descriptor), size);
@@ -84,12 +85,14 @@ class CpuDevice final : public Device {
 
  private:
   const DeviceInfo info_;
+  const std::shared_ptr<HostMemoryLimiter> limiter_;
 };
 
 }  // namespace
 
-std::shared_ptr<Device> MakeCpuDevice(int index, std::uint64_t capacity) {
-  return std::make_shared<CpuDevice>(DeviceInfo{
+std::shared_ptr<Device> MakeCpuDevice(int index, std::uint64_t capacity,
+                                      std::shared_ptr<HostMemoryLimiter> limiter) {
+  DeviceInfo info{
       .id = fmt::format("cpu:{}", index),
       .name = "Host memory",
       .uuid = fmt::format("CPU-00000000-0000-0000-0000-{:012x}", index),
@@ -97,7 +100,8 @@ std::shared_ptr<Device> MakeCpuDevice(int index, std::uint64_t capacity) {
       .multiprocessors = AvailableCpus(),
       .fp64 = true,
       .unified_addressing = true,
-  });
+  };
+  return std::make_shared<CpuDevice>(std::move(info), std::move(limiter));
 }
 
 }  // namespace gpumemd::server

@@ -29,12 +29,15 @@ void AdviseInSteps(std::byte* data, std::uint64_t size, int advice) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size) {
+absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size,
+                                                         HostMemoryLimiter& limiter) {
   UniqueFd file(::memfd_create("gpumemd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file) return AllocationError("creating host memory");
-  if (TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, 0, static_cast<off_t>(size))) != 0) {
-    return AllocationError("committing host memory");
-  }
+  RETURN_IF_ERROR(limiter.Commit(size, [&file](std::uint64_t offset, std::uint64_t length) {
+    const int result = TEMP_FAILURE_RETRY(
+        ::fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(length)));
+    return result == 0 ? absl::OkStatus() : AllocationError("committing host memory");
+  }));
   // The mode keeps another user from reopening a read-only descriptor for writing, through /proc.
   if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
       ::fchmod(file.get(), S_IRUSR) != 0) {

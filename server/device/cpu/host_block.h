@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "common/unique_fd.h"
+#include "server/device/cpu/host_memory_limiter.h"
 #include "server/device/device.h"
 
 namespace gpumemd::server {
@@ -11,7 +12,8 @@ namespace gpumemd::server {
 // then and not a fault later.
 class HostBlock final : public Block {
  public:
-  static absl::StatusOr<std::unique_ptr<Block>> Create(std::uint64_t size);
+  static absl::StatusOr<std::unique_ptr<Block>> Create(std::uint64_t size,
+                                                       HostMemoryLimiter& limiter);
   static absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd file, std::uint64_t size);
 
   HostBlock(const HostBlock&) = delete;

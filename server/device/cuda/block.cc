@@ -9,11 +9,12 @@
 namespace gpumemd::server {
 
 absl::StatusOr<std::unique_ptr<Block>> CudaBlock::Create(std::shared_ptr<CudaContext> context,
-                                                         std::uint64_t size, bool exportable) {
+                                                         std::uint64_t size,
+                                                         cuda::MemoryFeatures features) {
   std::unique_ptr<CudaBlock> block(new CudaBlock(std::move(context), size));
   CudaContext& own = *block->context_;
   RETURN_IF_ERROR(own.Observe(
-      block->Map(cuda::PhysicalMemory::Create(own.driver(), own.device(), size, exportable))));
+      block->Map(cuda::PhysicalMemory::Create(own.driver(), own.device(), size, features))));
   return block;
 }
 

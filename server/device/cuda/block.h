@@ -16,7 +16,8 @@ namespace gpumemd::server {
 class CudaBlock final : public Block {
  public:
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::shared_ptr<CudaContext> context,
-                                                       std::uint64_t size, bool exportable);
+                                                       std::uint64_t size,
+                                                       cuda::MemoryFeatures features);
   static absl::StatusOr<std::unique_ptr<Block>> Import(std::shared_ptr<CudaContext> context,
                                                        UniqueFd descriptor, std::uint64_t size);
 

@@ -6,9 +6,7 @@ namespace gpumemd::server {
 
 absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Create(
     const cuda::Driver& driver, CUdevice device, std::shared_ptr<ErrorLatch> fault) {
-  CUcontext context = nullptr;
-  RETURN_IF_ERROR(
-      driver.Check(driver.DevicePrimaryCtxRetain(&context, device), "creating a context"));
+  ASSIGN_OR_RETURN(CUcontext context, driver.RetainContext(device));
   return std::shared_ptr<CudaContext>(new CudaContext(driver, device, context, std::move(fault)));
 }
 

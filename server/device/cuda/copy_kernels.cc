@@ -8,21 +8,39 @@
 
 namespace gpumemd::server {
 
-std::shared_ptr<const CopyKernels> CopyKernels::Load(std::shared_ptr<CudaContext> context) {
+std::shared_ptr<const CopyKernels> CopyKernels::Load(std::shared_ptr<CudaContext> context,
+                                                     std::uint32_t compute_capability_major) {
   std::shared_ptr<CopyKernels> loaded(new CopyKernels(std::move(context)));
-  if (const absl::Status status = loaded->LoadFunctions(); !status.ok()) {
+  if (const absl::Status status = loaded->LoadBestImage(compute_capability_major); !status.ok()) {
     loaded->status_ = Error(Reason::kUnsupported, "cuda:{} cannot run copy plans: {}",
                             loaded->context_->device(), MessageOf(status));
   }
   return loaded;
 }
 
-absl::Status CopyKernels::LoadFunctions() {
-  if (kernels::Image() == nullptr) {
-    return Error(Reason::kUnsupported, "this gpumemd was built without nvcc");
+absl::Status CopyKernels::LoadBestImage(std::uint32_t compute_capability_major) {
+  const char* ptx = kernels::Ptx(compute_capability_major);
+  if (ptx == nullptr) return Error(Reason::kUnsupported, "this gpumemd was built without nvcc");
+  int version = 0;
+  RETURN_IF_ERROR(context_->Call("reading the driver's version", [&](const cuda::Driver& driver) {
+    return driver.DriverGetVersion(&version);
+  }));
+  // A driver reads no machine code from a later major release of CUDA than its own.
+  if (kernels::Fatbin() != nullptr && version / 1000 >= CUDA_VERSION / 1000) {
+    if (LoadImage(kernels::Fatbin()).ok()) return absl::OkStatus();
+    Unload();
   }
-  RETURN_IF_ERROR(context_->Call("loading the kernels", [this](const cuda::Driver& driver) {
-    return driver.ModuleLoadData(&module_, kernels::Image());
+  const absl::Status status = LoadImage(ptx);
+  if (status.ok()) return status;
+  return Error(Reason::kUnsupported,
+               "{}; the kernels need driver {} or later with its PTX compiler, and this driver has "
+               "CUDA {}.{}",
+               MessageOf(status), cuda::kOldestDriver, version / 1000, version % 1000 / 10);
+}
+
+absl::Status CopyKernels::LoadImage(const void* image) {
+  RETURN_IF_ERROR(context_->Call("loading the kernels", [&](const cuda::Driver& driver) {
+    return driver.ModuleLoadData(&module_, image);
   }));
   constexpr std::array kKinds = {"Direct", "Tiled"};  // As in Launch::arguments.
   for (std::size_t kind = 0; kind < kKinds.size(); ++kind) {
@@ -36,10 +54,11 @@ absl::Status CopyKernels::LoadFunctions() {
   return absl::OkStatus();
 }
 
-CopyKernels::~CopyKernels() {
+void CopyKernels::Unload() {
   if (module_ == nullptr) return;
   const auto unload = [this](const cuda::Driver& driver) { return driver.ModuleUnload(module_); };
   context_->Call("unloading the kernels", unload).IgnoreError();
+  module_ = nullptr;
 }
 
 absl::Status CopyKernels::Launch(const StridedCopy& copy, CUstream stream) const {

@@ -11,11 +11,13 @@ namespace gpumemd::server {
 // The copy kernels, loaded into one context. Thread-safe.
 class CopyKernels {
  public:
-  // A GPU whose kernels do not load still serves all else, so a failure is kept in status().
-  static std::shared_ptr<const CopyKernels> Load(std::shared_ptr<CudaContext> context);
+  // Has the driver compile them now if it must, so that no copy waits for that. A GPU whose kernels
+  // do not load still serves all else, so a failure is kept in status().
+  static std::shared_ptr<const CopyKernels> Load(std::shared_ptr<CudaContext> context,
+                                                 std::uint32_t compute_capability_major);
   CopyKernels(const CopyKernels&) = delete;
   CopyKernels& operator=(const CopyKernels&) = delete;
-  ~CopyKernels();
+  ~CopyKernels() { Unload(); }
 
   const absl::Status& status() const { return status_; }
 
@@ -24,7 +26,9 @@ class CopyKernels {
  private:
   explicit CopyKernels(std::shared_ptr<CudaContext> context) : context_(std::move(context)) {}
 
-  absl::Status LoadFunctions();
+  absl::Status LoadBestImage(std::uint32_t compute_capability_major);
+  absl::Status LoadImage(const void* image);
+  void Unload();
 
   const std::shared_ptr<CudaContext> context_;
   absl::Status status_;

@@ -1,7 +1,5 @@
 #include "server/device/cuda/cuda_device.h"
 
-#include <array>
-
 #include "common/status.h"
 #include "server/device/cuda/block.h"
 #include "server/device/cuda/copy_kernels.h"
@@ -10,14 +8,15 @@
 namespace gpumemd::server {
 namespace {
 
+std::string CudaId(int ordinal) { return fmt::format("cuda:{}", ordinal); }
+
 absl::StatusOr<CUdevice> DeviceAt(const cuda::Driver& driver, int ordinal) {
   CUdevice device = 0;
   RETURN_IF_ERROR(driver.Check(driver.DeviceGet(&device, ordinal), "finding a GPU"));
   return device;
 }
 
-absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, int ordinal) {
-  ASSIGN_OR_RETURN(const CUdevice device, DeviceAt(driver, ordinal));
+absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, CUdevice device, int ordinal) {
   absl::Status status;
   const auto check = [&](CUresult result) { status.Update(driver.Check(result, "asking a GPU")); };
   const auto ask = [&](CUdevice_attribute attribute) {
@@ -25,16 +24,15 @@ absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, int ordinal) {
     check(driver.DeviceGetAttribute(&value, attribute, device));
     return static_cast<std::uint32_t>(value);
   };
-  std::array<char, 256> name{};
-  check(driver.DeviceGetName(name.data(), name.size() - 1, device));
+  ASSIGN_OR_RETURN(std::string name, driver.Name(device));
   std::size_t total = 0;
   check(driver.DeviceTotalMem(&total, device));
   ASSIGN_OR_RETURN(std::string uuid, driver.Uuid(device));
   const std::uint32_t major = ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 
   DeviceInfo info{
-      .id = fmt::format("cuda:{}", ordinal),
-      .name = name.data(),
+      .id = CudaId(ordinal),
+      .name = std::move(name),
       .uuid = std::move(uuid),
       .total_bytes = total,
       .compute_capability_major = major,
@@ -59,12 +57,22 @@ absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, int ordinal) {
   return info;
 }
 
+bool SupportsRdma(const cuda::Driver& driver, CUdevice device) {
+  const auto has = [&](CUdevice_attribute attribute) {
+    int value = 0;
+    return driver.DeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS && value != 0;
+  };
+  return has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) &&
+         has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+}
+
 class CudaDevice final : public Device {
  public:
-  CudaDevice(DeviceInfo info, std::shared_ptr<CudaContext> context)
+  CudaDevice(DeviceInfo info, cuda::MemoryFeatures features, std::shared_ptr<CudaContext> context)
       : info_(std::move(info)),
+        features_(features),
         context_(std::move(context)),
-        kernels_(CopyKernels::Load(context_)) {}
+        kernels_(CopyKernels::Load(context_, info_.compute_capability_major)) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -78,7 +86,7 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
-    return CudaBlock::Create(context_, size, info_.vmm_export);
+    return CudaBlock::Create(context_, size, features_);
   }
 
   absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor, std::uint64_t size) override {
@@ -111,37 +119,44 @@ class CudaDevice final : public Device {
 
  private:
   const DeviceInfo info_;
+  const cuda::MemoryFeatures features_;
   const std::shared_ptr<CudaContext> context_;
   const std::shared_ptr<const CopyKernels> kernels_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices() {
+absl::StatusOr<std::vector<VisibleGpu>> ListCudaDevices() {
   ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
   int count = 0;
   RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "counting GPUs"));
   if (count == 0) return Error(Reason::kUnsupported, "the CUDA driver shows no GPU");
-  std::vector<DeviceInfo> devices(count);
+  std::vector<VisibleGpu> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    ASSIGN_OR_RETURN(devices[ordinal], Describe(*driver, ordinal));
+    VisibleGpu& gpu = gpus.emplace_back(VisibleGpu{.ordinal = ordinal, .id = CudaId(ordinal)});
+    if (const auto device = DeviceAt(*driver, ordinal); device.ok()) {
+      gpu.uuid = driver->Uuid(*device).value_or("");
+      gpu.exclusive = driver->IsExclusive(*device);
+    }
   }
-  return devices;
+  return gpus;
 }
 
 absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int ordinal,
                                                        std::shared_ptr<ErrorLatch> fault) {
   ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
   ASSIGN_OR_RETURN(const CUdevice device, DeviceAt(*driver, ordinal));
-  ASSIGN_OR_RETURN(DeviceInfo info, Describe(*driver, ordinal));
-  const auto granularity = cuda::PhysicalMemory::Granularity(*driver, device);
+  ASSIGN_OR_RETURN(DeviceInfo info, Describe(*driver, device, ordinal));
+  const cuda::MemoryFeatures features{.exportable = info.vmm_export,
+                                      .rdma = SupportsRdma(*driver, device)};
+  const auto granularity = cuda::PhysicalMemory::Granularity(*driver, device, features);
   RETURN_IF_ERROR(Annotate(granularity.status(), "virtual memory management is needed"));
   if (kBlockBytes % *granularity != 0) {
     return Error(Reason::kUnsupported, "its allocation granularity of {} bytes does not divide {}",
                  *granularity, kBlockBytes);
   }
   ASSIGN_OR_RETURN(auto context, CudaContext::Create(*driver, device, std::move(fault)));
-  return std::make_shared<CudaDevice>(std::move(info), std::move(context));
+  return std::make_shared<CudaDevice>(std::move(info), features, std::move(context));
 }
 
 }  // namespace gpumemd::server

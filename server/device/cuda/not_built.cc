@@ -5,7 +5,7 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices() {
+absl::StatusOr<std::vector<VisibleGpu>> ListCudaDevices() {
   return Error(Reason::kUnsupported, "this gpumemd was built without the CUDA Toolkit");
 }
 

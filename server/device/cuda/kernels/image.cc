@@ -1,18 +1,27 @@
 #include "server/device/cuda/kernels/image.h"
 
-#ifdef GPUMEMD_FATBIN
+// Defines `name` as the bytes of the file at `path`, and a null after them.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared.
+#define GPUMEMD_EMBED(name, path)                                                                 \
+  asm(".pushsection .rodata\n.balign 64\n" #name ": .incbin \"" path "\"\n.byte 0\n.popsection"); \
+  extern "C" [[gnu::visibility("hidden")]] const char name[]
+// NOLINTEND(bugprone-macro-parentheses)
 
-asm(".pushsection .rodata\n"
-    ".balign 64\n"
-    "gpumemd_fatbin: .incbin \"" GPUMEMD_FATBIN
-    "\"\n"
-    ".popsection");
-extern "C" [[gnu::visibility("hidden")]] const char gpumemd_fatbin[];
+#ifdef GPUMEMD_ASYNC_PTX
+GPUMEMD_EMBED(gpumemd_async_ptx, GPUMEMD_ASYNC_PTX);
+GPUMEMD_EMBED(gpumemd_sync_ptx, GPUMEMD_SYNC_PTX);
 
-const void* gpumemd::kernels::Image() { return gpumemd_fatbin; }
-
+const char* gpumemd::kernels::Ptx(std::uint32_t compute_capability_major) {
+  return compute_capability_major >= 8 ? gpumemd_async_ptx : gpumemd_sync_ptx;
+}
 #else
+const char* gpumemd::kernels::Ptx(std::uint32_t /*compute_capability_major*/) { return nullptr; }
+#endif
 
-const void* gpumemd::kernels::Image() { return nullptr; }
+#ifdef GPUMEMD_FATBIN
+GPUMEMD_EMBED(gpumemd_fatbin, GPUMEMD_FATBIN);
 
+const void* gpumemd::kernels::Fatbin() { return gpumemd_fatbin; }
+#else
+const void* gpumemd::kernels::Fatbin() { return nullptr; }
 #endif

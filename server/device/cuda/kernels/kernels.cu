@@ -3,6 +3,11 @@
 #include "server/device/cuda/kernels/direct.h"
 #include "server/device/cuda/kernels/tiled.h"
 
+// PTX always has cp.async: cmake/PortablePtx.cmake replaces it for the GPUs that lack it.
+#if __CUDA_ARCH__ >= 800 || defined(GPUMEMD_PORTABLE_PTX)
+#define GPUMEMD_ASYNC_COPY 1
+#endif
+
 namespace gpumemd::kernels {
 
 extern __shared__ Chunk shared_chunks[];
@@ -38,7 +43,7 @@ struct GpuBlock {
 
   // Starts to copy a chunk from global to shared memory.
   __device__ void Fetch(std::uint32_t offset, std::uint64_t address) const {
-#if __CUDA_ARCH__ >= 800
+#ifdef GPUMEMD_ASYNC_COPY
     const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(Shared<Chunk>(offset)));
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(address));
 #else
@@ -46,7 +51,7 @@ struct GpuBlock {
 #endif
   }
   __device__ void AwaitFetches() const {
-#if __CUDA_ARCH__ >= 800
+#ifdef GPUMEMD_ASYNC_COPY
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   }

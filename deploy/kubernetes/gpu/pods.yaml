@@ -8,29 +8,15 @@ metadata:
 spec:
   template:
     spec:
-      runtimeClassName: nvidia
-      nodeSelector:
-        nvidia.com/gpu.present: "true"
-      tolerations:
-        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: gpumemd
           env:
             - {name: GPUMEMD_BACKEND, value: cuda}
----
-# On the same nodes, with no GPU.
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  name: gpumemd-keeper
-  namespace: gpumemd
-spec:
-  template:
-    spec:
-      nodeSelector:
-        nvidia.com/gpu.present: "true"
-      tolerations:
-        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          # Without a cache, a driver that must compile the kernels does so once for each GPU.
+          volumeMounts:
+            - {name: kernels, mountPath: /var/cache/gpumemd}
+      volumes:
+        - {name: kernels, emptyDir: {}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -40,7 +26,6 @@ metadata:
 spec:
   template:
     spec:
-      runtimeClassName: nvidia
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
