@@ -50,7 +50,8 @@ absl::StatusOr<Milliseconds> MapBuffer(const Client& client, const cuda::Driver&
 
 absl::StatusOr<Milliseconds> MapByDriverAlone(const cuda::Driver& driver) {
   using cuda::PhysicalMemory;
-  ASSIGN_OR_RETURN(const auto memory, PhysicalMemory::Create(driver, 0, kBufferBytes, true));
+  ASSIGN_OR_RETURN(const auto memory,
+                   PhysicalMemory::Create(driver, 0, kBufferBytes, {.exportable = true}));
   const auto start = Clock::now();
   ASSIGN_OR_RETURN(const UniqueFd descriptor, memory->Export());
   ASSIGN_OR_RETURN(const auto imported, PhysicalMemory::Import(driver, descriptor.get()));

@@ -2,6 +2,7 @@
 # a component that a plain install leaves out: systemd services, and the shared libraries.
 
 install(DIRECTORY docs/ TYPE DOC)
+install(FILES CHANGELOG.md TYPE DOC)
 
 install(FILES deploy/systemd/gpumemd.service deploy/systemd/gpumemd-keeper.service
               deploy/systemd/gpumemd-devices.service

@@ -26,3 +26,6 @@ add_subdirectory(core)
 add_subdirectory(format)
 add_subdirectory(plan)
 add_subdirectory(programs/campaign)
+
+add_library(stuck_disk MODULE programs/stuck_disk.cc)
+set_target_properties(stuck_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

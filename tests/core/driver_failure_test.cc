@@ -83,7 +83,7 @@ class DriverFailureTest : public testing::Test {
     RETURN_IF_ERROR(
         Publish(caller, {.name = "x", .copy = true, .tensors = {{"t", handle, layout}}}));
     RETURN_IF_ERROR(CheckBundle(caller, "x"));
-    const auto ignore = [](std::uint64_t, std::uint64_t) { return absl::OkStatus(); };
+    const auto ignore = [](const LoadProgress&) { return absl::OkStatus(); };
     RETURN_IF_ERROR(Load(caller, {"x", "m.safetensors", {folder_}}, ignore));
     RETURN_IF_ERROR(Move(caller, "x", "cpu", {}));
     RETURN_IF_ERROR(Move(caller, "x", "", {}));

@@ -6,6 +6,7 @@
 #include "server/transfer/listing.h"
 #include "server/transfer/move.h"
 #include "server/transfer/publish.h"
+#include "server/transfer/ticket.h"
 #include "tests/support/actor.h"
 
 namespace gpumemd::server {
@@ -125,7 +126,7 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
         continue;
       }
       const std::string opened = Must(actor.caller.Open("x")).buffers.at(0).handle;
-      EXPECT_OK(engine_->leases().Redeem(Must(actor.caller.Export({opened}, false)).id));
+      EXPECT_OK(engine_->leases().Redeem(Must(IssueTicket(actor.caller, {{opened}})).id));
       EXPECT_TRUE(SameBytes(Must(Read(actor.caller, {opened})), data));
       EXPECT_OK(actor.caller.Release(opened));
     }

@@ -32,13 +32,13 @@ function(add_subject folder)
   target_sources(subject PRIVATE ${sources})
 endfunction()
 
-add_subject(common *.cc ../server/keeper/shelf.cc)
+add_subject(common *.cc ../server/keeper/rendezvous.cc ../server/keeper/shelf.cc)
 add_subject(common/format file_kind.cc json_reader.cc npy.cc safetensors.cc shard_index.cc)
-add_subject(server/device backend.cc strided_copy.cc wait.cc cpu/*.cc cuda/not_built.cc)
+add_subject(server/device backend.cc gpu_presence.cc strided_copy.cc wait.cc cpu/*.cc cuda/not_built.cc)
 add_subject(server/memory *.cc)
 add_subject(server/store *.cc)
 add_subject(server/transfer caller.cc download.cc engine.cc lane.cc move.cc operations.cc
-            parallel.cc publish.cc upload.cc ../rpc/descriptor_service.cc)
+            parallel.cc publish.cc ticket.cc upload.cc ../rpc/descriptor_service.cc)
 
 foreach(target chunk descriptors json keeper npy record requests safetensors shard_index)
   add_executable(${target} ${target}.cc)

@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/descriptor_socket.h"
 #include "server/rpc/descriptor_service.h"
+#include "server/transfer/ticket.h"
 #include "tests/fuzz/engine.h"
 
 namespace gpumemd::server {
@@ -27,7 +28,7 @@ void Converse(Caller& caller, int socket, std::span<const UniqueFd> unasked,
   for (const char digit : {'0', '1', '2'}) {
     const std::string handle = caller.Allocate(1, {}).value().handle;
     Require(caller.Memset({handle}, digit, 1, {}).ok());
-    const IssuedTicket issued = caller.Export({handle}, digit == '0').value();
+    const IssuedTicket issued = IssueTicket(caller, {{handle}, digit == '0'}).value();
     unused[issued.id] = {digit, issued.ticket->ranges().front().offset};
     tickets[{'$', digit}] = issued.id;
   }
@@ -61,7 +62,7 @@ void Fuzz(std::string_view input) {
   {
     const UniqueFd client(sockets[0]);
     const UniqueFd write_end(pipe[1]);
-    ServeDescriptors(SharedEngine(), UniqueFd(sockets[1]));
+    DescriptorService(SharedEngine()).Serve(UniqueFd(sockets[1]));
     Session session("a");
     Converse(session.caller, client.get(), {&write_end, 1}, input);
   }

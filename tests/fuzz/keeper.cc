@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
+#include <charconv>
 #include <set>
 
 #include "common/status.h"
@@ -24,12 +25,22 @@ struct Model {
       set_aside.insert(set_aside.end(), descriptors.begin(), descriptors.end());
     } else if (verb == "put" && !key.empty() && !set_aside.empty()) {
       records[std::string(key)] = std::exchange(set_aside, {});
+    } else if (verb == "commit") {
+      return Commit(key);
     } else if (verb == "remove") {
       records.erase(std::string(key));
     } else {
-      return verb == "next";
+      return verb == "next" || verb == "capacity";
     }
     return true;
+  }
+
+  bool Commit(std::string_view arguments) {
+    const auto [number, key] = SplitWord(arguments);
+    std::size_t count = 0;
+    std::from_chars(number.data(), number.data() + number.size(), count);
+    records.erase(std::string(key));
+    return count == set_aside.size() && Apply(fmt::format("put {}", key), {});
   }
 
   std::set<int> Held() const {
@@ -61,7 +72,7 @@ void RequireSame(Shelf& shelf, const Model& model) {
 }
 
 void Fuzz(std::string_view input) {
-  Shelf shelf;
+  Shelf shelf(/*capacity=*/4096);
   Model model;
   std::set<int> made;
   while (!input.empty() && made.size() < 512) {

@@ -1,11 +1,13 @@
 """Starts the built programs, and speaks the protocol with nothing but grpcio's defaults."""
 
 import contextlib
+import fcntl
 import functools
 import math
 import os
 import signal
 import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -36,6 +38,23 @@ def peak_memory(pid):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
+def count_of(pid, what):
+    """How many of "fd" or "task" a process has."""
+    return len(list(Path(f"/proc/{pid}/{what}").iterdir()))
+
+
+def keepers():
+    """The parent of each running keeper, by its own id."""
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            name, _, rest = stat.read_text().rpartition(") ")
+            state, parent, *_ = rest.split()
+            if name.endswith("(gpumemd-keeper") and state != "Z":
+                parents[int(stat.parent.name)] = int(parent)
+    return parents
+
+
 def run(program, *arguments, wrapper=(), **options):
     command = [*wrapper, BIN / program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, timeout=120, check=False, **options)
@@ -59,12 +78,20 @@ class Daemon:
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
         ready, *self.addresses = self.process.stdout.readline().split() or ["nothing"]
         assert ready == "ready"
+        self.own_keeper = self.started_keeper()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        started = {self.own_keeper, self.started_keeper() if self.process.poll() is None else None}
         self.kill()
+        for keeper in started & keepers().keys():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(keeper, signal.SIGKILL)
+
+    def started_keeper(self):
+        return next((pid for pid, parent in keepers().items() if parent == self.process.pid), None)
 
     def kill(self):
         self.process.kill()
@@ -203,6 +230,12 @@ class Stub:
 
     def used(self):
         return self.GetUsage().total.used_bytes
+
+
+def lock_byte(file, offset):
+    """As a client does for each mapping."""
+    lock = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0)
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, lock)
 
 
 @contextlib.contextmanager

@@ -1,58 +1,18 @@
 """Bundles outlive the daemon, and the keeper outlives its absence."""
 
 import contextlib
-import fcntl
 import itertools
 import os
 import socket
 import stat
 import subprocess
 import threading
-from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
-from programs import MIB, Daemon, Stub, backend_options, eventually, fails, packet_socket, run
-
-ATTACHED, AWAY = 2, 3
-FORMAT_1 = Path(__file__).with_name("record_format_1.bin")
-
-
-class Host:
-    """A keeper and a daemon, each of which can be killed and started again."""
-
-    def __init__(self, directory, backend):
-        self.directory, self.path = directory, directory / "keeper"
-        self.flag, self.environment = backend_options(backend)
-        self.running = contextlib.ExitStack()
-        self.daemon = None
-
-    def start_keeper(self, **options):
-        keeper = Daemon("--listen", self.path, program="gpumemd-keeper", **options)
-        self.keeper = self.running.enter_context(keeper)
-
-    def start(self, *flags):
-        """Kills the daemon if there is one, starts another, and returns a client of that."""
-        if self.daemon:
-            self.daemon.kill()
-        address = f"unix:{self.directory}/socket"
-        own = [f"--listen={address}", f"--keeper={self.path}", f"--model-root={self.directory}"]
-        daemon = Daemon(self.flag, *own, *flags or ["--cpu-devices=2"], env=self.environment)
-        self.daemon = self.running.enter_context(daemon)
-        return Stub(address).lease()
-
-    def kept_descriptors(self):
-        return len(list(Path(f"/proc/{self.keeper.process.pid}/fd").iterdir()))
-
-
-def make_host(directory, backend):
-    host = Host(directory, backend)
-    with host.running:
-        host.start_keeper()
-        yield host
-        if host.daemon and host.daemon.process.poll() is None:
-            assert host.daemon.stop() == 0
+from keeper_host import AWAY, listing, make_host, memory, protected
+from programs import MIB, Stub, eventually, fails, packet_socket, run
 
 
 @pytest.fixture(params=["cpu", "fake_cuda", "gpu"])
@@ -63,19 +23,6 @@ def any_host(request, short_path):
 @pytest.fixture
 def host(short_path):
     yield from make_host(short_path, "cpu")
-
-
-def listing(stub):
-    return {bundle.name: bundle for bundle in stub.List().bundles}
-
-
-def protected(stub):
-    usage = stub.GetUsage()
-    return usage.keeper == ATTACHED and usage.unkept_bundles == 0
-
-
-def memory(stub):
-    return [device.memory for device in stub.GetUsage().devices]
 
 
 def test_a_new_daemon_adopts_everything(any_host):
@@ -202,16 +149,31 @@ def test_a_paused_keeper_is_brought_up_to_date(host):
     assert {name: stub.contents(name) for name in listing(stub)} == {"changed": {"t": b"newer"}}
 
 
-def test_a_removal_that_the_keeper_missed_comes_back_whole(host):
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_changes_that_a_paused_keeper_has_not_confirmed_outlive_the_daemon(host, end):
     stub = host.start()
-    stub.allocate(1)  # Keeps the block in use.
-    stub.publish("x", b"original")
+    stub.publish("changed", b"old")
+    stub.publish("removed", b"2")
     with host.keeper.paused():
-        stub.publish("y", b"")
-        assert not stub.Unpublish(name="x").keeper_updated
-        stub.upload(b"!" * 8)
-        host.daemon.kill()
-    assert host.start().contents("x") == {"t": b"original"}
+        stub.publish("changed", b"new")
+        current = stub.publish("changed", b"newer")
+        assert not current.kept
+        assert not stub.Unpublish(name="removed").keeper_updated
+        getattr(host.daemon, end)()
+    stub = host.start()
+    assert {name: b.version for name, b in listing(stub).items()} == {"changed": current.version}
+    assert stub.contents("changed") == {"t": b"newer"}
+
+
+def test_a_stop_gives_a_keeper_that_has_just_come_what_it_lacks(host):
+    stub = host.start()
+    host.keeper.kill()
+    assert not stub.publish("x", b"acknowledged").kept
+    with host.daemon.paused():
+        host.start_keeper()
+        host.daemon.process.terminate()
+    assert host.daemon.process.wait(60) == 0
+    assert host.start().contents("x") == {"t": b"acknowledged"}
 
 
 def test_a_keeper_that_comes_late_is_adopted_from(host):
@@ -263,71 +225,31 @@ def test_gpus_are_matched_by_uuid(short_path):
         assert stub.contents("x") == {"t": b"bytes"}
 
 
-def file_with(data):
-    file = os.memfd_create("test", os.MFD_ALLOW_SEALING)
-    os.write(file, data)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    return file
-
-
-def shelve(host, name, *files):
-    with packet_socket(host.path) as ask:
-        assert [ask("hello 1"), ask("add", files), ask(f"put 7 default{name}")] == ["ok"] * 3
-    for file in files:
-        os.close(file)
-
-
-def test_a_record_of_format_1_opens_whole(host):
-    shelve(host, "old", file_with(FORMAT_1.read_bytes()), file_with(bytes(range(256)) * 8192))
-    stub = host.start()
-    [opened] = stub.Open(name="old")
-    assert (opened.bundle.version, opened.bundle.published_unix_ms) == (1234567, 1700000000000)
-    assert (opened.bundle.source_path, opened.bundle.moved) == ("a/path", True)
-    assert dict(opened.metadata) == {"key": "value"}
-    assert stub.read(opened.buffers[0].handle) == bytes(range(16, 64))
-    [tensor] = opened.tensors
-    layout = tensor.layout
-    assert (tensor.name, layout.dtype, layout.offset_bytes) == ("w", 12, 8)
-    assert (list(layout.shape), list(layout.strides)) == ([2, 3], [3, -1])
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda record: record[:8] + b"\x63" + record[9:], "format 99"),
-        (lambda record: record[:-1], "wrong length"),
-        (lambda record: record[:-8] + (48).to_bytes(8, "little"), "damaged"),
-        (lambda record: record, "lists 1 blocks"),
-    ],
-)
-def test_a_record_that_cannot_be_read_stays_in_the_keeper(host, change, cause):
-    shelve(host, "odd", file_with(change(FORMAT_1.read_bytes())))
-    for _ in range(2):
-        [stranded] = host.start().GetUsage().stranded_bundles
-        assert cause in stranded.cause
-
-
-def test_an_unfinished_record_is_dropped(host):
-    shelve(host, "x", file_with(b"old"))
-    with packet_socket(host.path) as ask:
-        assert [ask("hello 1"), ask("add", [0, 1, 2])] == ["ok", "ok"]
-    with packet_socket(host.path) as ask:
-        assert ask("hello 1") == "ok"
-        assert ask("put 7 defaultx").startswith("error")
-        assert ask("next ") == "ok 1 7 defaultx"
-
-
 def test_a_full_keeper_refuses_and_the_old_version_stays(host):
     host.keeper.kill()
-    host.start_keeper(wrapper=["prlimit", "--nofile=20"])
+    host.start_keeper(wrapper=["prlimit", "--nofile=32"])
     stub = host.start()
     stub.publish("x", b"old")
-    tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(20)}
-    with fails("SYSTEM_ERROR", "the keeper refused"):
+    tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(32)}
+    with fails("LIMIT_EXCEEDED", "ulimit -n"):
         stub.publish_handles("x", **tensors)
     stub.Memset(handle=tensors["t0"][0])  # Unsealed again.
     assert protected(stub)
     assert host.start().contents("x") == {"t": b"old"}
+
+
+def test_the_advertised_number_of_bundles_fits_the_keeper_and_each_can_be_replaced(host):
+    host.keeper.kill()
+    host.start_keeper(wrapper=["prlimit", "--nofile=64"])
+    stub = host.start()
+    names = [f"name{n}" for n in range(stub.GetInfo().limits.bundles)]
+    assert 16 < len(names) < 32
+    for data in (b"first", b"second"):
+        assert all(stub.publish(name, data).kept for name in names)
+    with fails("LIMIT_EXCEEDED", "ulimit -n"):
+        stub.publish("one more", b"!")
+    stub = host.start()
+    assert all(stub.contents(name) == {"t": b"second"} for name in names)
 
 
 def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
@@ -335,11 +257,25 @@ def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
     for name in "ab":
         stub.publish_handles(name, **{f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(8)})
     host.keeper.kill()
-    host.start_keeper(wrapper=["prlimit", "--nofile=20"])
+    host.start_keeper(wrapper=["prlimit", "--nofile=32"])
     assert eventually(lambda: [bundle.kept for bundle in stub.List().bundles] == [True, False])
     stub.Unpublish(name="a")
     assert eventually(lambda: protected(stub))
     assert list(listing(host.start())) == ["b"]
+
+
+def test_a_move_that_waits_for_the_keeper_holds_up_no_mapping(host):
+    stub = host.start()
+    stub.publish("x", b"moving")
+    other = Stub(stub.address).lease()
+    handle = other.allocate(1)
+    with host.keeper.paused():
+        move = stub.Move(name="x", device="cpu:1", future=True)
+        assert eventually(lambda: memory(other)[1].reserved_bytes > 0)
+        for _ in range(20):
+            other.Export(handles=[handle])
+        assert not move.done()
+    assert move.result().bundle.moved
 
 
 def test_calls_without_a_lease_are_limited_too(host):

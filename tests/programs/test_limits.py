@@ -1,10 +1,9 @@
 """Each limit refuses at once and by name, and others are served meanwhile."""
 
 import queue
-import time
 
 import pytest
-from programs import GIB, MIB, ROOT, SANITIZED, Daemon, Stub, eventually, fails
+from programs import GIB, MIB, ROOT, SANITIZED, Daemon, Stub, eventually, fails, peak_memory
 
 SCALAR = {"element_bytes": 1, "devices": ["cpu"]}
 
@@ -28,11 +27,13 @@ CAPPED = [] if SANITIZED else ["prlimit", f"--data={6 * GIB}"]
 def limited(short_path):
     daemons = []
 
-    def start(**limits):
-        flags = [f"--limit={name}={value}" for name, value in limits.items()]
+    def start(*flags, **limits):
+        flags += tuple(f"--limit={name}={value}" for name, value in limits.items())
         address = f"unix:{short_path}/socket"
         daemons.append(Daemon("--backend=cpu", f"--listen={address}", *flags, wrapper=CAPPED))
-        return Stub(address, timeout=30).lease()
+        stub = Stub(address, timeout=30).lease()
+        stub.pid = daemons[-1].process.pid
+        return stub
 
     yield start
     for daemon in daemons:
@@ -117,29 +118,62 @@ def test_a_lease_has_few_keep_lease_calls(limited):
         list(map(next, attached))
 
 
+def fill(stub, operation):
+    """Repeats an operation until it is refused, and returns that failure."""
+    batch = stub.request("Batch", operations=[operation] * stub.GetInfo().limits.batch_operations)
+    while not (reply := stub.Batch(batch)).HasField("failure"):
+        pass
+    assert reply.failure.reason == "LIMIT_EXCEEDED"
+    return reply.failure
+
+
 @pytest.mark.skipif(SANITIZED, reason="the sanitizers need more memory and time than the caps")
 @pytest.mark.parametrize(
-    ("limit", "operation"),
+    "operation",
     [
-        ("handles", {"allocate": {}}),
-        ("events", {"record_event": {}}),
-        ("streams", {"create_stream": {}}),
-        ("plans", {"create_copy_plan": {"destination": SCALAR, "source": SCALAR}}),
+        {"allocate": {}},
+        {"record_event": {}},
+        {"create_stream": {}},
+        {"create_copy_plan": {"destination": SCALAR, "source": SCALAR}},
     ],
+    ids=lambda operation: next(iter(operation)),
 )
-def test_the_default_limits_are_reached_within_a_cap_on_memory(limited, limit, operation):
+def test_the_default_limits_bound_the_daemons_own_memory(limited, operation):
     stub = limited()
-    limits = stub.GetInfo().limits
-    batch = stub.request("Batch", operations=[operation] * limits.batch_operations)
-    made, deadline = 0, time.monotonic() + 300
-    while not (reply := stub.Batch(batch)).HasField("failure") and time.monotonic() < deadline:
-        made += len(reply.results)
-    assert reply.failure.reason == "LIMIT_EXCEEDED"
-    assert made + len(reply.results) == getattr(limits, limit)
+    fill(stub, operation)
+    assert peak_memory(stub.pid) < stub.GetInfo().limits.bookkeeping_bytes + 128 * MIB
+
+
+def test_one_budget_covers_all_leases_and_leaves_a_second_one_room(limited):
+    first = limited(bookkeeping_bytes=4 * MIB)
+    second = Stub(first.address).lease()
+    assert "the lease" in fill(first, {"allocate": {}}).message
+    assert second.read(second.upload(b"served")) == b"served"
+    assert "the tenant" in fill(second, {"record_event": {}}).message
+    first.CloseLease()
+    assert eventually(lambda: second.RecordEvent(future=True).exception() is None)
+
+
+def test_metadata_counts_towards_the_budget_until_its_bundle_goes(limited):
+    stub = limited(bookkeeping_bytes=8 * MIB)
+
+    def publish(name):
+        stub.Publish([{"header": {"name": name, "metadata": {"key": "v" * 1_000_000}}}])
+
+    for name in "abcabc":
+        publish(name)
+    with fails("LIMIT_EXCEEDED", "bookkeeping_bytes"):
+        publish("d")
+    stub.Unpublish(name="a")
+    publish("d")
 
 
 def test_the_manual_states_every_limit(limited):
     manual = (ROOT / "docs/limits.md").read_text().splitlines()
-    for field, value in limited().GetInfo().limits.ListFields():
+    # Two are lower where the host has little memory, or the keeper few descriptors.
+    stub = limited("--keeper=none")
+    if stub.GetInfo().limits.bookkeeping_bytes < GIB:
+        pytest.skip("this host has too little memory for the default budget")
+    for field, value in stub.GetInfo().limits.ListFields():
         [row] = [line for line in manual if line.startswith(f"| `{field.name}` |")]
-        assert f"| {value:,} |" in row or f"| {value / MIB:g} MiB |" in row
+        assert f"| {value:,} |" in row or f"| {value // MIB:,} MiB |" in row

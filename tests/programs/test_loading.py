@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from programs import MIB, Stub, eventually, fails
+from programs import BIN, MIB, Daemon, Stub, backend_options, eventually, fails
 from safetensors.numpy import save_file
 
 
@@ -53,13 +53,13 @@ def test_a_load_is_packed_and_reports_its_progress(stub, model):
     assert stub.contents("model") == expected
 
 
-def test_simultaneous_loads_read_the_files_once(daemon, stub, model):
+def test_simultaneous_loads_make_one_version(daemon, stub, model):
     write(model, 64 * MIB)
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda _: load(Stub(daemon.tcp).lease()), range(6)))
     assert len({result.bundle.version for result in results}) == 1
     assert sorted(result.reused for result in results) == [False] + [True] * 5
-    assert stub.GetUsage().tenants[0].transferred_bytes["load"] == results[0].total_bytes
+    assert stub.used() == results[0].total_bytes
 
 
 def test_changed_files_are_never_served_as_they_were(stub, model):
@@ -72,6 +72,15 @@ def test_changed_files_are_never_served_as_they_were(stub, model):
     os.utime(model, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert load(stub).bundle.version > first
     assert stub.contents("model") == changed
+
+
+def test_a_write_through_a_mapping_is_noticed_though_it_changes_no_time(daemon, stub):
+    array = np.lib.format.open_memmap(daemon.models / "a.npy", "w+", np.uint8, (MIB,))
+    for value in (1, 2):
+        array[:] = value
+        assert not load(stub, path="a.npy").reused
+        assert stub.contents("model") == {"data": bytes([value]) * MIB}
+    assert load(stub, path="a.npy").reused
 
 
 def test_only_an_equal_request_reuses_a_load(stub, model):
@@ -131,6 +140,29 @@ def test_a_file_cut_during_a_load_is_named(cpu_daemon):
     with fails("BAD_FILE", "large.npy"):
         list(call)
     assert stub.used() == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "fake_cuda", "gpu"])
+def test_a_load_whose_disk_hangs_holds_up_neither_its_lease_nor_its_name(short_path, backend):
+    expected = write(short_path / "m.safetensors")
+    flag, environment = backend_options(backend)
+    environment["LD_PRELOAD"] = str(BIN.parent / "libstuck_disk.so")
+    environment["ASAN_OPTIONS"] = "verify_asan_link_order=0"
+    environment["STUCK_WHILE"] = str(hanging := short_path / "hanging")
+    hanging.touch()
+    flags = [flag, "--listen=127.0.0.1:0", f"--model-root={short_path}"]
+    with Daemon(*flags, env=environment) as daemon:
+        stub = Stub(daemon.addresses[0], timeout=30).lease()
+        call = stub.Load(name="model", path="m.safetensors", sequence=1)
+        while next(call).total_bytes == 0:
+            pass
+        assert next(call).done_bytes == 0
+        stub.Allocate(sequence=2)  # Abandons the load.
+        assert stub.publish("model", b"other").kept
+        hanging.unlink()
+        load(stub)
+        assert stub.contents("model") == expected
+        assert daemon.stop() == 0
 
 
 def test_one_worker_builds_while_the_others_wait(stub, other):

@@ -13,7 +13,11 @@ import pytest
 from programs import BIN, ROOT, SANITIZED, Daemon, eventually
 from safetensors.numpy import load_file, save_file
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
 PAGES_RUN_WHOLE = {
     "docs/architecture.md": "by hand; needs a GPU",
     "docs/cpp.md": "tests/conformance",
@@ -160,12 +164,14 @@ def test_a_daemon_starts_in_the_background(terminal, examples):
     assert re.search(r"SERVING\n.*\ncpu:0 ", terminal.run(*examples), re.DOTALL)
 
 
-@runs("docs/keeper.md", "gpumemd-keeper &", "kill")
-def test_a_bundle_outlives_its_daemon(terminal, examples):
-    start, replace = examples
-    terminal.run(start)
-    assert eventually(terminal.sees_a_kept_bundle)
-    assert terminal.run(replace).endswith("\nhello\n")
+@runs("docs/keeper.md", "kill -KILL")
+def test_a_bundle_outlives_a_crash(terminal, examples):
+    assert terminal.run(*examples).endswith("\nhello\n")
+
+
+@runs("docs/keeper.md", "gpumemd-keeper &")
+def test_a_bundle_outlives_a_stop(terminal, examples):
+    assert terminal.run(*examples).endswith("\nhello\n")
 
 
 @runs("docs/models.md", "distilgpt2", "openai-community", "wait_for_version", "move gpt cpu")

@@ -1,4 +1,4 @@
-"""scripts/check-protocol lets the protocol grow, and nothing else."""
+"""scripts/check-protocol guards the released protocol, and nothing else."""
 
 import shutil
 import subprocess
@@ -41,7 +41,7 @@ def test_a_break_cannot_be_recorded(check, new, complaint):
     assert complaint in check(KEPT, new, "--record")
 
 
-def test_an_addition_must_be_recorded_and_is_then_guarded(check):
-    assert "has grown" in check(KEPT, f"{KEPT} bool added = 99;")
-    assert check(KEPT, KEPT, "--record") == check(KEPT, KEPT) == "passed"
+def test_an_addition_is_guarded_once_it_is_released(check):
+    assert check(KEPT, f"{KEPT} bool tried = 99;") == "passed"
+    assert check("tried", "added", "--record") == "passed"
     assert "was deleted" in check("bool added = 99;", "")

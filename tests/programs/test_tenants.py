@@ -93,6 +93,7 @@ def attempts(theirs, own_handle):
         "OpenLease": ({}, None),
         "KeepLease": ({}, None),
         "CloseLease": ({}, None),
+        "Abandon": ({"call": 1}, None),
         "ListLeases": ({}, None),
         "EndLease": ({"id": theirs.lease}, "PERMISSION_DENIED"),
         "Allocate": ({"size_bytes": 1}, None),
@@ -100,6 +101,8 @@ def attempts(theirs, own_handle):
         "Release": (handle, "OTHER_LEASE"),
         "Describe": (handle, "UNKNOWN_HANDLE"),
         "Upload": ({"header": {"size_bytes": 1, **handle}, "data": b"!"}, "OTHER_LEASE"),
+        "BeginWrite": ({"write": {"id": 1, "size_bytes": 1}, **handle}, "OTHER_LEASE"),
+        "EndWrite": ({"write": 1}, None),
         "Download": (handle, "OTHER_LEASE"),
         "Memset": (handle, "OTHER_LEASE"),
         "Copy": ({"destination": own_handle, "source": theirs.handle}, "OTHER_LEASE"),
@@ -200,6 +203,17 @@ def test_every_rpc_with_read_only_credentials_changes_nothing(cluster):
     with fails("PERMISSION_DENIED", "read-only"):
         reader.Memset(handle=theirs.handle)
     theirs.check()
+
+
+def test_read_only_credentials_leave_half_of_a_quota_however_small_their_staging(cluster):
+    cluster.tenants[0]["quota"] = {"*": "16MiB"}
+    cluster.file.write_text(json.dumps({"tenants": cluster.tenants}))
+    owner = cluster.connect("owner")
+    assert eventually(lambda: owner.GetUsage().tenants[0].devices[0].limit_bytes == 16 * MIB)
+    readers = [cluster.connect("reader") for _ in range(16)]
+    calls = [r.Allocate(size_bytes=1, staging=True, dedicated=True, future=True) for r in readers]
+    assert sum(call.exception() is None for call in calls) == 4
+    owner.allocate(8 * MIB)
 
 
 def test_another_tenants_handle_looks_like_one_that_never_was(cluster):
