@@ -17,7 +17,7 @@ from secured import tenant, write_tenants
 
 UUID = "a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"  # Of the fake driver's second GPU.
 DRIVER_MISMATCH = 803
-NO_GPU = "mount -t tmpfs none /dev"
+NO_GPU = "mount -t tmpfs none /dev; touch /dev/null"
 
 
 class FakeDriver(ctypes.Structure):

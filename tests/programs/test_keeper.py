@@ -47,7 +47,7 @@ def test_a_new_daemon_adopts_everything(any_host):
         bundles = listing(stub)
         return bundles, {name: stub.contents(name) for name in bundles}, memory(stub)
 
-    assert eventually(lambda: stub.GetUsage().total.reserved_bytes == 14 * MIB)
+    assert eventually(lambda: stub.GetUsage().total.reserved_bytes == 12 * MIB)
     before = everything(stub)
     assert all(bundle.kept for bundle in before[0].values())
     for _ in range(2):

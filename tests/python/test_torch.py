@@ -162,14 +162,14 @@ def test_publishing_never_holds_much_more_than_one_copy(client, monkeypatch):
     monkeypatch.setattr(shared._publish, "PIECE_BYTES", 16 * KIB)
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(20)))
     originals = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
-    allocate, held = client.allocate, []
+    allocate, held = shared._publish.allocate, []
 
-    def watched(size, **options):
+    def watched(connection, size, device, **options):
         own = sum(storage().nbytes() for storage in originals if storage() is not None)
         held.append(own + client.usage().used_bytes + size)
-        return allocate(size, **options)
+        return allocate(connection, size, device, **options)
 
-    monkeypatch.setattr(client, "allocate", watched)
+    monkeypatch.setattr(shared._publish, "allocate", watched)
     shared.publish(client, "m", model)
     assert held == [21 * 16 * KIB] * 20
 
@@ -177,9 +177,10 @@ def test_publishing_never_holds_much_more_than_one_copy(client, monkeypatch):
 @pytest.mark.gpumemd(memory_limit="6MiB")
 @pytest.mark.parametrize("failure", ["memory", "name", "version"])
 def test_a_failure_midway_leaves_the_model_as_it_was(client, monkeypatch, failure):
+    model = Model().eval()
     if failure == "memory":
         monkeypatch.setattr(shared._publish, "PIECE_BYTES", KIB)
-    model = Model().eval()
+        model.too_large = nn.Linear(2048, 1024)
     expected = model()
     kind, name, version = {
         "memory": (gpumemd.OutOfMemoryError, "m", None),

@@ -12,7 +12,7 @@ from ._data import Data, Elements
 from ._errors import Error, InvalidArgumentError, UnknownHandleError, error_for
 from ._plan import CopyLayout, CopyPlan, Labels
 from ._protocol import Message, message
-from ._stream import Event, Stream, stream_id
+from ._stream import Event, Stream
 
 _T = TypeVar("_T")
 
@@ -160,11 +160,13 @@ class Batch:
         self._add(run_copy_plan=request)
 
     def record_event(self, *, stream: Stream | None = None) -> Planned[Event]:
-        request = message("RecordEventRequest", stream=stream_id(stream))
+        request = message("RecordEventRequest", stream=_requests.stream_id(stream))
         return self._add(stream, record_event=request)
 
     def wait_event(self, event: Event | Planned[Event], *, stream: Stream | None = None) -> None:
-        request = message("WaitEventRequest", event=self._name(event), stream=stream_id(stream))
+        request = message(
+            "WaitEventRequest", event=self._name(event), stream=_requests.stream_id(stream)
+        )
         self._add(stream, wait_event=request)
 
     def synchronize(self, *, stream: Stream | None = None) -> None:
@@ -173,7 +175,9 @@ class Batch:
         `Client.run` waits for this process's kernels before it sends a batch that has this.
         """
         self._synchronizes = True
-        self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
+        self._add(
+            stream, synchronize=message("SynchronizeRequest", stream=_requests.stream_id(stream))
+        )
 
     def _add(self, stream: Stream | None = None, /, **operation: Message) -> Planned[Any]:
         self._kept.add(stream)

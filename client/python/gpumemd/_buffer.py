@@ -24,7 +24,7 @@ from ._place import Place
 from ._protocol import Message, message
 from ._requests import raise_failure
 from ._resource import Reference, Resource
-from ._stream import Stream, stream_id
+from ._stream import Stream
 from ._stripes import Progress
 from ._transfers import INLINE_BYTES
 
@@ -259,7 +259,7 @@ class Buffer(Resource):
             self._connection.transfers.download(place, target, progress)
 
     def _place(self, offset: int, stream: Stream | None) -> Place:
-        return Place(self.handle, operator.index(offset), stream_id(stream))
+        return Place(self.handle, operator.index(offset), _requests.stream_id(stream))
 
     def _run_inline(self, **operation: Message) -> Message:
         reply = self._lease.call(_requests.batch(operation))

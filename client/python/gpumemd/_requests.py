@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ._errors import error_for
 from ._protocol import Message, message
-from ._stream import Stream, stream_id
+
+if TYPE_CHECKING:
+    from ._stream import Stream
+
+
+def stream_id(stream: Stream | None) -> str | None:
+    return None if stream is None else stream.id
 
 
 def allocate(size: int, device: str | None, **flags: bool) -> Message:

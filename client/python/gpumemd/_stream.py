@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ._connection import Connection
 from ._protocol import Message, message
+from ._requests import stream_id
 from ._resource import Reference, Resource
 
 
@@ -76,7 +77,3 @@ class Stream(Resource):
 def record_event(connection: Connection, stream: Stream | None) -> Event:
     request = message("RecordEventRequest", stream=stream_id(stream))
     return connection.lease.make(request, lambda reply: Event(connection, reply.event))
-
-
-def stream_id(stream: Stream | None) -> str | None:
-    return None if stream is None else stream.id
