@@ -141,6 +141,7 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
 }  // namespace
 }  // namespace gpumemd::server
 
+// NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws only if a flag is declared wrongly.
 int main(int argc, char** argv) {
   namespace server = gpumemd::server;
   const sigset_t signals = gpumemd::PrepareServerProcess({SIGHUP, SIGINT, SIGTERM});

@@ -133,7 +133,7 @@ absl::Status Connection::CallStreaming(const google::protobuf::Message& request,
   Transport::Route route{.retry = true, .stop = options.stop};
   if (options.extra) route.timeout = std::min(options_.timeout, kForever) + *options.extra;
   bool reply_lost = false;
-  const absl::Status status = transport_->Run(route, [&](Attempt& attempt) {
+  absl::Status status = transport_->Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.
     if (drops_.overdue()) drops_.Flush(options.stop);
     Identify(attempt, first, &*ticket);

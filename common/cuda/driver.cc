@@ -136,7 +136,7 @@ bool Driver::IsExclusive(CUdevice device) const {
 
 absl::StatusOr<CUcontext> Driver::RetainContext(CUdevice device) const {
   CUcontext context = nullptr;
-  const absl::Status status = Check(DevicePrimaryCtxRetain(&context, device), "creating a context");
+  absl::Status status = Check(DevicePrimaryCtxRetain(&context, device), "creating a context");
   if (status.ok()) return context;
   if (ComputeModeOf(*this, device) == CU_COMPUTEMODE_PROHIBITED) {
     return Annotate(status, "its compute mode prohibits all contexts");

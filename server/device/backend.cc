@@ -52,7 +52,8 @@ absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
 // Adds the GPUs that work, and says why it leaves out each of the others. Exclusive GPUs are a last
 // resort, as the daemon's context would shut every other process out of them.
 absl::Status AddUsableGpus(std::vector<VisibleGpu> gpus, Backend& backend) {
-  std::ranges::stable_sort(gpus, {}, &VisibleGpu::exclusive);
+  std::ranges::sort(gpus, {},
+                    [](const VisibleGpu& gpu) { return std::pair(gpu.exclusive, gpu.ordinal); });
   std::vector<std::string> causes;
   bool has_shared_gpu = false;
   for (const VisibleGpu& gpu : gpus) {

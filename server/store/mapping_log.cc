@@ -88,7 +88,7 @@ absl::StatusOr<UniqueFd> MappingLog::OpenLocks() const {
 
 absl::StatusOr<std::shared_ptr<void>> MappingLog::Add(const Export& mapping) {
   using Slots = std::vector<std::uint64_t>;
-  const std::shared_ptr<Slots> slots(new Slots, [self = shared_from_this()](Slots* taken) {
+  std::shared_ptr<Slots> slots(new Slots, [self = shared_from_this()](Slots* taken) {
     const std::lock_guard lock(self->mutex_);
     self->free_slots_.insert(self->free_slots_.end(), taken->begin(), taken->end());
     delete taken;

@@ -111,7 +111,11 @@ def terminal(short_path):
     terminal = Terminal(short_path)
     with terminal.process:
         yield terminal
+        # Not SIGKILL at first, which the daemons' own keepers would outlive.
         with contextlib.suppress(ProcessLookupError):
+            os.killpg(terminal.process.pid, signal.SIGTERM)
+            terminal.process.wait()
+            eventually(lambda: os.killpg(terminal.process.pid, 0), 5)
             os.killpg(terminal.process.pid, signal.SIGKILL)
 
 

@@ -212,20 +212,16 @@ def test_compiling_the_kernels_delays_a_start_by_less_than_a_second(tmp_path):
     assert uncached < cached + 1
 
 
-def test_a_mapping_is_capable_of_rdma_if_its_gpu_is(client):
-    gpu_supports_rdma, gpu_supports_rdma_with_vmm, pointer_is_rdma_capable = 116, 110, 15
-    cuda = ctypes.CDLL("libcuda.so.1")
-
-    def ask(function, *arguments):
-        answer = ctypes.c_int()
-        assert function(ctypes.byref(answer), *arguments) == 0
-        return bool(answer.value)
-
+def test_a_mapping_gives_the_dma_buf_that_a_network_card_registers(client, cupy):
+    gpu_supports_dma_buf, as_dma_buf = 124, 1
+    cuda, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     mapping = client.allocate(4 * MIB).map()
-    supported = all(
-        ask(cuda.cuDeviceGetAttribute, attribute, mapping.cuda_device)
-        for attribute in (gpu_supports_rdma, gpu_supports_rdma_with_vmm)
-    )
-    print(f"the GPU supports RDMA: {supported}")
-    pointer = ctypes.c_uint64(mapping.data_ptr)
-    assert ask(cuda.cuPointerGetAttribute, pointer_is_rdma_capable, pointer) == supported
+    assert cupy.from_dlpack(mapping).sum() == 0  # Also makes a context current.
+    cuda.cuDeviceGetAttribute(ctypes.byref(answer), gpu_supports_dma_buf, mapping.cuda_device)
+    if not answer.value:
+        pytest.skip("this NVIDIA GPU has no dma-buf")
+    pointer, size, flags = (ctypes.c_uint64(n) for n in (mapping.data_ptr, 4 * MIB, 0))
+    export = cuda.cuMemGetHandleForAddressRange
+    assert export(ctypes.byref(answer), pointer, size, as_dma_buf, flags) == 0
+    assert os.lseek(answer.value, 0, os.SEEK_END) == 4 * MIB
+    os.close(answer.value)

@@ -55,7 +55,7 @@ def stack(layers, width):
 def publish_and_find_peak(client, name, model):
     """As a multiple of the model's size. It is highest just when a piece has been allocated."""
     torch.cuda.empty_cache()
-    allocate, peaks = client.allocate, []
+    allocate, peaks = shared._publish.allocate, []
 
     def in_use():
         return torch.cuda.memory_reserved() + held(client)
@@ -67,7 +67,7 @@ def publish_and_find_peak(client, name, model):
 
     others = in_use() - size_of(model)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(client, "allocate", watched)
+        patch.setattr(shared._publish, "allocate", watched)
         shared.publish(client, name, model)
     peak = (max(peaks) - others) / size_of(model)
     print(f"publishing {size_of(model) / 1e9:.2f} GB took at most {peak:.3f} times that")

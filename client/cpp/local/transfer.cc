@@ -52,7 +52,7 @@ class LocalTransfer {
 
     MultiCallWrite write(connection_);
     if (from_ != nullptr) whole_ = write.Declare(options_.offset, size_);
-    const absl::Status status = RunStripes(
+    absl::Status status = RunStripes(
         connection_.executor(), StripesFor(size_), options_.progress,
         [this](const Stripe& stripe) { return MoveThroughSlot(stripe.offset, stripe.size); });
     // A retried Copy keeps its sequence number, and so takes effect once.

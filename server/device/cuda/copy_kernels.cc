@@ -30,7 +30,7 @@ absl::Status CopyKernels::LoadBestImage(std::uint32_t compute_capability_major) 
     if (LoadImage(kernels::Fatbin()).ok()) return absl::OkStatus();
     Unload();
   }
-  const absl::Status status = LoadImage(ptx);
+  absl::Status status = LoadImage(ptx);
   if (status.ok()) return status;
   return Error(Reason::kUnsupported,
                "{}; the kernels need driver {} or later with its PTX compiler, and this driver has "
