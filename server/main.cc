@@ -69,18 +69,27 @@ absl::StatusOr<Listeners> Listen(const Options& options) {
   return listeners;
 }
 
-// Null unless the daemon is to have one. It belongs to the first Unix socket, or else the first
-// port.
-absl::StatusOr<std::unique_ptr<OwnKeeper>> PrepareOwnKeeper(const Options& options,
-                                                            const Listeners& listeners) {
-  if (!options.keeper.empty()) return nullptr;
+// It belongs to the first Unix socket, or else the first port.
+absl::StatusOr<std::unique_ptr<OwnKeeper>> OwnKeeperFor(const Options& options,
+                                                        const Listeners& listeners) {
   const auto& all = listeners.service;
   const auto local =
       std::ranges::find_if(all, [](const auto& one) { return one->address().is_unix(); });
-  if (local != all.end())
+  if (local != all.end()) {
     return OwnKeeper::For((*local)->sockets().front().get(), /*inherits=*/true);
+  }
   ASSIGN_OR_RETURN(const Address asked, Address::Parse(options.addresses.front()));
   return OwnKeeper::For(all.front()->sockets().front().get(), /*inherits=*/asked.port() != 0);
+}
+
+// Null unless the daemon is to have one.
+absl::StatusOr<std::unique_ptr<OwnKeeper>> PrepareOwnKeeper(const Options& options,
+                                                            const Listeners& listeners) {
+  auto keeper = OwnKeeperFor(options, listeners);
+  if (options.keeper.empty()) return keeper;
+  // An earlier daemon's would hold memory that this one does not count, and versions it outdates.
+  if (keeper.ok()) (*keeper)->End();
+  return nullptr;
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options, OwnKeeper* own_keeper) {
@@ -132,7 +141,7 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   ExitByDeadline(status);
   // Whoever stops the daemon wants the memory back. After a lost device it is for the next daemon.
   if (own_keeper && status == EXIT_SUCCESS) {
-    engine->Close();
+    engine->custody()->StopWatching();
     own_keeper->End();
   }
   return status;

@@ -8,8 +8,8 @@
 //   "hello 1"         Comes first, with the protocol's version. BUSY if a daemon is attached.
 //   "add"             Sets the packet's descriptors aside for the next record.
 //   "put KEY"         Makes all that were set aside the record of KEY, in one step.
-//   "commit N KEY"    As "put" if N were set aside. Otherwise, or if that fails, closes the record:
-//                     for a daemon that does not wait for replies, and has moved on from it.
+//   "commit N KEY"    As "put" if N were set aside. Otherwise it closes the record: for a daemon
+//                     that does not wait for replies, and has moved on from it.
 //   "remove KEY"      Closes a record, if there is one.
 //   "next KEY"        "ok COUNT KEY" for the first record whose key sorts later; "ok" if none does.
 //   "get INDEX KEY"   "ok" with the record's descriptors from INDEX on, as many as fit a packet.

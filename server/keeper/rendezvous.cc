@@ -63,7 +63,8 @@ absl::StatusOr<Rendezvous> Rendezvous::Of(int listener) {
   std::string identity(reinterpret_cast<const char*>(&address), size);
   if (address.ss_family == AF_UNIX) {
     const std::filesystem::path path = reinterpret_cast<const sockaddr_un&>(address).sun_path;
-    rendezvous.folder_path_ = path.parent_path();
+    std::error_code ignored;  // It then cannot be opened.
+    rendezvous.folder_path_ = std::filesystem::canonical(path.parent_path(), ignored);
     rendezvous.folder_ = UniqueFd(::open(rendezvous.folder_path_.c_str(), O_PATH | O_CLOEXEC));
     if (!rendezvous.folder_) return SystemError("cannot open the folder of the daemon's socket");
     identity = FileIdentity(rendezvous.folder_.get()) + "/" + path.filename().string();

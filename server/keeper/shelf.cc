@@ -36,7 +36,7 @@ bool Shelf::IsEmpty() const {
 }
 
 Shelf::Reply Shelf::Handle(absl::StatusOr<Packet> request) {
-  absl::StatusOr<Reply> reply = request.ok() ? Run(*std::move(request)) : Full();
+  absl::StatusOr<Reply> reply = request.ok() ? Run(*std::move(request)) : request.status();
   if (reply.ok()) return *std::move(reply);
   DropUncommitted();
   return {ErrorPacket(reply.status())};
@@ -47,13 +47,13 @@ absl::StatusOr<Shelf::Reply> Shelf::Run(Packet request) {
   if (verb == "add") {
     std::ranges::move(request.descriptors, std::back_inserter(uncommitted_));
   } else if (verb == "put" && !rest.empty() && !uncommitted_.empty()) {
-    RETURN_IF_ERROR(Put(rest));
+    records_[std::string(rest)] = std::exchange(uncommitted_, {});
   } else if (verb == "commit") {
     RETURN_IF_ERROR(Commit(rest));
   } else if (verb == "capacity") {
     return Reply{fmt::format("ok {}", capacity_)};
   } else if (verb == "remove") {
-    Remove(rest);
+    records_.erase(std::string(rest));
   } else if (verb == "next") {
     const auto next = records_.upper_bound(rest);
     if (next != records_.end()) {
@@ -67,44 +67,14 @@ absl::StatusOr<Shelf::Reply> Shelf::Run(Packet request) {
   return Reply();
 }
 
-absl::Status Shelf::Put(std::string_view key) {
-  const auto old = records_.find(key);
-  const std::size_t old_size = old == records_.end() ? 0 : old->second.size();
-  const std::size_t size = uncommitted_.size();
-  // A record is replaced by holding both for a moment, so room for the largest stays free.
-  const std::size_t largest = std::max(size, record_sizes_.empty() ? 0 : *record_sizes_.rbegin());
-  if (size > old_size && held_ - old_size + size + largest > capacity_) return Full();
-
-  Remove(key);
-  held_ += size;
-  record_sizes_.insert(size);
-  records_.emplace(key, std::exchange(uncommitted_, {}));
-  return absl::OkStatus();
-}
-
 absl::Status Shelf::Commit(std::string_view arguments) {
   const auto [count, key] = SplitWord(arguments);
-  const bool whole =
-      !key.empty() && !uncommitted_.empty() && NumberIn(count) == uncommitted_.size();
-  absl::Status status =
-      whole ? Put(key) : Error(Reason::kIncompleteUpload, "descriptors are missing");
-  if (!status.ok()) Remove(key);
-  return status;
-}
-
-void Shelf::Remove(std::string_view key) {
-  const auto record = records_.find(key);
-  if (record == records_.end()) return;
-  held_ -= record->second.size();
-  record_sizes_.erase(record_sizes_.find(record->second.size()));
-  records_.erase(record);
-}
-
-absl::Status Shelf::Full() const {
-  return Error(Reason::kLimitExceeded,
-               "it holds {} descriptors and has room for {}; raise its limit on open files "
-               "(ulimit -n)",
-               held_, capacity_);
+  if (key.empty() || uncommitted_.empty() || NumberIn(count) != uncommitted_.size()) {
+    records_.erase(std::string(key));
+    return Error(Reason::kIncompleteUpload, "descriptors are missing");
+  }
+  records_[std::string(key)] = std::exchange(uncommitted_, {});
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Shelf::Reply> Shelf::Get(std::string_view arguments) const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,14 +32,9 @@ class Shelf {
  private:
   absl::StatusOr<Reply> Run(Packet request);
   absl::StatusOr<Reply> Get(std::string_view arguments) const;
-  absl::Status Put(std::string_view key);
   absl::Status Commit(std::string_view arguments);
-  void Remove(std::string_view key);
-  absl::Status Full() const;
 
   const std::size_t capacity_;
-  std::size_t held_ = 0;
-  std::multiset<std::size_t> record_sizes_;
   std::map<std::string, std::vector<UniqueFd>, std::less<>> records_;
   std::vector<UniqueFd> uncommitted_;
 };

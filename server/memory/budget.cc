@@ -36,6 +36,12 @@ void Charge::Force(std::uint64_t bytes) {
   }
 }
 
+void Charge::MoveToBudgetOf(const Charge& other) {
+  Charge moved(other.budget_);
+  moved.Force(bytes_);
+  *this = std::move(moved);
+}
+
 void Charge::Refund(std::uint64_t bytes) {
   bytes_ -= bytes;
   for (Budget* budget = budget_.get(); budget != nullptr; budget = budget->parent_.get()) {

@@ -50,6 +50,8 @@ class Charge {
   // Adds even past the budget, for what exists already.
   void Force(std::uint64_t bytes);
   void Refund(std::uint64_t bytes);
+  // Moves the bytes to the budget of `other`, even past it.
+  void MoveToBudgetOf(const Charge& other);
 
   std::uint64_t bytes() const { return bytes_; }
 

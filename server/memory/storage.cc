@@ -122,6 +122,11 @@ bool Storage::sealed() const {
   return seals_ > 0;
 }
 
+void Storage::ChargeTo(const Charge& owner) {
+  const std::lock_guard lock(mutex_);
+  charge_.MoveToBudgetOf(owner);
+}
+
 std::shared_ptr<void> Storage::BeginMove() {
   const std::lock_guard lock(mutex_);
   if (anchors_ > 0 || moving_) return nullptr;

@@ -58,6 +58,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void Unseal();
   bool sealed() const;
 
+  // Charges the storage's own bookkeeping to the budget of `owner` from now on.
+  void ChargeTo(const Charge& owner);
+
   // Makes View::Anchor wait until the result is destroyed. Null if the storage is anchored.
   std::shared_ptr<void> BeginMove();
 
@@ -79,9 +82,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   const std::shared_ptr<Allocation> allocation_;
   const std::uint64_t size_;
   const bool staging_;
-  const Charge charge_;
 
   mutable std::mutex mutex_;  // Guards what follows.
+  Charge charge_;
   int seals_ = 0;
   int anchors_ = 0;
   bool moving_ = false;

@@ -15,6 +15,9 @@ constexpr std::chrono::seconds kTimeToProve(20);
 // Beyond these, a connection is served only while it shows valid tickets.
 constexpr std::uint64_t kMaxUnproven = 64;
 
+// A client has one, and another for its mappings from before a failure.
+constexpr std::uint64_t kConnectionsPerLease = 2;
+
 class DescriptorConnection {
  public:
   DescriptorConnection(Engine& engine, UniqueFd socket, std::shared_ptr<Tally> unproven)
@@ -28,6 +31,7 @@ class DescriptorConnection {
     SetTimeout({});
     while (ServeRequest()) {
     }
+    tenant_->descriptor_connections.Remove();
   }
 
  private:
@@ -42,7 +46,7 @@ class DescriptorConnection {
     const bool counted = unproven_->Add(kMaxUnproven);
     // Enough for "locks" and then "map".
     int spare_requests = 2;
-    while (!proven_ && (counted || spare_requests-- > 0)) {
+    while (tenant_ == nullptr && (counted || spare_requests-- > 0)) {
       const auto left =
           std::chrono::ceil<std::chrono::seconds>(deadline - std::chrono::steady_clock::now());
       if (left.count() <= 0) break;
@@ -51,7 +55,20 @@ class DescriptorConnection {
       if (!ServeRequest() || (!counted && !shown_)) break;
     }
     if (counted) unproven_->Remove();
-    return proven_;
+    return tenant_ != nullptr;
+  }
+
+  // The first ticket makes the connection one of its tenant's.
+  absl::StatusOr<Ticket> Redeem(const std::string& id) {
+    ASSIGN_OR_RETURN(Ticket ticket, engine_.leases().Redeem(id));
+    if (tenant_ != nullptr) return ticket;
+    Tenant& tenant = engine_.leases().TenantNamed(ticket->holder().identity().tenant);
+    const std::uint64_t limit = kConnectionsPerLease * engine_.limits().leases;
+    if (!tenant.descriptor_connections.Add(limit)) {
+      return LimitReached("tenant", limit, "connections to the descriptor socket");
+    }
+    tenant_ = &tenant;
+    return ticket;
   }
 
   // Zero means none.
@@ -81,7 +98,7 @@ class DescriptorConnection {
       return Error(Reason::kInvalidArgument,
                    R"(the request is not "locks TICKET", "map TICKET" or "release TICKET")");
     }
-    if (mappings_.erase(ticket) == 0) proven_ |= engine_.leases().Redeem(ticket).ok();
+    if (mappings_.erase(ticket) == 0) Redeem(ticket).IgnoreError();
     return SendPacket(socket_.get(), "ok");
   }
 
@@ -100,8 +117,7 @@ class DescriptorConnection {
   absl::Status Map(const std::string& ticket) {
     RETURN_IF_ERROR(engine_.status());
     Mapping mapping;
-    ASSIGN_OR_RETURN(mapping.ticket, engine_.leases().Redeem(ticket));
-    proven_ = true;
+    ASSIGN_OR_RETURN(mapping.ticket, Redeem(ticket));
     const Export& exported = *mapping.ticket;
     exported.MarkMapped();
     if (Custody* custody = engine_.custody()) {
@@ -123,8 +139,8 @@ class DescriptorConnection {
   Engine& engine_;
   const UniqueFd socket_;
   const std::shared_ptr<Tally> unproven_;
-  bool shown_ = false;   // The last request had a valid ticket.
-  bool proven_ = false;  // Some request has redeemed one.
+  bool shown_ = false;        // The last request had a valid ticket.
+  Tenant* tenant_ = nullptr;  // Null until a ticket is redeemed.
   absl::flat_hash_map<std::string, Mapping> mappings_;
 };
 

@@ -139,6 +139,9 @@ absl::StatusOr<bool> BundleTable::Commit(const Key& key, const Entry& entry, Ent
   absl::StatusOr<bool> kept = journal_ != nullptr ? journal_->Write(key, entry.get()) : false;
   charge.Refund(higher - (kept.ok() ? after : before));
   RETURN_IF_ERROR(kept);
+  if (entry) {
+    for (const View& buffer : entry->buffers) buffer.storage()->ChargeTo(charge);
+  }
   const std::lock_guard lock(mutex_);
   old = Exchange(key, entry, *kept);
   if (old && (!entry || entry->manifest != old->manifest)) {

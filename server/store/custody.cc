@@ -36,10 +36,16 @@ std::optional<BundleTable::Key> Decode(std::string_view text) {
 constexpr std::string_view kLogKind = "mappings-1";
 static_assert(kLogKind.starts_with(keeper::kMappingsPrefix));
 
-// How many bundles of one block fit, beside some logs and the room for replacing one.
-std::uint64_t BundleCapacity(KeeperLink& link) {
-  constexpr std::uint64_t kSpare = 5;
-  return std::max(link.Capacity().value_or(UINT64_MAX) / 2, kSpare + 1) - kSpare;
+std::optional<std::string> TenantOfBundle(const std::string& key) {
+  const std::optional<BundleTable::Key> decoded = Decode(key);
+  return decoded ? std::optional(decoded->tenant) : std::nullopt;
+}
+
+DescriptorQuota QuotaOf(KeeperLink& link, const std::vector<KeeperLink::Listed>& records) {
+  const absl::StatusOr<std::uint64_t> capacity = link.Capacity();
+  DescriptorQuota quota(capacity.ok() ? std::optional(*capacity) : std::nullopt);
+  for (const auto& [key, descriptors] : records) quota.Set(key, TenantOfBundle(key), descriptors);
+  return quota;
 }
 
 }  // namespace
@@ -77,9 +83,11 @@ Custody::~Custody() {
   table_.SetJournal(nullptr);
 }
 
+void Custody::StopWatching() { watcher_ = {}; }
+
 void Custody::Stop() {
   if (!watcher_.joinable()) return;
-  watcher_ = {};
+  StopWatching();
   if (!IsAlive()) {
     Attach().IgnoreError();
   } else if (!silent_) {
@@ -134,9 +142,12 @@ absl::StatusOr<bool> Custody::Send(const std::string& key,
   RETURN_IF_ERROR(cut_off_);
   if (!link_ || !link_->Alive()) return false;
   ASSIGN_OR_RETURN(const Parcel parcel, pack());
+  const std::optional<std::string> tenant = TenantOfBundle(key);
+  RETURN_IF_ERROR(quota_.Admit(key, tenant, parcel.size()));
   absl::StatusOr<bool> kept = parcel.empty() ? link_->Remove(key) : link_->Put(key, parcel);
   silent_ = link_->silent();
   if (kept.ok()) {
+    quota_.Set(key, tenant, parcel.size());
     full_ = false;
     return kept;
   }
@@ -172,11 +183,14 @@ absl::Status Custody::Attach() {
     cut_off_ = absl::OkStatus();
   }
   RETURN_IF_ERROR(link);
-  RETURN_IF_ERROR(AdoptAll(*link));
-  const std::uint64_t capacity = BundleCapacity(*link);
+  ASSIGN_OR_RETURN(const auto records, link->List());
+  RETURN_IF_ERROR(AdoptAll(*link, records));
+  DescriptorQuota quota = QuotaOf(*link, records);
+  const std::uint64_t capacity = quota.BundleCapacity();
   {
     const std::scoped_lock locks(link_mutex_, mutex_);
     link_ = *std::move(link);
+    quota_ = std::move(quota);
     cut_off_ = absl::OkStatus();
     kept_logs_.clear();
     silent_ = full_ = false;
@@ -197,8 +211,7 @@ absl::Status Custody::Attach() {
   return absl::OkStatus();
 }
 
-absl::Status Custody::AdoptAll(KeeperLink& link) {
-  ASSIGN_OR_RETURN(const auto records, link.List());
+absl::Status Custody::AdoptAll(KeeperLink& link, const std::vector<KeeperLink::Listed>& records) {
   Unpacker unpacker(pools_);
   std::map<Key, Bundle> adopted;
   std::map<Key, std::string> stranded;

@@ -13,6 +13,7 @@
 
 #include "server/memory/pools.h"
 #include "server/store/bundle_table.h"
+#include "server/store/descriptor_quota.h"
 #include "server/store/inherited_mappings.h"
 #include "server/store/keeper_link.h"
 
@@ -41,7 +42,9 @@ class Custody final : private BundleTable::Journal {
   // Leaves the records as they are.
   ~Custody() override;
 
-  // Makes a last try to give the keeper what it lacks, and looks for none after that.
+  // Neither refills the keeper nor looks for one any more.
+  void StopWatching();
+  // Unless that has been called: calls it, and makes a last try to give the keeper what it lacks.
   void Stop();
 
   KeeperState state() const {
@@ -73,7 +76,7 @@ class Custody final : private BundleTable::Journal {
 
   // These run on one thread at a time.
   absl::Status Attach();
-  absl::Status AdoptAll(KeeperLink& link);
+  absl::Status AdoptAll(KeeperLink& link, const std::vector<KeeperLink::Listed>& records);
   // Gives the keeper all that it lacks.
   void Refill();
   bool IsAlive();
@@ -92,6 +95,7 @@ class Custody final : private BundleTable::Journal {
 
   std::mutex link_mutex_;  // Guards what follows. Taken after the table's locks.
   std::optional<KeeperLink> link_;
+  DescriptorQuota quota_;
   // While it is an error, a keeper may have records that no change can reach, so changes fail.
   absl::Status cut_off_;
 

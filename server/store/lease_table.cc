@@ -91,6 +91,11 @@ std::map<std::string, const Tenant*> LeaseTable::Tenants() const {
   return tenants;
 }
 
+Tenant& LeaseTable::TenantNamed(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  return tenants_[name];
+}
+
 absl::StatusOr<Ticket> LeaseTable::FindTicket(std::string_view ticket) const {
   ASSIGN_OR_RETURN(const Id id, Id::Parse(ticket, Id::Kind::kTicket, instance_));
   if (const std::shared_ptr<Lease> owner = Find(id.lease)) return owner->Find<Ticket>(id.secret);

@@ -42,6 +42,7 @@ class LeaseTable {
 
   // All that have had a lease. They live as long as the table.
   std::map<std::string, const Tenant*> Tenants() const;
+  Tenant& TenantNamed(const std::string& name);
   absl::StatusOr<Ticket> FindTicket(std::string_view ticket) const;
   // Takes a ticket from its lease.
   absl::StatusOr<Ticket> Redeem(std::string_view ticket);

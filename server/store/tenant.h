@@ -33,6 +33,7 @@ struct Tenant {
 
   Tally leases;
   Tally calls;
+  Tally descriptor_connections;
   // Work on files that its call has given up, and that has not ended.
   Tally stuck_loads;
   std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};

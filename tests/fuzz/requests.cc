@@ -172,7 +172,8 @@ class Run {
   void Publish() {
     const Handle from = Pick(handles_);
     const BundleTable::Key key = caller().KeyOf(Pick(kNames));
-    Publication publication{.name = key.name, .copy = Flip()};
+    const bool copy = Flip();
+    Publication publication{.name = key.name, .copy = copy};
     if (Flip()) publication.expected_version = kAbsent;
     const auto layout = TensorLayout::Make(Dtype::kU8, {static_cast<std::int64_t>(from.size)});
     publication.tensors = {{"t", from.text, layout.value()}};
@@ -181,10 +182,12 @@ class Run {
     const bool fits = bundles_.contains(key)
                           ? !publication.expected_version
                           : std::cmp_less(std::ranges::count_if(bundles_, of_tenant), kBundleLimit);
-    const bool allowed = Owns(from) && (publication.copy || from.writable || from.memory->sealed);
-    if (!Expect(allowed && fits, server::Publish(caller(), publication).status())) return;
+    const bool allowed = Owns(from) && (copy || from.writable || from.memory->sealed);
+    if (!Expect(allowed && fits, server::Publish(caller(), std::move(publication)).status())) {
+      return;
+    }
     Window bundle{from.memory, from.offset, from.size, false};
-    if (publication.copy) bundle = {std::make_shared<Memory>(Memory{from.Bytes()}), 0, from.size};
+    if (copy) bundle = {std::make_shared<Memory>(Memory{from.Bytes()}), 0, from.size};
     bundle.memory->sealed = true;
     bundles_.insert_or_assign(key, bundle);
   }

@@ -20,7 +20,7 @@ class Host:
         keeper = Daemon("--listen", self.path, program="gpumemd-keeper", **options)
         self.keeper = self.running.enter_context(keeper)
 
-    def start(self, *flags):
+    def start(self, *flags, bearer=None):
         """Kills the daemon if there is one, starts another, and returns a client of that."""
         if self.daemon:
             self.daemon.kill()
@@ -28,7 +28,7 @@ class Host:
         own = [f"--listen={address}", f"--keeper={self.path}", f"--model-root={self.directory}"]
         daemon = Daemon(self.flag, *own, *flags or ["--cpu-devices=2"], env=self.environment)
         self.daemon = self.running.enter_context(daemon)
-        return Stub(address).lease()
+        return Stub(address, bearer=bearer).lease()
 
     def kept_descriptors(self):
         return count_of(self.keeper.process.pid, "fd")

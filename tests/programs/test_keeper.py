@@ -2,17 +2,19 @@
 
 import contextlib
 import itertools
+import json
 import os
 import socket
 import stat
 import subprocess
 import threading
+from hashlib import sha256
 
 import grpc
 import numpy as np
 import pytest
 from keeper_host import AWAY, listing, make_host, memory, protected
-from programs import MIB, Stub, eventually, fails, packet_socket, run
+from programs import MIB, Stub, eventually, fails, lock_byte, packet_socket, run
 
 
 @pytest.fixture(params=["cpu", "fake_cuda", "gpu"])
@@ -233,8 +235,12 @@ def test_a_full_keeper_refuses_and_the_old_version_stays(host):
     tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(32)}
     with fails("LIMIT_EXCEEDED", "ulimit -n"):
         stub.publish_handles("x", **tensors)
+    with host.keeper.paused():
+        assert not stub.publish("y", b"").kept
+        with fails("LIMIT_EXCEEDED", "ulimit -n"):
+            stub.publish_handles("x", **tensors)
     stub.Memset(handle=tensors["t0"][0])  # Unsealed again.
-    assert protected(stub)
+    assert eventually(lambda: protected(stub))
     assert host.start().contents("x") == {"t": b"old"}
 
 
@@ -243,7 +249,7 @@ def test_the_advertised_number_of_bundles_fits_the_keeper_and_each_can_be_replac
     host.start_keeper(wrapper=["prlimit", "--nofile=64"])
     stub = host.start()
     names = [f"name{n}" for n in range(stub.GetInfo().limits.bundles)]
-    assert 16 < len(names) < 32
+    assert 10 < len(names) < 32
     for data in (b"first", b"second"):
         assert all(stub.publish(name, data).kept for name in names)
     with fails("LIMIT_EXCEEDED", "ulimit -n"):
@@ -252,12 +258,42 @@ def test_the_advertised_number_of_bundles_fits_the_keeper_and_each_can_be_replac
     assert all(stub.contents(name) == {"t": b"second"} for name in names)
 
 
+def test_a_tenant_that_fills_the_keeper_leaves_room_for_others_and_for_mappings(host):
+    host.keeper.kill()
+    host.start_keeper(wrapper=["prlimit", "--nofile=128"])
+    entries = [
+        {"name": name, "credentials": [{"token_sha256": sha256(name.encode()).hexdigest()}]}
+        for name in ("greedy", "other")
+    ]
+    (file := host.directory / "tenants.json").write_text(json.dumps({"tenants": entries}))
+
+    def start():
+        return host.start("--cpu-devices=2", f"--tenants={file}", bearer="greedy")
+
+    stub = start()
+    tensors = {f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(4)}
+
+    def fill():
+        for n in range(128):
+            stub.publish_handles(f"name{n}", **tensors)
+
+    with fails("LIMIT_EXCEEDED", "ulimit -n"):
+        fill()
+    assert Stub(stub.address, bearer="other").lease().publish("x", b"!").kept
+    exported = stub.Export(handles=[tensors["t0"][0]])
+    with stub.descriptor_socket() as ask:
+        assert ask(f"locks {exported.ticket}") == "ok"
+        lock_byte(ask.descriptors[0], exported.lock_offset)
+        assert ask(f"map {exported.ticket}") == "ok"
+        assert [lease.ended for lease in start().ListLeases().leases] == [True, False]
+
+
 def test_what_a_keeper_refused_in_a_refill_is_offered_again(host):
     stub = host.start()
     for name in "ab":
         stub.publish_handles(name, **{f"t{i}": (stub.allocate(2 * MIB), 1) for i in range(8)})
     host.keeper.kill()
-    host.start_keeper(wrapper=["prlimit", "--nofile=32"])
+    host.start_keeper(wrapper=["prlimit", "--nofile=40"])
     assert eventually(lambda: [bundle.kept for bundle in stub.List().bundles] == [True, False])
     stub.Unpublish(name="a")
     assert eventually(lambda: protected(stub))

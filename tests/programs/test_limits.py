@@ -168,6 +168,30 @@ def test_metadata_counts_towards_the_budget_until_its_bundle_goes(limited):
     publish("d")
 
 
+def test_bundles_of_ended_leases_leave_readers_a_share_of_the_budget(limited):
+    stub = limited(bookkeeping_bytes=4 * MIB)
+
+    def fill_with_bundles():
+        for n in range(1000):
+            stub.CloseLease()
+            made = stub.lease().Batch(operations=[{"allocate": {}}] * 200).results
+            tensors = {str(i): (each.allocate.buffer.handle, 0) for i, each in enumerate(made)}
+            stub.publish_handles(f"name{n}", **tensors)
+
+    with fails("LIMIT_EXCEEDED", "the tenant's bundles"):
+        fill_with_bundles()
+    stub.CloseLease()
+    assert sum(len(part.tensors) for part in stub.lease().Open(name="name0")) == 200
+
+
+def test_a_tenants_connections_for_mapping_are_limited(limited):
+    stub = limited(leases=1)
+    handle = stub.allocate(1)
+    with stub.mapping(handle), stub.mapping(handle), stub.descriptor_socket() as ask:
+        refusal = ask(f"map {stub.Export(handles=[handle]).ticket}")
+        assert refusal.startswith("error LIMIT_EXCEEDED the tenant already has 2 connections")
+
+
 def test_the_manual_states_every_limit(limited):
     manual = (ROOT / "docs/limits.md").read_text().splitlines()
     # Two are lower where the host has little memory, or the keeper few descriptors.

@@ -116,6 +116,25 @@ def test_none_turns_it_off(host):
     assert host.daemon.own_keeper is None
 
 
+def test_a_daemon_without_it_ends_it_so_that_no_outdated_version_returns(host):
+    host.start().publish("x", b"old")
+    host.daemon.kill()
+    host.start("--keeper=none").publish("x", b"new")
+    assert host.daemon.stop() == 0
+    assert not listing(host.start())
+
+
+def test_it_outlives_the_folder_that_a_relative_socket_was_named_from(host):
+    (scratch := host.folder.with_name("scratch")).mkdir()
+    absolute, host.address = host.address, "unix:../sockets/socket"
+    host.start(cwd=scratch).publish("x", b"survivor")
+    host.daemon.kill()
+    scratch.rmdir()
+    assert not ends(host.daemon.own_keeper, 0.5)
+    host.address = absolute
+    assert host.start().contents("x") == {"t": b"survivor"}
+
+
 def socket_name_of(keeper):
     links = {str(path.readlink()) for path in Path(f"/proc/{keeper}/fd").iterdir()}
     rows = (line.split() for line in Path("/proc/net/unix").read_text().splitlines())

@@ -1,7 +1,9 @@
 """Forks, signals and exits."""
 
 import signal
+import time
 
+import numpy as np
 import pytest
 from support import PATIENCE, Program, paused, run, wait_until
 
@@ -79,7 +81,8 @@ def test_a_forked_child_does_not_keep_its_dead_parents_memory(daemon, client):
 def test_ctrl_c_interrupts_any_call(daemon, address):
     source = """
         import signal
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         client = gpumemd.connect(timeout=1000)
         data = bytes(32 << 20)
         buffer = client.upload(data)
@@ -109,6 +112,51 @@ def test_ctrl_c_interrupts_any_call(daemon, address):
             assert [program.read() for _ in range(6)] == ["interrupted"] * 6
         program.tell()
         assert program.finish() == "after"
+
+
+def test_ctrl_c_at_any_moment_leaves_nothing_behind_and_the_client_working(daemon, client):
+    source = """
+        import gc, pathlib, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def hear_again(lost):  # Python ignores what a finalizer raises.
+            print("armed")
+        sys.unraisablehook = hear_again
+        client = gpumemd.connect()
+        data = np.ones(1 << 20, np.uint8)
+        client.publish("x", {"x": data})
+        calls = [
+            lambda: client.allocate(1),
+            lambda: client.upload(data),
+            lambda: client.open("x"),
+            lambda: client.allocate(2 << 20, device="cpu").map(),
+        ]
+        for call in calls * 40:
+            try:
+                print("armed")
+                while True:
+                    call()
+            except KeyboardInterrupt:
+                pass
+            other = threading.Thread(target=client.list_devices, daemon=True)
+            other.start()
+            other.join(20)
+            assert not other.is_alive(), "gRPC's lock was left held"
+        client.unpublish("x")
+        gc.collect()
+        print("done")
+        input()
+        files = [os.path.realpath(file) for file in pathlib.Path("/proc/self/fd").iterdir()]
+        print(sum(file.startswith("/memfd:gpumemd ") for file in files))
+    """
+    random = np.random.default_rng(0)
+    with Program(source, address=daemon.address) as program:
+        while (line := program.read()) == "armed":
+            time.sleep(random.uniform(0, 0.01))
+            program.process.send_signal(signal.SIGINT)
+        assert line == "done"
+        wait_until(lambda: client.usage().reserved_bytes == 0)
+        program.tell()
+        assert program.finish() == "0"
 
 
 @pytest.mark.gpumemd(allow_leaks=True)  # Over TCP the lease is left to its TTL.

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from . import _errors as errors
 from ._credentials import Metadata
 from ._info import daemon_info
+from ._interrupts import defers_ctrl_c
 from ._janitor import Janitor
 from ._protocol import Message, message, method_of, parse
 from ._sequence import Entry, SequenceNumbers
@@ -109,6 +110,7 @@ class Lease:
 
         return parse(f"{method}Response", self.exchange(method, send, stop, timeout=timeout))
 
+    @defers_ctrl_c
     def exchange(
         self,
         method: str,
@@ -134,6 +136,7 @@ class Lease:
             lambda reply: adopt(parse(f"{method}Response", reply)),
         )
 
+    @defers_ctrl_c
     def make_by(
         self, method: str, send: Callable[..., _Reply], adopt: Callable[[_Reply], _T]
     ) -> _T:
@@ -149,6 +152,7 @@ class Lease:
                 self.drop("call", number, self.generation)
             raise
 
+    @defers_ctrl_c
     def transfer(
         self, method: str, channel: int, send: Callable[..., None], stop: Stop | None
     ) -> None:
@@ -161,6 +165,7 @@ class Lease:
 
         self._retry(attempt, channel, stop)
 
+    @defers_ctrl_c
     def replace_if_ended(self, timeout: float) -> bool:
         """Waits for a daemon, and takes a new lease if this one is no good there. One at a time."""
         deadline = time.monotonic() + timeout
@@ -203,14 +208,17 @@ class Lease:
         self._drops.append((kind, name, generation))
         self.janitor.defer(self._send_new_drops)
 
+    @defers_ctrl_c
     def tidy(self) -> None:
         """Waits until what the program has let go of has been given back."""
         if self.transport.inherited:
             return
         self.janitor.flush()
+        self.janitor.flush()  # What was collected has only now been dropped.
         if not self.transport.broken:
             self._send_overdue_drops()
 
+    @defers_ctrl_c
     def close(self) -> None:
         """Never fails: a daemon that is out of reach ends the lease by itself."""
         if self.transport.inherited:
@@ -269,6 +277,7 @@ class Lease:
                 f"gpumemd at {self.transport.address.text} is shutting down"
             ) from None
 
+    @defers_ctrl_c
     def _call_once(
         self, request: Message, timeout: float, *entries: Entry, leased: bool = True
     ) -> Message:
@@ -282,6 +291,7 @@ class Lease:
         )
         return parse(f"{method}Response", self.transport.attempt(send))
 
+    @defers_ctrl_c
     def _open(self) -> None:
         info = self._call_once(message("GetInfoRequest"), FOREVER, leased=False)
         granted = self._call_once(self._request, FOREVER, leased=False)

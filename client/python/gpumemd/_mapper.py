@@ -13,6 +13,7 @@ from ._blocks import Block
 from ._cuda import Gpu
 from ._descriptor_socket import DescriptorSocket
 from ._errors import DeviceError, NotLocalError
+from ._interrupts import defers_ctrl_c
 from ._lease import Lease
 from ._memory import Bytes, array_at
 from ._protocol import Message, message
@@ -99,6 +100,7 @@ class Reservation:
         """Changing the memory waits for them too, but deaf to Ctrl-C."""
         self._janitor.run(self._contents.await_kernels)
 
+    @defers_ctrl_c
     def unmap(self) -> None:
         """Waits for this process's kernels, and lets go of the memory but not the addresses."""
         self.await_kernels()
@@ -130,6 +132,7 @@ class Mapper:
         self._lock = threading.RLock()
         self._socket: DescriptorSocket | None = None
 
+    @defers_ctrl_c
     def connect(self) -> DescriptorSocket:
         """Raises NotLocalError unless descriptors can pass."""
         self._lease.transport.check_usable()

@@ -6,7 +6,6 @@ import abc
 import functools
 from typing import TYPE_CHECKING
 
-from ._janitor import on_collection
 from ._lease import Kind
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class Reference:
         self._generation = connection.lease.generation
         self._drop = functools.partial(connection.lease.drop, kind, name, self._generation)
         if owned:
-            self._detach = on_collection(self, self._drop)
+            self._detach = connection.lease.janitor.watch(self, self._drop)
 
     @property
     def current(self) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from . import _grpc_transfer
 from ._info import TransferPath
+from ._interrupts import defers_ctrl_c
 from ._lease import Lease
 from ._mapper import Mapper, Region
 from ._memory import KIB, Bytes, address_of
@@ -39,6 +40,7 @@ class Transfers:
         self._lock = threading.RLock()  # Guards the pins.
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 
+    @defers_ctrl_c
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
         obstacle = self._staging.obstacle() if self._staging else "shared_memory is off"
@@ -48,6 +50,7 @@ class Transfers:
             kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
+    @defers_ctrl_c
     def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
         self._lease.transport.check_usable()
         if pinned := self._find_pinned(data):
@@ -61,6 +64,7 @@ class Transfers:
                     return
             _grpc_transfer.upload(self._lease, write, data, progress)
 
+    @defers_ctrl_c
     def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
         self._lease.transport.check_usable()
         if pinned := self._find_pinned(out):
@@ -76,6 +80,7 @@ class Transfers:
         with self._lock:
             self._pins.add(pin)
 
+    @defers_ctrl_c
     def give_back(self) -> None:
         """Releases the staging memory that is not in use."""
         if self._staging:
