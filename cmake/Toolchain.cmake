@@ -21,6 +21,11 @@ if(GPUMEMD_WERROR)
   add_compile_options(-Werror)
 endif()
 add_link_options(LINKER:--as-needed)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
+  # Clang 18 changed how it names some templates, which Abseil's packages have from GCC. It also
+  # warns of what GCC 12's own library calls.
+  add_compile_options(-fclang-abi-compat=17 -Wno-deprecated-declarations)
+endif()
 
 if(GPUMEMD_SANITIZE)
   add_compile_options(-fsanitize=${GPUMEMD_SANITIZE} -fno-sanitize-recover=all)

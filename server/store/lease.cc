@@ -109,7 +109,6 @@ void Lease::End(const absl::Status& reason) {
 }
 
 template <typename T>
-// NOLINTNEXTLINE(performance-unnecessary-value-param): moved.
 absl::StatusOr<std::string> Lease::Add(T object, std::uint64_t call) {
   Id id = token_;
   id.kind = kKindOf<T>;

@@ -16,14 +16,24 @@ add_custom_command(OUTPUT cpp_manual.cc DEPENDS ${page} manual.cmake
 add_executable(cpp_manual ${CMAKE_CURRENT_BINARY_DIR}/cpp_manual.cc)
 target_link_libraries(cpp_manual PRIVATE gpumemd::client)
 
-add_gtest(conformance.cpu conformance_test ENVIRONMENT GPUMEMD_TEST_BACKEND=cpu)
+# In two halves, which ctest runs side by side.
+function(add_conformance_test name)
+  foreach(shard 0 1)
+    add_gtest(conformance.${name}.${shard} conformance_test
+              ENVIRONMENT GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${shard} ${ARGN})
+  endforeach()
+endfunction()
+
+# Sanitizers are slow, and the fake driver's daemon has CPU devices too.
+if(NOT (GPUMEMD_SANITIZE AND GPUMEMD_HAS_CUDA))
+  add_conformance_test(cpu GPUMEMD_TEST_BACKEND=cpu)
+endif()
 
 if(GPUMEMD_HAS_CUDA)
   target_sources(conformance_test PRIVATE fake_driver_test.cc gpu_mapping_test.cc mapped_reader.cc)
   target_link_libraries(conformance_test PRIVATE gpumemd_cuda)
   add_dependencies(conformance_test fake_cuda)
-  add_gtest(conformance.fake_cuda conformance_test
-            ENVIRONMENT GPUMEMD_TEST_BACKEND=cuda ${fake_environment})
+  add_conformance_test(fake_cuda GPUMEMD_TEST_BACKEND=cuda ${fake_environment})
   add_gtest(conformance.gpu conformance_test ENVIRONMENT GPUMEMD_TEST_BACKEND=cuda)
 else()
   target_sources(conformance_test PRIVATE mapped_reader_without_cuda.cc)

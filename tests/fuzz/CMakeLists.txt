@@ -10,10 +10,7 @@ find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
-# Clang 18 changed how it names some templates, which Abseil's packages have from GCC. It also warns
-# of what GCC 12's own library calls.
-add_compile_options(-gline-tables-only -D_GLIBCXX_ASSERTIONS -fclang-abi-compat=17
-                    -Wno-deprecated-declarations)
+add_compile_options(-gline-tables-only -D_GLIBCXX_ASSERTIONS)
 
 add_compile_definitions(GPUMEMD_VERSION="fuzz")
 include_directories(${root} ${root}/common/include)
