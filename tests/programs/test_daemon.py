@@ -156,15 +156,16 @@ def test_daemon_and_client_meet_with_no_flags(user):
         pytest.skip("this user cannot make a mount namespace")
     script = f"""
 import os, subprocess
-programs = {{name: os.open(f"{BIN}/{{name}}", os.O_RDONLY) for name in ("gpumemd", "gpumemctl")}}
-subprocess.run("mount -t tmpfs none /run && mount -t tmpfs none /tmp", shell=True, check=True)
+subprocess.run("mount -t tmpfs none /run && mkdir /run/build && mount --bind {BIN.parent} /run/build"
+               " && mount -t tmpfs none /tmp", shell=True, check=True)
 os.environ.pop("GPUMEMD_ADDRESS", None)
 def start(name, *arguments):
-    return subprocess.Popen([f"/proc/self/fd/{{programs[name]}}", *arguments], user={user},
-                            pass_fds=programs.values(), stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen([f"/run/build/{BIN.name}/{{name}}", *arguments], user={user},
+                            stdout=subprocess.PIPE, text=True)
 daemon = start("gpumemd")
 print(daemon.stdout.readline() + start("gpumemctl", "health").stdout.read(), end="")
-daemon.kill()
+daemon.terminate()
+daemon.wait()
 """
     output = subprocess.check_output(["unshare", "-m", sys.executable, "-c", script], text=True)
     directory = f"/tmp/gpumemd-{user}" if user else "/run/gpumemd"
