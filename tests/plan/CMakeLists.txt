@@ -5,7 +5,8 @@ set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -O1)
 
 set(share GPUMEMD_TEST_PERCENT=100)
 if(GPUMEMD_SANITIZE)
-  set(share GPUMEMD_TEST_PERCENT=10)
+  set(share GPUMEMD_TEST_PERCENT=25)
+  target_compile_definitions(plan_test PRIVATE GPUMEMD_SANITIZED)
 endif()
 
 add_gtest(plan plan_test ENVIRONMENT ${share})

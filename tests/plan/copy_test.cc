@@ -161,7 +161,7 @@ TEST_F(CopyTest, BlocksOfUnrelatedSizesAreRelayed) {
 }
 
 TEST_F(CopyTest, MoreThanTwoToThe32Elements) {
-#ifdef __SANITIZE_ADDRESS__
+#ifdef GPUMEMD_SANITIZED
   GTEST_SKIP() << "too slow under AddressSanitizer";
 #endif
   if (OnFakeGpus()) GTEST_SKIP() << "a fake GPU has 1 GiB";
