@@ -156,8 +156,9 @@ def test_daemon_and_client_meet_with_no_flags(user):
         pytest.skip("this user cannot make a mount namespace")
     script = f"""
 import os, subprocess
-subprocess.run("mount -t tmpfs none /run && mkdir /run/build && mount --bind {BIN.parent} /run/build"
-               " && mount -t tmpfs none /tmp", shell=True, check=True)
+subprocess.run("mount -t tmpfs none /run && mkdir /run/build"
+               " && mount --bind {BIN.parent} /run/build && mount -t tmpfs none /tmp",
+               shell=True, check=True)
 os.environ.pop("GPUMEMD_ADDRESS", None)
 def start(name, *arguments):
     return subprocess.Popen([f"/run/build/{BIN.name}/{{name}}", *arguments], user={user},
