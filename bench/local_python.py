@@ -1,4 +1,4 @@
-"""The Python client against PyTorch and plain grpcio."""
+"""The Python client against PyTorch, the C++ client and plain grpcio."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
+import harness
 import numpy as np
 import torch
 from figures import Baseline, report
@@ -68,6 +69,26 @@ def local_download(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) 
     verify(torch.equal(torch.from_numpy(out).to("cuda"), expected[:GIB]), "download")
     theirs = rate(GIB, lambda: torch.from_numpy(out).copy_(expected[:GIB]))
     report("Download 1 GiB", ours, "GB/s", Baseline("PyTorch", theirs))
+
+
+def beside_cpp(client: gpumemd.Client, size: int) -> None:
+    """The two take turns, and both have ordinary memory, without huge pages."""
+    data, out = (np.frombuffer(bytearray(size), np.uint8) for _ in range(2))
+    data[:] = harness.random_bytes(size)
+    runs = max(3, min(21, GIB // size * 4))
+    with client.allocate(size) as buffer:
+        ways = {"upload": lambda: buffer.upload(data), "download": lambda: buffer.download(out=out)}
+        rates: dict[str, list[tuple[float, float]]] = {way: [] for way in ways}
+        for _ in range(5):
+            theirs = harness.bench(client.address, size, "transfers", runs)
+            for way, work in ways.items():
+                ours = size / median_seconds(work, runs) / 1e9
+                rates[way].append((ours, harness.rate(theirs, way, size)))
+    verify(harness.same(data, out), "a round trip")
+    for way, pairs in rates.items():
+        python, cpp = np.median(pairs, axis=0)
+        work = f"{way.capitalize()} {size_name(size)}, beside C++"
+        report(work, python, "GB/s", Baseline("the C++ client", cpp, target=0.95))
 
 
 def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:
@@ -131,6 +152,8 @@ def main() -> None:
         remote_upload(daemon.tcp, buffer, data, expected)
         smaller_uploads(buffer, data)
         pinned_transfers(client, data, expected)
+        for size in (64 * MIB, GIB):
+            beside_cpp(client, size)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ include(CMakePackageConfigHelpers)
 install(TARGETS gpumemd gpumemd-keeper gpumemctl RUNTIME_DEPENDENCY_SET shared_libraries)
 install(FILES server/keeper/gpumemd-keeper.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8)
 
-set(libraries client common format proto testing wire)
+set(libraries base client common core core_static format proto testing wire)
 if(GPUMEMD_HAS_CUDA)
   list(APPEND libraries cuda)
 endif()
@@ -13,7 +13,8 @@ foreach(library IN LISTS libraries)
   set_target_properties(gpumemd_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS gpumemd_${library} EXPORT gpumemd COMPONENT development)
 endforeach()
-install(DIRECTORY common/include/ client/cpp/include/ TYPE INCLUDE COMPONENT development)
+install(DIRECTORY common/include/ client/core/include/ client/cpp/include/ TYPE INCLUDE
+        COMPONENT development)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/gpumemd)
 install(EXPORT gpumemd NAMESPACE gpumemd:: FILE gpumemdTargets.cmake DESTINATION ${package}

@@ -9,11 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/bytes.h"
 
 namespace gpumemd {
-
-using Bytes = std::span<const std::byte>;
-using MutableBytes = std::span<std::byte>;
 
 // A received message, taken apart.
 struct Chunk {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdlib>
 
-#include "common/address.h"
+#include "common/base/address.h"
 #include "common/status.h"
 
 namespace gpumemd {
@@ -22,6 +22,12 @@ sigset_t PrepareServerProcess(std::initializer_list<int> awaited) {
     ::setrlimit(RLIMIT_NOFILE, &files);
   }
   return signals;
+}
+
+std::size_t OpenFileLimit() {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return files.rlim_cur;
 }
 
 absl::Status NotifySupervisor(std::string_view state) {

@@ -14,6 +14,9 @@ namespace gpumemd {
 // block is one. Must come before any thread starts, as threads inherit the signal mask.
 sigset_t PrepareServerProcess(std::initializer_list<int> awaited);
 
+// How many files the process may have open.
+std::size_t OpenFileLimit();
+
 // Tells the service manager of a change, such as "READY=1", if $NOTIFY_SOCKET names one. The
 // protocol is that of sd_notify(3).
 absl::Status NotifySupervisor(std::string_view state);

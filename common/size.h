@@ -7,12 +7,9 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "common/base/bytes.h"
 
 namespace gpumemd {
-
-inline constexpr std::uint64_t kKiB = 1024;
-inline constexpr std::uint64_t kMiB = 1024 * kKiB;
-inline constexpr std::uint64_t kGiB = 1024 * kMiB;
 
 // Reads "4096", "512MiB", "2G" or "1.5 gb", in any case. KB, MB, GB and TB are powers of 1000;
 // K, Ki and KiB and their like are powers of 1024.
@@ -20,10 +17,5 @@ absl::StatusOr<std::uint64_t> ParseSize(std::string_view text);
 
 // "512 B", "1.50 GiB".
 std::string FormatSize(std::uint64_t bytes);
-
-// The caller makes sure that the result fits.
-constexpr std::uint64_t RoundUp(std::uint64_t value, std::uint64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
 
 }  // namespace gpumemd

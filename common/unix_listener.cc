@@ -7,7 +7,7 @@
 
 #include <filesystem>
 
-#include "common/address.h"
+#include "common/base/address.h"
 #include "common/status.h"
 
 namespace gpumemd {

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on a build's own sources, skipping those that passed as they now are.
+"""Runs clang-tidy on the own sources of some builds, skipping those that passed as they now are.
 
 Headers take most of the time, so the sources of a unity build's file are checked together. They are
 joined and not included, as some checks look only at the main file.
@@ -27,6 +27,7 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gpume
 class Unit:
     """What the compiler took in one run."""
 
+    build: Path
     sources: list[Path]
     flags: list[str]
     inputs: list[Path]
@@ -44,10 +45,10 @@ class Unit:
             digest.update(path.read_bytes() if own else f"{path} {path.stat().st_mtime}".encode())
         return digest.hexdigest()
 
-    def complaints(self, build: Path) -> str:
+    def complaints(self) -> str:
         texts = {source: source.read_text() for source in self.sources}
         lines = [f"{s}:{n + 1}:" for s, text in texts.items() for n in range(text.count("\n"))]
-        with tempfile.NamedTemporaryFile("w", suffix=".cc", dir=build) as joined:
+        with tempfile.NamedTemporaryFile("w", suffix=".cc", dir=self.build) as joined:
             joined.writelines(texts.values())
             joined.flush()
             command = [TIDY, "--quiet", f"--config-file={self.config}", joined.name, "--"]
@@ -72,23 +73,25 @@ def units(build: Path) -> list[Unit]:
         sources = [p for p in inputs if p.suffix == ".cc" and not p.is_relative_to(build)]
         words = shlex.split(entry["command"])
         if sources:
-            found.append(Unit(sources, words[1 : words.index("-o")], inputs))
+            found.append(Unit(build, sources, words[1 : words.index("-o")], inputs))
     return found
 
 
-def main(build: Path) -> int:
+def main(builds: list[Path]) -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
 
     def check(unit: Unit) -> int:
         """How many of its sources are clean."""
         marker = PASSED / unit.fingerprint()
-        if not marker.exists() and (complaints := unit.complaints(build)):
+        if not marker.exists() and (complaints := unit.complaints()):
             print(complaints, flush=True)
             return 0
         marker.touch()
         return len(unit.sources)
 
-    longest_first = sorted(units(build), key=lambda unit: -len(unit.sources))
+    every = (unit for build in reversed(builds) for unit in units(build))
+    distinct = {tuple(unit.sources): unit for unit in every}  # Of the first build that has it.
+    longest_first = sorted(distinct.values(), key=lambda unit: -len(unit.sources))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = sum(pool.map(check, longest_first))
     total = sum(len(unit.sources) for unit in longest_first)
@@ -97,4 +100,4 @@ def main(build: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]).resolve()))
+    sys.exit(main([Path(build).resolve() for build in sys.argv[1:]]))

@@ -1,16 +1,69 @@
+find_package(OpenSSL 3 REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(tomlplusplus CONFIG REQUIRED)
+
 add_subdirectory(keeper)
 
-# Each layer links only the one before it.
+# Each library links only the one before it. A library has several folders, as each library is
+# compiled as one file, and headers take most of the time.
 add_subdirectory(device)
-add_subdirectory(memory)
-add_subdirectory(store)
-add_subdirectory(transfer)
-add_subdirectory(rpc)
+target_sources(gpumemd_device PRIVATE log/log.cc sync/parallel.cc sync/wait.cc)
+target_link_libraries(gpumemd_device PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
-find_package(tomlplusplus CONFIG REQUIRED)
-add_executable(gpumemd config.cc flag_values.cc main.cc options.cc)
+add_library(gpumemd_memory STATIC
+  tenancy/budget.cc
+  ordering/queue.cc ordering/timeline.cc
+  memory/arena.cc memory/block_cache.cc memory/block_pool.cc memory/pool_accounts.cc memory/pools.cc
+  memory/staging_pool.cc memory/storage.cc)
+target_link_libraries(gpumemd_memory PUBLIC gpumemd_device)
+
+add_library(gpumemd_state STATIC
+  leases/export.cc leases/holder.cc leases/id.cc leases/lease.cc leases/lease_objects.cc
+  leases/lease_table.cc leases/open_writes.cc leases/sequencer.cc
+  catalogue/bundle.cc catalogue/bundle_table.cc
+  persistence/descriptor_quota.cc persistence/inherited_mappings.cc persistence/keeper_link.cc
+  persistence/keeper_sync.cc persistence/mapping_log.cc persistence/own_keeper.cc
+  persistence/record.cc persistence/record_descriptors.cc)
+target_link_libraries(gpumemd_state PUBLIC gpumemd_keeper gpumemd_memory)
+
+add_library(gpumemd_engine STATIC
+  transfer/copy_and_memset.cc transfer/download.cc transfer/staging_pipeline.cc transfer/upload.cc
+  plan/copy_plan.cc plan/layout.cc plan/mover.cc plan/overlap.cc plan/pieces.cc plan/placement.cc
+  plan/relay.cc plan/schedule.cc
+  engine/caller.cc engine/engine.cc
+  operations/buffers.cc operations/bundles.cc operations/checkpoint_io.cc operations/copies.cc
+  operations/exports.cc operations/file_task.cc operations/listing.cc operations/load.cc
+  operations/move.cc operations/plans.cc operations/publish.cc operations/streams.cc
+  dispatch/call.cc dispatch/dispatcher.cc)
+target_link_libraries(gpumemd_engine PUBLIC gpumemd_state PRIVATE gpumemd_format)
+
+add_library(gpumemd_transport STATIC
+  net/acceptor.cc net/listener.cc net/silent_connections.cc net/socket_watch.cc
+  net/tcp_connections.cc net/unauthenticated_connections.cc
+  auth/authenticator.cc auth/certificates.cc auth/tenants.cc auth/tenants_file.cc
+  auth/watched_files.cc
+  metrics/metrics.cc metrics/metrics_listener.cc
+  transport/server.cc
+  transport/grpc/anonymous_calls.cc transport/grpc/bundle_calls.cc transport/grpc/byte_streams.cc
+  transport/grpc/context.cc transport/grpc/credentials.cc transport/grpc/daemon_calls.cc
+  transport/grpc/grpc_log.cc transport/grpc/handlers.cc transport/grpc/health.cc
+  transport/grpc/service.cc
+  transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc
+  transport/socket/transfer_requests.cc)
+# It sets a macro that must come before the first header of OpenSSL.
+set_source_files_properties(auth/tenants.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(gpumemd_transport
+  PUBLIC gpumemd_engine prometheus-cpp::core
+  PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+          OpenSSL::SSL prometheus-cpp::pull)
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65) # For grpc_log.cc.
+  target_link_libraries(gpumemd_transport
+    PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
+
+add_executable(gpumemd config/config_file.cc config/flag_values.cc config/options.cc main.cc)
 target_link_libraries(gpumemd
-  PRIVATE gpumemd_cli gpumemd_rpc tomlplusplus::tomlplusplus)
+  PRIVATE gpumemd_cli gpumemd_transport tomlplusplus::tomlplusplus)
 gpumemd_install_documents(gpumemd 8)
 # gRPC allocates a buffer for each read and frees it on another thread. glibc either gives such
 # buffers back, to fault them in again, or keeps a peak of them for each thread.

@@ -10,12 +10,12 @@
 
 #include "common/process.h"
 #include "common/status.h"
-#include "server/device/log.h"
-#include "server/options.h"
-#include "server/rpc/metrics.h"
-#include "server/rpc/metrics_listener.h"
-#include "server/rpc/server.h"
-#include "server/store/own_keeper.h"
+#include "server/config/options.h"
+#include "server/log/log.h"
+#include "server/metrics/metrics.h"
+#include "server/metrics/metrics_listener.h"
+#include "server/persistence/own_keeper.h"
+#include "server/transport/server.h"
 
 namespace gpumemd::server {
 namespace {
@@ -32,7 +32,7 @@ void Notify(std::string_view state) {
 }
 
 // Keeps the certificates and tenants up to date meanwhile. Returns the status to exit with.
-int WaitForEnd(Engine& engine, Access& access, const sigset_t& signals) {
+int WaitForEnd(Engine& engine, Authenticator& authenticator, const sigset_t& signals) {
   const timespec interval{.tv_nsec = 500'000'000};
   while (engine.status().ok()) {
     const int signal = ::sigtimedwait(&signals, nullptr, &interval);
@@ -40,7 +40,8 @@ int WaitForEnd(Engine& engine, Access& access, const sigset_t& signals) {
       Log(Level::kInfo, "stopping on SIG{}", ::sigabbrev_np(signal));
       return EXIT_SUCCESS;
     }
-    for (const auto& files : access.files()) signal == SIGHUP ? files->Reload() : files->Poll();
+    for (const auto& files : authenticator.files())
+      signal == SIGHUP ? files->Reload() : files->Poll();
     // Notices the loss of a device that nobody is using.
     engine.pools().ListDevices().IgnoreError();
   }
@@ -125,23 +126,24 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   ASSIGN_OR_RETURN(const Listeners listeners, Listen(options));
   ASSIGN_OR_RETURN(const auto own_keeper, PrepareOwnKeeper(options, listeners));
   ASSIGN_OR_RETURN(const auto engine, StartEngine(options, own_keeper.get()));
-  ASSIGN_OR_RETURN(const auto access, Access::Open(options.access, *engine));
+  ASSIGN_OR_RETURN(const auto authenticator, Authenticator::Open(options.auth, *engine));
   std::shared_ptr<Metrics> metrics;
   std::unique_ptr<MetricsListener> metrics_listener;
   if (!options.metrics_address.empty()) {
-    metrics = std::make_shared<Metrics>(*engine, *access);
+    metrics = std::make_shared<Metrics>(*engine, *authenticator);
     ASSIGN_OR_RETURN(metrics_listener, MetricsListener::Open(options.metrics_address,
                                                              options.metrics_listen, metrics));
   }
-  ASSIGN_OR_RETURN(const auto server, Server::Start(*engine, listeners, *access, metrics.get()));
+  ASSIGN_OR_RETURN(const auto server,
+                   Server::Start(*engine, listeners, *authenticator, metrics.get()));
   AnnounceReady(listeners, metrics_listener.get());
 
-  const int status = WaitForEnd(*engine, *access, signals);
+  const int status = WaitForEnd(*engine, *authenticator, signals);
   Notify("STOPPING=1");
   ExitByDeadline(status);
   // Whoever stops the daemon wants the memory back. After a lost device it is for the next daemon.
   if (own_keeper && status == EXIT_SUCCESS) {
-    engine->custody()->StopWatching();
+    engine->keeper_sync()->StopWatching();
     own_keeper->End();
   }
   return status;

@@ -26,6 +26,7 @@ add_subdirectory(core)
 add_subdirectory(format)
 add_subdirectory(plan)
 add_subdirectory(programs/campaign)
+add_subdirectory(scenarios)
 
 add_library(stuck_disk MODULE programs/stuck_disk.cc)
 target_compile_options(stuck_disk PRIVATE -fno-sanitize=all) # It loads before their runtime.

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "common/environment.h"
+#include "common/base/environment.h"
 #include "common/size.h"
 #include "common/status.h"
 

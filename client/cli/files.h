@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/base/unique_fd.h"
 #include "common/chunk.h"
-#include "common/unique_fd.h"
 
 namespace gpumemd::cli {
 

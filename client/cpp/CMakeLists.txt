@@ -1,24 +1,19 @@
 find_package(OpenSSL REQUIRED)
 
 add_library(gpumemd_client STATIC
-  batch.cc buffer.cc bundle.cc bundle_mapping.cc client.cc close_on_fork_fd.cc connection.cc
-  copy_plan.cc credentials.cc drops.cc grpc_transfer.cc health.cc lease.cc load.cc manifest.cc
-  multi_call_write.cc placement.cc recovery.cc reference.cc relocation.cc requests.cc
-  sequence_numbers.cc small_file.cc stream.cc stripes.cc tls.cc transport.cc typed_buffer.cc waits.cc
-  local/descriptor_client.cc local/export.cc local/mapper.cc local/reservation.cc local/staging.cc
-  local/streaming_copy.cc local/transfer.cc
+  session/calls.cc session/connection.cc session/health.cc session/lease.cc session/lease_keeper.cc
+  session/recovery.cc session/release_queue.cc session/tls.cc session/transport.cc
+  objects/batch.cc objects/buffer.cc objects/client.cc objects/copy_plan.cc objects/exporter.cc
+  objects/reference.cc objects/requests.cc objects/stream.cc objects/typed_buffer.cc
+  transfer/grpc_transfer.cc transfer/multi_call_write.cc transfer/pinned_ranges.cc
+  transfer/transfer.cc
+  bundles/bundle.cc bundles/bundle_mapping.cc bundles/load.cc bundles/manifest.cc bundles/waits.cc
   tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)
 add_library(gpumemd::client ALIAS gpumemd_client)
 target_include_directories(gpumemd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(gpumemd_client PUBLIC gpumemd_common
-  PRIVATE gpumemd_format gpumemd_wire OpenSSL::SSL)
-if(GPUMEMD_HAS_CUDA)
-  target_sources(gpumemd_client PRIVATE local/gpu.cc)
-  target_link_libraries(gpumemd_client PRIVATE gpumemd_cuda)
-else()
-  target_sources(gpumemd_client PRIVATE local/gpu_not_built.cc)
-endif()
+  PRIVATE gpumemd_core_static gpumemd_wire OpenSSL::SSL)
 
 add_library(gpumemd_testing STATIC testing/test_daemon.cc)
 add_library(gpumemd::testing ALIAS gpumemd_testing)

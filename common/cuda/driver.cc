@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "common/environment.h"
-#include "common/status.h"
+#include "common/base/environment.h"
+#include "common/base/status.h"
 
 namespace gpumemd::cuda {
 namespace {
@@ -29,13 +29,13 @@ constexpr std::array kStickyErrors = {
 // The first form of cuGetProcAddress, which every driver since CUDA 11.3 exports by this name.
 using GetProcAddress = CUresult (*)(const char*, void**, int, cuuint64_t);
 
-absl::Status DriverLacks(std::string_view function) {
+Status DriverLacks(std::string_view function) {
   return Error(Reason::kDeviceError, "the CUDA driver is too old: it lacks {}; install {} or later",
                function, kOldestDriver);
 }
 
 template <typename Function>
-absl::Status Resolve(GetProcAddress lookup, const char* name, int version, Function& function) {
+Status Resolve(GetProcAddress lookup, const char* name, int version, Function& function) {
   void* address = nullptr;
   // An unknown name gives success and a null pointer.
   if (lookup(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM) != CUDA_SUCCESS ||
@@ -43,10 +43,10 @@ absl::Status Resolve(GetProcAddress lookup, const char* name, int version, Funct
     return DriverLacks(name);
   }
   function = reinterpret_cast<Function>(address);
-  return absl::OkStatus();
+  return OkStatus();
 }
 
-absl::StatusOr<Driver> LoadOnce() {
+StatusOr<Driver> LoadOnce() {
   // Never closed: the driver's threads run until the process ends.
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
@@ -59,7 +59,7 @@ absl::StatusOr<Driver> LoadOnce() {
     return Error(Reason::kUnsupported, "libcuda.so.1 is the CUDA Toolkit's stub, not a driver");
   }
   Driver driver;
-  absl::Status status;
+  Status status;
 #define GPUMEMD_RESOLVE(name, version) \
   status.Update(Resolve(lookup, "cu" #name, version, driver.name));
   GPUMEMD_CUDA_FUNCTIONS(GPUMEMD_RESOLVE)
@@ -90,14 +90,14 @@ bool UsesMps(const Driver& driver, CUdevice device) {
 
 }  // namespace
 
-absl::StatusOr<const Driver*> Driver::Load() {
-  static const auto& driver = *new absl::StatusOr<Driver>(LoadOnce());
+StatusOr<const Driver*> Driver::Load() {
+  static const auto& driver = *new StatusOr<Driver>(LoadOnce());
   RETURN_IF_ERROR(driver);
   return &*driver;
 }
 
-absl::Status Driver::Check(CUresult result, std::string_view action) const {
-  if (result == CUDA_SUCCESS) return absl::OkStatus();
+Status Driver::Check(CUresult result, std::string_view action) const {
+  if (result == CUDA_SUCCESS) return OkStatus();
   Reason reason = result == CUDA_ERROR_OUT_OF_MEMORY ? Reason::kOutOfMemory : Reason::kDeviceError;
   if (std::ranges::find(kStickyErrors, result) != kStickyErrors.end()) reason = Reason::kDeviceLost;
   const char* name = nullptr;
@@ -109,14 +109,14 @@ absl::Status Driver::Check(CUresult result, std::string_view action) const {
   return Error(reason, "{} failed with {} ({})", action, name, text);
 }
 
-absl::StatusOr<std::string> Driver::Name(CUdevice device) const {
+StatusOr<std::string> Driver::Name(CUdevice device) const {
   std::array<char, 256> name{};
   RETURN_IF_ERROR(
       Check(DeviceGetName(name.data(), name.size() - 1, device), "reading a GPU's name"));
   return name.data();
 }
 
-absl::StatusOr<std::string> Driver::Uuid(CUdevice device) const {
+StatusOr<std::string> Driver::Uuid(CUdevice device) const {
   CUuuid uuid{};
   RETURN_IF_ERROR(Check(DeviceGetUuid(&uuid, device), "reading a GPU's UUID"));
   // No attribute tells a MIG instance, but its name does: "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
@@ -124,7 +124,7 @@ absl::StatusOr<std::string> Driver::Uuid(CUdevice device) const {
   std::string text = name.find(" MIG ") == std::string::npos ? "GPU" : "MIG";
   for (int i = 0; i < 16; ++i) {
     if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[i]));
+    text += Hex(uuid.bytes[i]);
   }
   return text;
 }
@@ -134,9 +134,9 @@ bool Driver::IsExclusive(CUdevice device) const {
          !UsesMps(*this, device);
 }
 
-absl::StatusOr<CUcontext> Driver::RetainContext(CUdevice device) const {
+StatusOr<CUcontext> Driver::RetainContext(CUdevice device) const {
   CUcontext context = nullptr;
-  absl::Status status = Check(DevicePrimaryCtxRetain(&context, device), "creating a context");
+  Status status = Check(DevicePrimaryCtxRetain(&context, device), "creating a context");
   if (status.ok()) return context;
   if (ComputeModeOf(*this, device) == CU_COMPUTEMODE_PROHIBITED) {
     return Annotate(status, "its compute mode prohibits all contexts");

@@ -8,56 +8,57 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
+#include "common/base/status.h"
 
 // Each function with the CUDA version of the signature that we call. The version matters: newer
 // drivers have other signatures under the same names. All must exist in kOldestDriver.
-#define GPUMEMD_CUDA_FUNCTIONS(F)        \
-  F(Init, 2000)                          \
-  F(DriverGetVersion, 2020)              \
-  F(GetErrorName, 6000)                  \
-  F(GetErrorString, 6000)                \
-  F(DeviceGetCount, 2000)                \
-  F(DeviceGet, 2000)                     \
-  F(DeviceGetName, 2000)                 \
-  F(DeviceGetUuid, 11040)                \
-  F(DeviceGetAttribute, 2000)            \
-  F(DeviceTotalMem, 3020)                \
-  F(DeviceCanAccessPeer, 4000)           \
-  F(DevicePrimaryCtxRetain, 7000)        \
-  F(DevicePrimaryCtxRelease, 11000)      \
-  F(DevicePrimaryCtxGetState, 7000)      \
-  F(CtxPushCurrent, 4000)                \
-  F(CtxPopCurrent, 4000)                 \
-  F(CtxGetCurrent, 4000)                 \
-  F(CtxSynchronize, 2000)                \
-  F(MemGetInfo, 3020)                    \
-  F(MemGetAllocationGranularity, 10020)  \
-  F(MemCreate, 10020)                    \
-  F(MemRelease, 10020)                   \
-  F(MemAddressReserve, 10020)            \
-  F(MemAddressFree, 10020)               \
-  F(MemMap, 10020)                       \
-  F(MemUnmap, 10020)                     \
-  F(MemSetAccess, 10020)                 \
-  F(MemExportToShareableHandle, 10020)   \
-  F(MemImportFromShareableHandle, 10020) \
-  F(MemHostRegister, 6050)               \
-  F(MemHostUnregister, 4000)             \
-  F(MemcpyAsync, 4000)                   \
-  F(MemsetD8Async, 3020)                 \
-  F(MemsetD16Async, 3020)                \
-  F(MemsetD32Async, 3020)                \
-  F(ModuleLoadData, 2000)                \
-  F(ModuleUnload, 2000)                  \
-  F(ModuleGetFunction, 2000)             \
-  F(LaunchKernel, 4000)                  \
-  F(StreamCreate, 2000)                  \
-  F(StreamDestroy, 4000)                 \
-  F(StreamSynchronize, 2000)             \
-  F(EventCreate, 2000)                   \
-  F(EventDestroy, 4000)                  \
-  F(EventRecord, 2000)                   \
+#define GPUMEMD_CUDA_FUNCTIONS(F)           \
+  F(Init, 2000)                             \
+  F(DriverGetVersion, 2020)                 \
+  F(GetErrorName, 6000)                     \
+  F(GetErrorString, 6000)                   \
+  F(DeviceGetCount, 2000)                   \
+  F(DeviceGet, 2000)                        \
+  F(DeviceGetName, 2000)                    \
+  F(DeviceGetUuid, 11040)                   \
+  F(DeviceGetAttribute, 2000)               \
+  F(DeviceTotalMem, 3020)                   \
+  F(DeviceCanAccessPeer, 4000)              \
+  F(DevicePrimaryCtxRetain, 7000)           \
+  F(DevicePrimaryCtxRelease, 11000)         \
+  F(DevicePrimaryCtxGetState, 7000)         \
+  F(CtxPushCurrent, 4000)                   \
+  F(CtxPopCurrent, 4000)                    \
+  F(CtxGetCurrent, 4000)                    \
+  F(CtxSynchronize, 2000)                   \
+  F(MemGetInfo, 3020)                       \
+  F(MemGetAllocationGranularity, 10020)     \
+  F(MemCreate, 10020)                       \
+  F(MemRelease, 10020)                      \
+  F(MemAddressReserve, 10020)               \
+  F(MemAddressFree, 10020)                  \
+  F(MemMap, 10020)                          \
+  F(MemUnmap, 10020)                        \
+  F(MemSetAccess, 10020)                    \
+  F(MemExportToShareableHandle, 10020)      \
+  F(MemImportFromShareableHandle, 10020)    \
+  F(MemHostRegister, 6050)                  \
+  F(MemHostUnregister, 4000)                \
+  F(MemcpyAsync, 4000)                      \
+  F(MemsetD8Async, 3020)                    \
+  F(MemsetD16Async, 3020)                   \
+  F(MemsetD32Async, 3020)                   \
+  F(ModuleLoadData, 2000)                   \
+  F(ModuleUnload, 2000)                     \
+  F(ModuleGetFunction, 2000)                \
+  F(LaunchKernel, 4000)                     \
+  F(StreamCreate, 2000)                     \
+  F(ThreadExchangeStreamCaptureMode, 10010) \
+  F(StreamDestroy, 4000)                    \
+  F(StreamSynchronize, 2000)                \
+  F(EventCreate, 2000)                      \
+  F(EventDestroy, 4000)                     \
+  F(EventRecord, 2000)                      \
   F(EventQuery, 2000)
 
 namespace gpumemd::cuda {
@@ -72,19 +73,19 @@ inline constexpr int kMpsEnabledAttribute = 133;
 struct Driver {
   // Loads libcuda.so.1 and initialises it, the first time. The error is kUnsupported if there is no
   // driver or it finds no GPU, and has another reason if the driver is there and fails.
-  static absl::StatusOr<const Driver*> Load();
+  static StatusOr<const Driver*> Load();
 
   // Turns a result into a status: kOutOfMemory, kDeviceLost for an error that only a new process
   // recovers from, or kDeviceError.
-  absl::Status Check(CUresult result, std::string_view action) const;
+  Status Check(CUresult result, std::string_view action) const;
 
-  absl::StatusOr<std::string> Name(CUdevice device) const;
+  StatusOr<std::string> Name(CUdevice device) const;
   // As nvidia-smi prints it: after "GPU-", or after "MIG-" for a MIG instance.
-  absl::StatusOr<std::string> Uuid(CUdevice device) const;
+  StatusOr<std::string> Uuid(CUdevice device) const;
   // Whether the compute mode lets only one process have a context, and MPS does not share that one.
   bool IsExclusive(CUdevice device) const;
   // Retains the primary context. The error names the compute mode if that is the cause.
-  absl::StatusOr<CUcontext> RetainContext(CUdevice device) const;
+  StatusOr<CUcontext> RetainContext(CUdevice device) const;
 
 #define GPUMEMD_DECLARE(name, version) PFN_cu##name##_v##version name = nullptr;
   GPUMEMD_CUDA_FUNCTIONS(GPUMEMD_DECLARE)

@@ -2,8 +2,7 @@
 
 #include <bit>
 
-#include "absl/memory/memory.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace gpumemd::cuda {
 namespace {
@@ -27,8 +26,8 @@ CUmemAllocationProp PropertiesFor(CUdevice device, MemoryFeatures features) {
 
 }  // namespace
 
-absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CUdevice device,
-                                                        MemoryFeatures features) {
+StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CUdevice device,
+                                                  MemoryFeatures features) {
   const CUmemAllocationProp properties = PropertiesFor(device, features);
   std::size_t size = 0;
   RETURN_IF_ERROR(driver.Check(
@@ -37,28 +36,27 @@ absl::StatusOr<std::size_t> PhysicalMemory::Granularity(const Driver& driver, CU
   return size;
 }
 
-absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Create(const Driver& driver,
-                                                                       CUdevice device,
-                                                                       std::size_t size,
-                                                                       MemoryFeatures features) {
+StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Create(const Driver& driver,
+                                                                 CUdevice device, std::size_t size,
+                                                                 MemoryFeatures features) {
   const CUmemAllocationProp properties = PropertiesFor(device, features);
   CUmemGenericAllocationHandle handle = 0;
   RETURN_IF_ERROR(
       driver.Check(driver.MemCreate(&handle, size, &properties, 0), "allocating GPU memory"));
-  return absl::WrapUnique(new PhysicalMemory(driver, handle));
+  return std::unique_ptr<PhysicalMemory>(new PhysicalMemory(driver, handle));
 }
 
-absl::StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Import(const Driver& driver,
-                                                                       int descriptor) {
+StatusOr<std::unique_ptr<PhysicalMemory>> PhysicalMemory::Import(const Driver& driver,
+                                                                 int descriptor) {
   CUmemGenericAllocationHandle handle = 0;
   RETURN_IF_ERROR(driver.Check(
       driver.MemImportFromShareableHandle(&handle, std::bit_cast<void*>(std::intptr_t{descriptor}),
                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
       "importing GPU memory"));
-  return absl::WrapUnique(new PhysicalMemory(driver, handle));
+  return std::unique_ptr<PhysicalMemory>(new PhysicalMemory(driver, handle));
 }
 
-absl::StatusOr<UniqueFd> PhysicalMemory::Export() const {
+StatusOr<UniqueFd> PhysicalMemory::Export() const {
   int descriptor = -1;
   RETURN_IF_ERROR(
       driver_.Check(driver_.MemExportToShareableHandle(&descriptor, handle_,
@@ -69,12 +67,12 @@ absl::StatusOr<UniqueFd> PhysicalMemory::Export() const {
 
 PhysicalMemory::~PhysicalMemory() { driver_.MemRelease(handle_); }
 
-absl::StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(const Driver& driver,
-                                                                    std::size_t size) {
+StatusOr<std::unique_ptr<AddressRange>> AddressRange::Reserve(const Driver& driver,
+                                                              std::size_t size) {
   CUdeviceptr address = 0;
   RETURN_IF_ERROR(
       driver.Check(driver.MemAddressReserve(&address, size, 0, 0, 0), "reserving GPU addresses"));
-  return absl::WrapUnique(new AddressRange(driver, address, size));
+  return std::unique_ptr<AddressRange>(new AddressRange(driver, address, size));
 }
 
 AddressRange::~AddressRange() {
@@ -82,14 +80,14 @@ AddressRange::~AddressRange() {
   driver_.MemAddressFree(address_, size_);
 }
 
-absl::Status AddressRange::Map(const PhysicalMemory& memory) {
+Status AddressRange::Map(const PhysicalMemory& memory) {
   RETURN_IF_ERROR(
       driver_.Check(driver_.MemMap(address_, size_, 0, memory.handle(), 0), "mapping GPU memory"));
   mapped_ = true;
-  return absl::OkStatus();
+  return OkStatus();
 }
 
-absl::Status AddressRange::Grant(CUdevice device, bool writable) {
+Status AddressRange::Grant(CUdevice device, bool writable) {
   const CUmemAccessDesc access{
       .location = LocationOf(device),
       .flags = writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ};

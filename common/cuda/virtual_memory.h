@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <memory>
 
-#include "absl/status/statusor.h"
+#include "common/base/status.h"
+#include "common/base/unique_fd.h"
 #include "common/cuda/driver.h"
-#include "common/unique_fd.h"
 
 namespace gpumemd::cuda {
 
@@ -23,22 +23,21 @@ struct MemoryFeatures {
 class PhysicalMemory {
  public:
   // What the size of every allocation on `device` must be a multiple of.
-  static absl::StatusOr<std::size_t> Granularity(const Driver& driver, CUdevice device,
-                                                 MemoryFeatures features);
+  static StatusOr<std::size_t> Granularity(const Driver& driver, CUdevice device,
+                                           MemoryFeatures features);
 
-  static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Create(const Driver& driver,
-                                                                CUdevice device, std::size_t size,
-                                                                MemoryFeatures features);
+  static StatusOr<std::unique_ptr<PhysicalMemory>> Create(const Driver& driver, CUdevice device,
+                                                          std::size_t size,
+                                                          MemoryFeatures features);
   // From a descriptor that Export made, in any process. The descriptor may be closed afterwards.
-  static absl::StatusOr<std::unique_ptr<PhysicalMemory>> Import(const Driver& driver,
-                                                                int descriptor);
+  static StatusOr<std::unique_ptr<PhysicalMemory>> Import(const Driver& driver, int descriptor);
   PhysicalMemory(const PhysicalMemory&) = delete;
   PhysicalMemory& operator=(const PhysicalMemory&) = delete;
   ~PhysicalMemory();
 
   CUmemGenericAllocationHandle handle() const { return handle_; }
   // Not for memory that was imported.
-  absl::StatusOr<UniqueFd> Export() const;
+  StatusOr<UniqueFd> Export() const;
 
  private:
   PhysicalMemory(const Driver& driver, CUmemGenericAllocationHandle handle)
@@ -51,15 +50,14 @@ class PhysicalMemory {
 // A reserved range of addresses, and the memory that is mapped there, if any.
 class AddressRange {
  public:
-  static absl::StatusOr<std::unique_ptr<AddressRange>> Reserve(const Driver& driver,
-                                                               std::size_t size);
+  static StatusOr<std::unique_ptr<AddressRange>> Reserve(const Driver& driver, std::size_t size);
   AddressRange(const AddressRange&) = delete;
   AddressRange& operator=(const AddressRange&) = delete;
   ~AddressRange();
 
   // Maps all of `memory`, which has the range's size. No device has access until it is granted.
-  absl::Status Map(const PhysicalMemory& memory);
-  absl::Status Grant(CUdevice device, bool writable);
+  Status Map(const PhysicalMemory& memory);
+  Status Grant(CUdevice device, bool writable);
   // Does nothing if nothing is mapped. The addresses stay reserved, and Map may follow again.
   void Unmap();
 

@@ -1,4 +1,4 @@
 add_library(gpumemd_format STATIC
   checkpoint.cc file.cc file_kind.cc file_tree.cc image.cc json_reader.cc model_config.cc
   model_folder.cc npy.cc safetensors.cc shard_index.cc weight_files.cc)
-target_link_libraries(gpumemd_format PUBLIC gpumemd_common)
+target_link_libraries(gpumemd_format PUBLIC gpumemd_base)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "common/base/status.h"
 #include "common/format/file.h"
 #include "common/format/file_kind.h"
 #include "common/format/file_tree.h"
@@ -11,7 +12,6 @@
 #include "common/format/npy.h"
 #include "common/format/safetensors.h"
 #include "common/format/shard_index.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 constexpr std::uint64_t kMaxShardHeaderBytes = 2 * kMaxHeaderBytes;
 
 // The header of a shard, with just the tensors that the index gives it.
-absl::StatusOr<Header> ReadShardHeader(const File& file, std::set<std::string> wanted) {
+StatusOr<Header> ReadShardHeader(const File& file, std::set<std::string> wanted) {
   ASSIGN_OR_RETURN(const FileKind kind, KindOf(file));
   if (kind != FileKind::kSafetensors) {
     return Error(Reason::kBadFile, "it is a shard, but not a safetensors file");
@@ -30,14 +30,14 @@ absl::StatusOr<Header> ReadShardHeader(const File& file, std::set<std::string> w
   if (wanted.empty()) return header;
   return Error(Reason::kBadFile, "it lacks tensor {}{}, which the index says it holds",
                Quote(*wanted.begin()),
-               wanted.size() > 1 ? fmt::format(" and {} more", wanted.size() - 1) : "");
+               wanted.size() > 1 ? Format(" and {} more", wanted.size() - 1) : "");
 }
 
 }  // namespace
 
 class Checkpoint::Contents {
  public:
-  absl::Status Load(const Entry& entry) {
+  Status Load(const Entry& entry) {
     ASSIGN_OR_RETURN(const File* file, Keep(entry));
     const auto kind = KindOf(*file);
     RETURN_IF_ERROR(file->About(kind.status()));
@@ -53,13 +53,13 @@ class Checkpoint::Contents {
   std::string fingerprint;
 
  private:
-  absl::StatusOr<const File*> Keep(const Entry& entry) {
+  StatusOr<const File*> Keep(const Entry& entry) {
     ASSIGN_OR_RETURN(File file, entry.Open());
     fingerprint += file.identity() + ';';
     return &files.emplace_back(std::move(file));
   }
 
-  absl::Status LoadShards(const Entry& entry, const File& index_file) {
+  Status LoadShards(const Entry& entry, const File& index_file) {
     auto index = ReadShardIndex(index_file);
     RETURN_IF_ERROR(index_file.About(index.status()));
     // All are opened before any is read, so that fresh files settle together.
@@ -79,27 +79,27 @@ class Checkpoint::Contents {
                   kMaxShardHeaderBytes, kMaxMetadataEntries));
       }
     }
-    return absl::OkStatus();
+    return OkStatus();
   }
 
-  absl::Status Add(const File& file, absl::StatusOr<Header> header) {
+  Status Add(const File& file, StatusOr<Header> header) {
     RETURN_IF_ERROR(file.About(header.status()));
     header_bytes_ += header->size_bytes;
     metadata.merge(header->metadata);  // Where shards differ, the first counts.
     for (auto& [name, stored] : header->tensors) {
       const std::uint64_t offset =
           image.Append(file, stored.begin_byte(), stored.size_bytes(), header->swap_bytes);
-      auto layout = TensorLayout::Make(stored.dtype(), stored.shape(), stored.strides(), offset);
+      auto layout = LayoutBuilder::Make(stored.dtype(), stored.shape(), stored.strides(), offset);
       if (!layout.ok()) return file.About(Error(Reason::kBadFile, "the checkpoint is too large"));
       tensors.push_back({std::move(name), *std::move(layout)});
     }
-    return absl::OkStatus();
+    return OkStatus();
   }
 
   std::uint64_t header_bytes_ = 0;
 };
 
-absl::StatusOr<Checkpoint> Checkpoint::Open(const FileTree& tree, std::string_view path) {
+StatusOr<Checkpoint> Checkpoint::Open(const FileTree& tree, std::string_view path) {
   ASSIGN_OR_RETURN(Entry entry, tree.Find(path));
   if (entry.is_folder()) {
     ASSIGN_OR_RETURN(entry, FindCheckpointIn(entry));
@@ -120,7 +120,7 @@ const Metadata& Checkpoint::metadata() const { return contents_->metadata; }
 
 std::uint64_t Checkpoint::image_bytes() const { return contents_->image.size(); }
 
-absl::Status Checkpoint::Read(std::uint64_t offset, std::span<std::byte> out) const {
+Status Checkpoint::Read(std::uint64_t offset, std::span<std::byte> out) const {
   return contents_->image.Read(offset, out);
 }
 
@@ -132,9 +132,9 @@ Stamps Checkpoint::ExamineStamps() const {
   return worst;
 }
 
-absl::Status Checkpoint::ExpectUnchanged() const {
+Status Checkpoint::ExpectUnchanged() const {
   for (const File& file : contents_->files) RETURN_IF_ERROR(file.About(file.ExpectUnchanged()));
-  return absl::OkStatus();
+  return OkStatus();
 }
 
 }  // namespace gpumemd::format

@@ -10,9 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "common/base/layout.h"
+#include "common/base/status.h"
 #include "gpumemd/info.h"
-#include "gpumemd/tensor_layout.h"
 
 namespace gpumemd::format {
 
@@ -25,12 +25,12 @@ class Checkpoint {
  public:
   struct Tensor {
     std::string name;
-    TensorLayout layout;  // In the image.
+    StridedLayout layout;  // In the image.
   };
 
   // `path` names a file, an index or a folder in `tree`. Reads only headers, and keeps the
   // files open. If one was written a moment ago, waits until another write would change its times.
-  static absl::StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
+  static StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
@@ -42,14 +42,14 @@ class Checkpoint {
 
   // Reads part of the image, little-endian and with zeros between the tensors. `offset` is a
   // multiple of 256.
-  absl::Status Read(std::uint64_t offset, std::span<std::byte> out) const;
+  Status Read(std::uint64_t offset, std::span<std::byte> out) const;
 
   // Equal for two checkpoints only if they are the same files, with no stamped write between.
   const std::string& fingerprint() const;
   // The worst of File::ExamineStamps.
   Stamps ExamineStamps() const;
   // Fails if any of the files has had a stamped write since Open.
-  absl::Status ExpectUnchanged() const;
+  Status ExpectUnchanged() const;
 
  private:
   class Contents;

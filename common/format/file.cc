@@ -14,7 +14,7 @@
 #include <optional>
 #include <thread>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -23,9 +23,8 @@ using std::chrono::nanoseconds;
 using std::chrono::seconds;
 
 std::string IdentityOf(const struct stat& info) {
-  return fmt::format("{}:{}:{}:{}.{}:{}.{}", info.st_dev, info.st_ino, info.st_size,
-                     info.st_mtim.tv_sec, info.st_mtim.tv_nsec, info.st_ctim.tv_sec,
-                     info.st_ctim.tv_nsec);
+  return Format("{}:{}:{}:{}.{}:{}.{}", info.st_dev, info.st_ino, info.st_size, info.st_mtim.tv_sec,
+                info.st_mtim.tv_nsec, info.st_ctim.tv_sec, info.st_ctim.tv_nsec);
 }
 
 // How long from now a write could still be stamped with the time `changed`. The kernel's clock for
@@ -61,16 +60,16 @@ std::optional<bool> HasWriter(int descriptor) {
 
 }  // namespace
 
-absl::Status AboutPath(std::string_view path, const absl::Status& status) {
+Status AboutPath(std::string_view path, const Status& status) {
   if (status.ok()) return status;
   constexpr std::size_t kLongest = 190;
   if (path.size() <= kLongest) return Annotate(status, Quote(path));
   path.remove_prefix(path.size() - kLongest);
   while (!path.empty() && (path.front() & 0xC0) == 0x80) path.remove_prefix(1);
-  return Annotate(status, Quote(fmt::format("...{}", path)));
+  return Annotate(status, Quote(Format("...{}", path)));
 }
 
-absl::StatusOr<File> File::Adopt(UniqueFd descriptor, std::string path) {
+StatusOr<File> File::Adopt(UniqueFd descriptor, std::string path) {
   struct stat info{};
   if (::fstat(descriptor.get(), &info) != 0) return SystemError("cannot examine it");
   // Widens the read-ahead, which the readers' interleaving would otherwise keep short.
@@ -85,20 +84,20 @@ absl::StatusOr<File> File::Adopt(UniqueFd descriptor, std::string path) {
   return file;
 }
 
-absl::StatusOr<std::string> File::Read(std::uint64_t offset, std::size_t size) const {
+StatusOr<std::string> File::Read(std::uint64_t offset, std::size_t size) const {
   std::string bytes(size, '\0');
   iovec whole{bytes.data(), size};
   RETURN_IF_ERROR(Scatter(offset, {&whole, size == 0 ? 0U : 1U}));
   return bytes;
 }
 
-absl::Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
+Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
   std::this_thread::sleep_until(settled_);
   while (!parts.empty()) {
     const int count = static_cast<int>(std::min<std::size_t>(parts.size(), IOV_MAX));
     const ssize_t result = TEMP_FAILURE_RETRY(
         ::preadv(descriptor_.get(), parts.data(), count, static_cast<off_t>(offset)));
-    if (result < 0) return SystemError(fmt::format("cannot read at byte {}", offset));
+    if (result < 0) return SystemError(Format("cannot read at byte {}", offset));
     if (result == 0) {
       return Error(Reason::kBadFile,
                    "it changed while it was read: it had {} bytes, now at most {}", size_, offset);
@@ -113,7 +112,7 @@ absl::Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
       part = {static_cast<std::byte*>(part.iov_base) + read, part.iov_len - read};
     }
   }
-  return absl::OkStatus();
+  return OkStatus();
 }
 
 Stamps File::ExamineStamps() const {
@@ -139,10 +138,10 @@ Stamps File::ExamineStamps() const {
                                                                         : Stamps::kUnreliable;
 }
 
-absl::Status File::ExpectUnchanged() const {
+Status File::ExpectUnchanged() const {
   struct stat info{};
   if (::fstat(descriptor_.get(), &info) != 0) return SystemError("cannot examine it");
-  if (IdentityOf(info) == identity_) return absl::OkStatus();
+  if (IdentityOf(info) == identity_) return OkStatus();
   return Error(Reason::kBadFile, "it changed while it was read; load it again once it is complete");
 }
 

@@ -7,13 +7,13 @@
 #include <string>
 #include <string_view>
 
+#include "common/base/unique_fd.h"
 #include "common/format/header.h"
-#include "common/unique_fd.h"
 
 namespace gpumemd::format {
 
 // `status` with a path before its message. A long path keeps its end.
-absl::Status AboutPath(std::string_view path, const absl::Status& status);
+Status AboutPath(std::string_view path, const Status& status);
 
 // What a file's times say about writes to it. The kernel does not stamp a write to a mapped page
 // that is dirty already, and some file systems stamp none to mapped pages. From best to worst.
@@ -27,19 +27,19 @@ enum class Stamps : std::uint8_t {
 // Thread-safe.
 class File final : public Source {
  public:
-  static absl::StatusOr<File> Adopt(UniqueFd descriptor, std::string path);
+  static StatusOr<File> Adopt(UniqueFd descriptor, std::string path);
 
-  absl::Status About(const absl::Status& status) const { return AboutPath(path_, status); }
+  Status About(const Status& status) const { return AboutPath(path_, status); }
 
   std::uint64_t size() const override { return size_; }
-  absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override;
+  StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override;
   // Fills all of `parts`, none of which is empty, from consecutive bytes. Uses up their values.
-  absl::Status Scatter(std::uint64_t offset, std::span<iovec> parts) const;
+  Status Scatter(std::uint64_t offset, std::span<iovec> parts) const;
 
   // Device, inode, size and times. It differs once a stamped write has followed a read of this
   // object.
   const std::string& identity() const { return identity_; }
-  absl::Status ExpectUnchanged() const;
+  Status ExpectUnchanged() const;
   // May wait for the disk. The process may get a SIGURG.
   Stamps ExamineStamps() const;
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "common/base/status.h"
 #include "common/format/npy.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -46,7 +46,7 @@ bool OpensObject(std::string_view text, std::string_view skipped) {
 
 }  // namespace
 
-absl::StatusOr<FileKind> KindOf(const Source& source) {
+StatusOr<FileKind> KindOf(const Source& source) {
   if (source.size() == 0) return Error(Reason::kBadFile, "it is empty, as if truncated");
   ASSIGN_OR_RETURN(const std::string bytes,
                    source.Read(0, std::min<std::uint64_t>(source.size(), 64)));

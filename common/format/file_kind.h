@@ -10,6 +10,6 @@ enum class FileKind : std::uint8_t { kSafetensors, kNpy, kShardIndex };
 
 // Goes by the first bytes, as the files in a cache have no endings. The error for what people
 // mistake for a checkpoint says what the file is.
-absl::StatusOr<FileKind> KindOf(const Source& source);
+StatusOr<FileKind> KindOf(const Source& source);
 
 }  // namespace gpumemd::format

@@ -7,7 +7,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -15,15 +14,15 @@
 #include <filesystem>
 #include <system_error>
 
+#include "common/base/status.h"
 #include "common/format/file.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 
 namespace fs = std::filesystem;
 
 // A point on a walk.
-struct Place {
+struct WalkState {
   struct Root {
     std::string given;  // Both are absolute and end in a slash.
     std::string real;
@@ -46,7 +45,7 @@ namespace {
 constexpr int kMaxLinks = 40;
 constexpr std::size_t kMaxDepth = 128;
 
-absl::Status Refusal(int error = errno) {
+Status Refusal(int error = errno) {
   const std::string cause = std::system_category().message(error);
   switch (error) {
     case ENOENT:
@@ -62,15 +61,14 @@ absl::Status Refusal(int error = errno) {
   }
 }
 
-absl::Status Outside(const Place& place) {
+Status Outside(const WalkState& place) {
   std::vector<std::string> roots;
   roots.reserve(place.roots.size());
-  for (const Place::Root& root : place.roots) roots.push_back(Quote(root.given));
-  return Error(Reason::kPermissionDenied, "it is outside the model roots ({})",
-               fmt::join(roots, ", "));
+  for (const WalkState::Root& root : place.roots) roots.push_back(Quote(root.given));
+  return Error(Reason::kPermissionDenied, "it is outside the model roots ({})", Join(roots));
 }
 
-absl::StatusOr<Place::Step> OpenStep(int folder, const std::string& name, int flags) {
+StatusOr<WalkState::Step> OpenStep(int folder, const std::string& name, int flags) {
   // O_DIRECTORY makes an automounter mount.
   UniqueFd opened(::openat(folder, name.c_str(), O_PATH | O_CLOEXEC | O_DIRECTORY | flags));
   if (!opened && errno == ENOTDIR) {
@@ -78,11 +76,12 @@ absl::StatusOr<Place::Step> OpenStep(int folder, const std::string& name, int fl
   }
   struct stat info{};
   if (!opened || ::fstat(opened.get(), &info) != 0) return Refusal();
-  return Place::Step{std::make_shared<UniqueFd>(std::move(opened)), info.st_mode & S_IFMT, name};
+  return WalkState::Step{std::make_shared<UniqueFd>(std::move(opened)), info.st_mode & S_IFMT,
+                         name};
 }
 
 // The real path of a place beneath a root.
-fs::path RealPathOf(const Place& place) {
+fs::path RealPathOf(const WalkState& place) {
   fs::path path = place.above;
   for (std::size_t i = 1; i < place.steps.size(); ++i) path /= place.steps[i].name;
   return path;
@@ -105,9 +104,9 @@ std::string HubCacheAdvice(fs::path folder, bool outside) {
 
 class Walk {
  public:
-  explicit Walk(Place& place) : place_(place) {}
+  explicit Walk(WalkState& place) : place_(place) {}
 
-  absl::Status Follow(std::string_view path) {
+  Status Follow(std::string_view path) {
     if (path.starts_with('/')) {
       place_.steps.clear();
       place_.above = "/";
@@ -120,46 +119,47 @@ class Walk {
       if (name.empty() || name == ".") continue;
       RETURN_IF_ERROR(name == ".." ? Ascend() : Descend(name));
     }
-    return absl::OkStatus();
+    return OkStatus();
   }
 
  private:
-  absl::Status EnterIfRoot() {
-    for (const Place::Root& root : place_.roots) {
+  Status EnterIfRoot() {
+    for (const WalkState::Root& root : place_.roots) {
       if (place_.above != root.given && place_.above != root.real) continue;
-      ASSIGN_OR_RETURN(Place::Step step, OpenStep(AT_FDCWD, root.real, 0));
+      ASSIGN_OR_RETURN(WalkState::Step step, OpenStep(AT_FDCWD, root.real, 0));
       place_.steps = {std::move(step)};
       place_.above = root.real;
       break;
     }
-    return absl::OkStatus();
+    return OkStatus();
   }
 
-  absl::Status Ascend() {
+  Status Ascend() {
     if (place_.steps.size() > 1) {
       place_.steps.pop_back();
-      return absl::OkStatus();
+      return OkStatus();
     }
     // From the top again, as the parent of one root may lie in another.
     return Follow(fs::path(place_.above).parent_path().parent_path().string());
   }
 
-  absl::Status Descend(const std::string& name) {
+  Status Descend(const std::string& name) {
     if (place_.steps.empty()) {
       place_.above += name + '/';
-      const bool towards_root = std::ranges::any_of(place_.roots, [this](const Place::Root& root) {
-        return root.given.starts_with(place_.above) || root.real.starts_with(place_.above);
-      });
+      const bool towards_root =
+          std::ranges::any_of(place_.roots, [this](const WalkState::Root& root) {
+            return root.given.starts_with(place_.above) || root.real.starts_with(place_.above);
+          });
       return towards_root ? EnterIfRoot() : Outside(place_);
     }
     if (place_.steps.size() > kMaxDepth) return Refusal(ENAMETOOLONG);
     ASSIGN_OR_RETURN(auto step, OpenStep(place_.steps.back().descriptor->get(), name, O_NOFOLLOW));
     if (step.type == S_IFLNK) return FollowLink(step);
     place_.steps.push_back(std::move(step));
-    return absl::OkStatus();
+    return OkStatus();
   }
 
-  absl::Status FollowLink(const Place::Step& link) {
+  Status FollowLink(const WalkState::Step& link) {
     if (++links_ > kMaxLinks) return Refusal(ELOOP);
     std::string target(PATH_MAX, '\0');
     const ssize_t size = ::readlinkat(link.descriptor->get(), "", target.data(), target.size());
@@ -168,7 +168,7 @@ class Walk {
 
     const fs::path folder = RealPathOf(place_);
     const int links_before = links_;
-    absl::Status status = Follow(target);
+    Status status = Follow(target);
     // Of a chain of links, the last is the one to name.
     if (status.ok() || links_ != links_before) return status;
     const bool dangles = ReasonOf(status) == Reason::kUnknownFile;
@@ -179,14 +179,14 @@ class Walk {
                  lacks_blob ? HubCacheAdvice(folder, outside) : "");
   }
 
-  Place& place_;
+  WalkState& place_;
   int links_ = 0;
 };
 
 std::string WithSlash(const fs::path& folder) { return (folder / "").string(); }
 
 // Roots are looked up anew each time, as one may be mounted or relinked while a daemon runs.
-Place::Root FindRoot(const std::string& root) {
+WalkState::Root FindRoot(const std::string& root) {
   std::error_code error;
   const fs::path absolute = fs::absolute(root, error);
   const fs::path real = fs::canonical(absolute, error);
@@ -199,13 +199,13 @@ std::string_view TypeName(mode_t type) {
   return type == S_IFSOCK ? "socket" : "device";
 }
 
-absl::StatusOr<UniqueFd> OpenForReading(const Place& place) {
-  const Place::Step& step = place.steps.back();
+StatusOr<UniqueFd> OpenForReading(const WalkState& place) {
+  const WalkState::Step& step = place.steps.back();
   if (step.type != S_IFREG) {
     return Error(Reason::kBadFile, "it is a {}, not a regular file", TypeName(step.type));
   }
   // This opens the very file that was examined, whatever its name leads to by now.
-  const std::string same_file = fmt::format("/proc/self/fd/{}", step.descriptor->get());
+  const std::string same_file = Format("/proc/self/fd/{}", step.descriptor->get());
   UniqueFd file(::open(same_file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (file) return file;
   return errno == ENOENT ? SystemError("cannot open it through /proc") : Refusal();
@@ -213,33 +213,33 @@ absl::StatusOr<UniqueFd> OpenForReading(const Place& place) {
 
 }  // namespace
 
-absl::StatusOr<Entry> Entry::Resolve(Place from, std::string_view path, std::string shown) {
+StatusOr<Entry> Entry::Resolve(WalkState from, std::string_view path, std::string shown) {
   Entry entry;
   entry.path_ = std::move(shown);
-  const absl::Status status = [&]() -> absl::Status {
+  const Status status = [&]() -> Status {
     if (path.size() >= PATH_MAX) return Refusal(ENAMETOOLONG);
     if (path.find('\0') != std::string_view::npos) return Refusal(ENOENT);
     const std::size_t name = path.rfind('/') + 1;
     Walk walk(from);
     RETURN_IF_ERROR(walk.Follow(path.substr(0, name)));
-    entry.folder_ = std::make_shared<Place>(from);
+    entry.folder_ = std::make_shared<WalkState>(from);
     RETURN_IF_ERROR(walk.Follow(name == path.size() ? "." : path.substr(name)));
-    return from.steps.empty() ? Outside(from) : absl::OkStatus();
+    return from.steps.empty() ? Outside(from) : OkStatus();
   }();
   RETURN_IF_ERROR(AboutPath(entry.path_, status));
-  entry.place_ = std::make_shared<Place>(std::move(from));
+  entry.place_ = std::make_shared<WalkState>(std::move(from));
   if (entry.is_folder()) entry.folder_ = entry.place_;
   return entry;
 }
 
 bool Entry::is_folder() const { return place_->steps.back().type == S_IFDIR; }
 
-absl::StatusOr<Entry> Entry::Find(std::string_view path) const {
+StatusOr<Entry> Entry::Find(std::string_view path) const {
   const fs::path folder = is_folder() ? fs::path(path_) : fs::path(path_).parent_path();
   return Resolve(*folder_, path, folder / path);
 }
 
-absl::StatusOr<std::vector<std::string>> Entry::List() const {
+StatusOr<std::vector<std::string>> Entry::List() const {
   const int descriptor =
       ::openat(place_->steps.back().descriptor->get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return AboutPath(path_, Refusal());
@@ -261,7 +261,7 @@ absl::StatusOr<std::vector<std::string>> Entry::List() const {
   return names;
 }
 
-absl::StatusOr<File> Entry::Open() const {
+StatusOr<File> Entry::Open() const {
   auto descriptor = OpenForReading(*place_);
   auto file = descriptor.ok() ? File::Adopt(*std::move(descriptor), path_) : descriptor.status();
   RETURN_IF_ERROR(AboutPath(path_, file.status()));
@@ -275,7 +275,7 @@ FileTree FileTree::Beneath(std::vector<std::string> roots) {
   return {std::move(roots), false};
 }
 
-absl::StatusOr<Entry> FileTree::Find(std::string_view path) const {
+StatusOr<Entry> FileTree::Find(std::string_view path) const {
   if (roots_.empty()) {
     return Error(Reason::kPermissionDenied,
                  "there is no model root to read {} from: start the daemon with --model-root DIR, "
@@ -283,7 +283,7 @@ absl::StatusOr<Entry> FileTree::Find(std::string_view path) const {
                  Quote(path));
   }
   if (path.empty()) return Error(Reason::kUnknownFile, "the path is empty");
-  Place top;
+  WalkState top;
   for (const std::string& root : roots_) top.roots.push_back(FindRoot(root));
   if (anywhere_ || path.starts_with('/')) {
     std::error_code error;
@@ -293,15 +293,15 @@ absl::StatusOr<Entry> FileTree::Find(std::string_view path) const {
   }
 
   std::vector<std::string> misses;
-  absl::Status refusal;
-  for (const Place::Root& root : top.roots) {
+  Status refusal;
+  for (const WalkState::Root& root : top.roots) {
     auto entry = Entry::Resolve(top, root.real + std::string(path), root.given + std::string(path));
     if (entry.ok()) return entry;
     if (ReasonOf(entry.status()) != Reason::kUnknownFile) refusal.Update(entry.status());
     misses.push_back(MessageOf(entry.status()));
   }
   RETURN_IF_ERROR(refusal);
-  return Error(Reason::kUnknownFile, "{}", fmt::join(misses, "; "));
+  return Error(Reason::kUnknownFile, "{}", Join(misses, "; "));
 }
 
 }  // namespace gpumemd::format

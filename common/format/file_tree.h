@@ -7,12 +7,12 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 
 class File;
-struct Place;
+struct WalkState;
 
 // A file or folder that was found in a FileTree. It stays the same one, whatever is renamed or
 // relinked afterwards. Errors name the path. Thread-safe.
@@ -24,20 +24,20 @@ class Entry {
 
   // Looks in this folder, or if this is a file, in the folder where its path put it: that of the
   // link, if it was one.
-  absl::StatusOr<Entry> Find(std::string_view path) const;
+  StatusOr<Entry> Find(std::string_view path) const;
   // The names in this folder, sorted, without hidden ones.
-  absl::StatusOr<std::vector<std::string>> List() const;
+  StatusOr<std::vector<std::string>> List() const;
   // Fails for anything but a regular file, without having opened it.
-  absl::StatusOr<File> Open() const;
+  StatusOr<File> Open() const;
 
  private:
   friend class FileTree;
 
-  static absl::StatusOr<Entry> Resolve(Place from, std::string_view path, std::string shown);
+  static StatusOr<Entry> Resolve(WalkState from, std::string_view path, std::string shown);
 
   std::string path_;
-  std::shared_ptr<const Place> place_;
-  std::shared_ptr<const Place> folder_;  // Where Find starts.
+  std::shared_ptr<const WalkState> place_;
+  std::shared_ptr<const WalkState> folder_;  // Where Find starts.
 };
 
 // Where files may be read from. Thread-safe.
@@ -49,7 +49,7 @@ class FileTree {
   // each. Nothing outside them is ever looked at, so no error depends on what is there.
   static FileTree Beneath(std::vector<std::string> roots);
 
-  absl::StatusOr<Entry> Find(std::string_view path) const;
+  StatusOr<Entry> Find(std::string_view path) const;
 
  private:
   FileTree(std::vector<std::string> roots, bool anywhere)

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "common/base/layout.h"
+#include "common/base/status.h"
 #include "gpumemd/info.h"
-#include "gpumemd/tensor_layout.h"
 
 namespace gpumemd::format {
 
@@ -26,12 +26,12 @@ class Source {
 
   virtual std::uint64_t size() const = 0;
   // The range lies within size().
-  virtual absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const = 0;
+  virtual StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const = 0;
 };
 
 struct StoredTensor {
   std::string name;
-  TensorLayout layout;  // In the file. Its elements fill their range.
+  StridedLayout layout;  // In the file. Its elements fill their range.
 };
 
 struct Header {

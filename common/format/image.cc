@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/range.h"
-#include "common/size.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/range.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 // Joins reads that continue each other in a file.
 class ReadBatch {
  public:
-  absl::Status Add(const File& file, std::uint64_t offset, std::span<std::byte> out) {
+  Status Add(const File& file, std::uint64_t offset, std::span<std::byte> out) {
     if (&file != file_ || offset != end_) {
       RETURN_IF_ERROR(Flush());
       file_ = &file;
@@ -21,12 +21,12 @@ class ReadBatch {
     }
     parts_.push_back({out.data(), out.size()});
     end_ = offset + out.size();
-    return absl::OkStatus();
+    return OkStatus();
   }
 
-  absl::Status Flush() {
-    if (parts_.empty()) return absl::OkStatus();
-    const absl::Status status = file_->Scatter(begin_, parts_);
+  Status Flush() {
+    if (parts_.empty()) return OkStatus();
+    const Status status = file_->Scatter(begin_, parts_);
     parts_.clear();
     begin_ = end_;
     return file_->About(status);
@@ -50,8 +50,8 @@ void SwapEach(std::span<std::byte> bytes, Word swap(Word)) {
 }
 
 // `offset` is that of a word.
-absl::Status ReadSwapped(const File& file, std::uint64_t offset, std::size_t word_bytes,
-                         std::span<std::byte> out) {
+Status ReadSwapped(const File& file, std::uint64_t offset, std::size_t word_bytes,
+                   std::span<std::byte> out) {
   const std::span words = out.first(out.size() / word_bytes * word_bytes);
   iovec part{words.data(), words.size()};
   if (!words.empty()) RETURN_IF_ERROR(file.Scatter(offset, {&part, 1}));
@@ -64,7 +64,7 @@ absl::Status ReadSwapped(const File& file, std::uint64_t offset, std::size_t wor
     std::ranges::reverse(last);
     std::memcpy(cut.data(), last.data(), cut.size());
   }
-  return absl::OkStatus();
+  return OkStatus();
 }
 
 }  // namespace
@@ -77,9 +77,9 @@ std::uint64_t Image::Append(const File& file, std::uint64_t file_offset, std::ui
   return begin;
 }
 
-absl::Status Image::Read(std::uint64_t offset, std::span<std::byte> out) const {
+Status Image::Read(std::uint64_t offset, std::span<std::byte> out) const {
   RETURN_IF_ERROR(Range::Within(size_, offset, out.size(), "read"));
-  if (out.empty()) return absl::OkStatus();
+  if (out.empty()) return OkStatus();
   if (offset % kAlignment != 0) {
     return Error(Reason::kInvalidArgument, "offset {} is no multiple of {}", offset, kAlignment);
   }

@@ -22,7 +22,7 @@ class Image {
   std::uint64_t size() const { return size_; }
 
   // Thread-safe. Ranges that are neighbours in a file take one system call, a thousand at a time.
-  absl::Status Read(std::uint64_t offset, std::span<std::byte> out) const;
+  Status Read(std::uint64_t offset, std::span<std::byte> out) const;
 
  private:
   struct Run {

@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -21,18 +21,18 @@ void AppendUtf8(char32_t code, std::string& out) {
 
 }  // namespace
 
-absl::Status JsonReader::ReadObject(absl::FunctionRef<absl::Status(std::string)> member) {
-  return ReadList('{', '}', [&]() -> absl::Status {
+Status JsonReader::ReadObject(const std::function<Status(std::string)>& member) {
+  return ReadList('{', '}', [&]() -> Status {
     ASSIGN_OR_RETURN(std::string key, ReadString());
     return Take(":") ? member(std::move(key)) : Expected("':'");
   });
 }
 
-absl::Status JsonReader::ReadArray(absl::FunctionRef<absl::Status()> element) {
+Status JsonReader::ReadArray(const std::function<Status()>& element) {
   return ReadList('[', ']', element);
 }
 
-absl::Status JsonReader::ReadList(char open, char close, absl::FunctionRef<absl::Status()> item) {
+Status JsonReader::ReadList(char open, char close, const std::function<Status()>& item) {
   if (!Take({&open, 1})) return Expected(open == '{' ? "an object" : "an array");
   if (++depth_ > kMaxNesting) {
     return Error(Reason::kBadFile, "the JSON is nested more than {} deep", kMaxNesting);
@@ -41,19 +41,19 @@ absl::Status JsonReader::ReadList(char open, char close, absl::FunctionRef<absl:
     do {
       RETURN_IF_ERROR(item());
     } while (Take(","));
-    if (!Take({&close, 1})) return Expected(fmt::format("',' or '{}'", close));
+    if (!Take({&close, 1})) return Expected(Format("',' or '{}'", close));
   }
   --depth_;
-  return absl::OkStatus();
+  return OkStatus();
 }
 
-absl::StatusOr<std::string> JsonReader::ReadString() {
+StatusOr<std::string> JsonReader::ReadString() {
   if (!Take("\"")) return Expected("a string");
   std::string value;
   while (position_ < text_.size() && static_cast<unsigned char>(text_[position_]) >= ' ') {
     const char next = text_[position_++];
     if (next == '"') {
-      const absl::Status utf8 = ExpectUtf8("a string", value);
+      const Status utf8 = ExpectUtf8("a string", value);
       if (!utf8.ok()) return MakeError(Reason::kBadFile, MessageOf(utf8));
       return value;
     }
@@ -66,12 +66,12 @@ absl::StatusOr<std::string> JsonReader::ReadString() {
   return Expected("the end of a string");
 }
 
-absl::Status JsonReader::ReadEscape(std::string& out) {
+Status JsonReader::ReadEscape(std::string& out) {
   constexpr std::string_view kLetters = "\"\\/bfnrt";
   constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
   if (TakeOneOf(kLetters)) {
     out += kMeanings[kLetters.find(text_[position_ - 1])];
-    return absl::OkStatus();
+    return OkStatus();
   }
   ASSIGN_OR_RETURN(char32_t code, ReadCodeUnit());
   // A surrogate that stays alone fails the string's check for UTF-8.
@@ -81,10 +81,10 @@ absl::Status JsonReader::ReadEscape(std::string& out) {
     code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
   }
   AppendUtf8(code, out);
-  return absl::OkStatus();
+  return OkStatus();
 }
 
-absl::StatusOr<char32_t> JsonReader::ReadCodeUnit() {
+StatusOr<char32_t> JsonReader::ReadCodeUnit() {
   if (!TakeOneOf("u")) return Expected("an escape");
   const std::string_view digits = text_.substr(position_, 4);
   std::uint16_t unit = 0;
@@ -95,7 +95,7 @@ absl::StatusOr<char32_t> JsonReader::ReadCodeUnit() {
   return unit;
 }
 
-absl::StatusOr<std::uint64_t> JsonReader::ReadUnsigned() {
+StatusOr<std::uint64_t> JsonReader::ReadUnsigned() {
   SkipSpace();
   const std::string_view number = TakeNumber();
   std::uint64_t value = 0;
@@ -105,22 +105,22 @@ absl::StatusOr<std::uint64_t> JsonReader::ReadUnsigned() {
   return Expected("a whole number from 0 to 2^64 - 1");
 }
 
-absl::Status JsonReader::SkipValue() {
+Status JsonReader::SkipValue() {
   SkipSpace();
   const std::string_view rest = text_.substr(position_);
   if (rest.starts_with('{')) return ReadObject([this](const std::string&) { return SkipValue(); });
   if (rest.starts_with('[')) return ReadArray([this] { return SkipValue(); });
   if (rest.starts_with('"')) return ReadString().status();
-  if (!TakeNumber().empty() || SkipNull() || Take("true") || Take("false")) return absl::OkStatus();
+  if (!TakeNumber().empty() || SkipNull() || Take("true") || Take("false")) return OkStatus();
   if (dialect_ == Dialect::kPython && (Take("NaN") || Take("Infinity") || Take("-Infinity"))) {
-    return absl::OkStatus();
+    return OkStatus();
   }
   return Expected("a value");
 }
 
-absl::Status JsonReader::ExpectEnd() {
+Status JsonReader::ExpectEnd() {
   SkipSpace();
-  return position_ == text_.size() ? absl::OkStatus() : Expected("nothing more");
+  return position_ == text_.size() ? OkStatus() : Expected("nothing more");
 }
 
 std::string_view JsonReader::TakeNumber() {
@@ -164,7 +164,7 @@ void JsonReader::SkipSpace() {
   while (position_ < text_.size() && is_space(text_[position_])) ++position_;
 }
 
-absl::Status JsonReader::Expected(std::string_view what) const {
+Status JsonReader::Expected(std::string_view what) const {
   return Error(Reason::kBadFile, "expected {} at byte {} of the JSON, found {}", what, position_,
                position_ == text_.size() ? "its end" : Quote(text_.substr(position_, 24)));
 }

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 
@@ -21,20 +21,20 @@ class JsonReader {
       : text_(text), dialect_(dialect) {}
 
   // The callbacks read or skip one value each time.
-  absl::Status ReadObject(absl::FunctionRef<absl::Status(std::string key)> member);
-  absl::Status ReadArray(absl::FunctionRef<absl::Status()> element);
+  Status ReadObject(const std::function<Status(std::string key)>& member);
+  Status ReadArray(const std::function<Status()>& element);
   // Always UTF-8.
-  absl::StatusOr<std::string> ReadString();
-  absl::StatusOr<std::uint64_t> ReadUnsigned();
+  StatusOr<std::string> ReadString();
+  StatusOr<std::uint64_t> ReadUnsigned();
   // Whether the next value was null.
   bool SkipNull() { return Take("null"); }
-  absl::Status SkipValue();
-  absl::Status ExpectEnd();
+  Status SkipValue();
+  Status ExpectEnd();
 
  private:
-  absl::Status ReadList(char open, char close, absl::FunctionRef<absl::Status()> item);
-  absl::Status ReadEscape(std::string& out);
-  absl::StatusOr<char32_t> ReadCodeUnit();
+  Status ReadList(char open, char close, const std::function<Status()>& item);
+  Status ReadEscape(std::string& out);
+  StatusOr<char32_t> ReadCodeUnit();
   // Empty if no number is next.
   std::string_view TakeNumber();
   bool TakeDigits();
@@ -42,7 +42,7 @@ class JsonReader {
   // Take skips white space first; the others that take do not.
   bool Take(std::string_view token);
   void SkipSpace();
-  absl::Status Expected(std::string_view what) const;
+  Status Expected(std::string_view what) const;
 
   std::string_view text_;
   Dialect dialect_;

@@ -17,6 +17,6 @@ struct ModelConfig {
   std::optional<std::string> transformers_weights;
 };
 
-absl::StatusOr<ModelConfig> ReadModelConfig(const Source& source);
+StatusOr<ModelConfig> ReadModelConfig(const Source& source);
 
 }  // namespace gpumemd::format

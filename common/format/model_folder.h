@@ -6,6 +6,6 @@ namespace gpumemd::format {
 
 // The file to load for a model's folder, or for a model in a Hugging Face cache. Never guesses
 // between several.
-absl::StatusOr<Entry> FindCheckpointIn(const Entry& folder);
+StatusOr<Entry> FindCheckpointIn(const Entry& folder);
 
 }  // namespace gpumemd::format

@@ -1,15 +1,13 @@
 #include "common/format/npy.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstring>
 #include <optional>
 
-#include "common/size.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -50,7 +48,7 @@ class DictReader {
  public:
   explicit DictReader(std::string_view text) : rest_(text) {}
 
-  absl::StatusOr<Description> Read() {
+  StatusOr<Description> Read() {
     if (!Take("{")) return Expected("'{'");
     Description found;
     for (bool more = true; !Take("}"); more = Take(",")) {
@@ -66,7 +64,7 @@ class DictReader {
   }
 
  private:
-  absl::Status ReadItem(Description& found) {
+  Status ReadItem(Description& found) {
     ASSIGN_OR_RETURN(const std::string_view key, ReadString());
     if (!Take(":")) return Expected("':'");
     if (key == "descr" && !found.descr) {
@@ -80,10 +78,10 @@ class DictReader {
     } else {
       return Error(Reason::kBadFile, "its header has the unknown or repeated key {}", Quote(key));
     }
-    return absl::OkStatus();
+    return OkStatus();
   }
 
-  absl::StatusOr<std::string_view> ReadString() {
+  StatusOr<std::string_view> ReadString() {
     for (const std::string_view quote : {"'", "\"", "u'"}) {
       if (!Take(quote)) continue;
       const std::size_t size = rest_.find(quote.back());
@@ -95,7 +93,7 @@ class DictReader {
     return Expected("a string");
   }
 
-  absl::StatusOr<std::vector<std::int64_t>> ReadShape() {
+  StatusOr<std::vector<std::int64_t>> ReadShape() {
     if (!Take("(")) return Expected("a tuple");
     std::vector<std::int64_t> shape;
     for (bool more = true; !Take(")"); more = Take(",")) {
@@ -119,7 +117,7 @@ class DictReader {
     rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
   }
 
-  absl::Status Expected(std::string_view what) const {
+  Status Expected(std::string_view what) const {
     return Error(Reason::kBadFile, "expected {} in its header, found {}", what,
                  rest_.empty() ? "the end" : Quote(rest_.substr(0, 24)));
   }
@@ -127,7 +125,7 @@ class DictReader {
   std::string_view rest_;
 };
 
-absl::StatusOr<Dtype> DtypeFor(std::string_view descr) {
+StatusOr<Dtype> DtypeFor(std::string_view descr) {
   const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
   const auto* found = std::ranges::find(kTypeCodes, code, &TypeCode::code);
   if (found != kTypeCodes.end()) return found->dtype;
@@ -139,31 +137,31 @@ absl::StatusOr<Dtype> DtypeFor(std::string_view descr) {
                Quote(descr));
 }
 
-absl::StatusOr<TensorLayout> LayoutFor(const Description& array, std::uint64_t offset) {
+StatusOr<StridedLayout> LayoutFor(const Description& array, std::uint64_t offset) {
   ASSIGN_OR_RETURN(const Dtype dtype, DtypeFor(*array.descr));
   const std::vector<std::int64_t>& shape = *array.shape;
-  auto layout = TensorLayout::Make(dtype, shape, {}, offset);
+  auto layout = LayoutBuilder::Make(dtype, shape, {}, offset);
   if (layout.ok() && *array.fortran_order) {
     // Row-major has shown that the product fits.
     std::vector<std::int64_t> strides(shape.size(), 1);
     for (std::size_t i = 1; i < shape.size(); ++i) {
       strides[i] = strides[i - 1] * std::max<std::int64_t>(shape[i - 1], 1);
     }
-    layout = TensorLayout::Make(dtype, shape, std::move(strides), offset);
+    layout = LayoutBuilder::Make(dtype, shape, std::move(strides), offset);
   }
   if (!layout.ok()) return MakeError(Reason::kBadFile, MessageOf(layout.status()));
   return layout;
 }
 
-absl::Status ExpectAtLeast(const Source& source, std::uint64_t size) {
-  if (source.size() >= size) return absl::OkStatus();
+Status ExpectAtLeast(const Source& source, std::uint64_t size) {
+  if (source.size() >= size) return OkStatus();
   return Error(Reason::kBadFile, "it is truncated: it has {} bytes, and needs at least {}",
                source.size(), size);
 }
 
 }  // namespace
 
-absl::StatusOr<Header> ReadNpyHeader(const Source& source) {
+StatusOr<Header> ReadNpyHeader(const Source& source) {
   std::uint32_t length = 0;
   RETURN_IF_ERROR(ExpectAtLeast(source, kVersionEnd + sizeof length));
   ASSIGN_OR_RETURN(const std::string start, source.Read(0, kVersionEnd + sizeof length));
@@ -183,7 +181,7 @@ absl::StatusOr<Header> ReadNpyHeader(const Source& source) {
   RETURN_IF_ERROR(ExpectAtLeast(source, header.size_bytes));
   ASSIGN_OR_RETURN(const std::string text, source.Read(header.size_bytes - length, length));
   ASSIGN_OR_RETURN(const Description array, DictReader(text).Read());
-  ASSIGN_OR_RETURN(TensorLayout layout, LayoutFor(array, header.size_bytes));
+  ASSIGN_OR_RETURN(StridedLayout layout, LayoutFor(array, header.size_bytes));
   RETURN_IF_ERROR(ExpectAtLeast(source, layout.end_byte()));
   if (source.size() > layout.end_byte()) {
     return Error(Reason::kBadFile, "{} trailing bytes follow the array; were several saved to it?",
@@ -197,16 +195,15 @@ absl::StatusOr<Header> ReadNpyHeader(const Source& source) {
   return header;
 }
 
-absl::StatusOr<std::string> MakeNpyHeader(const TensorLayout& layout) {
+StatusOr<std::string> MakeNpyHeader(const StridedLayout& layout) {
   const auto* type = std::ranges::find(kTypeCodes, layout.dtype(), &TypeCode::dtype);
   if (type == kTypeCodes.end()) {
     return Error(Reason::kUnsupported, "a .npy file cannot hold {}; a .safetensors file can",
                  DtypeName(layout.dtype()));
   }
-  std::string dict =
-      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                  DtypeBits(layout.dtype()) == 8 ? '|' : '<', type->code,
-                  fmt::join(layout.shape(), ", "), layout.shape().size() == 1 ? "," : "");
+  std::string dict = Format("{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }",
+                            DtypeBits(layout.dtype()) == 8 ? '|' : '<', type->code,
+                            Join(layout.shape()), layout.shape().size() == 1 ? "," : "");
   // With its newline, the header ends at a multiple of 64. Version 1 has room for any rank.
   constexpr std::size_t kStart = kVersionEnd + 2;
   dict.resize(RoundUp(kStart + dict.size() + 1, 64) - kStart, ' ');

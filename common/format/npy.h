@@ -12,10 +12,10 @@ namespace gpumemd::format {
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // Gives one tensor, named "data". Also checks that it fills the rest of the file exactly.
-absl::StatusOr<Header> ReadNpyHeader(const Source& source);
+StatusOr<Header> ReadNpyHeader(const Source& source);
 
 // The start of a file, which the elements are to follow, packed and row-major. The strides and the
 // offset are not used.
-absl::StatusOr<std::string> MakeNpyHeader(const TensorLayout& layout);
+StatusOr<std::string> MakeNpyHeader(const StridedLayout& layout);
 
 }  // namespace gpumemd::format

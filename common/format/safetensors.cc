@@ -1,17 +1,15 @@
 #include "common/format/safetensors.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstring>
 #include <limits>
 #include <optional>
 #include <tuple>
+#include <unordered_set>
 
-#include "absl/container/flat_hash_set.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
 #include "common/format/json_reader.h"
-#include "common/size.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -23,7 +21,7 @@ using Numbers = std::vector<std::int64_t>;
 
 bool IsInFormat(Dtype dtype) { return dtype != Dtype::kC128; }
 
-absl::StatusOr<Dtype> ReadDtype(JsonReader& json) {
+StatusOr<Dtype> ReadDtype(JsonReader& json) {
   ASSIGN_OR_RETURN(const std::string name, json.ReadString());
   for (std::uint8_t value = 1; DtypeBits(Dtype{value}) != 0; ++value) {
     if (DtypeName(Dtype{value}) == name && IsInFormat(Dtype{value})) return Dtype{value};
@@ -31,35 +29,35 @@ absl::StatusOr<Dtype> ReadDtype(JsonReader& json) {
   return Error(Reason::kBadFile, "{} is not a dtype of safetensors", Quote(name));
 }
 
-absl::StatusOr<Numbers> ReadNumbers(JsonReader& json, std::size_t most) {
+StatusOr<Numbers> ReadNumbers(JsonReader& json, std::size_t most) {
   Numbers numbers;
-  RETURN_IF_ERROR(json.ReadArray([&]() -> absl::Status {
+  RETURN_IF_ERROR(json.ReadArray([&]() -> Status {
     if (numbers.size() == most) return Error(Reason::kBadFile, "more than {} numbers", most);
     ASSIGN_OR_RETURN(const std::uint64_t number, json.ReadUnsigned());
     if (number > std::numeric_limits<std::int64_t>::max()) {
       return Error(Reason::kBadFile, "{} is too large", number);
     }
     numbers.push_back(static_cast<std::int64_t>(number));
-    return absl::OkStatus();
+    return OkStatus();
   }));
   return numbers;
 }
 
 template <typename T>
-absl::Status SetOnce(std::optional<T>& field, std::string_view key, absl::StatusOr<T> value) {
+Status SetOnce(std::optional<T>& field, std::string_view key, StatusOr<T> value) {
   if (field) return Error(Reason::kBadFile, "{} is given twice", key);
   if (!value.ok()) return Annotate(value.status(), key);
   field = *std::move(value);
-  return absl::OkStatus();
+  return OkStatus();
 }
 
-absl::StatusOr<TensorLayout> ReadLayout(JsonReader& json, std::uint64_t data_offset) {
+StatusOr<StridedLayout> ReadLayout(JsonReader& json, std::uint64_t data_offset) {
   std::optional<Dtype> dtype;
   std::optional<Numbers> shape;
   std::optional<Numbers> offsets;
   RETURN_IF_ERROR(json.ReadObject([&](const std::string& key) {
     if (key == "dtype") return SetOnce(dtype, key, ReadDtype(json));
-    if (key == "shape") return SetOnce(shape, key, ReadNumbers(json, TensorLayout::kMaxRank));
+    if (key == "shape") return SetOnce(shape, key, ReadNumbers(json, StridedLayout::kMaxRank));
     if (key == "data_offsets") return SetOnce(offsets, key, ReadNumbers(json, 2));
     return json.SkipValue();
   }));
@@ -68,32 +66,32 @@ absl::StatusOr<TensorLayout> ReadLayout(JsonReader& json, std::uint64_t data_off
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     return Error(Reason::kBadFile, "it needs data_offsets of a beginning and an end, in order");
   }
-  auto layout = TensorLayout::Make(*dtype, *std::move(shape), {}, data_offset + offsets->front());
+  auto layout = LayoutBuilder::Make(*dtype, *std::move(shape), {}, data_offset + offsets->front());
   if (!layout.ok()) return MakeError(Reason::kBadFile, MessageOf(layout.status()));
   const std::uint64_t size = offsets->back() - offsets->front();
   if (size != layout->size_bytes()) {
     return Error(Reason::kBadFile, "{} [{}] takes {} bytes, but its data_offsets span {}",
-                 DtypeName(*dtype), fmt::join(layout->shape(), ", "), layout->size_bytes(), size);
+                 DtypeName(*dtype), Join(layout->shape()), layout->size_bytes(), size);
   }
   return layout;
 }
 
-absl::Status ReadMetadata(JsonReader& json, Metadata& metadata) {
-  if (json.SkipNull()) return absl::OkStatus();
-  return json.ReadObject([&](std::string key) -> absl::Status {
+Status ReadMetadata(JsonReader& json, Metadata& metadata) {
+  if (json.SkipNull()) return OkStatus();
+  return json.ReadObject([&](std::string key) -> Status {
     if (metadata.contains(key)) return Error(Reason::kBadFile, "{} is given twice", Quote(key));
     if (metadata.size() == kMaxMetadataEntries) {
       return Error(Reason::kBadFile, "it has more than {} entries", kMaxMetadataEntries);
     }
     ASSIGN_OR_RETURN(metadata[std::move(key)], json.ReadString());
-    return absl::OkStatus();
+    return OkStatus();
   });
 }
 
-absl::Status ReadEntries(std::string_view text, Header& header) {
+Status ReadEntries(std::string_view text, Header& header) {
   JsonReader json(text);
-  absl::flat_hash_set<std::string> keys;
-  RETURN_IF_ERROR(json.ReadObject([&](std::string key) -> absl::Status {
+  std::unordered_set<std::string> keys;
+  RETURN_IF_ERROR(json.ReadObject([&](std::string key) -> Status {
     if (!keys.insert(key).second) return Error(Reason::kBadFile, "{} is given twice", Quote(key));
     if (key == kMetadataKey) return Annotate(ReadMetadata(json, header.metadata), key);
     if (header.tensors.size() == kMaxTensors) {
@@ -102,12 +100,12 @@ absl::Status ReadEntries(std::string_view text, Header& header) {
     auto layout = ReadLayout(json, header.size_bytes);
     if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(key));
     header.tensors.push_back({std::move(key), *std::move(layout)});
-    return absl::OkStatus();
+    return OkStatus();
   }));
   return json.ExpectEnd();
 }
 
-absl::Status ExpectFilled(const Header& header, std::uint64_t file_bytes) {
+Status ExpectFilled(const Header& header, std::uint64_t file_bytes) {
   std::uint64_t end = header.size_bytes;
   std::string_view previous;
   for (const auto& [name, layout] : header.tensors) {
@@ -128,7 +126,7 @@ absl::Status ExpectFilled(const Header& header, std::uint64_t file_bytes) {
   if (end < file_bytes) {
     return Error(Reason::kBadFile, "{} trailing bytes belong to no tensor", file_bytes - end);
   }
-  return absl::OkStatus();
+  return OkStatus();
 }
 
 std::string JsonString(std::string_view text) {
@@ -136,7 +134,7 @@ std::string JsonString(std::string_view text) {
   for (const char c : text) {
     if (c == '"' || c == '\\') quoted += '\\';
     if (static_cast<unsigned char>(c) < ' ') {
-      quoted += fmt::format("\\u{:04x}", int{c});
+      quoted += "\\u00" + Hex(c);
     } else {
       quoted += c;
     }
@@ -146,7 +144,7 @@ std::string JsonString(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<Header> ReadSafetensorsHeader(const Source& source) {
+StatusOr<Header> ReadSafetensorsHeader(const Source& source) {
   if (source.size() < kLengthBytes) {
     return Error(Reason::kBadFile, "it is truncated: it has only {} bytes", source.size());
   }
@@ -174,15 +172,15 @@ absl::StatusOr<Header> ReadSafetensorsHeader(const Source& source) {
   return header;
 }
 
-absl::StatusOr<std::string> MakeSafetensorsHeader(std::span<const StoredTensor> tensors,
-                                                  const Metadata& metadata) {
+StatusOr<std::string> MakeSafetensorsHeader(std::span<const StoredTensor> tensors,
+                                            const Metadata& metadata) {
   std::vector<std::string> entries;
   if (!metadata.empty()) {
     std::vector<std::string> pairs;
     for (const auto& [key, value] : metadata) {
       pairs.push_back(JsonString(key) + ':' + JsonString(value));
     }
-    entries.push_back(fmt::format(R"("{}":{{{}}})", kMetadataKey, fmt::join(pairs, ",")));
+    entries.push_back(Format(R"("{}":{{}})", kMetadataKey, Join(pairs, ",")));
   }
   std::uint64_t offset = 0;
   for (const auto& [name, layout] : tensors) {
@@ -190,13 +188,12 @@ absl::StatusOr<std::string> MakeSafetensorsHeader(std::span<const StoredTensor> 
       return Error(Reason::kUnsupported, "safetensors cannot hold a tensor of {} named {}",
                    DtypeName(layout.dtype()), Quote(name));
     }
-    entries.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                                  JsonString(name), DtypeName(layout.dtype()),
-                                  fmt::join(layout.shape(), ","), offset,
-                                  offset + layout.size_bytes()));
+    entries.push_back(Format(R"({}:{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]})",
+                             JsonString(name), DtypeName(layout.dtype()), Join(layout.shape(), ","),
+                             offset, offset + layout.size_bytes()));
     offset += layout.size_bytes();
   }
-  std::string file = fmt::format("{:{}}{{{}}}", "", kLengthBytes, fmt::join(entries, ","));
+  std::string file = std::string(kLengthBytes, ' ') + '{' + Join(entries, ",") + '}';
   file.resize(RoundUp(file.size(), kLengthBytes), ' ');
   const std::uint64_t length = file.size() - kLengthBytes;
   if (length > kMaxHeaderBytes) {

@@ -10,11 +10,11 @@
 namespace gpumemd::format {
 
 // Also checks that the tensors fill the rest of the file exactly.
-absl::StatusOr<Header> ReadSafetensorsHeader(const Source& source);
+StatusOr<Header> ReadSafetensorsHeader(const Source& source);
 
 // The start of a file, which the tensors' elements are to follow in this order, packed and
 // row-major. Strides and offsets are not used. With the widest dtypes first, all are aligned.
-absl::StatusOr<std::string> MakeSafetensorsHeader(std::span<const StoredTensor> tensors,
-                                                  const Metadata& metadata);
+StatusOr<std::string> MakeSafetensorsHeader(std::span<const StoredTensor> tensors,
+                                            const Metadata& metadata);
 
 }  // namespace gpumemd::format

@@ -1,18 +1,18 @@
 #include "common/format/shard_index.h"
 
 #include <optional>
+#include <unordered_set>
 
-#include "absl/container/flat_hash_set.h"
+#include "common/base/status.h"
 #include "common/format/json_reader.h"
 #include "common/format/text.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 namespace {
 
-absl::Status ReadWeightMap(JsonReader& json, ShardIndex& index) {
-  absl::flat_hash_set<std::string> tensors;
-  return json.ReadObject([&](std::string tensor) -> absl::Status {
+Status ReadWeightMap(JsonReader& json, ShardIndex& index) {
+  std::unordered_set<std::string> tensors;
+  return json.ReadObject([&](std::string tensor) -> Status {
     if (!tensors.insert(tensor).second) {
       return Error(Reason::kBadFile, "{} is given twice", Quote(tensor));
     }
@@ -22,13 +22,13 @@ absl::Status ReadWeightMap(JsonReader& json, ShardIndex& index) {
       return Error(Reason::kBadFile, "it names more than {} tensors or {} shards", kMaxTensors,
                    kMaxShards);
     }
-    return absl::OkStatus();
+    return OkStatus();
   });
 }
 
 }  // namespace
 
-absl::StatusOr<ShardIndex> ReadShardIndex(const Source& source) {
+StatusOr<ShardIndex> ReadShardIndex(const Source& source) {
   ASSIGN_OR_RETURN(const std::string text, ReadText(source));
   JsonReader json(text, JsonReader::Dialect::kPython);
   std::optional<ShardIndex> index;

@@ -13,6 +13,6 @@ namespace gpumemd::format {
 // The names of the tensors to take from each file.
 using ShardIndex = std::map<std::string, std::set<std::string>>;
 
-absl::StatusOr<ShardIndex> ReadShardIndex(const Source& source);
+StatusOr<ShardIndex> ReadShardIndex(const Source& source);
 
 }  // namespace gpumemd::format

@@ -4,14 +4,13 @@
 
 #include <string>
 
-#include "absl/strings/strip.h"
+#include "common/base/status.h"
 #include "common/format/header.h"
-#include "common/status.h"
 
 namespace gpumemd::format {
 
 // All of a UTF-8 file, without its byte order mark.
-inline absl::StatusOr<std::string> ReadText(const Source& source) {
+inline StatusOr<std::string> ReadText(const Source& source) {
   if (source.size() > kMaxHeaderBytes) {
     return Error(Reason::kBadFile, "it has {} bytes, and a text file may have {}", source.size(),
                  kMaxHeaderBytes);
@@ -23,7 +22,7 @@ inline absl::StatusOr<std::string> ReadText(const Source& source) {
                  "UTF-8",
                  zero);
   }
-  return std::string(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
+  return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
 }  // namespace gpumemd::format

@@ -1,15 +1,12 @@
 #include "common/format/weight_files.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <initializer_list>
 #include <optional>
 #include <set>
 
-#include "absl/strings/numbers.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace gpumemd::format {
 namespace {
@@ -45,20 +42,16 @@ FileNames PicklesIn(const FileNames& names) {
 // What a name such as model.fp16-00001-of-00002.safetensors says.
 struct ShardName {
   std::string unsharded;  // model.fp16.safetensors
-  int count = 0;
+  std::uint64_t count = 0;
 };
 
 std::optional<ShardName> ParseShardName(const std::string& name) {
   const std::size_t of = name.rfind("-of-");
   if (of == std::string::npos) return std::nullopt;
   const std::size_t end = name.find('.', of);
-  ShardName shard;
-  if (end == std::string::npos ||
-      !absl::SimpleAtoi(name.substr(of + 4, end - of - 4), &shard.count)) {
-    return std::nullopt;
-  }
-  shard.unsharded = name.substr(0, name.substr(0, of).rfind('-')) + name.substr(end);
-  return shard;
+  const auto count = ParseNumber(name.substr(of + 4, end - of - 4));
+  if (end == std::string::npos || !count) return std::nullopt;
+  return ShardName{name.substr(0, name.substr(0, of).rfind('-')) + name.substr(end), *count};
 }
 
 bool IsOneOfSeveral(const std::string& name) {
@@ -74,8 +67,8 @@ std::optional<std::string> VariantIndexOf(const std::string& name, const FileNam
   const std::string stem = base.stem();
   const std::string variant = base.extension();
   // The second is how diffusers used to name it.
-  return FirstPresent(names, {fmt::format("{}.safetensors.index{}.json", stem, variant),
-                              fmt::format("{}.safetensors{}.index.json", stem, variant)});
+  return FirstPresent(names, {Format("{}.safetensors.index{}.json", stem, variant),
+                              Format("{}.safetensors{}.index.json", stem, variant)});
 }
 
 // The safetensors checkpoints, with indexes in place of their shards.
@@ -90,11 +83,11 @@ FileNames SafetensorsCheckpointsIn(const FileNames& names) {
 }
 
 // An index must be in the folder itself, as transformers seeks its shards there and not beside it.
-absl::Status CheckTransformersWeights(const std::string& name) {
+Status CheckTransformersWeights(const std::string& name) {
   const std::string path = std::filesystem::path(name).lexically_normal();
   const bool inside = !path.starts_with('/') && !path.starts_with("../");
-  if (inside && path.ends_with(kSafetensorsEnding)) return absl::OkStatus();
-  if (path.find('/') == std::string::npos && path.ends_with(kIndexEnding)) return absl::OkStatus();
+  if (inside && path.ends_with(kSafetensorsEnding)) return OkStatus();
+  if (path.find('/') == std::string::npos && path.ends_with(kIndexEnding)) return OkStatus();
   return Error(Reason::kBadFile,
                "transformers_weights in its config.json is {}, not a .safetensors file beneath the "
                "folder or a .safetensors.index.json in it",
@@ -124,13 +117,13 @@ FileNames LibraryChoices(const FileNames& names, const ModelConfig& config) {
   return choices;
 }
 
-absl::Status SeveralCheckpointsError(const FileNames& candidates) {
+Status SeveralCheckpointsError(const FileNames& candidates) {
   return Error(Reason::kBadFile, "it holds several checkpoints, so name one: {}",
                QuoteNames(candidates));
 }
 
 // For a folder in which no library finds safetensors.
-absl::StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
+StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
   const FileNames pickles = PicklesIn(names);
   FileNames candidates = SafetensorsCheckpointsIn(names);
   if (candidates.empty() && pickles.empty()) candidates = EndingIn(names, {".npy"});
@@ -160,7 +153,7 @@ absl::StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
 
 }  // namespace
 
-absl::StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& config) {
+StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& config) {
   if (config.transformers_weights) {
     RETURN_IF_ERROR(CheckTransformersWeights(*config.transformers_weights));
   }
@@ -188,8 +181,8 @@ bool HasSeveralCheckpoints(const FileNames& names) {
 std::string QuoteNames(const FileNames& names) {
   FileNames shown(std::min<std::size_t>(names.size(), 8));
   std::transform(names.begin(), names.begin() + std::ssize(shown), shown.begin(), Quote);
-  if (shown.size() < names.size()) shown.push_back(fmt::format("{} in all", names.size()));
-  return fmt::format("{}", fmt::join(shown, ", "));
+  if (shown.size() < names.size()) shown.push_back(Format("{} in all", names.size()));
+  return Join(shown);
 }
 
 }  // namespace gpumemd::format

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "common/base/status.h"
 #include "common/format/model_config.h"
 
 namespace gpumemd::format {
@@ -14,7 +14,7 @@ using FileNames = std::vector<std::string>;
 
 // The file that transformers, diffusers or PEFT takes by default, or where none of them finds one,
 // the only checkpoint. Fails if they disagree or take a pickle.
-absl::StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& config);
+StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& config);
 
 // Whether any of the files holds tensors, in a format that loads or in a pickle.
 bool HasWeights(const FileNames& names);

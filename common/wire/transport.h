@@ -11,13 +11,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/metadata.h"
 #include "common/chunk.h"
 
 namespace gpumemd::wire {
-
-inline constexpr const char* kLeaseKey = "gpumemd-lease";
-inline constexpr const char* kSequenceKey = "gpumemd-sequence";
-inline constexpr const char* kReasonKey = "gpumemd-reason";
 
 // Readies the process for gRPC, before its first channel or server. Distributions build Abseil with
 // a debugging aid that takes one global lock for each of gRPC's; this turns it off, once.

@@ -1,8 +1,7 @@
 add_library(gpumemd_device STATIC
-  backend.cc gpu_presence.cc log.cc strided_copy.cc wait.cc
+  backend.cc device.cc gpu_presence.cc strided_copy.cc
   cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/strided.cc)
-target_link_libraries(gpumemd_device PUBLIC gpumemd_common
-  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
+target_link_libraries(gpumemd_device PUBLIC gpumemd_common)
 if(GPUMEMD_HAS_CUDA)
   target_sources(gpumemd_device PRIVATE
     cuda/block.cc cuda/context.cc cuda/copy_kernels.cc cuda/cuda_device.cc cuda/stream.cc

@@ -10,7 +10,7 @@
 #include "server/device/cpu/cpu_device.h"
 #include "server/device/cuda/cuda_device.h"
 #include "server/device/gpu_presence.h"
-#include "server/device/log.h"
+#include "server/log/log.h"
 
 namespace gpumemd::server {
 namespace {

@@ -7,8 +7,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/base/unique_fd.h"
 #include "common/size.h"
-#include "common/unique_fd.h"
 #include "gpumemd/info.h"
 #include "server/device/strided_copy.h"
 
@@ -85,5 +85,8 @@ class Device {
 
   bool is_cpu() const { return info().is_cpu(); }
 };
+
+// Waits for an event and returns the failure of the work before it, if any.
+absl::Status Await(Event& event);
 
 }  // namespace gpumemd::server

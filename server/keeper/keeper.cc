@@ -1,13 +1,13 @@
 #include "server/keeper/keeper.h"
 
 #include <poll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <vector>
 
+#include "common/process.h"
 #include "common/status.h"
 #include "server/keeper/protocol.h"
 
@@ -25,18 +25,16 @@ void Log(fmt::format_string<Args...> format, Args&&... args) {
 std::size_t DescriptorCapacity() {
   // Its standard streams and sockets, and a few callers.
   constexpr std::size_t kOwn = 12;
-  rlimit files{};
-  ::getrlimit(RLIMIT_NOFILE, &files);
-  return std::max<std::size_t>(files.rlim_cur, kOwn) - kOwn;
+  return std::max(OpenFileLimit(), kOwn) - kOwn;
 }
 
 }  // namespace
 
-Keeper::Keeper(int listener, int stop, std::optional<Private> privacy)
+Keeper::Keeper(int listener, int stop, std::optional<Rendezvous> rendezvous)
     : listener_(listener),
       stop_(stop),
-      privacy_(std::move(privacy)),
-      shelf_(DescriptorCapacity()) {}
+      rendezvous_(std::move(rendezvous)),
+      store_(DescriptorCapacity()) {}
 
 void Keeper::Run() {
   constexpr int kOrphanCheckMs = 50;
@@ -44,7 +42,7 @@ void Keeper::Run() {
     if (!spare_) spare_ = UniqueFd(::dup(listener_));
     std::vector<pollfd> watched = {{stop_, POLLIN}, {daemon_.get(), POLLIN}, {listener_, POLLIN}};
     for (const UniqueFd& caller : callers_) watched.push_back({caller.get(), POLLIN});
-    const int timeout = privacy_ && !daemon_ ? kOrphanCheckMs : -1;
+    const int timeout = rendezvous_ && !daemon_ ? kOrphanCheckMs : -1;
     if (::poll(watched.data(), watched.size(), timeout) <= 0) continue;
     if (watched[0].revents != 0) break;
 
@@ -65,19 +63,19 @@ void Keeper::Run() {
       Accept();
     }
   }
-  Log("stopping, and letting go of {} bundle(s)", shelf_.CountBundles());
+  Log("stopping, and letting go of {} bundle(s)", store_.CountBundles());
 }
 
 bool Keeper::IsForsaken() const {
-  if (!privacy_ || daemon_) return false;
-  return shelf_.IsEmpty() || privacy_->rendezvous.FolderIsGone() ||
-         std::chrono::steady_clock::now() - orphaned_ >= privacy_->orphan_lifetime;
+  if (!rendezvous_ || daemon_) return false;
+  return store_.IsEmpty() || rendezvous_->FolderIsGone() ||
+         std::chrono::steady_clock::now() - orphaned_ >= std::chrono::minutes(10);
 }
 
 void Keeper::ServeDaemon() {
   absl::StatusOr<Packet> request = ReceivePacket(daemon_.get());
   if (ReasonOf(request.status()) != Reason::kUnreachable) {
-    const Shelf::Reply reply = shelf_.Handle(std::move(request));
+    const RecordStore::Reply reply = store_.Handle(std::move(request));
     // One that takes no reply is told so, and still heard out: it has acknowledged those changes.
     if (!SendPacket(daemon_.get(), reply.text, reply.descriptors).ok()) {
       ::shutdown(daemon_.get(), SHUT_RDWR);
@@ -86,8 +84,8 @@ void Keeper::ServeDaemon() {
   }
   orphaned_ = std::chrono::steady_clock::now();
   daemon_ = {};
-  shelf_.DropUncommitted();
-  Log("the daemon has gone; keeping {} bundle(s)", shelf_.CountBundles());
+  store_.DropUncommitted();
+  Log("the daemon has gone; keeping {} bundle(s)", store_.CountBundles());
 }
 
 void Keeper::Accept() {
@@ -110,11 +108,12 @@ void Keeper::Greet(UniqueFd caller, const Packet& hello) {
     status = Error(Reason::kUnsupported, "this keeper expects {}, not {}", Quote(kHello),
                    Quote(hello.text));
   }
-  if (status.ok() && privacy_) status = privacy_->rendezvous.ExpectDaemon(hello);
+  if (status.ok() && rendezvous_) status = rendezvous_->ExpectDaemon(hello);
   if (status.ok() && daemon_) status = Error(Reason::kBusy, "another daemon is attached");
-  if (SendPacket(caller.get(), status.ok() ? "ok" : ErrorPacket(status)).ok() && status.ok()) {
+  if (SendPacket(caller.get(), status.ok() ? "ok" : ErrorPacket(FromAbseil(status))).ok() &&
+      status.ok()) {
     daemon_ = std::move(caller);
-    Log("a daemon has attached; keeping {} bundle(s)", shelf_.CountBundles());
+    Log("a daemon has attached; keeping {} bundle(s)", store_.CountBundles());
   }
 }
 

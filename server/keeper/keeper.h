@@ -4,23 +4,18 @@
 #include <deque>
 #include <optional>
 
+#include "server/keeper/record_store.h"
 #include "server/keeper/rendezvous.h"
-#include "server/keeper/shelf.h"
 
 namespace gpumemd::keeper {
 
-// Serves a shelf to one daemon at a time, of this process's user alone. It never waits for a peer.
+// Serves a store to one daemon at a time, of this process's user alone. It never waits for a peer.
 class Keeper {
  public:
-  // For a keeper that a daemon started for itself, and that nobody else would end.
-  struct Private {
-    Rendezvous rendezvous;
-    // It ends when it has been without a daemon for this long, or at once if none could use it.
-    std::chrono::milliseconds orphan_lifetime = std::chrono::minutes(10);
-  };
-
-  // Both descriptors stay the caller's. `stop` becomes readable when it is time to end.
-  Keeper(int listener, int stop, std::optional<Private> privacy = {});
+  // Both descriptors stay the caller's. `stop` becomes readable when it is time to end. A keeper
+  // that a daemon started has a `rendezvous`. Nobody else would end it, so it does when it has been
+  // without a daemon for ten minutes, or at once if none could use it.
+  Keeper(int listener, int stop, std::optional<Rendezvous> rendezvous = {});
 
   // Attaches `caller` as the daemon if its `hello` allows, and replies.
   void Greet(UniqueFd caller, const Packet& hello);
@@ -34,8 +29,8 @@ class Keeper {
 
   const int listener_;
   const int stop_;
-  const std::optional<Private> privacy_;
-  Shelf shelf_;
+  const std::optional<Rendezvous> rendezvous_;
+  RecordStore store_;
   std::chrono::steady_clock::time_point orphaned_ = std::chrono::steady_clock::now();
   UniqueFd daemon_;
   std::deque<UniqueFd> callers_;  // Accepted, and yet to say hello.

@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "common/address.h"
+#include "common/base/address.h"
 #include "common/process.h"
 #include "common/status.h"
 #include "common/unix_listener.h"
@@ -43,7 +43,7 @@ absl::Status ServePrivately() {
   ASSIGN_OR_RETURN(Rendezvous rendezvous, Rendezvous::Of(hello.descriptors.front().get()));
   ASSIGN_OR_RETURN(const UniqueFd listener, rendezvous.Listen());
 
-  Keeper keeper(listener.get(), stop.get(), Keeper::Private{std::move(rendezvous)});
+  Keeper keeper(listener.get(), stop.get(), std::move(rendezvous));
   ::fcntl(STDIN_FILENO, F_SETFL, O_NONBLOCK);
   keeper.Greet(UniqueFd(STDIN_FILENO), std::exchange(hello, {}));
   keeper.Run();
@@ -78,7 +78,7 @@ int Main(int argc, char** argv) {
   }
   if (flag == 'p') {
     const absl::Status status = ServePrivately();
-    if (!status.ok()) SendPacket(STDIN_FILENO, ErrorPacket(status)).IgnoreError();
+    if (!status.ok()) SendPacket(STDIN_FILENO, ErrorPacket(FromAbseil(status))).IgnoreError();
     return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
   }
   if (flag != -1 || optind < argc || listen == nullptr || listen == std::string_view("none")) {

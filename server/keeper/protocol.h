@@ -1,6 +1,6 @@
-// How a daemon talks to the keeper: packets of text and descriptors (common/descriptor_socket.h) on
-// a SOCK_SEQPACKET socket. Each request gets one reply: "ok", perhaps with more after a space, or
-// "error REASON MESSAGE".
+// How a daemon talks to the keeper: packets of text and descriptors
+// (common/base/descriptor_socket.h) on a SOCK_SEQPACKET socket. Each request gets one reply: "ok",
+// perhaps with more after a space, or "error REASON MESSAGE".
 //
 // The keeper holds records. A record is a key of any bytes and a list of descriptors, and means
 // nothing to the keeper: so it need not be upgraded, and lose what it holds, when the daemon is.

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <random>
 
-#include "common/address.h"
+#include "common/base/address.h"
 #include "common/status.h"
 
 namespace gpumemd::keeper {

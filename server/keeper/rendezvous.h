@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/descriptor_socket.h"
+#include "common/base/descriptor_socket.h"
 
 namespace gpumemd::keeper {
 

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "server/memory/block_pool.h"
-#include "server/memory/timeline.h"
+#include "server/ordering/timeline.h"
 
 namespace gpumemd::server {
 

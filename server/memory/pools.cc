@@ -116,8 +116,8 @@ absl::Status Pools::SetQuotas(const std::map<std::string, Quota>& quotas) {
   }
   const auto cpus = std::ranges::count_if(infos_, &DeviceInfo::is_cpu);
   for (std::size_t i = 0; i < pools_.size(); ++i) {
-    BlockPool::Quotas plain;
-    BlockPool::Quotas pinned;
+    PoolAccounts::Quotas plain;
+    PoolAccounts::Quotas pinned;
     for (const auto& [tenant, quota] : quotas) {
       if (const auto bytes = QuotaOn(infos_[i], quota)) plain[tenant] = pinned[tenant] = *bytes;
       if (const auto bytes = quota.pinned_bytes) pinned[tenant] = *bytes / cpus;

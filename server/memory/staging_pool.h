@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "server/device/device.h"
-#include "server/device/wait.h"
+#include "server/sync/wait.h"
 
 namespace gpumemd::server {
 

@@ -1,6 +1,6 @@
 #include "server/memory/storage.h"
 
-#include "common/range.h"
+#include "common/base/range.h"
 #include "common/status.h"
 
 namespace gpumemd::server {

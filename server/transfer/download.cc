@@ -11,7 +11,7 @@ absl::StatusOr<Download> Download::Begin(View source, StagingPool* staging, cons
                                          ByteCounter& counter) {
   Download download(std::move(source), staging, lender, counter);
   if (!download.done() && !download.source_.device().is_cpu()) {
-    ASSIGN_OR_RETURN(download.lane_, Lane::Open(download.source_.device()));
+    ASSIGN_OR_RETURN(download.pipeline_, StagingPipeline::Open(download.source_.device()));
   }
   return download;
 }
@@ -21,7 +21,7 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   const std::uint64_t size = PieceSizeAt(offset);
   delivered_ += size;
   *counter_ += size;
-  if (!lane_) return Piece{{source_.data() + offset, size}, lender_->Lend(source_.storage())};
+  if (!pipeline_) return Piece{{source_.data() + offset, size}, lender_->Lend(source_.storage())};
 
   Slot slot = std::move(ahead_);
   if (!slot) {
@@ -41,15 +41,15 @@ std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {
 
 absl::StatusOr<Download::Slot> Download::Prefetch(std::uint64_t offset, Interrupt interrupt) {
   ASSIGN_OR_RETURN(Slot slot, staging_->Lend(interrupt));
-  if (slot) RETURN_IF_ERROR(lane_->Fetch(source_.data() + offset, *slot, PieceSizeAt(offset)));
+  if (slot) RETURN_IF_ERROR(pipeline_->Fetch(source_.data() + offset, *slot, PieceSizeAt(offset)));
   return slot;
 }
 
 absl::StatusOr<Download::Piece> Download::FetchToHeap(std::uint64_t offset, Interrupt interrupt) {
   const std::uint64_t size = PieceSizeAt(offset);
   ASSIGN_OR_RETURN(const Slot slot, staging_->Take(interrupt));
-  RETURN_IF_ERROR(lane_->Fetch(source_.data() + offset, *slot, size));
-  RETURN_IF_ERROR(lane_->Drain());
+  RETURN_IF_ERROR(pipeline_->Fetch(source_.data() + offset, *slot, size));
+  RETURN_IF_ERROR(pipeline_->Drain());
   const auto copy = std::make_shared<std::vector<std::byte>>(slot->data, slot->data + size);
   return Piece{*copy, copy};
 }

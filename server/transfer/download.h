@@ -5,8 +5,8 @@
 #include "common/chunk.h"
 #include "common/lender.h"
 #include "server/memory/storage.h"
-#include "server/store/tenant.h"
-#include "server/transfer/lane.h"
+#include "server/tenancy/tenant.h"
+#include "server/transfer/staging_pipeline.h"
 
 namespace gpumemd::server {
 
@@ -43,8 +43,8 @@ class Download {
   StagingPool* staging_;
   const Lender* lender_;
   ByteCounter* counter_;
-  std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before source_ lets go.
-  Slot ahead_;                  // The next piece, on its way while the last is being sent.
+  std::unique_ptr<StagingPipeline> pipeline_;  // Null for a CPU. Drained before source_ lets go.
+  Slot ahead_;  // The next piece, on its way while the last is being sent.
   std::uint64_t delivered_ = 0;
 };
 

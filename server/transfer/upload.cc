@@ -37,7 +37,7 @@ absl::StatusOr<Upload> Upload::Begin(View target, StagingPool* staging, ByteCoun
   ASSIGN_OR_RETURN(Storage::Writer writer, target.storage()->OpenWriter(target.range()));
   Upload upload(std::move(target), std::move(writer), staging, counter);
   if (upload.target_.size() > 0 && !upload.target_.device().is_cpu()) {
-    ASSIGN_OR_RETURN(upload.lane_, Lane::Open(upload.target_.device()));
+    ASSIGN_OR_RETURN(upload.pipeline_, StagingPipeline::Open(upload.target_.device()));
   }
   return upload;
 }
@@ -51,7 +51,7 @@ absl::Status Upload::Write(std::span<const Bytes> pieces, Interrupt interrupt) {
   }
   *counter_ += end - written_;
   Gatherer source(pieces);
-  if (!lane_) {
+  if (!pipeline_) {
     source.CopyTo(target_.data() + written_, end - written_);
     written_ = end;
   }
@@ -59,14 +59,14 @@ absl::Status Upload::Write(std::span<const Bytes> pieces, Interrupt interrupt) {
     const std::uint64_t size = std::min(end - written_, StagingPool::kSlotBytes);
     ASSIGN_OR_RETURN(const auto slot, staging_->Take(interrupt));
     source.CopyTo(slot->data, size);
-    RETURN_IF_ERROR(lane_->Send(*slot, target_.data() + written_, size));
+    RETURN_IF_ERROR(pipeline_->Send(*slot, target_.data() + written_, size));
     written_ += size;
   }
   return absl::OkStatus();
 }
 
 absl::Status Upload::Finish() {
-  if (lane_) RETURN_IF_ERROR(lane_->Drain());
+  if (pipeline_) RETURN_IF_ERROR(pipeline_->Drain());
   if (written_ != target_.size()) {
     return Error(Reason::kIncompleteUpload, "the upload declared {} bytes but ended after {}",
                  target_.size(), written_);

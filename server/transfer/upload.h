@@ -6,8 +6,8 @@
 
 #include "common/chunk.h"
 #include "server/memory/storage.h"
-#include "server/store/tenant.h"
-#include "server/transfer/lane.h"
+#include "server/tenancy/tenant.h"
+#include "server/transfer/staging_pipeline.h"
 
 namespace gpumemd::server {
 
@@ -38,7 +38,8 @@ class Upload {
   StagingPool* staging_;
   ByteCounter* counter_;
   std::function<void(const View&)> landed_;
-  std::unique_ptr<Lane> lane_;  // Null for a CPU. Drained before the members above let go.
+  std::unique_ptr<StagingPipeline>
+      pipeline_;  // Null for a CPU. Drained before the members above let go.
   std::uint64_t written_ = 0;
 };
 

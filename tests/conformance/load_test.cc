@@ -74,14 +74,14 @@ TEST_F(LoadTest, FilesOutsideTheRootsMustBeUploadedAndThenLieAlike) {
   EXPECT_TRUE(SameBytes(MappedReader().Read(Must(mapping.Find("a")), 1000), RandomBytes(1000, 6)));
 }
 
-TEST_F(LoadTest, ALoadThatStandsStillFailsOrCanBeStopped) {
+TEST_F(LoadTest, ALoadOfAPausedDaemonFailsOrCanBeStopped) {
   const std::string path = Save(Model(1));
   const Client impatient = Connect({.timeout = 500ms});
   PauseDaemon();
   std::stop_source stop;
   auto patient = std::async(std::launch::async,
                             [&] { return client().Load("x", path, {.stop = stop.get_token()}); });
-  EXPECT_FAILS(kTimeout, "stood still for 500 ms", impatient.Load("x", path));
+  EXPECT_FAILS(kTimeout, "did not answer", impatient.Load("x", path));
   stop.request_stop();
   EXPECT_FAILS(kCancelled, "stopped", patient.get());
   ResumeDaemon();

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <numeric>
 
-#include "common/descriptor_socket.h"
+#include "common/base/descriptor_socket.h"
 #include "gpumemd/pinned_buffer.h"
 #include "tests/conformance/fixture.h"
 
@@ -139,7 +139,7 @@ TEST_F(MappingTest, TransfersFallBackWhereDescriptorsCannotPass) {
   const Buffer buffer = Must(client().Upload(data));
   EXPECT_TRUE(Holds(buffer, data));
   EXPECT_TRUE(UsesGrpc(client(), "descriptor socket"));
-  EXPECT_FAILS(kNotLocal, "share their folder", buffer.Map());
+  EXPECT_FAILS(kNotLocal, "share their directory", buffer.Map());
 }
 
 class PinnedLimitTest : public ConformanceTest {

@@ -9,8 +9,8 @@
 #include <string>
 #include <thread>
 
-#include "common/address.h"
-#include "common/sleep.h"
+#include "common/base/address.h"
+#include "common/base/sleep.h"
 #include "common/unix_listener.h"
 #include "tests/support/testing.h"
 

@@ -44,7 +44,7 @@ TEST_F(RestartTest, AReconnectedClientDoesAllAgainAndItsOldBuffersSayWhy) {
 
   ASSERT_OK(daemon().Restart());
   for (const Client& survivor : {client(), remote}) {
-    EXPECT_FAILS(kOtherDaemon, "restarted", survivor.Allocate(8));
+    EXPECT_FAILS(kOtherDaemon, "restarted", survivor.Synchronize());
     ASSERT_OK(survivor.Reconnect());
     EXPECT_NE(survivor.info().instance, instance);
     EXPECT_TRUE(Holds(Must(survivor.Upload(pinned.span())), data));
@@ -193,10 +193,11 @@ TEST_F(KeeperTest, AForkedChildNeitherKeepsNorReleasesItsParentsLocks) {
 TEST_F(KeeperTest, CallsThatAStoppingDaemonCancelsSaySoOrGoOn) {
   const std::uint64_t version = PublishFilled(1).version;
   const Client remote = ConnectTcp();
+  const Client impatient = ConnectTcp({.reconnect_timeout = 500ms});
   const Buffer buffer = Must(remote.Allocate(8 * kMiB));
   daemon().Stop();
   std::optional<CancellingServer> stopping(daemon().tcp_address());
-  EXPECT_FAILS(kShuttingDown, "is shutting down", remote.Allocate(8));
+  EXPECT_FAILS(kShuttingDown, "is shutting down", impatient.Allocate(8));
   EXPECT_FAILS(kShuttingDown, "is shutting down", buffer.Download());
 
   auto open = std::async(std::launch::async, [&] { return remote.Open("x"); });

@@ -35,6 +35,10 @@ class StuckDiskServer::Service final : public v1::DaemonService::Service {
     return grpc::Status::OK;
   }
 
+  grpc::Status Batch(grpc::ServerContext*, const v1::BatchRequest*, v1::BatchResponse*) override {
+    return grpc::Status::OK;
+  }
+
   grpc::Status Load(grpc::ServerContext*, const v1::LoadRequest*,
                     grpc::ServerWriter<v1::LoadResponse>* writer) override {
     const auto turn = std::chrono::steady_clock::now() + waiting_time_;

@@ -1,6 +1,7 @@
 # Links no gRPC, so that ThreadSanitizer sees all of it.
-add_executable(core_test common_test.cc engine_test.cc host_test.cc sequencer_test.cc)
-target_link_libraries(core_test PRIVATE gpumemd_transfer GTest::gtest_main)
+add_executable(core_test
+  common_test.cc dispatcher_test.cc engine_test.cc host_test.cc sequencer_test.cc)
+target_link_libraries(core_test PRIVATE gpumemd_engine GTest::gtest_main)
 add_gtest(core core_test)
 
 if(GPUMEMD_HAS_CUDA)
@@ -11,7 +12,7 @@ if(GPUMEMD_HAS_CUDA)
 
   # A program of its own, as the fake driver looks for its control file only once.
   add_executable(driver_failure_test driver_failure_test.cc)
-  target_link_libraries(driver_failure_test PRIVATE gpumemd_cuda gpumemd_transfer GTest::gtest_main)
+  target_link_libraries(driver_failure_test PRIVATE gpumemd_cuda gpumemd_engine GTest::gtest_main)
   add_dependencies(driver_failure_test fake_cuda)
   add_gtest(core.driver_failure driver_failure_test ENVIRONMENT ${fake_environment})
 endif()

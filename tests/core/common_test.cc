@@ -1,9 +1,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "common/address.h"
+#include "common/base/address.h"
+#include "common/base/host.h"
 #include "common/chunk.h"
-#include "common/host.h"
 #include "gpumemd/tensor_layout.h"
 #include "tests/support/testing.h"
 

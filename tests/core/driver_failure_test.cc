@@ -6,11 +6,15 @@
 #include <set>
 
 #include "common/cuda/driver.h"
-#include "server/store/parcel.h"
-#include "server/transfer/load.h"
-#include "server/transfer/move.h"
-#include "server/transfer/plan/calls.h"
-#include "server/transfer/publish.h"
+#include "server/operations/buffers.h"
+#include "server/operations/bundles.h"
+#include "server/operations/copies.h"
+#include "server/operations/load.h"
+#include "server/operations/move.h"
+#include "server/operations/plans.h"
+#include "server/operations/publish.h"
+#include "server/operations/streams.h"
+#include "server/persistence/record_descriptors.h"
 #include "tests/fake_cuda/control.h"
 #include "tests/support/actor.h"
 
@@ -38,35 +42,35 @@ class DriverFailureTest : public testing::Test {
 
   // A read may fail, but one that succeeds after all else has is right.
   absl::Status Check(Caller& caller, const std::string& handle) const {
-    RETURN_IF_ERROR(caller.Synchronize({}));
+    RETURN_IF_ERROR(Synchronize(caller, {}));
     ASSIGN_OR_RETURN(const ByteVector found, Read(caller, {handle}));
     EXPECT_TRUE(SameBytes(found, data_));
     return absl::OkStatus();
   }
 
   absl::Status CheckBundle(Caller& caller, const std::string& name) const {
-    ASSIGN_OR_RETURN(const OpenedBundle opened, caller.Open(name));
+    ASSIGN_OR_RETURN(const OpenedBundle opened, Open(caller, name));
     return Check(caller, opened.buffers.at(0).handle);
   }
 
   // From a GPU to its peer, to one that is none, to pinned memory, and by a plan back to the first.
   absl::StatusOr<std::string> PassAround(Caller& caller) const {
-    ASSIGN_OR_RETURN(BufferInfo last, caller.Allocate(data_.size(), "cuda:0"));
-    RETURN_IF_ERROR(caller.Memset({last.handle}, 1, 4, {}));
+    ASSIGN_OR_RETURN(BufferInfo last, Allocate(caller, data_.size(), "cuda:0"));
+    RETURN_IF_ERROR(Memset(caller, {last.handle}, 1, 4, {}));
     RETURN_IF_ERROR(Write(caller, last.handle, data_));
     for (const std::string_view device : {"cuda:1", "cuda:2", "cpu:0"}) {
       ASSIGN_OR_RETURN(const BufferInfo next,
-                       caller.Allocate(data_.size(), device, {.pinned = device == "cpu:0"}));
-      ASSIGN_OR_RETURN(const CreatedStream stream, caller.CreateStream(device));
-      RETURN_IF_ERROR(caller.Copy(next.handle, 0, {last.handle}, {stream.id}));
-      ASSIGN_OR_RETURN(const std::string event, caller.RecordEvent(stream.id));
-      RETURN_IF_ERROR(caller.WaitEvent(event, {}));
+                       Allocate(caller, data_.size(), device, {.pinned = device == "cpu:0"}));
+      ASSIGN_OR_RETURN(const CreatedStream stream, CreateStream(caller, device));
+      RETURN_IF_ERROR(Copy(caller, next.handle, 0, {last.handle}, {stream.id}));
+      ASSIGN_OR_RETURN(const std::string event, RecordEvent(caller, stream.id));
+      RETURN_IF_ERROR(WaitEvent(caller, event, {}));
       RETURN_IF_ERROR(Check(caller, next.handle));
       last = next;
     }
     for (const char* device : {"cuda:2", "cuda:0"}) {  // Transposes twice.
       const std::vector<Mode> square = {{kSide, kSide}, {kSide, 1}};
-      ASSIGN_OR_RETURN(const BufferInfo next, caller.Allocate(data_.size(), device));
+      ASSIGN_OR_RETURN(const BufferInfo next, Allocate(caller, data_.size(), device));
       ASSIGN_OR_RETURN(
           const CreatedPlan plan,
           CreateCopyPlan(caller,
@@ -90,7 +94,8 @@ class DriverFailureTest : public testing::Test {
     RETURN_IF_ERROR(CheckBundle(caller, "x"));
 
     Engine& engine = caller.engine();
-    ASSIGN_OR_RETURN(Parcel parcel, Pack(*Must(engine.bundles().Get(caller.KeyOf("x")))));
+    ASSIGN_OR_RETURN(RecordDescriptors parcel,
+                     Pack(*Must(engine.bundles().Get(caller.KeyOf("x")))));
     ASSIGN_OR_RETURN(Bundle adopted,
                      Unpacker(engine.pools()).Unpack("default", "y", std::move(parcel)));
     engine.bundles().Adopt(caller.KeyOf("y"), std::move(adopted));

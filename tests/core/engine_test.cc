@@ -3,10 +3,14 @@
 #include <atomic>
 #include <future>
 
-#include "server/transfer/listing.h"
-#include "server/transfer/move.h"
-#include "server/transfer/publish.h"
-#include "server/transfer/ticket.h"
+#include "server/operations/buffers.h"
+#include "server/operations/bundles.h"
+#include "server/operations/copies.h"
+#include "server/operations/exports.h"
+#include "server/operations/listing.h"
+#include "server/operations/move.h"
+#include "server/operations/publish.h"
+#include "server/operations/streams.h"
 #include "tests/support/actor.h"
 
 namespace gpumemd::server {
@@ -46,17 +50,17 @@ TEST_F(EngineTest, ThreadsOfOneLeaseShareItsStreamsAndBlocks) {
     const auto any_device = [&] { return devices_[random() % devices_.size()].id; };
     for (int round = 0; round < 40; ++round) {
       const ByteVector data = RandomBytes(1 + (random() % 200'000), random());
-      const std::string from = Must(caller.Allocate(data.size(), any_device())).handle;
-      const BufferInfo to = Must(caller.Allocate(data.size(), any_device()));
+      const std::string from = Must(Allocate(caller, data.size(), any_device())).handle;
+      const BufferInfo to = Must(Allocate(caller, data.size(), any_device()));
       ASSERT_TRUE(SameBytes(Must(Read(caller, {to.handle})), Filled(data.size(), 0)));
       ASSERT_OK(Write(caller, from, data));
-      const std::string stream = Must(caller.CreateStream(to.device)).id;
-      ASSERT_OK(caller.Copy(to.handle, 0, {from}, {stream}));
-      ASSERT_OK(caller.WaitEvent(Must(caller.RecordEvent(stream)), {}));
-      ASSERT_OK(caller.DestroyStream(stream));
-      ASSERT_OK(caller.Release(from));
+      const std::string stream = Must(CreateStream(caller, to.device)).id;
+      ASSERT_OK(Copy(caller, to.handle, 0, {from}, {stream}));
+      ASSERT_OK(WaitEvent(caller, Must(RecordEvent(caller, stream)), {}));
+      ASSERT_OK(caller.Remove<UserStream>(stream));
+      ASSERT_OK(caller.Remove<View>(from));
       ASSERT_TRUE(SameBytes(Must(Read(caller, {to.handle})), data));
-      ASSERT_OK(caller.Release(to.handle));
+      ASSERT_OK(caller.Remove<View>(to.handle));
     }
   });
 }
@@ -74,9 +78,9 @@ TEST_F(EngineTest, ALeaseMayEndUnderItsCalls) {
       Caller caller(*engine_, *actor.lease, Uninterrupted);
       absl::Status status;
       for (; status.ok(); ++calls) {
-        const auto buffer = caller.Allocate(100'000, {});
-        status = buffer.ok() ? caller.Memset({buffer->handle}, 1, 1, {}) : buffer.status();
-        if (status.ok()) status = caller.Release(buffer->handle);
+        const auto buffer = Allocate(caller, 100'000, {});
+        status = buffer.ok() ? Memset(caller, {buffer->handle}, 1, 1, {}) : buffer.status();
+        if (status.ok()) status = caller.Remove<View>(buffer->handle);
       }
       EXPECT_FAILS(kLeaseEnded, "of the test", status);
     });
@@ -87,11 +91,11 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
   for (int round = 0; round < 20; ++round) {
     Actor owner(*engine_);
     Actor writer(*engine_);
-    const std::string handle = Must(owner.caller.Allocate(100'000, {})).handle;
-    const std::string theirs = Must(writer.caller.Retain({handle}, false)).handle;
+    const std::string handle = Must(Allocate(owner.caller, 100'000, {})).handle;
+    const std::string theirs = Must(Retain(writer.caller, {handle}, false)).handle;
     std::atomic<int> accepted = 0;
     auto writing = std::async(std::launch::async, [&] {
-      while (writer.caller.Memset({theirs}, (accepted + 1) % 256, 1, {.wait = accepted % 8 == 0})
+      while (Memset(writer.caller, {theirs}, (accepted + 1) % 256, 1, {.wait = accepted % 8 == 0})
                  .ok()) {
         ++accepted;
       }
@@ -109,7 +113,7 @@ TEST_F(EngineTest, WhatIsPublishedNeverChangesUnderARacingWriter) {
 TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
   Actor owner(*engine_);
   const ByteVector data = RandomBytes(300'000);
-  const std::string handle = Must(owner.caller.Allocate(data.size(), {})).handle;
+  const std::string handle = Must(Allocate(owner.caller, data.size(), {})).handle;
   ASSERT_OK(Write(owner.caller, handle, data));
   const TensorLayout layout = Must(TensorLayout::Make(Dtype::kU8, {300'000}));
   ASSERT_OK(Publish(owner.caller, {.name = "x", .tensors = {{"t", handle, layout}}}));
@@ -125,15 +129,15 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
         moves += moved.ok() && moved->moved ? 1 : 0;
         continue;
       }
-      const std::string opened = Must(actor.caller.Open("x")).buffers.at(0).handle;
+      const std::string opened = Must(Open(actor.caller, "x")).buffers.at(0).handle;
       EXPECT_OK(engine_->leases().Redeem(Must(IssueTicket(actor.caller, {{opened}})).id));
       EXPECT_TRUE(SameBytes(Must(Read(actor.caller, {opened})), data));
-      EXPECT_OK(actor.caller.Release(opened));
+      EXPECT_OK(actor.caller.Remove<View>(opened));
     }
   });
   EXPECT_OK(Move(owner.caller, "x", "cpu:1", {}));
   EXPECT_EQ(engine_->GetUsage().used_bytes, data.size());
-  EXPECT_EQ(Must(owner.caller.Describe(handle)).device, "cpu:1");
+  EXPECT_EQ(Must(Describe(owner.caller, handle)).device, "cpu:1");
   EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));
 }
 
@@ -143,7 +147,7 @@ TEST_F(EngineTest, OneOfManyClaimantsBuildsAtATime) {
   std::atomic<int> turns = 0;
   InParallel(8, [&](int) {
     Actor actor(*engine_);
-    const Claimed claimed = Must(actor.caller.TakeClaim("x", BundleTable::Deadline::max()));
+    const Claimed claimed = Must(TakeClaim(actor.caller, "x", BundleTable::Deadline::max()));
     if (std::holds_alternative<BundleInfo>(claimed)) return;
     EXPECT_EQ(++building, 1);
     if (++turns > kQuitters) {
@@ -158,11 +162,11 @@ TEST_F(EngineTest, OneOfManyClaimantsBuildsAtATime) {
 TEST_F(EngineTest, HeldPiecesCannotStarveOtherTransfers) {
   Actor actor(*engine_);
   const ByteVector data = RandomBytes(4096);
-  const std::string handle = Must(actor.caller.Allocate(data.size(), {})).handle;
+  const std::string handle = Must(Allocate(actor.caller, data.size(), {})).handle;
   ASSERT_OK(Write(actor.caller, handle, data));
   std::vector<Download::Piece> stalled;
   for (std::uint64_t i = 0; i <= StagingPool::kPoolBytes / StagingPool::kSlotBytes; ++i) {
-    stalled.push_back(Must(Must(actor.caller.BeginDownload({handle}, {})).Next(Uninterrupted)));
+    stalled.push_back(Must(Must(BeginDownload(actor.caller, {handle}, {})).Next(Uninterrupted)));
   }
   ASSERT_OK(Write(actor.caller, handle, data));
   for (const Download::Piece& piece : stalled) EXPECT_TRUE(SameBytes(piece.bytes, data));
@@ -173,9 +177,9 @@ TEST_F(EngineTest, ShutdownWaitsForHeldPieces) {
   for (const DeviceInfo& device : {devices_.front(), devices_.back()}) {
     Download::Piece piece = [&] {
       Actor actor(*engine_);
-      const std::string handle = Must(actor.caller.Allocate(data.size(), device.id)).handle;
+      const std::string handle = Must(Allocate(actor.caller, data.size(), device.id)).handle;
       EXPECT_OK(Write(actor.caller, handle, data));
-      return Must(Must(actor.caller.BeginDownload({handle}, {})).Next(Uninterrupted));
+      return Must(Must(BeginDownload(actor.caller, {handle}, {})).Next(Uninterrupted));
     }();
     const auto shutdown = std::async(std::launch::async, [this] { engine_.reset(); });
     EXPECT_EQ(shutdown.wait_for(std::chrono::milliseconds(300)), std::future_status::timeout)
@@ -190,29 +194,29 @@ TEST_F(EngineTest, ShutdownWaitsForHeldPieces) {
 TEST_F(EngineTest, ADestroyedStreamCountsUntilItsWorkIsDone) {
   Actor actor(*engine_);
   Gate gate;
-  const std::string busy = Must(actor.caller.CreateStream({})).id;
+  const std::string busy = Must(CreateStream(actor.caller, {})).id;
   gate.Block(actor.caller, busy);
-  ASSERT_OK(actor.caller.DestroyStream(busy));
-  for (std::uint64_t i = 1; i < kLimits.streams; ++i) ASSERT_OK(actor.caller.CreateStream({}));
-  EXPECT_FAILS(kLimitExceeded, "streams", actor.caller.CreateStream({}));
+  ASSERT_OK(actor.caller.Remove<UserStream>(busy));
+  for (std::uint64_t i = 1; i < kLimits.streams; ++i) ASSERT_OK(CreateStream(actor.caller, {}));
+  EXPECT_FAILS(kLimitExceeded, "streams", CreateStream(actor.caller, {}));
   gate.Open();
-  ASSERT_OK(actor.caller.Synchronize({}));
-  EXPECT_OK(actor.caller.CreateStream({}));
+  ASSERT_OK(Synchronize(actor.caller, {}));
+  EXPECT_OK(CreateStream(actor.caller, {}));
 }
 
 TEST_F(EngineTest, ACopyKeepsItsPlaceInAStreamOfAThirdDevice) {
   Actor actor(*engine_);
   Caller& caller = actor.caller;
   const ByteVector data = RandomBytes(4096);
-  const std::string from = Must(caller.Allocate(data.size(), {})).handle;
-  const std::string to = Must(caller.Allocate(data.size(), "cpu:0")).handle;
-  const std::string last = Must(caller.Allocate(data.size(), "cpu:1")).handle;
-  const std::string stream = Must(caller.CreateStream("cpu:1")).id;
+  const std::string from = Must(Allocate(caller, data.size(), {})).handle;
+  const std::string to = Must(Allocate(caller, data.size(), "cpu:0")).handle;
+  const std::string last = Must(Allocate(caller, data.size(), "cpu:1")).handle;
+  const std::string stream = Must(CreateStream(caller, "cpu:1")).id;
   ASSERT_OK(Write(caller, from, data));
   Gate gate;
   gate.Block(caller, stream);
-  ASSERT_OK(caller.Copy(to, 0, {from}, {stream}));
-  ASSERT_OK(caller.Copy(last, 0, {to}, {stream}));
+  ASSERT_OK(Copy(caller, to, 0, {from}, {stream}));
+  ASSERT_OK(Copy(caller, last, 0, {to}, {stream}));
   EXPECT_TRUE(SameBytes(Must(Read(caller, {to})), Filled(data.size(), 0)));
   gate.Open();
   EXPECT_TRUE(SameBytes(Must(Read(caller, {last}, stream)), data));
@@ -220,7 +224,7 @@ TEST_F(EngineTest, ACopyKeepsItsPlaceInAStreamOfAThirdDevice) {
 
 TEST_F(EngineTest, AnInterruptedSynchronizeLeavesAFailureForTheNext) {
   Actor actor(*engine_);
-  const UserStream stream = Must(actor.caller.FindStream(Must(actor.caller.CreateStream({})).id));
+  const UserStream stream = Must(actor.caller.FindStream(Must(CreateStream(actor.caller, {})).id));
   const auto fail = [](Stream&) { return Error(Reason::kDeviceError, "the work failed"); };
   const Fence work = Must(stream.timeline->Submit(*stream.device, {.issue = fail, .slow = true}));
   ASSERT_OK(work->Wait(Uninterrupted));
@@ -228,10 +232,11 @@ TEST_F(EngineTest, AnInterruptedSynchronizeLeavesAFailureForTheNext) {
   Gate gate;
   gate.Block(actor.caller, {});
   const auto give_up = [] { return Error(Reason::kCancelled, "given up"); };
-  EXPECT_FAILS(kCancelled, "given up", Caller(*engine_, *actor.lease, give_up).Synchronize({}));
+  Caller impatient(*engine_, *actor.lease, give_up);
+  EXPECT_FAILS(kCancelled, "given up", Synchronize(impatient, {}));
   gate.Open();
-  EXPECT_FAILS(kDeviceError, "the work failed", actor.caller.Synchronize({}));
-  EXPECT_OK(actor.caller.Synchronize({}));
+  EXPECT_FAILS(kDeviceError, "the work failed", Synchronize(actor.caller, {}));
+  EXPECT_OK(Synchronize(actor.caller, {}));
 }
 
 TEST_F(EngineTest, PagesOfLeasesGoOnAfterTheLastOneHasEnded) {

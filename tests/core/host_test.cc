@@ -1,6 +1,6 @@
 // What the daemon concludes from /proc, /sys and /dev, and how it keeps within the host's memory.
 
-#include "common/host.h"
+#include "common/base/host.h"
 
 #include <filesystem>
 #include <fstream>

@@ -1,4 +1,4 @@
-#include "server/store/sequencer.h"
+#include "server/leases/sequencer.h"
 
 #include <future>
 

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "common/cuda/driver.h"
+#include "tests/fake_cuda/capture.h"
 #include "tests/fake_cuda/kernels.h"
 #include "tests/fake_cuda/machine.h"
 
@@ -15,6 +16,7 @@ namespace fake_cuda {
 namespace {
 
 constexpr std::size_t kGranularity = std::size_t{2} << 20;
+constexpr std::size_t kPageBytes = 4096;
 constexpr CUresult kOk = CUDA_SUCCESS;
 
 Machine& M() { return Machine::Get(); }
@@ -147,8 +149,13 @@ CUresult CtxGetCurrent(CUcontext* context) {
   return Give(context, Machine::ContextStack().empty() ? nullptr : Machine::Current());
 }
 
-CUresult CtxSynchronize() {
+void DrainContext() {
   M().Drain([](const CUstream_st& stream) { return stream.context == Machine::Current(); });
+}
+
+CUresult CtxSynchronize() {
+  if (const CUresult error = Capture::Get().Forbid(); error != kOk) return error;
+  DrainContext();
   return kOk;
 }
 
@@ -263,7 +270,9 @@ CUresult MemSetAccess(CUdeviceptr address, std::size_t size, const CUmemAccessDe
 }
 
 CUresult MemHostRegister(void* data, std::size_t size, unsigned flags) {
-  Require((flags & CU_MEMHOSTREGISTER_PORTABLE) != 0, "memory is pinned for one context only");
+  Require((flags & CU_MEMHOSTREGISTER_PORTABLE) != 0 || size == kPageBytes,
+          "memory for transfers is pinned for one context only");
+  if (const CUresult error = Capture::Get().ForbidUnlessRelaxed(); error != kOk) return error;
   M().registered[std::bit_cast<CUdeviceptr>(data)] = {size, Machine::Current()};
   return kOk;
 }
@@ -271,10 +280,26 @@ CUresult MemHostRegister(void* data, std::size_t size, unsigned flags) {
 CUresult MemHostUnregister(void* data) {
   const auto pinned = M().registered.extract(std::bit_cast<CUdeviceptr>(data));
   Require(pinned && pinned.mapped().second == Machine::Current(), "memory is unpinned wrongly");
+  // The real driver waits for any size. Held streams would then stop a daemon's frees.
+  if (pinned.mapped().first == kPageBytes) DrainContext();
+  return kOk;
+}
+
+// At once, and to any host memory.
+CUresult CopyOnLegacyStream(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
+  const auto reach = [size](CUdeviceptr address, bool write) {
+    const auto next = M().reservations.upper_bound(address);
+    const bool on_gpu = next != M().reservations.begin() &&
+                        address - std::prev(next)->first < std::prev(next)->second.size;
+    return on_gpu ? M().Translate(address, size, Machine::Current()->device, write)
+                  : std::bit_cast<std::byte*>(address);
+  };
+  std::memcpy(reach(to, true), reach(from, false), size);
   return kOk;
 }
 
 CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  if (stream == nullptr) return CopyOnLegacyStream(to, from, size);
   const int device = M().Use(stream).context->device;
   Require(size > 0, "an empty copy reaches the driver");
   Require(to + size <= from || from + size <= to, "a copy's ranges overlap");
@@ -333,6 +358,7 @@ CUresult StreamDestroy(CUstream stream) {
 }
 
 CUresult StreamSynchronize(CUstream stream) {
+  if (stream == nullptr) return kOk;
   M().Drain([&used = M().Use(stream)](const CUstream_st& other) { return &other == &used; });
   return kOk;
 }
@@ -419,8 +445,8 @@ CUresult InjectedError(std::string_view name) {
   Control& control = M().control;
   Require(M().initialised || name == "cuInit" || name.starts_with("cuGetError"),
           "cuInit is missing");
-  for (const char* word :
-       {"Release", "Destroy", "Free", "Unmap", "Unload", "Unregister", "Current", "Error"}) {
+  for (const char* word : {"Release", "Destroy", "Free", "Unmap", "Unload", "Unregister", "Current",
+                           "Error", "Capture"}) {
     if (name.find(word) != std::string_view::npos) return kOk;
   }
   const std::string_view failing = control.failing_function.data();
@@ -456,5 +482,7 @@ extern "C" CUresult cuGetProcAddress(const char* symbol, void** function, int ve
     *function = reinterpret_cast<void*>(entry);                                    \
   }
   GPUMEMD_CUDA_FUNCTIONS(FAKE_CUDA_OFFER)
+  FAKE_CUDA_OFFER(StreamBeginCapture, 10010)
+  FAKE_CUDA_OFFER(StreamEndCapture, 10000)
   return CUDA_SUCCESS;
 }

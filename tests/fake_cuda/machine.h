@@ -19,7 +19,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/unique_fd.h"
+#include "common/base/unique_fd.h"
 #include "tests/fake_cuda/control.h"
 
 // The driver's opaque types.

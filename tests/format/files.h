@@ -47,8 +47,8 @@ inline std::string ImageOf(const Checkpoint& checkpoint) {
 }
 
 // "NAME=BYTES NAME=BYTES ".
-inline std::string Summary(const absl::StatusOr<Checkpoint>& checkpoint) {
-  if (!checkpoint.ok()) return checkpoint.status().ToString();
+inline std::string Summary(const StatusOr<Checkpoint>& checkpoint) {
+  if (!checkpoint.ok()) return checkpoint.status().message();
   const std::string image = ImageOf(*checkpoint);
   std::string summary;
   for (const auto& [name, layout] : checkpoint->tensors()) {
@@ -69,7 +69,7 @@ class WithRoot : public testing::Test {
   void Link(const std::string& path, const fs::path& target) const {
     fs::create_symlink(target, Prepare(path));
   }
-  absl::StatusOr<Checkpoint> Open(const std::string& path) const {
+  StatusOr<Checkpoint> Open(const std::string& path) const {
     return Checkpoint::Open(FileTree::Beneath({root}), path);
   }
 

@@ -16,7 +16,7 @@ class Memory final : public Source {
   explicit Memory(std::string bytes) : bytes_(std::move(bytes)) {}
 
   std::uint64_t size() const override { return bytes_.size(); }
-  absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override {
+  StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override {
     EXPECT_LE(offset + size, bytes_.size());
     return bytes_.substr(offset, size);
   }
@@ -25,7 +25,7 @@ class Memory final : public Source {
   std::string bytes_;
 };
 
-absl::StatusOr<Header> Parse(const std::string& json, std::size_t data_bytes = 0) {
+StatusOr<Header> Parse(const std::string& json, std::size_t data_bytes = 0) {
   return ReadSafetensorsHeader(Memory(Safetensors(json, std::string(data_bytes, 'x'))));
 }
 
@@ -35,8 +35,8 @@ std::string Item(const std::string& name, const std::string& dtype, const std::s
                      shape, offsets);
 }
 
-absl::StatusOr<Header> ParseOne(const std::string& dtype, const std::string& shape,
-                                const std::string& offsets, std::size_t data_bytes = 0) {
+StatusOr<Header> ParseOne(const std::string& dtype, const std::string& shape,
+                          const std::string& offsets, std::size_t data_bytes = 0) {
   return Parse('{' + Item("w", dtype, shape, offsets) + '}', data_bytes);
 }
 
@@ -153,7 +153,7 @@ TEST(Safetensors, EveryPrefixOfAFileIsCalledTruncated) {
 
 TEST(Safetensors, WritesOnlyWhatTheFormatHas) {
   const auto write = [](const char* name, Dtype dtype) {
-    const std::vector<StoredTensor> tensors = {{name, Must(TensorLayout::Make(dtype, {1}))}};
+    const std::vector<StoredTensor> tensors = {{name, Must(LayoutBuilder::Make(dtype, {1}))}};
     return MakeSafetensorsHeader(tensors, {});
   };
   const std::string header = Must(write("a\"\\\n", Dtype::kU8));
@@ -163,8 +163,8 @@ TEST(Safetensors, WritesOnlyWhatTheFormatHas) {
   EXPECT_FAILS(kUnsupported, "__metadata__", write("__metadata__", Dtype::kU8));
 }
 
-absl::StatusOr<Header> ParseNpy(const std::string& descr, const std::string& shape,
-                                std::size_t data_bytes = 0) {
+StatusOr<Header> ParseNpy(const std::string& descr, const std::string& shape,
+                          std::size_t data_bytes = 0) {
   const std::string dict =
       fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': {}, }}\n", descr, shape);
   return ReadNpyHeader(Memory(Npy(dict, std::string(data_bytes, 'x'))));
@@ -195,7 +195,7 @@ TEST(Npy, NamesWhatItRefuses) {
   EXPECT_FAILS(kBadFile, "too large", ParseNpy("'<f4'", "(4294967296, 4294967296)"));
   EXPECT_FAILS(kBadFile, "repeated key", ParseNpy("'<f4'", "(), 'shape': ()"));
   EXPECT_FAILS(kBadFile, "lacks", ReadNpyHeader(Memory(Npy("{'descr': '<f4'}"))));
-  EXPECT_FAILS(kUnsupported, "BF16", MakeNpyHeader(Must(TensorLayout::Make(Dtype::kBF16, {1}))));
+  EXPECT_FAILS(kUnsupported, "BF16", MakeNpyHeader(Must(LayoutBuilder::Make(Dtype::kBF16, {1}))));
 }
 
 TEST(ShardIndex, RefusesWhatIsAmbiguousOrEndless) {

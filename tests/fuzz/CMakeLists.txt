@@ -16,8 +16,8 @@ add_compile_definitions(GPUMEMD_VERSION="fuzz")
 include_directories(${root} ${root}/common/include)
 link_libraries(absl::flat_hash_map absl::statusor absl::strings fmt::fmt Threads::Threads)
 
-# Adds the code to fuzz, from patterns. Each folder is compiled as one file, as headers take most
-# of the time.
+# Adds code to fuzz, from patterns. What one call adds is compiled as one file, as headers take
+# most of the time.
 add_library(subject STATIC no_log.cc)
 target_compile_options(subject PRIVATE -fsanitize=fuzzer-no-link)
 set_target_properties(subject PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -29,13 +29,14 @@ function(add_subject folder)
   target_sources(subject PRIVATE ${sources})
 endfunction()
 
-add_subject(common *.cc ../server/keeper/rendezvous.cc ../server/keeper/shelf.cc)
+add_subject(common *.cc base/*.cc ../server/keeper/rendezvous.cc ../server/keeper/record_store.cc)
 add_subject(common/format file_kind.cc json_reader.cc npy.cc safetensors.cc shard_index.cc)
-add_subject(server/device backend.cc gpu_presence.cc strided_copy.cc wait.cc cpu/*.cc cuda/not_built.cc)
-add_subject(server/memory *.cc)
-add_subject(server/store *.cc)
-add_subject(server/transfer caller.cc download.cc engine.cc lane.cc move.cc operations.cc
-            parallel.cc publish.cc ticket.cc upload.cc ../rpc/descriptor_service.cc)
+add_subject(server/device backend.cc device.cc gpu_presence.cc strided_copy.cc cpu/*.cc
+            cuda/not_built.cc ../sync/*.cc)
+add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
+add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
+add_subject(server/operations buffers.cc bundles.cc copies.cc exports.cc move.cc publish.cc
+            streams.cc ../dispatch/*.cc ../engine/*.cc ../transfer/*.cc ../transport/socket/*.cc)
 
 foreach(target chunk descriptors json keeper npy record requests safetensors shard_index)
   add_executable(${target} ${target}.cc)

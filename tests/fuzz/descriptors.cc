@@ -1,16 +1,19 @@
 // On the descriptor socket, only an exact ticket maps, once, and gives its own bytes. Nothing stays
-// open or allocated afterwards.
+// open or allocated afterwards, whatever transfers were asked for.
 //
-// Each line is a packet, in which $0, $1 and $2 stand for tickets.
+// Each line is a packet, in which $0, $1 and $2 stand for tickets, $H for a handle, and $L for the
+// metadata that names the lease.
 
 #include <sys/socket.h>
 
 #include <array>
 
 #include "absl/strings/str_replace.h"
-#include "common/descriptor_socket.h"
-#include "server/rpc/descriptor_service.h"
-#include "server/transfer/ticket.h"
+#include "common/base/descriptor_socket.h"
+#include "server/operations/buffers.h"
+#include "server/operations/copies.h"
+#include "server/operations/exports.h"
+#include "server/transport/socket/descriptor_service.h"
 #include "tests/fuzz/engine.h"
 
 namespace gpumemd::server {
@@ -26,12 +29,14 @@ void Converse(Caller& caller, int socket, std::span<const UniqueFd> unasked,
   std::map<std::string, Issued> unused;
   std::map<std::string, std::string> tickets;
   for (const char digit : {'0', '1', '2'}) {
-    const std::string handle = caller.Allocate(1, {}).value().handle;
-    Require(caller.Memset({handle}, digit, 1, {}).ok());
+    const std::string handle = Allocate(caller, 1, {}).value().handle;
+    Require(Memset(caller, {handle}, digit, 1, {}).ok());
     const IssuedTicket issued = IssueTicket(caller, {{handle}, digit == '0'}).value();
     unused[issued.id] = {digit, issued.ticket->ranges().front().offset};
     tickets[{'$', digit}] = issued.id;
   }
+  tickets["$H"] = Allocate(caller, 64, {}).value().handle;
+  tickets["$L"] = "\ngpumemd-lease: " + caller.lease().token().ToString();
 
   while (!input.empty()) {
     const std::string request = absl::StrReplaceAll(std::string(TakeLine(input)), tickets);
@@ -39,7 +44,13 @@ void Converse(Caller& caller, int socket, std::span<const UniqueFd> unasked,
     Require(SendPacket(socket, request, unasked).ok());
     const Packet reply = ReceivePacket(socket).value();
 
-    const auto [verb, argument] = SplitWord(request);
+    const auto [verb, argument] = SplitWord(Split(request, '\n').front());
+    if (verb == "slot" || verb == "copy") {
+      const bool done = ErrorIn(reply).ok();
+      Require(!done || request.find(tickets["$L"]) != std::string::npos);
+      Require(reply.descriptors.size() == (done && verb == "slot" ? 1 : 0));
+      continue;
+    }
     const auto ticket = unused.find(std::string(argument));
     const bool maps = verb == "map" && ticket != unused.end();
     Require(ErrorIn(reply).ok() == (maps || verb == "release"));
@@ -59,10 +70,14 @@ void Fuzz(std::string_view input) {
   Require(::socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets.data()) == 0 &&
           ::pipe(pipe.data()) == 0);
   const UniqueFd read_end(pipe[0]);
+  Dispatcher dispatcher(SharedEngine(), [](const CallContext&) {
+    return std::make_shared<const Principal>(Principal{.tenant = "a"});
+  });
+  DescriptorService service(dispatcher);
   {
     const UniqueFd client(sockets[0]);
     const UniqueFd write_end(pipe[1]);
-    DescriptorService(SharedEngine()).Serve(UniqueFd(sockets[1]));
+    service.Serve(UniqueFd(sockets[1]));
     Session session("a");
     Converse(session.caller, client.get(), {&write_end, 1}, input);
   }

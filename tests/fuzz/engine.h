@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "server/transfer/caller.h"
+#include "server/engine/caller.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace gpumemd::server {

@@ -16,7 +16,7 @@ class Memory final : public Source {
   explicit Memory(std::string bytes) : bytes_(std::move(bytes)) {}
 
   std::uint64_t size() const override { return bytes_.size(); }
-  absl::StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override {
+  StatusOr<std::string> Read(std::uint64_t offset, std::size_t size) const override {
     Require(offset <= bytes_.size() && size <= bytes_.size() - offset);
     return bytes_.substr(offset, size);
   }

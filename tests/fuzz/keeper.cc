@@ -9,7 +9,7 @@
 #include <set>
 
 #include "common/status.h"
-#include "server/keeper/shelf.h"
+#include "server/keeper/record_store.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace gpumemd::keeper {
@@ -53,26 +53,26 @@ struct Model {
   Numbers set_aside;
 };
 
-// Reads the whole shelf as a starting daemon does.
-void RequireSame(Shelf& shelf, const Model& model) {
+// Reads the whole store as a starting daemon does.
+void RequireSame(RecordStore& store, const Model& model) {
   std::string previous;
   for (const auto& [key, numbers] : model.records) {
-    Require(shelf.Handle(Packet{"next " + previous}).text ==
+    Require(store.Handle(Packet{"next " + previous}).text ==
             fmt::format("ok {} {}", numbers.size(), key));
     Numbers found;
     while (found.size() < numbers.size()) {
-      const auto reply = shelf.Handle(Packet{fmt::format("get {} {}", found.size(), key)});
+      const auto reply = store.Handle(Packet{fmt::format("get {} {}", found.size(), key)});
       Require(!reply.descriptors.empty() && reply.descriptors.size() <= kDescriptorsPerPacket);
       for (const UniqueFd& descriptor : reply.descriptors) found.push_back(descriptor.get());
     }
     Require(found == numbers);
     previous = key;
   }
-  Require(shelf.Handle(Packet{"next " + previous}).text == "ok");
+  Require(store.Handle(Packet{"next " + previous}).text == "ok");
 }
 
 void Fuzz(std::string_view input) {
-  Shelf shelf(/*capacity=*/4096);
+  RecordStore store(/*capacity=*/4096);
   Model model;
   std::set<int> made;
   while (!input.empty() && made.size() < 512) {
@@ -88,7 +88,7 @@ void Fuzz(std::string_view input) {
     absl::StatusOr<Packet> request = std::move(packet);
     if (lost) request = Error(Reason::kSystemError, "descriptors were lost");
 
-    const Shelf::Reply reply = shelf.Handle(std::move(request));
+    const RecordStore::Reply reply = store.Handle(std::move(request));
     const bool succeeded = ErrorIn({reply.text}).ok();
     if (lost || SplitWord(text).first != "get") {
       Require(succeeded == (!lost && model.Apply(text, numbers)) && reply.descriptors.empty());
@@ -99,7 +99,7 @@ void Fuzz(std::string_view input) {
     for (const int number : made) Require((::fcntl(number, F_GETFD) >= 0) == held.contains(number));
     made = held;
   }
-  RequireSame(shelf, model);
+  RequireSame(store, model);
 }
 
 }  // namespace

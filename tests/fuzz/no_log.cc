@@ -1,6 +1,6 @@
-// In place of server/device/log.cc, which is slow to compile and would bury libFuzzer's report.
+// In place of server/log/log.cc, which is slow to compile and would bury libFuzzer's report.
 
-#include "server/device/log.h"
+#include "server/log/log.h"
 
 namespace gpumemd::server {
 

@@ -12,7 +12,7 @@ void Check(const std::string& after_magic) {
   const auto header = ReadNpyHeader(file);
   if (!Accepted(header.status())) return;
   RequireFilled(*header, file);
-  const TensorLayout& layout = header->tensors.at(0).layout;
+  const StridedLayout& layout = header->tensors.at(0).layout;
   Require(DtypeBits(layout.dtype()) % (8 * header->swap_bytes) == 0);
 
   const std::string written = MakeNpyHeader(layout).value();

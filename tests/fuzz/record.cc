@@ -1,6 +1,6 @@
 // A record that decodes refers only to what it has, and is the same once encoded again.
 
-#include "server/store/record.h"
+#include "server/persistence/record.h"
 
 #include <algorithm>
 

@@ -6,8 +6,12 @@
 #include <utility>
 
 #include "common/status.h"
-#include "server/transfer/move.h"
-#include "server/transfer/publish.h"
+#include "server/operations/buffers.h"
+#include "server/operations/bundles.h"
+#include "server/operations/copies.h"
+#include "server/operations/move.h"
+#include "server/operations/publish.h"
+#include "server/operations/streams.h"
 #include "tests/fuzz/engine.h"
 
 namespace gpumemd::server {
@@ -54,7 +58,7 @@ class Run {
                                    &Run::Open,     &Run::Move,   &Run::Unpublish, &Run::Switch};
     for (int i = 0; i < 100 && !input_.empty(); ++i) (this->*Pick(kSteps))();
 
-    Require(caller().Synchronize({}).ok());
+    Require(Synchronize(caller(), {}).ok());
     for (const Handle& handle : handles_) {
       who_ = handle.owner;
       if (handle.live) Require(Read(handle) == handle.Bytes());
@@ -94,7 +98,7 @@ class Run {
   }
 
   std::optional<std::string> Read(const Handle& handle) {
-    auto download = caller().BeginDownload({handle.text}, {});
+    auto download = BeginDownload(caller(), {handle.text}, {});
     if (!download.ok()) return std::nullopt;
     std::string bytes;
     while (!download->done()) {
@@ -106,7 +110,7 @@ class Run {
 
   void Allocate() {
     const std::uint64_t size = Pick(std::array{200, 0, 1, 7, 64, 256, 257});
-    const auto buffer = caller().Allocate(size, Pick(kDevices));
+    const auto buffer = server::Allocate(caller(), size, Pick(kDevices));
     if (!Expect(HasRoom(), buffer.status())) return;
     const auto memory = std::make_shared<Memory>(Memory{std::string(size, '\0')});
     handles_.push_back({{memory, 0, size, true}, buffer->handle, who_});
@@ -116,7 +120,7 @@ class Run {
     const Handle from = Pick(handles_);
     const auto [offset, size] = RangeIn(from);
     const bool read_only = Flip();
-    const auto view = caller().Retain({from.text, offset, size}, read_only);
+    const auto view = server::Retain(caller(), {from.text, offset, size}, read_only);
     const bool visible = from.live && std::string_view(kTenants[from.owner]) == kTenants[who_];
     if (!Expect(visible && from.Has(offset, size) && HasRoom(), view.status())) return;
     handles_.push_back({{from.memory, from.offset + offset, size, from.writable && !read_only},
@@ -126,14 +130,14 @@ class Run {
 
   void Release() {
     Handle& handle = handles_[TakeBelow(input_, handles_.size())];
-    const absl::Status status = caller().Release(handle.text);
+    const absl::Status status = caller().Remove<View>(handle.text);
     if (handle.live && Expect(Owns(handle), status)) handle.live = false;
   }
 
   void Upload() {
     const Handle to = Pick(handles_);
     const auto [offset, size] = RangeIn(to);
-    auto upload = caller().BeginUpload({to.text, offset, size}, {});
+    auto upload = BeginUpload(caller(), {to.text, offset, size}, {});
     if (!Expect(Owns(to) && to.Takes(offset, size), upload.status())) return;
     std::string data(size, '\0');
     for (char& byte : data) byte = static_cast<char>(++counter_ % 251);
@@ -147,7 +151,7 @@ class Run {
     const auto [offset, size] = RangeIn(to);
     const std::uint8_t value = ++counter_;
     if (Expect(Owns(to) && to.Takes(offset, size),
-               caller().Memset({to.text, offset, size}, value, 1, {.wait = Flip()}))) {
+               server::Memset(caller(), {to.text, offset, size}, value, 1, {.wait = Flip()}))) {
       to.Write(offset, std::string(size, static_cast<char>(value)));
     }
   }
@@ -158,7 +162,7 @@ class Run {
     const auto [offset, size] = RangeIn(from);
     const std::uint64_t at = About(to.size - std::min(size, to.size));
     if (Expect(Owns(to) && Owns(from) && from.Has(offset, size) && to.Takes(at, size),
-               caller().Copy(to.text, at, {from.text, offset, size}, {.wait = Flip()}))) {
+               server::Copy(caller(), to.text, at, {from.text, offset, size}, {.wait = Flip()}))) {
       to.Write(at, from.Bytes().substr(offset, size));
     }
   }
@@ -194,7 +198,7 @@ class Run {
 
   void Open() {
     const BundleTable::Key key = caller().KeyOf(Pick(kNames));
-    const auto opened = caller().Open(key.name);
+    const auto opened = server::Open(caller(), key.name);
     if (!Expect(bundles_.contains(key) && HasRoom(), opened.status())) return;
     // A copy may begin with padding, which the model lacks.
     Handle handle{bundles_.at(key), opened->buffers.at(0).handle, who_};
@@ -226,7 +230,7 @@ class Run {
 
   // Leases are ordered only by synchronizing. Sometimes one ends and another takes its place.
   void Switch() {
-    Require(caller().Synchronize({}).ok());
+    Require(Synchronize(caller(), {}).ok());
     if (Flip()) {
       sessions_[who_].emplace(kTenants[who_]);
       for (Handle& handle : handles_) handle.live &= handle.owner != who_;

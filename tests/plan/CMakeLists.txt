@@ -1,5 +1,5 @@
 add_executable(plan_test copy_test.cc order_test.cc overlap_test.cc reference.cc)
-target_link_libraries(plan_test PRIVATE gpumemd_transfer GTest::gtest_main)
+target_link_libraries(plan_test PRIVATE gpumemd_engine GTest::gtest_main)
 # The naive loop visits every element of every case.
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -O1)
 

@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "server/operations/buffers.h"
 #include "tests/plan/fixture.h"
 
 namespace gpumemd::server {
@@ -13,14 +14,14 @@ using reference::Permutation;
 class CopyTest : public PlanFixture {
  protected:
   // A buffer that holds all shards of one device, and what it should contain.
-  struct Shelf {
+  struct RecordStore {
     std::string handle;
     std::uint64_t capacity = 0;
     ByteVector model;
   };
 
   struct Slot {
-    Shelf* shelf;
+    RecordStore* store;
     std::string device;
     reference::Reach reach;
     std::uint64_t origin;
@@ -31,19 +32,19 @@ class CopyTest : public PlanFixture {
     for (const reference::Reach reach : reference::ReachOf(layout)) {
       const std::string& device = layout.devices[slots.size()];
       const bool pinned = device.starts_with("cpu") && random_() % 2 == 0;
-      Shelf& shelf = shelves_[{device, pinned}];
-      const std::uint64_t begin = RoundUp(shelf.model.size() + 32 + (random_() % 16), alignment);
+      RecordStore& store = shelves_[{device, pinned}];
+      const std::uint64_t begin = RoundUp(store.model.size() + 32 + (random_() % 16), alignment);
       const std::uint64_t size = begin + reach.end - reach.begin + 32;
-      const ByteVector noise = RandomBytes(size - shelf.model.size(), random_());
-      shelf.model.insert(shelf.model.end(), noise.begin(), noise.end());
-      if (size > shelf.capacity) {
-        if (shelf.capacity > 0) {
-          EXPECT_OK(caller_.Release(shelf.handle));
+      const ByteVector noise = RandomBytes(size - store.model.size(), random_());
+      store.model.insert(store.model.end(), noise.begin(), noise.end());
+      if (size > store.capacity) {
+        if (store.capacity > 0) {
+          EXPECT_OK(caller_.Remove<View>(store.handle));
         }
-        shelf.capacity = RoundUp(size, kBlockBytes);
-        shelf.handle = Allocate(shelf.capacity, device, pinned);
+        store.capacity = RoundUp(size, kBlockBytes);
+        store.handle = Allocate(store.capacity, device, pinned);
       }
-      slots.push_back({&shelf, device, reach, begin - reach.begin});
+      slots.push_back({&store, device, reach, begin - reach.begin});
     }
     return slots;
   }
@@ -52,9 +53,9 @@ class CopyTest : public PlanFixture {
   std::vector<ShardHandle> Handles(const std::vector<Slot>& slots) {
     std::vector<ShardHandle> handles;
     for (const Slot& slot : slots) {
-      const Extent extent{slot.shelf->handle, slot.origin + slot.reach.begin,
+      const Extent extent{slot.store->handle, slot.origin + slot.reach.begin,
                           slot.reach.end - slot.reach.begin};
-      views_.push_back(Must(caller_.Retain(extent, /*read_only=*/false)).handle);
+      views_.push_back(Must(Retain(caller_, extent, /*read_only=*/false)).handle);
       handles.push_back({views_.back(), static_cast<std::uint64_t>(-slot.reach.begin)});
     }
     return handles;
@@ -63,13 +64,13 @@ class CopyTest : public PlanFixture {
   static std::vector<std::byte*> Models(const std::vector<Slot>& slots) {
     std::vector<std::byte*> origins;
     origins.reserve(slots.size());
-    for (const Slot& slot : slots) origins.push_back(&slot.shelf->model[slot.origin]);
+    for (const Slot& slot : slots) origins.push_back(&slot.store->model[slot.origin]);
     return origins;
   }
 
   void Check(const CopySpec& spec, std::uint64_t alignment = 16) {
     SCOPED_TRACE(reference::Describe(spec));
-    for (auto& [key, shelf] : shelves_) shelf.model.clear();
+    for (auto& [key, store] : shelves_) store.model.clear();
     const std::vector<Slot> to = Shelve(spec.destination, alignment);
     const std::vector<Slot> from = Shelve(spec.source, alignment);
     const std::vector<std::byte*> sources = Models(from);
@@ -78,15 +79,15 @@ class CopyTest : public PlanFixture {
       const auto [begin, end] = from[i].reach;
       std::copy(sources[i - cells] + begin, sources[i - cells] + end, sources[i] + begin);
     }
-    for (const auto& [key, shelf] : shelves_) {
-      if (!shelf.model.empty()) Write(shelf.handle, shelf.model);
+    for (const auto& [key, store] : shelves_) {
+      if (!store.model.empty()) Write(store.handle, store.model);
     }
     ASSERT_OK(Copy(spec, {.destination = Handles(to), .source = Handles(from)}));
-    for (const std::string& view : std::exchange(views_, {})) ASSERT_OK(caller_.Release(view));
+    for (const std::string& view : std::exchange(views_, {})) ASSERT_OK(caller_.Remove<View>(view));
     reference::Copy(spec, Models(to), sources);
-    for (const auto& [key, shelf] : shelves_) {
-      if (shelf.model.empty()) continue;
-      ASSERT_TRUE(SameBytes(Read({shelf.handle, 0, shelf.model.size()}), shelf.model))
+    for (const auto& [key, store] : shelves_) {
+      if (store.model.empty()) continue;
+      ASSERT_TRUE(SameBytes(Read({store.handle, 0, store.model.size()}), store.model))
           << "on " << key.first;
     }
   }
@@ -105,7 +106,7 @@ class CopyTest : public PlanFixture {
   }
 
   std::mt19937_64 random_{1};
-  std::map<std::pair<std::string, bool>, Shelf> shelves_;
+  std::map<std::pair<std::string, bool>, RecordStore> shelves_;
   std::deque<std::string> views_;
 };
 

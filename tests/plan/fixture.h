@@ -2,7 +2,9 @@
 
 #pragma once
 
-#include "server/transfer/plan/calls.h"
+#include "server/operations/buffers.h"
+#include "server/operations/plans.h"
+#include "server/operations/streams.h"
 #include "tests/plan/reference.h"
 #include "tests/support/actor.h"
 
@@ -17,7 +19,7 @@ class PlanFixture : public testing::Test {
   static bool OnFakeGpus() { return std::getenv("FAKE_CUDA") != nullptr; }
 
   std::string Allocate(std::uint64_t size, std::string_view device, bool pinned = false) {
-    return Must(caller_.Allocate(size, device, {.pinned = pinned})).handle;
+    return Must(server::Allocate(caller_, size, device, {.pinned = pinned})).handle;
   }
 
   void Write(const std::string& handle, Bytes data) {
@@ -33,7 +35,7 @@ class PlanFixture : public testing::Test {
     ASSIGN_OR_RETURN(const CreatedPlan plan, CreateCopyPlan(caller_, spec));
     run.plan = plan.id;
     absl::Status status = RunCopyPlan(caller_, run);
-    status.Update(caller_.DestroyCopyPlan(plan.id));
+    status.Update(caller_.Remove<Plan>(plan.id));
     return status;
   }
 
@@ -44,7 +46,7 @@ class PlanFixture : public testing::Test {
   }
 
   void TearDown() override {
-    EXPECT_OK(caller_.Synchronize({}));
+    EXPECT_OK(Synchronize(caller_, {}));
     engine_->leases().End(actor_.lease, "the test ended");
     EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
   }

@@ -1,5 +1,7 @@
 // How runs fit in with streams, sealing and the workspace's accounting.
 
+#include "server/operations/copies.h"
+#include "server/operations/streams.h"
 #include "tests/plan/fixture.h"
 
 namespace gpumemd::server {
@@ -21,8 +23,8 @@ class OrderTest : public PlanFixture {
   const std::string last_ = devices_.back();
   const std::string to_ = Allocate(kBytes, first_);
   const std::string from_ = Allocate(kBytes, last_);
-  const std::string to_stream_ = Must(caller_.CreateStream(first_)).id;
-  const std::string from_stream_ = Must(caller_.CreateStream(last_)).id;
+  const std::string to_stream_ = Must(CreateStream(caller_, first_)).id;
+  const std::string from_stream_ = Must(CreateStream(caller_, last_)).id;
   const CreatedPlan plan_ =
       Must(CreateCopyPlan(caller_, Permutation(1, {kSide, kSide}, {1, 0}, first_, last_)));
   const PlanRun run_{plan_.id, {{to_}}, {{from_}}, {to_stream_, from_stream_}};
@@ -30,37 +32,37 @@ class OrderTest : public PlanFixture {
 
 TEST_F(OrderTest, ARunComesAfterTheEarlierWorkOfAllItsStreams) {
   gate_.Block(caller_, from_stream_);
-  ASSERT_OK(caller_.Memset({from_}, 7, 1, {from_stream_}));
+  ASSERT_OK(Memset(caller_, {from_}, 7, 1, {from_stream_}));
   ASSERT_OK(RunCopyPlan(caller_, run_));
-  EXPECT_FALSE(Must(caller_.QueryEvent(Must(caller_.RecordEvent(to_stream_)), false)));
+  EXPECT_FALSE(Must(QueryEvent(caller_, Must(RecordEvent(caller_, to_stream_)), false)));
   gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, to_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, ARunComesBeforeTheLaterWorkOfAllItsStreams) {
-  ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
+  ASSERT_OK(Memset(caller_, {from_}, 7, 1, {.wait = true}));
   gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
-  ASSERT_OK(caller_.Memset({from_}, 8, 1, {from_stream_}));
-  EXPECT_FALSE(Must(caller_.QueryEvent(Must(caller_.RecordEvent(from_stream_)), false)));
+  ASSERT_OK(Memset(caller_, {from_}, 8, 1, {from_stream_}));
+  EXPECT_FALSE(Must(QueryEvent(caller_, Must(RecordEvent(caller_, from_stream_)), false)));
   gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, from_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, AQueuedRunOutlivesItsPlanAndItsSource) {
-  ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
+  ASSERT_OK(Memset(caller_, {from_}, 7, 1, {.wait = true}));
   gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
-  ASSERT_OK(caller_.DestroyCopyPlan(plan_.id));
-  ASSERT_OK(caller_.Release(from_));
-  ASSERT_OK(caller_.Memset({Allocate(kBytes, last_)}, 8, 1, {.wait = true}));
+  ASSERT_OK(caller_.Remove<Plan>(plan_.id));
+  ASSERT_OK(caller_.Remove<View>(from_));
+  ASSERT_OK(Memset(caller_, {Allocate(kBytes, last_)}, 8, 1, {.wait = true}));
   gate_.Open();
   EXPECT_TRUE(SameBytes(Read({to_}, to_stream_), Filled(kBytes, 7)));
 }
 
 TEST_F(OrderTest, WhoeverSealsAStorageWaitsForItsRuns) {
-  const std::shared_ptr<Storage> storage = Must(caller_.FindHandle(to_)).storage();
-  ASSERT_OK(caller_.Synchronize({}));
+  const std::shared_ptr<Storage> storage = Must(caller_.Find<View>(to_)).storage();
+  ASSERT_OK(Synchronize(caller_, {}));
   gate_.Block(caller_, to_stream_);
   ASSERT_OK(RunCopyPlan(caller_, run_));
   ASSERT_OK(storage->Seal());
@@ -97,7 +99,7 @@ TEST_F(OrderTest, ThreadsRunOnePlanIntoTheSameStoragesInAnyOrder) {
   spec.destination.replicas = 2;
   const std::string plan = Must(CreateCopyPlan(caller_, spec)).id;
   const std::array<std::string, 2> targets = {to_, Allocate(kBytes, first_)};
-  ASSERT_OK(caller_.Memset({from_}, 7, 1, {.wait = true}));
+  ASSERT_OK(Memset(caller_, {from_}, 7, 1, {.wait = true}));
   const auto work = [&](int side) {
     Caller caller(*engine_, *actor_.lease, Uninterrupted);
     for (int i = 0; i < 100; ++i) {

@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "server/transfer/plan/layout.h"
+#include "server/plan/layout.h"
 #include "tests/plan/fixture.h"
 
 namespace gpumemd::server {

@@ -1,5 +1,6 @@
 """For programs that run against tests/fake_cuda: its controls, and a kernel that waits."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -47,7 +48,9 @@ VERSIONS = {
     "cuMemHostUnregister": 4000,
     "cuMemcpyAsync": 4000,
     "cuMemsetD8Async": 3020,
+    "cuStreamBeginCapture": 10010,
     "cuStreamCreate": 2000,
+    "cuStreamEndCapture": 10000,
     "cuStreamSynchronize": 2000,
 }
 
@@ -88,3 +91,12 @@ def start_held_kernel(mapping):
     call(
         "cuMemsetD8Async", c_uint64(mapping.data_ptr), HELD_VALUE, c_size_t(mapping.nbytes), stream
     )
+
+
+@contextlib.contextmanager
+def capturing():
+    """Fails if the block ruins the capture of a graph."""
+    stream = get("cuStreamCreate", 1)
+    call("cuStreamBeginCapture", stream, 0)
+    yield
+    call("cuStreamEndCapture", stream, byref(c_void_p()))

@@ -14,7 +14,6 @@ from support import MIB, ROOT, Relay, paused, random_bytes, wait_until
 
 import gpumemd
 from gpumemd._errors import error_for
-from gpumemd._host import available_cpus
 
 
 def test_the_daemon_describes_itself(any_client):
@@ -119,7 +118,7 @@ def test_collection_does_not_wait_for_the_daemon(daemon, client):
 
     def collect():
         # As when the collector strikes in the middle of a call.
-        with client._lease._sequence._returned:
+        with client._lease._sending_drops:
             gc.collect()
         collected.set()
 
@@ -275,21 +274,3 @@ def test_each_reason_that_a_caller_can_meet_has_an_exception():
 def test_errors_survive_pickling(reason):
     error = pickle.loads(pickle.dumps(error_for(reason, "why")))
     assert (error.reason, str(error)) == (reason, "why")
-
-
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        ({"cpu.max": "max 100000"}, 64),
-        ({"a/cpu.max": "250000 100000", "a/b/cpu.max": "800000 100000"}, 3),
-        ({"cpu/c/cpu.cfs_quota_us": "50000\n", "cpu/c/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/c/cpu.cfs_quota_us": "-1\n", "cpu/c/cpu.cfs_period_us": "100000\n"}, 64),
-    ],
-)
-def test_cgroup_quotas_limit_the_cpus(tmp_path, monkeypatch, files, cpus):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": "3:cpu,cpuacct:/c\n0::/a/b\n", **tree}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert available_cpus(tmp_path) == cpus

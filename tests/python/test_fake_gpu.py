@@ -52,13 +52,13 @@ def test_the_gpu_is_found_by_uuid_and_described_to_consumers(run_on_gpu):
         mapping = gpumemd.Tensor(buffer, "int16", (2, 3), strides=(1, 2), offset=4).map()
         assert (mapping.cuda_device, mapping.__dlpack_device__()) == (2, (2, 2))
         assert mapping.__cuda_array_interface__ == {
-            "version": 3, "data": (mapping.data_ptr, True), "typestr": "<i2",
+            "version": 3, "data": (mapping.data_ptr, False), "typestr": "<i2",
             "shape": (2, 3), "strides": (2, 4), "stream": None,
         }
         bfloat = gpumemd.Tensor(buffer, gpumemd.Dtype.BF16, (4,)).map(writable=True)
         for exported in (mapping, bfloat, client.allocate(0).map()):
             seen = borrow(exported)
-            assert (seen.address, seen.layout.shape) == (exported.data_ptr, exported.shape)
+            assert (seen.memory.address, seen.layout.shape) == (exported.data_ptr, exported.shape)
             print(seen.gpu, seen.layout.dtype.name)
     """
     assert run_on_gpu(source).splitlines() == ["2 I16", "2 BF16", "2 U8"]
@@ -175,3 +175,38 @@ def test_a_bundle_sleeps_on_the_host_and_wakes_at_its_addresses(run_on_gpu):
         print(client.usage().used_bytes)
     """
     assert run_on_gpu(source).split() == ["0", "True", "one", "two", "0"]
+
+
+@pytest.mark.parametrize("drop", ["mapping.release()", "del mapping; client.usage()"])
+def test_a_mapping_that_goes_during_a_capture_waits_for_kernels_and_ruins_nothing(run_on_gpu, drop):
+    source = f"""
+        mapping = client.allocate(1).map(writable=True)
+        fake_gpu.start_held_kernel(mapping)
+        threading.Timer(0.2, fake_gpu.control().let_go).start()
+        with fake_gpu.capturing():
+            {drop}
+            client.allocate(1).map().release()
+        print(client.usage().used_bytes)
+    """
+    assert run_on_gpu(source) == "0"
+
+
+def test_a_tensor_on_the_gpu_is_uploaded_without_passing_through_the_host(run_on_gpu):
+    source = """
+        from gpumemd import _regions
+        values = np.arange(2 << 20, dtype=np.int32)
+        with gpumemd.connect(shared_memory=False) as other:
+            tensor = other.upload_tensor(values).map()
+        transferred = lambda: client.usage().tenants["default"].transferred_bytes["shared_upload"]
+        buffer = client.allocate(values.nbytes + 4)
+        for _ in range(2):
+            buffer.upload(tensor, offset=4)
+            print(buffer.download() == bytes(4) + values.tobytes(), transferred() // values.nbytes)
+            buffer.memset(0)
+            # What is mapped might overlap its target. Now it passes for another library's memory.
+            _regions._regions.clear()
+        client.publish("b", {"x": tensor})
+        print((client.open("b")["x"].numpy() == values).all(), transferred() // values.nbytes)
+        client.unpublish("b")
+    """
+    assert run_on_gpu(source).splitlines() == ["True 1"] * 3

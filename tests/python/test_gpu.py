@@ -149,6 +149,43 @@ def test_unmapping_waits_for_a_slow_kernel(client, torch):
     assert buffer.download() == b"\x05" * MIB
 
 
+def test_a_mapping_that_is_dropped_during_a_capture_ruins_nothing(client, torch):
+    buffer = client.allocate(MIB)
+    written = torch.from_dlpack(buffer.map(writable=True))
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        counter += 1
+    torch.cuda.synchronize()
+    torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+    written.fill_(5)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        counter += 1
+        del written
+        assert client.usage().exported_bytes == 0
+        graph.capture_end()
+    assert buffer.download() == b"\x05" * MIB
+    graph.replay()
+    assert counter.item() == 2
+
+
+def test_a_cuda_tensor_is_uploaded_on_the_gpu(client, torch):
+    tensor = torch.zeros((4096, 1024), device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+        tensor.uniform_()
+        uploaded = [client.upload_tensor(each) for each in (tensor, tensor.T)]
+    assert client.usage().staging_bytes == 0
+    assert (uploaded[0].numpy() == tensor.cpu().numpy()).all()
+    assert (uploaded[1].numpy() == tensor.cpu().numpy().T).all()
+
+
+def test_as_tensor_takes_a_default_mapping(client, torch):
+    mapping = client.upload_tensor(np.arange(4, dtype=np.float32)).map()
+    tensor = torch.as_tensor(mapping, device="cuda")
+    assert (tensor.data_ptr(), tensor.tolist()) == (mapping.data_ptr, [0, 1, 2, 3])
+
+
 def test_a_consumers_stream_comes_after_the_daemons_work(client, torch):
     buffer = client.allocate(1024 * MIB)
     mapping = buffer.map()

@@ -15,7 +15,7 @@ import pytest
 from support import MIB, paused, random_bytes
 
 import gpumemd
-from gpumemd import BadFileError, Dtype, UnknownFileError, _load
+from gpumemd import BadFileError, Dtype, UnknownFileError
 from gpumemd._protocol import message
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
@@ -314,8 +314,7 @@ def test_a_file_that_is_rewritten_through_a_mapping_is_loaded_anew(client, root,
     client.unpublish("m")
 
 
-def test_an_upload_fits_the_mapping_of_the_daemons_own_load(client, root, monkeypatch):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", 768)
+def test_an_upload_fits_the_mapping_of_the_daemons_own_load(client, root):
     rng = np.random.default_rng(0)
     arrays = {f"t{i}": rng.integers(1, 256, rng.choice([0, 5, 256, 2000]), "u1") for i in range(99)}
     save_file(arrays, root / "m.safetensors")
@@ -329,9 +328,9 @@ def test_an_upload_fits_the_mapping_of_the_daemons_own_load(client, root, monkey
     assert all((mapping[name].numpy() == array).all() for name, array in arrays.items())
 
 
-def test_an_upload_over_the_network_takes_bounded_memory(remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(_load, "CHUNK_BYTES", MIB)
-    data = np.frombuffer(random_bytes(40 * MIB + 8), ">u8")
+def test_an_upload_over_the_network_takes_bounded_memory(daemon, tmp_path):
+    remote = gpumemd.connect(daemon.tcp_address, connections=1)
+    data = np.frombuffer(random_bytes(100 * MIB + 8), ">u8")
     np.save(tmp_path / "a.npy", data)
     tracemalloc.start()
     try:
@@ -339,7 +338,7 @@ def test_an_upload_over_the_network_takes_bounded_memory(remote, tmp_path, monke
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 10 * MIB
+    assert peak < 25 * MIB
     assert (remote.open("m")["data"].numpy() == data).all()
     remote.unpublish("m")
 
@@ -352,15 +351,18 @@ def test_progress_ends_with_the_total(root, load):
     assert seen.index((8 * MIB, 8 * MIB)) == len(seen) - 1
 
 
-def test_a_file_that_changes_during_an_upload_is_not_published(client, tmp_path):
+def test_a_file_that_changes_during_an_upload_is_not_published(client, tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", np.ones(8))
+    fill = client._connection.transfers.fill
 
-    def grow(done, total):
+    def fill_and_grow(*arguments):
+        fill(*arguments)
         with (tmp_path / "a.npy").open("ab") as file:
             file.write(b"x")
 
+    monkeypatch.setattr(client._connection.transfers, "fill", fill_and_grow)
     with pytest.raises(BadFileError, match="changed"):
-        client.load("m", tmp_path, upload=True, progress=grow)
+        client.load("m", tmp_path, upload=True)
     assert (client.list(), client.usage().used_bytes) == ([], 0)
 
 
@@ -377,9 +379,9 @@ def test_ctrl_c_cancels_a_load(daemon, client, root, upload):
     assert client.list() == []
 
 
-def test_a_load_that_stands_still_times_out(daemon):
+def test_a_load_of_a_paused_daemon_times_out(daemon):
     client = daemon.connect(timeout=1)
-    with paused(daemon), pytest.raises(gpumemd.TimeoutError, match="stood still"):
+    with paused(daemon), pytest.raises(gpumemd.TimeoutError, match="did not answer"):
         client.load("m", "a.npy")
 
 

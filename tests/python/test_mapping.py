@@ -1,5 +1,6 @@
 """Mapping host memory, and what mappings of any memory have in common."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import pytest
 from support import MIB, open_descriptors, paused, run, wait_until
 
 import gpumemd
+from gpumemd import _regions
 
 
 def resident_bytes():
@@ -98,21 +100,29 @@ def test_a_writable_mapping_stands_in_the_way_of_publishing(client):
 def test_a_late_reply_on_the_descriptor_socket_is_not_taken_for_another(daemon, monkeypatch):
     with gpumemd.connect(daemon.address, timeout=1) as client:
         first, second = (client.upload(bytes([n]) * 4 * MIB, device="cpu") for n in (1, 2))
-        descriptors = client._connection.mapper.connect()
-        trade = descriptors.trade
+        export = _regions._export
 
-        def trade_with_a_paused_daemon(*arguments):
-            with paused(daemon):
-                trade(*arguments)
+        def export_and_pause(*arguments):
+            reply = export(*arguments)
+            stack.enter_context(paused(daemon))
+            return reply
 
-        monkeypatch.setattr(descriptors, "trade", trade_with_a_paused_daemon)
-        with pytest.raises(gpumemd.TimeoutError):
-            first.map()
+        with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
+            patch.setattr(_regions, "_export", export_and_pause)
+            with pytest.raises(gpumemd.TimeoutError):
+                first.map()
         assert second.map().numpy()[0] == 2
 
 
 def test_a_descriptor_socket_that_hung_up_before_its_first_ticket_is_replaced(client):
-    client._connection.mapper.connect()._socket.shutdown(socket.SHUT_RDWR)
+    def sockets():
+        return {int(entry.name) for entry in Path("/proc/self/fd").iterdir() if entry.is_socket()}
+
+    before = sockets()
+    client._lease.session.expect_local()
+    (descriptor,) = sockets() - before
+    with socket.socket(fileno=os.dup(descriptor)) as same:
+        same.shutdown(socket.SHUT_RDWR)
     assert client.upload(b"seen", device="cpu").map().numpy().tobytes() == b"seen"
 
 

@@ -54,8 +54,36 @@ def test_fixtures_are_private_under_xdist_and_catch_leaks(tmp_path):
     command = [sys.executable, "-m", "pytest", "-n2", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "1 failed, 9 passed, 2 errors" in output
-    for expected in ("leaked 123 bytes", "['forgotten']", "gpumemd's log"):
+    for expected in ("leaked 123 bytes", "['forgotten']", "gpumemd's log", "allow_leaks=True"):
         assert expected in output
+
+
+SHARING_TESTS = """
+import gpumemd, pytest
+
+@pytest.fixture(scope="session")
+def gpumemd_session_options():
+    return {"memory_limit": "8MiB"}
+
+def test_publishes(gpumemd_session_daemon):
+    gpumemd.connect().publish("shared", {"x": b"1"})
+
+def test_has_a_daemon_of_its_own(gpumemd_daemon):
+    client = gpumemd.connect()
+    assert (client.address, client.list()) == (gpumemd_daemon.address, [])
+
+def test_finds_it_published(gpumemd_session_daemon):
+    client = gpumemd.connect()
+    assert [bundle.name for bundle in client.list()] == ["shared"]
+    assert {device.limit_bytes for device in client.usage().devices.values()} == {8 << 20}
+"""
+
+
+def test_the_code_under_test_finds_the_sessions_daemon_or_its_own(tmp_path):
+    (tmp_path / "test_user.py").write_text(SHARING_TESTS)
+    command = [sys.executable, "-m", "pytest"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert " 3 passed in" in output, output
 
 
 def test_a_daemon_that_cannot_start_says_why(tmp_path):

@@ -201,6 +201,16 @@ def test_exit_does_not_wait_for_a_lock_of_grpcs_thread(daemon):
         assert program.process.wait(PATIENCE) == 0
 
 
+def test_a_thread_that_keeps_the_gil_does_not_lose_a_tcp_lease(daemon):
+    source = """
+        import ctypes
+        buffer = gpumemd.connect(ttl=2).upload(b"kept")
+        ctypes.PyDLL(None).sleep(6)
+        print(buffer.download().decode())
+    """
+    assert run(source, address=daemon.tcp_address) == "kept"
+
+
 def test_exit_ends_a_tcp_lease_without_waiting_for_its_ttl(daemon, client):
     run("buffer = gpumemd.connect(ttl=300).allocate(100)", address=daemon.tcp_address)
     assert client.usage().leases == 1

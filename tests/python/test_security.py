@@ -10,8 +10,7 @@ from support import MIB, Relay, random_bytes, wait_until
 
 import gpumemd
 from gpumemd import InvalidArgumentError, PermissionDeniedError, Role, UnauthenticatedError
-from gpumemd._address import Address
-from gpumemd._credentials import Credentials
+from gpumemd._transport import Options, Transport
 from gpumemd.testing import Daemon
 
 x509 = pytest.importorskip("cryptography.x509")
@@ -155,6 +154,27 @@ def test_a_certificate_that_stops_being_trusted_is_not_waited_out(pki, tmp_path)
                 client.synchronize()
 
 
+def test_a_rotated_client_certificate_is_read_when_a_connection_fails(pki, tmp_path):
+    def install(name):
+        for ending in ("pem", "key"):
+            (tmp_path / f"own.{ending}").write_bytes((pki / f"{name}.{ending}").read_bytes())
+
+    install("worker")
+    authorities = tmp_path / "ca.pem"
+    authorities.write_bytes((pki / "ca.pem").read_bytes())
+    flags = [f"--tls-cert={pki}/daemon.pem", f"--tls-key={pki}/daemon.key"]
+    flags.append(f"--tls-client-ca={authorities}")
+    with Daemon(backend="cpu", tenants=TENANTS, arguments=flags) as daemon:
+        options = identity(tmp_path, "own") | {"ca": pki / "ca.pem", "token": SECRET}
+        with gpumemd.connect(daemon.tcp_address, **options) as client:
+            authorities.write_bytes((pki / "other-ca.pem").read_bytes())
+            daemon.restart()
+            with pytest.raises(UnauthenticatedError, match="does not accept"):
+                client.list()
+            install("stranger")
+            assert round_trip(client)
+
+
 def test_bad_options_are_named_and_secrets_are_not(pki, daemon, monkeypatch):
     worker = identity(pki, "worker")
     for fault, options in [
@@ -183,16 +203,16 @@ def test_bad_options_are_named_and_secrets_are_not(pki, daemon, monkeypatch):
 
 
 def test_a_token_does_not_leave_the_host_in_the_clear_unless_allowed():
-    far = Address.parse("gpumemd.invalid:1")  # Credentials opens no connection.
+    far = "gpumemd.invalid:1"  # A transport opens no connection until its first call.
     with pytest.raises(InvalidArgumentError, match="unencrypted"):
-        Credentials(far, {"token": SECRET})
+        Transport(far, Options(timeout=1), {"token": SECRET})
     for address, options in [
         (far, {"plaintext_token": True}),
         (far, {"tls": True}),
-        (Address.parse("[::1]:1"), {}),
-        (Address.parse("localhost:1"), {}),
+        ("[::1]:1", {}),
+        ("localhost:1", {}),
     ]:
-        assert Credentials(address, {"token": SECRET, **options}).metadata()
+        assert Transport(address, Options(timeout=1), {"token": SECRET, **options}).credentials()
 
 
 @with_tenants

@@ -8,7 +8,7 @@ import pytest
 from support import KIB, MIB, wait_until
 
 import gpumemd
-from gpumemd import ShardedTensor, Tensor, _grpc_transfer, _staging, _tensor
+from gpumemd import ShardedTensor, Tensor, _grpc_transfer, _tensor
 
 pytestmark = pytest.mark.gpumemd(backend="cpu")
 
@@ -53,7 +53,6 @@ def publisher_of(daemon):
 def writer(request, daemon, monkeypatch):
     """A client that takes three stripes for ONES."""
     monkeypatch.setattr(_grpc_transfer, "_LONGEST_STRIPE", 4 * MIB)
-    monkeypatch.setattr(_staging, "SLOT_BYTES", 4 * MIB)
     address = daemon.tcp_address if getattr(request, "param", "") == "grpc" else daemon.address
     with gpumemd.connect(address, connections=1) as client:
         yield client
@@ -81,22 +80,22 @@ def assert_one_write(monkeypatch, writer, publisher, write):
     assert publisher.look() == "new"
 
 
-@pytest.mark.parametrize("writer", ["staging", "grpc"], indirect=True)
+@pytest.mark.parametrize("writer", ["grpc"], indirect=True)
 def test_a_striped_upload_is_not_published_in_part(writer, publisher_of, monkeypatch):
     tensor = writer.allocate_tensor(ONES.size + 5, np.uint8)[5:]
     assert_one_write(monkeypatch, writer, publisher_of(tensor), lambda: tensor.copy_from(ONES))
 
 
-def test_an_upload_that_falls_back_to_grpc_stays_one_write(writer, publisher_of, monkeypatch):
-    def stage_one_stripe(move, total, progress):
-        move(_staging.Stripe(worker=0, offset=8 * MIB, size=4 * MIB))
-        writer.synchronize()
-        raise _staging.NoSlotError
-
-    tensor = writer.allocate_tensor(ONES.size, np.uint8)
-    publisher = publisher_of(tensor)
-    monkeypatch.setattr(writer._connection.transfers._staging, "_move", stage_one_stripe)
-    assert_one_write(monkeypatch, writer, publisher, lambda: tensor.copy_from(ONES))
+def test_a_staged_upload_is_not_published_in_part(writer, publisher_of, threads):
+    tensor = writer.allocate_tensor(48 * MIB, np.uint8)
+    publisher, seen = publisher_of(tensor), set()
+    versions = itertools.cycle([np.full(tensor.shape, value, np.uint8) for value in (1, 0)])
+    while "busy" not in seen:
+        upload = threads.submit(tensor.copy_from, next(versions))
+        while not upload.done():
+            seen.add(publisher.look())
+        upload.result()
+    assert "torn" not in seen
 
 
 @pytest.mark.parametrize("writer", ["grpc"], indirect=True)
@@ -120,8 +119,9 @@ def test_an_upload_that_needs_no_repeat_makes_no_call_but_its_parts(writer, monk
     assert len(calls) == 3
 
 
-@pytest.mark.parametrize("writer", ["staging", "grpc"], indirect=True)
-@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize(
+    ("writer", "step"), [("grpc", 1), ("grpc", 2), ("staging", 2)], indirect=["writer"]
+)
 def test_a_failed_upload_does_not_stand_in_the_way(writer, publisher_of, monkeypatch, step):
     monkeypatch.setattr(_tensor, "SCRATCH_BYTES", MIB)
     tensor = writer.allocate_tensor(ONES.size, np.uint8)[::step]

@@ -5,7 +5,8 @@
 #include <future>
 #include <optional>
 
-#include "server/transfer/caller.h"
+#include "server/engine/caller.h"
+#include "server/operations/copies.h"
 #include "tests/support/testing.h"
 
 namespace gpumemd::server {
@@ -42,14 +43,14 @@ class Gate {
 };
 
 inline absl::Status Write(Caller& caller, const std::string& handle, Bytes data) {
-  ASSIGN_OR_RETURN(Upload upload, caller.BeginUpload({handle, 0, data.size()}, {}));
+  ASSIGN_OR_RETURN(Upload upload, BeginUpload(caller, {handle, 0, data.size()}, {}));
   RETURN_IF_ERROR(upload.Write({&data, 1}, Uninterrupted));
   return upload.Finish();
 }
 
 inline absl::StatusOr<ByteVector> Read(Caller& caller, const Extent& extent,
                                        std::string_view stream = {}) {
-  ASSIGN_OR_RETURN(Download download, caller.BeginDownload(extent, stream));
+  ASSIGN_OR_RETURN(Download download, BeginDownload(caller, extent, stream));
   ByteVector bytes;
   while (!download.done()) {
     ASSIGN_OR_RETURN(const Download::Piece piece, download.Next(Uninterrupted));

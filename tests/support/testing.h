@@ -39,9 +39,9 @@ inline testing::AssertionResult Fails(const absl::Status& status, Reason reason,
 }
 
 // The value; an error ends the test as a failure.
-template <typename T>
-T Must(absl::StatusOr<T> result) {
-  if (!result.ok()) throw std::runtime_error(result.status().ToString());
+template <template <typename> class Result, typename T>
+T Must(Result<T> result) {
+  if (!result.ok()) throw std::runtime_error(absl::Status(result.status()).ToString());
   return *std::move(result);
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "client/cli/commands.h"
-#include "common/address.h"
+#include "common/base/address.h"
 
 namespace gpumemd::cli {
 

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "client/cli/doctor/checks.h"
-#include "common/environment.h"
+#include "common/base/environment.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {

@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "client/cli/doctor/checks.h"
-#include "common/descriptor_socket.h"
+#include "common/base/descriptor_socket.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {

@@ -1,12 +1,10 @@
 #include "client/cpp/tensor/copy.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
-#include "client/cpp/batch_runner.h"
-#include "client/cpp/multi_call_write.h"
-#include "client/cpp/reference.h"
+#include "client/cpp/objects/batch_runner.h"
+#include "client/cpp/objects/reference.h"
+#include "client/cpp/transfer/multi_call_write.h"
 
 namespace gpumemd {
 namespace internal {
@@ -130,8 +128,8 @@ absl::Status CopyPairwise(const Joined& destination, const Joined& source) {
 absl::Status Copy(const Joined& destination, const Joined& source) {
   if (destination.dtype() != source.dtype() || destination.shape != source.shape) {
     return Error(Reason::kInvalidArgument, "expected a source of {} [{}], found {} [{}]",
-                 DtypeName(destination.dtype()), fmt::join(destination.shape, ", "),
-                 DtypeName(source.dtype()), fmt::join(source.shape, ", "));
+                 DtypeName(destination.dtype()), Join(destination.shape), DtypeName(source.dtype()),
+                 Join(source.shape));
   }
   if (std::ranges::all_of(source.shards, IsEmpty)) return absl::OkStatus();
   if (destination.shards.size() == 1 && source.shards.size() == 1) {

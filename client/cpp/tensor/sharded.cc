@@ -1,8 +1,6 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 
-#include "client/cpp/reference.h"
+#include "client/cpp/objects/reference.h"
 #include "client/cpp/tensor/axis.h"
 #include "client/cpp/tensor/copy.h"
 
@@ -51,8 +49,8 @@ absl::StatusOr<ShardedTensor> ShardedTensor::FromShards(std::vector<Tensor> shar
     if (layout.dtype() != first.dtype() || others != shape) {
       return Error(Reason::kInvalidArgument,
                    "shard {} is {} [{}], which does not continue {} [{}] along axis {}", i,
-                   DtypeName(layout.dtype()), fmt::join(layout.shape(), ", "),
-                   DtypeName(first.dtype()), fmt::join(first.shape(), ", "), axis);
+                   DtypeName(layout.dtype()), Join(layout.shape()), DtypeName(first.dtype()),
+                   Join(first.shape()), axis);
     }
     shape[axis] += layout.shape()[axis];
     RETURN_IF_ERROR(TensorLayout::Make(first.dtype(), shape));  // Refuses one that is too large.

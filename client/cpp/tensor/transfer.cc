@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "client/cpp/multi_call_write.h"
-#include "client/cpp/reference.h"
-#include "client/cpp/requests.h"
-#include "common/range.h"
+#include "client/cpp/objects/reference.h"
+#include "client/cpp/objects/requests.h"
+#include "client/cpp/transfer/multi_call_write.h"
+#include "common/base/range.h"
 #include "common/size.h"
 
 namespace gpumemd {

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "client/cpp/tensor/axis.h"
@@ -89,7 +87,7 @@ absl::StatusOr<Tensor> Tensor::Permute(const std::vector<int>& axes) const {
   }
   if (axes.size() != rank || std::count(named.begin(), named.end(), false) > 0) {
     return Error(Reason::kInvalidArgument, "expected each of {} axes once, found [{}]", rank,
-                 fmt::join(axes, ", "));
+                 Join(axes));
   }
   return ViewOf(*this, std::move(shape), std::move(strides), 0);
 }

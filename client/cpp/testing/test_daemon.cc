@@ -11,9 +11,9 @@
 #include <sstream>
 #include <thread>
 
-#include "common/environment.h"
+#include "common/base/environment.h"
+#include "common/base/unique_fd.h"
 #include "common/status.h"
-#include "common/unique_fd.h"
 #include "gpumemd/client.h"
 
 namespace gpumemd {

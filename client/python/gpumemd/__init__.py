@@ -9,8 +9,7 @@ Start with `connect`:
 
 from ._batch import Batch, BatchResult, Planned
 from ._buffer import Buffer
-from ._bundle import Bundle
-from ._bundle_mapping import BundleMapping
+from ._bundle import Bundle, BundleMapping
 from ._client import Client
 from ._connect import check_health, connect
 from ._errors import (

@@ -12,6 +12,7 @@ from ._data import Data, Elements
 from ._errors import Error, InvalidArgumentError, UnknownHandleError, error_for
 from ._plan import CopyLayout, CopyPlan, Labels
 from ._protocol import Message, message
+from ._requests import stream_id
 from ._stream import Event, Stream
 
 _T = TypeVar("_T")
@@ -88,7 +89,8 @@ class Batch:
     ) -> None:
         """Copies `data` now."""
         copied = Elements.to_read(data).packed().tobytes()
-        self._add(stream, upload=_requests.upload(self._name(buffer), copied, offset, stream))
+        request = _requests.upload(self._name(buffer), copied, offset, stream_id(stream))
+        self._add(stream, upload=request)
 
     def download(
         self,
@@ -98,8 +100,8 @@ class Batch:
         size: int | None = None,
         stream: Stream | None = None,
     ) -> Planned[bytes]:
-        request = _requests.download(self._name(buffer), offset, size, stream)
-        return self._add(stream, download=request)
+        span = _requests.span(self._name(buffer), offset, size, stream_id(stream))
+        return self._add(stream, download=message("DownloadRequest", **span))
 
     def memset(
         self,
@@ -160,13 +162,11 @@ class Batch:
         self._add(run_copy_plan=request)
 
     def record_event(self, *, stream: Stream | None = None) -> Planned[Event]:
-        request = message("RecordEventRequest", stream=_requests.stream_id(stream))
+        request = message("RecordEventRequest", stream=stream_id(stream))
         return self._add(stream, record_event=request)
 
     def wait_event(self, event: Event | Planned[Event], *, stream: Stream | None = None) -> None:
-        request = message(
-            "WaitEventRequest", event=self._name(event), stream=_requests.stream_id(stream)
-        )
+        request = message("WaitEventRequest", event=self._name(event), stream=stream_id(stream))
         self._add(stream, wait_event=request)
 
     def synchronize(self, *, stream: Stream | None = None) -> None:
@@ -175,9 +175,12 @@ class Batch:
         `Client.run` waits for this process's kernels before it sends a batch that has this.
         """
         self._synchronizes = True
-        self._add(
-            stream, synchronize=message("SynchronizeRequest", stream=_requests.stream_id(stream))
-        )
+        self._add(stream, synchronize=message("SynchronizeRequest", stream=stream_id(stream)))
+
+    @property
+    def _is_self_contained(self) -> bool:
+        """Whether it names no object and waits for no earlier work, and so suits any lease."""
+        return self._kept <= {None} and not self._synchronizes
 
     def _add(self, stream: Stream | None = None, /, **operation: Message) -> Planned[Any]:
         self._kept.add(stream)

@@ -7,27 +7,25 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
-from . import _requests
+from . import _core, _requests
+from . import _errors as errors
 from ._connection import Connection
-from ._data import Data, Elements
-from ._errors import (
-    InvalidArgumentError,
-    OutOfRangeError,
-    UnknownBundleError,
-)
+from ._data import Data, Elements, filling
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
 from ._lease import Lease
-from ._mapping import Mapping, map_buffers
-from ._memory import Bytes, blank_bytes
-from ._place import Place
+from ._mapping import Mapping
+from ._memory import MIB, blank_bytes
 from ._protocol import Message, message
+from ._regions import is_mapped, map_tensors
 from ._requests import raise_failure
-from ._resource import Reference, Resource
+from ._resource import Resource
 from ._stream import Stream
 from ._stripes import Progress
-from ._transfers import INLINE_BYTES
+from ._transfers import Span
+from ._write import one_write
 
+_SMALLEST_COPY_ON_GPU = 4 * MIB  # Less passes through the host sooner than it can be mapped.
 _Out = TypeVar("_Out")
 
 
@@ -44,9 +42,8 @@ class Buffer(Resource):
     def __init__(self, connection: Connection, described: Message) -> None:
         self._connection = connection
         self._lease = connection.lease
-        self._loss = ""
-        """Why it could not be opened again after a restart, if so."""
-        self._bind(described)
+        self._reference = connection.reference("handle", described.handle)
+        self._learn(described)
 
     def __repr__(self) -> str:
         state = "" if self._reference.owned else ", released"
@@ -58,8 +55,8 @@ class Buffer(Resource):
     @property
     def handle(self) -> str:
         """A secret: any client that is told it can retain the memory while this buffer lives."""
-        if self._loss:
-            raise UnknownBundleError(self._loss)
+        if self._reference.loss:
+            raise errors.UnknownBundleError(self._reference.loss)
         return self._reference.name
 
     @property
@@ -95,19 +92,16 @@ class Buffer(Resource):
 
         Args:
             data: A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack.
-                Its elements are written in row-major order, little-endian. A CUDA tensor passes
-                through host memory; to avoid that, map the buffer and copy into the mapping.
+                Its elements are written in row-major order, little-endian. A large CUDA tensor
+                stays on its GPU if the buffer is there too and this client can map it.
             progress: Gets the bytes done and the total, on the calling thread.
         """
-        source = Elements.to_read(data).packed()
-        check_range("upload", self.size, offset, source.size)
-        if source.size <= INLINE_BYTES:
-            self._run_inline(upload=_requests.upload(self.handle, source.tobytes(), offset, stream))
-        else:
-            place = self._place(offset, stream)
-            self._connection.transfers.upload(place, source, progress)
+        source = Elements.to_read(data)
+        span = self._span("upload", offset, source.nbytes, stream)
+        if span.size < _SMALLEST_COPY_ON_GPU or not self._copy_on_gpu(source, span):
+            self._connection.transfers.upload(span, source.packed(), progress)
         if progress:
-            progress(source.size, source.size)
+            progress(span.size, span.size)
 
     @overload
     def download(
@@ -145,20 +139,20 @@ class Buffer(Resource):
         Returns `bytes`, or fills all of `out` and returns that. `out` is anything writable in host
         memory that `upload` takes.
         """
-        if out is not None:
-            elements = Elements.to_fill(out)
-            if size is not None and size != elements.nbytes:
-                raise InvalidArgumentError(f"size is {size}, but out has {elements.nbytes} bytes")
-            size = check_range("download", self.size, offset, elements.nbytes)
-            with elements.filling() as target:
-                self._download_into(target, offset, stream, progress)
-        elif (size := check_range("download", self.size, offset, size)) <= INLINE_BYTES:
-            out = self._download_inline(offset, size, stream)
+        if out is None:
+            span = self._span("download", offset, size, stream)
+            out, target = blank_bytes(span.size)
+            self._connection.transfers.download(span, target, progress)
         else:
-            out, target = blank_bytes(size)
-            self._download_into(target, offset, stream, progress)
+            with filling(out) as target:
+                if size is not None and size != target.size:
+                    raise errors.InvalidArgumentError(
+                        f"size is {size}, but out has {target.size} bytes"
+                    )
+                span = self._span("download", offset, target.size, stream)
+                self._connection.transfers.download(span, target, progress)
         if progress:
-            progress(size, size)
+            progress(span.size, span.size)
         return out
 
     def memset(
@@ -226,10 +220,6 @@ class Buffer(Resource):
         """As last heard, with no call."""
         return self._info.device
 
-    def _bind(self, described: Message) -> None:
-        self._reference = Reference(self._connection, "handle", described.handle)
-        self._learn(described)
-
     def _learn(self, described: Message) -> BufferInfo:
         self._info = from_message(BufferInfo, described)
         self._moves_seen = self._connection.moves
@@ -241,30 +231,39 @@ class Buffer(Resource):
         return self.describe() if moved and alive else self._info
 
     def _map(self, layout: Layout, writable: bool) -> Mapping:
-        regions = map_buffers(self._connection, [self], writable=writable)
+        _, regions = map_tensors(self._connection, [("", self, layout)], writable=writable)
         return Mapping(self._lease, regions[self], layout)
 
-    def _download_inline(self, offset: int, size: int, stream: Stream | None) -> bytes:
-        request = _requests.download(self.handle, offset, size, stream)
-        data: bytes = self._run_inline(download=request).download.data
-        return data
+    def _span(self, action: str, offset: int, size: int | None, stream: Stream | None) -> Span:
+        size = check_range(action, self.size, offset, size)
+        return Span(self.handle, operator.index(offset), size, _requests.stream_id(stream))
 
-    def _download_into(
-        self, target: Bytes, offset: int, stream: Stream | None, progress: Progress | None
-    ) -> None:
-        if target.size <= INLINE_BYTES:
-            target.data[:] = self._download_inline(offset, target.size, stream)
-        else:
-            place = self._place(offset, stream)
-            self._connection.transfers.download(place, target, progress)
-
-    def _place(self, offset: int, stream: Stream | None) -> Place:
-        return Place(self.handle, operator.index(offset), _requests.stream_id(stream))
-
-    def _run_inline(self, **operation: Message) -> Message:
-        reply = self._lease.call(_requests.batch(operation))
-        raise_failure(reply)
-        return reply.results[0]
+    def _copy_on_gpu(self, source: Elements, span: Span) -> bool:
+        """Uploads through a mapping. False if that cannot be done, and nothing was written."""
+        lease = self._lease
+        may_map = lease.options.shared_memory and lease.transport.is_unix and lease.info.may_map
+        if not may_map or self._device.startswith("cpu") or not (tensor := source.packed_on_gpu()):
+            return False
+        if is_mapped(tensor.memory.address):  # It might overlap the range.
+            return False
+        try:
+            mapping = self.map(writable=True)
+        except (
+            errors.NotLocalError,
+            errors.UnknownDeviceError,
+            errors.UnsupportedError,
+            errors.LimitExceededError,
+        ):
+            return False
+        with mapping:
+            if (gpu := mapping.cuda_device) is None or gpu != tensor.gpu:
+                return False
+            with one_write(lease, [(span.handle, range(span.offset, span.offset + span.size))]):
+                if span.stream:
+                    lease.call(message("SynchronizeRequest", stream=span.stream))
+                to = mapping.data_ptr + span.offset
+                _core.copy_on_gpu(gpu, to, tensor.memory.address, span.size)
+        return True
 
 
 @contextlib.contextmanager
@@ -280,14 +279,14 @@ def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
 def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Buffer:
     """`flags` are fields of AllocateRequest."""
     connection.lease.tidy()  # What the program has let go of may be what makes room.
-    return connection.lease.make(_requests.allocate(size, device, **flags), _adopter(connection))
+    return connection.make(_requests.allocate(size, device, **flags), _adopter(connection))
 
 
 def retain(
     connection: Connection, handle: str, offset: int, size: int | None, read_only: bool
 ) -> Buffer:
     request = _requests.retain(handle, offset, size, read_only)
-    return connection.lease.make(request, _adopter(connection))
+    return connection.make(request, _adopter(connection))
 
 
 def _adopter(connection: Connection) -> Callable[[Message], Buffer]:
@@ -296,14 +295,14 @@ def _adopter(connection: Connection) -> Callable[[Message], Buffer]:
 
 def allocate_filled(
     connection: Connection,
-    data: Bytes,
+    data: Elements,
     device: str | None,
     progress: Progress | None,
     **flags: bool,
 ) -> Buffer:
     """In one round trip, if `data` is small."""
-    if data.size > INLINE_BYTES:
-        buffer = allocate(connection, data.size, device, **flags)
+    if data.nbytes > _core.INLINE_BYTES:
+        buffer = allocate(connection, data.nbytes, device, **flags)
         with releasing_on_failure(buffer):
             buffer.upload(data, progress=progress)
         return buffer
@@ -311,15 +310,15 @@ def allocate_filled(
     def adopt(reply: Message) -> Buffer:
         raise_failure(reply)
         if progress:
-            progress(data.size, data.size)
+            progress(data.nbytes, data.nbytes)
         return Buffer(connection, reply.results[0].allocate.buffer)
 
     connection.lease.tidy()
     request = _requests.batch(
-        {"allocate": _requests.allocate(data.size, device, **flags)},
-        {"upload": _requests.upload("$0", data.tobytes(), 0, None)},
+        {"allocate": _requests.allocate(data.nbytes, device, **flags)},
+        {"upload": _requests.upload("$0", data.packed().tobytes(), 0, None)},
     )
-    return connection.lease.make(request, adopt)
+    return connection.make(request, adopt)
 
 
 def refresh_devices(lease: Lease, buffers: Sequence[Buffer]) -> None:
@@ -338,7 +337,7 @@ def check_range(action: str, capacity: int, offset: int, size: int | None) -> in
     length = capacity - offset if size is None else operator.index(size)
     if offset < 0 or not 0 <= length <= capacity - offset:
         amount = "" if size is None else f" of {size} bytes"
-        raise OutOfRangeError(
+        raise errors.OutOfRangeError(
             f"{action}{amount} at offset {offset} exceeds the buffer's {capacity}"
         )
     return length

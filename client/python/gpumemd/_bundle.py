@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections.abc
+import threading
 import types
 from collections.abc import Iterator
 
-from ._bundle_mapping import BundleMapping
+from ._buffer import Buffer
 from ._connection import Connection
-from ._info import BundleInfo
-from ._opening import Opened, open_tensors
-from ._recovery import recovering
+from ._errors import LayoutMismatchError, UnknownHandleError, UnsupportedError
+from ._info import BundleInfo, bundle_info
+from ._layout import Dtype, Layout
+from ._mapping import Mapping
+from ._protocol import Message
+from ._regions import Region, Reservation, Tensors, map_tensors
 from ._resource import Resource
 from ._tensor import Tensor
 
@@ -58,7 +62,7 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
 
     def map(self) -> BundleMapping:
         """Maps all tensors at once."""
-        return recovering(self._connection, lambda: BundleMapping(self))
+        return self._connection.recovering(lambda: BundleMapping(self))
 
     def release(self) -> None:
         """Releases the tensors' buffers now. Mappings stay valid. Repeating it is harmless."""
@@ -66,9 +70,139 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
             buffer._reference.drop()
         self._connection.lease.tidy()
 
-    @classmethod
-    def _open(cls, connection: Connection, name: str) -> Bundle:
-        def adopt(opened: Opened) -> Bundle:
-            return cls(connection, *opened)
+    def _described(self) -> Tensors[Buffer]:
+        return [(name, tensor.buffer, tensor._layout) for name, tensor in self._tensors.items()]
 
-        return recovering(connection, lambda: open_tensors(connection, name, adopt))
+
+class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
+    """The mappings of a bundle's tensors by name, read-only, made by `Bundle.map`. Thread-safe.
+
+    Arrays, tensors and captured CUDA graphs that were made from them stay valid across `unmap` and
+    `remap`. It does not need the `Bundle`.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._lock = threading.RLock()
+        self._describe(bundle)
+        tensors = bundle._described()
+        reservation, regions = map_tensors(bundle._connection, tensors, writable=False)
+        self._places = {name: (regions[buffer], layout) for name, buffer, layout in tensors}
+        self._reservation: Reservation | None = reservation
+        self._on_gpu = any(region.gpu is not None for region in regions.values())
+
+    def __repr__(self) -> str:
+        state = "mapped" if self.mapped else "unmapped" if self._reservation else "released"
+        return f"<gpumemd.BundleMapping {self.info.name!r}, version {self.info.version}, {state}>"
+
+    def __getitem__(self, name: str) -> Mapping:
+        return Mapping(self._connection.lease, *self._live_places()[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._live_places())
+
+    def __len__(self) -> int:
+        return len(self._live_places())
+
+    @property
+    def info(self) -> BundleInfo:
+        """Of the version that is mapped, or was last."""
+        return self._info
+
+    @property
+    def metadata(self) -> collections.abc.Mapping[str, str]:
+        """Of that version."""
+        return self._metadata
+
+    @property
+    def mapped(self) -> bool:
+        reservation = self._reservation
+        return reservation is not None and reservation.native.mapped
+
+    def unmap(self) -> None:
+        """Waits for this process's kernels, and lets go of the memory but not of its addresses.
+
+        Until `remap`, touching them kills the CUDA context, or the process for host memory.
+        Repeating it is harmless.
+        """
+        self._await_kernels()
+        if reservation := self._reservation:
+            reservation.native.unmap()
+        self._connection.lease.tidy()  # A Bundle that was let go of would still hold the memory.
+
+    def remap(self, bundle: Bundle | None = None) -> None:
+        """Puts `bundle` at the same addresses, in place of what is there, if anything.
+
+        By default that is the name's current version; it may be any bundle of any client. Nothing
+        may use the addresses meanwhile. A failure changes nothing, except that of the driver to
+        map what it has imported, which leaves them unmapped.
+
+        Raises:
+            LayoutMismatchError: Its tensors differ in name, dtype, shape, strides, device or place
+                in memory.
+        """
+        if bundle is None:
+            connection, name = self._connection, self._info.name
+            with connection.recovering(lambda: open_bundle(connection, name)) as current:
+                self.remap(current)
+            return
+        self._await_kernels()
+        with self._lock:
+            reservation, connection = self._live_reservation(), bundle._connection
+            try:
+                connection.recovering(lambda: reservation.remap(connection, bundle._described()))
+            except LayoutMismatchError as error:
+                version = f"version {bundle.info.version} of {bundle.info.name!r}"
+                raise LayoutMismatchError(f"{version} does not fit the mapping: {error}") from None
+            self._describe(bundle)
+
+    def release(self) -> None:
+        """Lets go of memory and addresses, as `Mapping.release` does."""
+        with self._lock:
+            self._places, self._reservation = {}, None
+        self._connection.lease.tidy()
+
+    def _await_kernels(self) -> None:
+        """The core waits for them too, but is deaf to Ctrl-C."""
+        self._connection.lease.transport.check_not_inherited()
+        if self.mapped and self._on_gpu:
+            self._connection.await_own_kernels()
+
+    def _describe(self, bundle: Bundle) -> None:
+        self._connection = bundle._connection
+        self._info, self._metadata = bundle.info, bundle.metadata
+
+    def _live_reservation(self) -> Reservation:
+        if (reservation := self._reservation) is None:
+            raise UnknownHandleError("the mapping was released")
+        return reservation
+
+    def _live_places(self) -> dict[str, tuple[Region, Layout]]:
+        self._live_reservation()
+        return self._places
+
+
+def open_bundle(connection: Connection, name: str) -> Bundle:
+    def adopt(parts: list[Message]) -> Bundle:
+        info = bundle_info(parts[0].bundle)
+        buffers = {each.handle: Buffer(connection, each) for part in parts for each in part.buffers}
+        tensors = {
+            tensor.name: Tensor._trusted(buffers[tensor.handle], _layout_of(tensor))
+            for part in parts
+            for tensor in part.tensors
+        }
+        held = {tensor.buffer._reference: key for key, tensor in tensors.items()}
+        connection.remember(name, info.version, held)
+        return Bundle(connection, info, parts[0].metadata, tensors)
+
+    return connection.open(name, adopt)
+
+
+def _layout_of(tensor: Message) -> Layout:
+    layout = tensor.layout
+    try:
+        dtype = Dtype(layout.dtype)
+    except ValueError:
+        raise UnsupportedError(
+            f"tensor {tensor.name!r} has the dtype {layout.dtype}, which needs a newer client"
+        ) from None
+    return Layout.make(dtype, layout.shape, layout.strides or None, layout.offset_bytes)

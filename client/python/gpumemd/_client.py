@@ -8,16 +8,15 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _info, _load, _plan, _publish, _recovery, _waiting
+from . import _info, _load, _plan, _publish, _waiting
 from ._batch import Batch, BatchResult
 from ._buffer import Buffer, allocate, allocate_filled, retain
-from ._bundle import Bundle
+from ._bundle import Bundle, open_bundle
 from ._connection import Connection
 from ._data import Data, Elements
 from ._errors import InvalidArgumentError, VersionMismatchError
@@ -75,7 +74,7 @@ class Client:
 
     @property
     def address(self) -> str:
-        return self._lease.transport.address.text
+        return self._lease.transport.address
 
     @property
     def info(self) -> DaemonInfo:
@@ -89,7 +88,7 @@ class Client:
     def usage(self) -> Usage:
         """Of this client's whole tenant, or for an admin of the whole daemon."""
         self._lease.tidy()
-        return _info.usage(self._lease.call(message("GetUsageRequest")))
+        return _info.usage(self._connection.call(message("GetUsageRequest")))
 
     def transfer_path(self) -> TransferPath:
         """The way that a large upload or download would take now, found by trying."""
@@ -146,7 +145,7 @@ class Client:
         progress: Progress | None = None,
     ) -> Buffer:
         """Allocates a buffer and fills it, as `Buffer.upload` does."""
-        source = Elements.to_read(data).packed()
+        source = Elements.to_read(data)
         return allocate_filled(
             self._connection, source, device, progress, pinned=pinned, dedicated=dedicated
         )
@@ -164,7 +163,7 @@ class Client:
         elements = Elements.to_read(data)
         layout = elements.layout(0)
         buffer = self.upload(
-            elements.packed(), device=device, pinned=pinned, dedicated=dedicated, progress=progress
+            elements, device=device, pinned=pinned, dedicated=dedicated, progress=progress
         )
         return Tensor._trusted(buffer, layout)
 
@@ -183,7 +182,8 @@ class Client:
         self._lease.tidy()
         if batch._synchronizes:
             self._connection.await_own_kernels()
-        result = self._lease.make(batch._request, partial(BatchResult, self._connection, batch))
+        maker = self._connection if batch._is_self_contained else self._lease
+        result = maker.make(batch._request, partial(BatchResult, self._connection, batch))
         if check:
             result._raise_failure()
         return result
@@ -203,12 +203,12 @@ class Client:
         """
         self._lease.tidy()
         request = _plan.create_request(destination, source, destination_labels, source_labels)
-        return self._lease.make(request, partial(CopyPlan, self._connection))
+        return self._connection.make(request, partial(CopyPlan, self._connection))
 
     def create_stream(self, *, device: str | None = None) -> Stream:
         """A queue of work that runs beside the default streams."""
         request = message("CreateStreamRequest", device=device)
-        return self._lease.make(request, partial(Stream, self._connection))
+        return self._connection.make(request, partial(Stream, self._connection))
 
     def record_event(self) -> Event:
         """An event that completes when the work now in the default streams has."""
@@ -296,7 +296,7 @@ class Client:
             force: Make a new version even if the current one has the bytes of these very files.
                 Otherwise that version is reused. Changed files are loaded either way.
             upload: The files are this process's, not the daemon's: read them here, every time,
-                holding 128 MiB of them at once. The layout is the same either way.
+                holding 8 MiB of them for each thread. The layout is the same either way.
         """
         self._lease.tidy()
         request = message(
@@ -308,13 +308,14 @@ class Client:
             expected_version=expected_version,
             force=force,
         )
+        self._connection.recover_first()
         if upload:
-            return _load.upload(self._connection, request, Path(path), progress)
+            return _load.upload(self._connection, request, path, progress)
         return _load.load(self._lease, request, progress)
 
     def open(self, name: str) -> Bundle:
         """The current version of a published name."""
-        return Bundle._open(self._connection, name)
+        return self._connection.recovering(lambda: open_bundle(self._connection, name))
 
     def claim(self, name: str, *, timeout: float | None = None) -> Claim:
         """Waits until the name exists, or until it is this client's turn to build it.
@@ -323,7 +324,8 @@ class Client:
                 if claim.granted:
                     client.publish("weights", build())
 
-        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
+        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever, for a daemon
+        that is away too.
         """
         return _waiting.claim(self._connection, name, timeout)
 
@@ -372,7 +374,8 @@ class Client:
         """Waits until the name has a version other than `after_version`; by default, any.
 
         That is a later one, unless a restart lost `after_version`: compare versions for equality.
-        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever.
+        Raises `TimeoutError` after `timeout` seconds; by default it waits for ever, for a daemon
+        that is away too.
         """
         return _waiting.wait_for_version(self._connection, name, after_version, timeout)
 
@@ -388,6 +391,7 @@ class Client:
         request = message(
             "MoveRequest", name=name, device=device, expected_version=expected_version
         )
+        self._connection.recover_first(math.inf)
         try:
             return _info.bundle_info(self._lease.call(request, timeout=math.inf).bundle)
         finally:
@@ -396,7 +400,7 @@ class Client:
     def describe_bundle(self, name: str) -> BundleDescription:
         """The current version of a name, and who holds it."""
         self._lease.tidy()
-        reply = self._lease.call(message("DescribeBundleRequest", name=name))
+        reply = self._connection.call(message("DescribeBundleRequest", name=name))
         return _info.bundle_description(reply)
 
     def list(self, prefix: str = "") -> builtins.list[BundleInfo]:
@@ -407,6 +411,7 @@ class Client:
     def unpublish(self, name: str, *, expected_version: int | None = None) -> UnpublishResult:
         """Removes a name. Those who have the bundle open or mapped keep it."""
         request = message("UnpublishRequest", name=name, expected_version=expected_version)
+        self._connection.recover_first()
         return _info.from_message(UnpublishResult, self._lease.call(request))
 
     def reconnect(self, *, timeout: float | None = None) -> None:
@@ -414,25 +419,27 @@ class Client:
 
         The client gets a new lease, and its open bundles and their tensors work again if their
         version is still published. All else that it had in the daemon is gone; mappings never
-        stopped working. After a restart, `open`, `claim`, `wait_for_version`, and mapping or
-        remapping a bundle do this by themselves.
+        stopped working. After a restart, the calls that name no object of the old lease do this by
+        themselves, as do mapping and remapping a bundle; but not `end_lease`, `record_event` or
+        `synchronize`.
 
         Args:
             timeout: How many seconds to wait for the daemon; by default `reconnect_timeout`.
         """
-        patience = self._lease.options.reconnect_timeout if timeout is None else timeout
-        if not patience >= 0:
-            raise InvalidArgumentError(f"timeout must not be negative, but is {patience}")
-        _recovery.reconnect(self._connection, patience)
+        if timeout is None:
+            timeout = self._lease.options.reconnect_timeout
+        if not timeout >= 0:
+            raise InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
+        self._connection.reconnect(timeout)
 
     def close(self) -> None:
         """Ends the lease now. Mappings stay valid. Never fails, and repeating it is harmless."""
-        self._connection.close()
+        self._lease.close()
 
     def _pages(self, request: str, **fields: object) -> Iterator[Message]:
         token = None
         while token != "":
-            page = self._lease.call(message(request, page_token=token, **fields))
+            page = self._connection.call(message(request, page_token=token, **fields))
             yield page
             token = page.next_page_token
 

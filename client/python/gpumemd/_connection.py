@@ -1,84 +1,161 @@
-"""All that a client and the objects made through it share."""
+"""All that a client and the objects made through it share, and going on after a restart."""
 
 from __future__ import annotations
 
-import functools
 import threading
+import time
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from ._cuda import gpus_in_use, same_uuid
-from ._errors import UnknownDeviceError
+from . import _core
+from . import _errors as errors
 from ._info import DeviceInfo, from_message
-from ._lease import Lease
-from ._mapper import Mapper
-from ._protocol import message
+from ._lease import Kind, Lease
+from ._protocol import Message, message, parse
+from ._resource import Reference
+from ._stop import cancelling
 from ._transfers import Transfers
 
-if TYPE_CHECKING:
-    from ._buffer import Buffer
-
-
-class Origin(NamedTuple):
-    """Where a buffer was opened from: it is the one that holds this tensor."""
-
-    name: str
-    version: int
-    tensor: str
+_T = TypeVar("_T")
 
 
 class Connection:
-    """Thread-safe. The lease ends at `close`, or when this is collected."""
+    """Thread-safe. The lease ends when this is collected."""
 
-    def __init__(self, lease: Lease, *, shared_memory: bool) -> None:
+    def __init__(self, lease: Lease) -> None:
         self.lease = lease
-        self.mapper = Mapper(lease)
-        self.transfers = Transfers(lease, self.mapper, shared_memory=shared_memory)
+        self.transfers = Transfers(lease)
         self.moves = 0
-        """Changes when this client moves a bundle, which its buffers may have followed."""
-        self._origins: weakref.WeakKeyDictionary[Buffer, Origin] = weakref.WeakKeyDictionary()
+        """Changes when this client moves or reopens a bundle, whose buffers may be elsewhere."""
+        self.long_polls = threading.Semaphore(min(128, lease.info.limits.calls_in_flight // 16))
+        """For waiting in the daemon. It leaves room for the client's other calls."""
+        # For each buffer of an open bundle: that opening, and a tensor that lies in the buffer.
+        self._origins: weakref.WeakKeyDictionary[Reference, tuple[_Opening, str]]
+        self._origins = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()  # Guards the origins.
-        self.reconnecting = threading.RLock()
-        self.close = functools.partial(_close, lease, self.mapper, self.transfers)
-        lease.janitor.watch(self, self.close)
+        self._reopening = threading.RLock()
+        lease.cleanup.watch(self, lease.close)
+
+    def reference(self, kind: Kind, name: str, *, owned: bool = True) -> Reference:
+        return Reference(self, self.lease, kind, name, owned=owned)
+
+    def call(self, request: Message) -> Message:
+        """For a call that holds nothing from before a restart, and is safe to repeat after one."""
+        return self.recovering(lambda: self.lease.call(request))
+
+    def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
+        """As `Lease.make`, and again after a restart."""
+        return self.recovering(lambda: self.lease.make(request, adopt))
+
+    def recover_first(self, timeout: float | None = None) -> None:
+        """For before a call that changes a name, and so is never repeated after a restart."""
+        self.recovering(lambda: self.lease.call(message("BatchRequest"), timeout=timeout))
 
     def list_devices(self) -> list[DeviceInfo]:
-        reply = self.lease.call(message("ListDevicesRequest"))
+        reply = self.call(message("ListDevicesRequest"))
         return [from_message(DeviceInfo, device) for device in reply.devices]
-
-    def await_own_kernels(self) -> None:
-        """Waits for this process's work on each GPU that it has mapped."""
-        self.lease.transport.check_usable()
-        for gpu in gpus_in_use():
-            self.lease.janitor.run(gpu.synchronize)
 
     def find_device(self, name: str) -> DeviceInfo:
         """By the daemon's rules, which Device in daemon.proto gives."""
-        devices = self.list_devices()
+        devices, as_uuid = self.list_devices(), name.lower().replace("mig-", "gpu-")
         for device in devices:
-            if name in ("", device.id, device.id.split(":")[0]) or same_uuid(name, device.uuid):
+            uuid = device.uuid.lower().replace("mig-", "gpu-")
+            if name in ("", device.id, device.id.split(":")[0]) or as_uuid in (uuid, uuid[4:]):
                 return device
         known = ", ".join(device.id for device in devices)
-        raise UnknownDeviceError(f"there is no device {name!r}; the devices are {known}")
+        raise errors.UnknownDeviceError(f"there is no device {name!r}; the devices are {known}")
 
-    def remember(self, buffer: Buffer, origin: Origin) -> None:
+    def await_own_kernels(self) -> None:
+        """Waits for this process's work on each GPU that it has mapped."""
+        self.lease.transport.check_not_inherited()
+        if _core.has_mapped_gpus():
+            self.lease.cleanup.run(_core.wait_for_kernels)
+
+    def open(self, name: str, adopt: Callable[[list[Message]], _T]) -> _T:
+        """The Open call. Unless `adopt` returns, the handles are given back."""
+        request = message("OpenRequest", name=name).SerializeToString()
+
+        def receive(stub: Any, **options: object) -> list[Message]:
+            call = stub(request, **options)
+            with cancelling(call):
+                return [parse("OpenResponse", part) for part in call]
+
+        return self.lease.make_by("Open", receive, adopt)
+
+    def remember(self, name: str, version: int, buffers: dict[Reference, str]) -> None:
+        """Notes a bundle's buffers, each with one of its tensors, so that they can be reopened."""
+        opening = _Opening(name, version)
         with self._lock:
-            self._origins[buffer] = origin
+            self._origins.update({buffer: (opening, tensor) for buffer, tensor in buffers.items()})
 
-    def remembered(self) -> list[tuple[Buffer, Origin]]:
-        with self._lock:
-            return list(self._origins.items())
+    def reconnect(self, timeout: float) -> None:
+        """As documented by `Client.reconnect`. What one call leaves undone, the next does."""
+        self.lease.transport.check_usable()
+        self.lease.replace_if_ended(timeout)
+        with self._reopening:
+            stale: dict[_Opening, dict[str, Reference]] = {}
+            with self._lock:
+                for buffer, (opening, tensor) in self._origins.items():
+                    if buffer.owned and not buffer.current and not buffer.loss:
+                        stale.setdefault(opening, {})[tensor] = buffer
+            for opening, buffers in stale.items():
+                self._reopen(opening, buffers)
 
-    def replace_ended_lease(self, timeout: float) -> None:
-        """Waits for a daemon. If the lease is no good there, takes a new one."""
-        if self.lease.replace_if_ended(timeout):
-            self.mapper.close()
-            self.transfers.give_back()
+    def recovering(self, action: Callable[[], _T], deadline: float | None = None) -> _T:
+        """Does `action`, which must be safe to repeat, and again whenever a restart is in its way.
+
+        The daemon is waited for until `deadline`, by default for `reconnect_timeout`. A lease that
+        merely ended stays so: an admin may have ended it, and the program should know.
+        """
+        lease, repeated = self.lease, False
+        while True:
+            generation = lease.generation
+            try:
+                return action()
+            except (
+                errors.OtherDaemonError,
+                errors.ShuttingDownError,
+                errors.UnreachableError,
+            ) as e:
+                away = isinstance(e, errors.UnreachableError)
+                if deadline is not None:
+                    self.reconnect(deadline - time.monotonic())
+                elif away and not lease.transport.is_unix:
+                    raise  # The transport has waited already.
+                else:
+                    self.reconnect(lease.options.reconnect_timeout)
+                if repeated and lease.generation == generation:
+                    raise  # There was no further restart, so a new lease is no cure.
+            repeated = True
+
+    def _reopen(self, opening: _Opening, buffers: dict[str, Reference]) -> None:
+        def adopt(parts: list[Message]) -> int:
+            version: int = parts[0].bundle.version
+            unused = {buffer.handle for part in parts for buffer in part.buffers}
+            for tensor in (tensor for part in parts for tensor in part.tensors):
+                if version == opening.version and tensor.name in buffers:
+                    buffers[tensor.name].bind(tensor.handle)
+                    unused.discard(tensor.handle)
+            for handle in unused:
+                self.lease.drop("handle", handle, self.lease.generation)
+            return version
+
+        try:
+            version = self.open(opening.name, adopt)
+        except errors.UnknownBundleError:
+            version = None
+        self.moves += 1
+        for buffer in buffers.values() if version != opening.version else ():
+            now = f"is now at version {version}" if version else "is absent"
+            buffer.loss = (
+                f"version {opening.version} of {opening.name!r} was lost when the daemon restarted "
+                f"or the client's lease ended, and the name {now}"
+            )
 
 
-def _close(lease: Lease, mapper: Mapper, transfers: Transfers) -> None:
-    if lease.transport.inherited:
-        return
-    lease.close()
-    transfers.give_back()
-    mapper.close()
+class _Opening:
+    """One Open call. Those of one version are not equal, as each has handles of its own."""
+
+    def __init__(self, name: str, version: int) -> None:
+        self.name, self.version = name, version

@@ -5,101 +5,96 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _dlpack
-from ._cuda import gpu_at
+from ._dlpack import Borrowed, borrow
 from ._errors import InvalidArgumentError
 from ._layout import Dtype, Layout
-from ._memory import Array, Bytes, address_of, array_at
+from ._memory import Array, Bytes, address_of
 
 Data: TypeAlias = Any
 """A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack."""
 
 
-class Elements(NamedTuple):
-    """The caller's data as an array on the host."""
+class Elements:
+    """The caller's data. Nothing is copied until it is needed."""
 
-    array: Array
-    foreign_dtype: Dtype | None = None
-    """If set, the true type, of which the array only has the width."""
-
-    @classmethod
-    def to_read(cls, data: Data) -> Elements:
-        """Copies `data` only if it is on a GPU."""
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(data, torch.Tensor):
-            # PyTorch exports nothing that has a gradient, a lazy sign or another current device.
-            data = data.detach().resolve_conj().resolve_neg().cpu()
-        return cls._of(data, writing=False)
-
-    @classmethod
-    def to_fill(cls, out: Data) -> Elements:
-        elements = cls._of(out, writing=True)
-        if not elements.array.flags.writeable:
-            raise InvalidArgumentError(f"out is a read-only {type(out).__name__}")
-        return elements
-
-    @classmethod
-    def _of(cls, data: Data, *, writing: bool) -> Elements:
+    def __init__(self, data: Data) -> None:
+        self._torch_tensor: Any = None
+        self._source: Array | Borrowed
         if (array := _as_array(data)) is not None:
             if array.dtype.hasobject:
                 raise InvalidArgumentError("an array of Python objects has no bytes to transfer")
-            return cls(array)
-        if not hasattr(data, "__dlpack__"):
+            self._source = array
+        elif hasattr(data, "__dlpack__"):
+            self._source = borrow(data)
+        else:
             raise TypeError(
                 f"expected a bytes-like object, an array or a tensor, not {type(data).__name__}"
             )
-        tensor = _dlpack.borrow(data)
-        layout, address = tensor.layout, tensor.address
-        owner: object = tensor
-        if tensor.gpu is not None:
-            if writing:
-                raise InvalidArgumentError("out is on a GPU; map the buffer and copy from that")
-            span = layout.span
-            owner = copy = np.empty(len(span), np.uint8)
-            if span:
-                gpu_at(tensor.gpu).copy(address_of(copy), address + span.start, len(span))
-            address = address_of(copy) - span.start
-        array = array_at(
-            address,
-            layout.shape,
-            strides=layout.strides,
-            dtype=_dlpack.opaque_dtype(layout.dtype),
-            owner=owner,
-            writable=tensor.writable,
-        )
-        return cls(array, layout.dtype)
+
+    @classmethod
+    def to_read(cls, data: Data) -> Elements:
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(data, torch.Tensor):
+            return data if isinstance(data, Elements) else cls(data)
+        # PyTorch exports nothing that has a gradient, a lazy sign or another current device.
+        data = data.detach().resolve_conj().resolve_neg()
+        if not data.is_cuda:
+            return cls(data.cpu())
+        with torch.cuda.device(data.device):
+            elements = cls(data)
+        elements._torch_tensor = data
+        return elements
 
     @property
     def nbytes(self) -> int:
-        return self.array.nbytes
+        source = self._source
+        return source.layout.nbytes if isinstance(source, Borrowed) else source.nbytes
 
     def layout(self, offset: int) -> Layout:
         """Of `packed()`, if placed at `offset`."""
-        dtype = self.foreign_dtype or Dtype.of(self.array.dtype)
-        return Layout.make(dtype, self.array.shape, offset=offset)
+        source = self._source.layout if isinstance(self._source, Borrowed) else self._source
+        return Layout.make(Dtype.of(source.dtype), source.shape, offset=offset)
+
+    def packed_on_gpu(self) -> Borrowed | None:
+        """None unless they are on a GPU, and either packed or PyTorch's."""
+        source = self._source
+        if not isinstance(source, Borrowed) or source.gpu is None:
+            return None
+        if source.layout.contiguous:
+            return source
+        tensor = self._torch_tensor
+        return None if tensor is None else self.to_read(tensor.contiguous()).packed_on_gpu()
+
+    def array(self) -> Array:
+        """On the host. If they came through DLPack, its type only has their width."""
+        source = self.packed_on_gpu() or self._source
+        return source.on_host() if isinstance(source, Borrowed) else source
 
     def packed(self) -> Bytes:
-        """Copies only what is scattered or big-endian."""
-        return _bytes_of(np.ascontiguousarray(self.array, self._packed_dtype))
+        """Copies only what is on a GPU, scattered or big-endian."""
+        array = self.array()
+        return _bytes_of(np.ascontiguousarray(array, _packed_dtype(array)))
 
-    @contextlib.contextmanager
-    def filling(self) -> Iterator[Bytes]:
-        """Bytes that are the elements once the block has filled them."""
-        if self.array.flags.c_contiguous and self.array.dtype == self._packed_dtype:
-            yield _bytes_of(self.array)
-        else:
-            scratch = np.empty(self.array.shape, self._packed_dtype)
-            yield _bytes_of(scratch)
-            self.array[...] = scratch
 
-    @property
-    def _packed_dtype(self) -> np.dtype[Any]:
-        dtype = self.array.dtype
-        return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("<")
+@contextlib.contextmanager
+def filling(out: Data) -> Iterator[Bytes]:
+    """Bytes that are the elements of `out` once the block has filled them."""
+    elements = Elements(out)
+    if getattr(elements._source, "gpu", None) is not None:
+        raise InvalidArgumentError("out is on a GPU; map the buffer and copy from that")
+    array = elements.array()
+    if not array.flags.writeable:
+        raise InvalidArgumentError(f"out is a read-only {type(out).__name__}")
+    if array.flags.c_contiguous and array.dtype == _packed_dtype(array):
+        yield _bytes_of(array)
+    else:
+        scratch = np.empty(array.shape, _packed_dtype(array))
+        yield _bytes_of(scratch)
+        array[...] = scratch
 
 
 def identity(data: Data) -> Hashable:
@@ -111,6 +106,11 @@ def identity(data: Data) -> Hashable:
         signs = data.is_conj(), data.is_neg()
         return data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), signs
     return id(data)
+
+
+def _packed_dtype(array: Array) -> np.dtype[Any]:
+    dtype = array.dtype
+    return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("<")
 
 
 def _as_array(data: Data) -> Array | None:

@@ -3,40 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import _requests, _write
 from ._errors import Error
 from ._lease import Lease
-from ._memory import MIB, Bytes, blank_bytes, round_up
-from ._place import Place
+from ._memory import KIB, MIB, Bytes, blank_bytes, round_up
 from ._protocol import download_payload, message, payload_prefix
 from ._stop import cancelling
 from ._stripes import Progress, Stripe, move_stripes
-from ._write import Write
 
 _MESSAGE_BYTES = 2 * MIB
-# A stripe is one call: the unit in which work is shared between connections, and retried.
-_SHORTEST_STRIPE = 4 * MIB
-_LONGEST_STRIPE = 128 * MIB
+# A stripe is one call: the unit in which work is shared between connections, and retried. It is
+# short because gRPC widens its window until a slower receiver would buffer all of a long one.
+_SHORTEST_STRIPE, _LONGEST_STRIPE = 512 * KIB, 8 * MIB
 _UPLOAD_DATA_FIELD = 2
 
 
-def upload(lease: Lease, write: Write, data: Bytes, progress: Progress | None) -> None:
+class Span(NamedTuple):
+    """The daemon's end of a transfer, and the stream whose work comes first."""
+
+    handle: str
+    offset: int
+    size: int
+    stream: str | None = None
+
+    def fields(self, stripe: Stripe) -> dict[str, object]:
+        return _requests.span(self.handle, self.offset + stripe.offset, stripe.size, self.stream)
+
+
+def upload(
+    lease: Lease, span: Span, read: Callable[[slice], Bytes], progress: Progress | None
+) -> None:
+    """`read` gives a part of the bytes, on any thread."""
+    sent: list[int] = []
+
     def send(stripe: Stripe, stub: Any, **options: object) -> None:
-        header = write.place.after(stripe.offset).fields(stripe.size)
-        header["part_of"] = write.part(stripe.size)
-        call = stub.future(_upload_messages(header, stripe, data[stripe.span]), **options)
+        sent.append(stripe.size)
+        header = span.fields(stripe) | {"part_of": write}
+        call = stub.future(_upload_messages(header, stripe, read(stripe.span)), **options)
         with cancelling(call, stripe.stop):
             call.result()
 
-    _move(lease, "Upload", send, data.size, progress)
+    with _write.declared(lease, [range(span.offset, span.offset + span.size)]) as (write,):
+        _move(lease, "Upload", send, span.size, progress)
+        if sum(sent) > span.size:  # A repeated stripe may have opened the write again.
+            lease.end("write", write.id)
 
 
-def download(lease: Lease, place: Place, out: Bytes, progress: Progress | None) -> None:
+def download(lease: Lease, span: Span, out: Bytes, progress: Progress | None) -> None:
     def receive(stripe: Stripe, stub: Any, **options: object) -> None:
-        request = message("DownloadRequest", **place.after(stripe.offset).fields(stripe.size))
+        request = message("DownloadRequest", **span.fields(stripe))
         call = stub(request.SerializeToString(), **options)
         target, received = out[stripe.span], 0
         with cancelling(call, stripe.stop):
@@ -77,11 +96,10 @@ def _move(
         lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
 
     connections = lease.options.connections
-    stripes = round_up(total, connections * _LONGEST_STRIPE) // _LONGEST_STRIPE
     move_stripes(
         move,
         total=total,
-        stripe_size=max(_SHORTEST_STRIPE, round_up(total // stripes, _MESSAGE_BYTES)),
+        stripe_size=min(round_up(total // connections + 1, _SHORTEST_STRIPE), _LONGEST_STRIPE),
         workers=connections,
         stall_timeout=lease.options.timeout,
         progress=progress,

@@ -11,22 +11,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from . import _errors as errors
-from ._credentials import Metadata
+from ._cleanup import CleanupThread
 from ._info import daemon_info
 from ._interrupts import defers_ctrl_c
-from ._janitor import Janitor
 from ._protocol import Message, message, method_of, parse
-from ._sequence import Entry, SequenceNumbers
 from ._stop import Stop, cancelling
-from ._transport import FOREVER, Transport
+from ._transport import FOREVER, Metadata, Transport
 
 _T = TypeVar("_T")
 _Reply = TypeVar("_Reply")
+_Entry: TypeAlias = tuple[str, str]
 
 Kind: TypeAlias = Literal["handle", "stream", "event", "plan", "claim", "write", "call"]
 
@@ -45,6 +44,7 @@ _ENDED_BY = {
 }
 # These are ended under a sequence number, so that no call that was given up can come after that.
 _SEQUENCED_KINDS = frozenset({"write", "call"})
+_LEASE_GONE = (errors.LeaseEndedError, errors.OtherDaemonError, errors.ShuttingDownError)
 _PASSING_FAILURES = (
     errors.UnreachableError,
     errors.TimeoutError,
@@ -63,15 +63,17 @@ _DAEMON_AWAY = (
 class Lease:
     """Thread-safe. Owns its transport."""
 
-    def __init__(self, transport: Transport, *, ttl: float | None, label: str | None) -> None:
+    def __init__(self, transport: Transport, label: str | None) -> None:
         self.transport = transport
         self.options = transport.options
-        self._sequence = SequenceNumbers()
+        self.session = transport.session
+        self._finished = 0  # How many calls have returned.
         self._settled_at = 0
         self._drops: collections.deque[tuple[Kind, str | int, int]] = collections.deque()
         self._overdue = False  # Whether drops may be waiting for a daemon that failed to answer.
         self._sending_drops = threading.RLock()
         self._retry_scheduled = False  # Guarded by `_sending_drops`.
+        self._replacing = threading.RLock()
         self._close_lock = threading.RLock()
         self._closing = threading.Event()
         self._token: Metadata = ()
@@ -80,16 +82,14 @@ class Lease:
         self.write_ids = itertools.count(1)
         self._request = message(
             "OpenLeaseRequest",
-            ttl_ms=None if ttl is None else round(ttl * 1000),
-            end_on_disconnect=transport.address.is_unix,
+            ttl_ms=round(1000 * (self.options.ttl or 0)),
+            end_on_disconnect=transport.is_unix,
             label=label or _default_label(),
         )
         self._open()
-        if not transport.address.is_unix:
-            # Over TCP, calls prove life better than an open stream does: a vanished client's lease
-            # then ends within its TTL, not a ping timeout later.
+        if not transport.is_unix:
             threading.Thread(target=self._renew, name="gpumemd-renewer", daemon=True).start()
-        self.janitor = Janitor()
+        self.cleanup = CleanupThread()
         atexit.register(self.close)
 
     def call(
@@ -121,7 +121,7 @@ class Lease:
     ) -> _T:
         """Like `call`, for any method. `send` gets the stub, and the keywords to call it with."""
         deadline = self._begin(timeout)
-        with self._sequence.take() as (_, entry):
+        with self._numbered(deadline) as (_, entry):
             return self._send(method, send, entry, deadline, stop)
 
     def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
@@ -143,12 +143,12 @@ class Lease:
         """Like `make`, for any method. `send` is as for `exchange`."""
         deadline, number = self._begin(None), 0
         try:
-            with self._sequence.take() as (number, entry):
+            with self._numbered(deadline) as (number, entry):
                 reply = self._send(method, send, entry, deadline, None)
             return adopt(reply)
         except BaseException as failure:
             if number and not isinstance(failure, errors.ShuttingDownError):
-                self._sequence.finish(number)  # Ctrl-C may have cut short the end of the block.
+                self.session.end_call(number)  # Ctrl-C may have cut short the end of the block.
                 self.drop("call", number, self.generation)
             raise
 
@@ -160,22 +160,22 @@ class Lease:
 
         def attempt() -> None:
             # A new number makes the daemon stop the last attempt, which may hang on a dead socket.
-            with self._sequence.take() as (_, entry):
+            with self._numbered(self._begin(None)) as (_, entry):
                 send(self.transport.stub(method, channel), metadata=(*self._identity, entry))
 
         self._retry(attempt, channel, stop)
 
     @defers_ctrl_c
-    def replace_if_ended(self, timeout: float) -> bool:
-        """Waits for a daemon, and takes a new lease if this one is no good there. One at a time."""
+    def replace_if_ended(self, timeout: float) -> None:
+        """Waits for a daemon, and takes a new lease if this one is no good there."""
         deadline = time.monotonic() + timeout
-        generation = self.generation
         while True:
             try:
-                if not self._is_alive():
-                    self.transport.forget_bulk_channels()
-                    self._open()
-                return self.generation != generation
+                with self._replacing:  # For one try, as other threads have timeouts of their own.
+                    if not self._is_alive():
+                        self.transport.forget_bulk_channels()
+                        self._open()
+                return
             except _DAEMON_AWAY:
                 if time.monotonic() >= deadline:
                     raise
@@ -184,37 +184,34 @@ class Lease:
 
     def settle(self) -> None:
         """Waits for the lease's queued work, if it has made any call since the last time."""
-        finished = self._sequence.finished
+        finished = self._finished
         if finished == self._settled_at or self._closing.is_set() or self.transport.inherited:
             return
         # A mapping is good without its lease, and without its daemon.
-        with contextlib.suppress(
-            errors.LeaseEndedError,
-            errors.OtherDaemonError,
-            errors.ShuttingDownError,
-            errors.UnreachableError,
-        ):
+        with contextlib.suppress(*_LEASE_GONE, errors.UnreachableError):
             self.call(message("SynchronizeRequest"))
         self._settled_at = finished + 1
 
     def end(self, kind: Kind, name: str | int) -> None:
         """Ends something that the lease has. Harmless if the lease has ended."""
+        # A lease on a Unix socket ends with the connection.
+        away = (errors.UnreachableError,) if self.transport.is_unix else ()
         if self.transport.usable:
-            with contextlib.suppress(errors.LeaseEndedError, errors.OtherDaemonError):
+            with contextlib.suppress(*_LEASE_GONE, *away):
                 self.call(message(_ENDED_BY[kind][0], **{kind: name}))
 
     def drop(self, kind: Kind, name: str | int, generation: int) -> None:
         """Soon ends something that that generation's lease has. Safe in a finalizer."""
         self._drops.append((kind, name, generation))
-        self.janitor.defer(self._send_new_drops)
+        self.cleanup.defer(self._send_new_drops)
 
     @defers_ctrl_c
     def tidy(self) -> None:
         """Waits until what the program has let go of has been given back."""
         if self.transport.inherited:
             return
-        self.janitor.flush()
-        self.janitor.flush()  # What was collected has only now been dropped.
+        self.cleanup.flush()
+        self.cleanup.flush()  # What was collected has only now been dropped.
         if not self.transport.broken:
             self._send_overdue_drops()
 
@@ -223,7 +220,7 @@ class Lease:
         """Never fails: a daemon that is out of reach ends the lease by itself."""
         if self.transport.inherited:
             return
-        with self._close_lock:  # The interpreter must not exit while the janitor is halfway.
+        with self._close_lock:  # The interpreter must not exit while clean-up is halfway.
             if self._closing.is_set():
                 return
             self._closing.set()
@@ -236,7 +233,7 @@ class Lease:
 
     @property
     def _identity(self) -> Metadata:
-        return (*self.transport.credentials.metadata(), *self._token)
+        return (*self.transport.credentials(), *self._token)
 
     def _begin(self, timeout: float | None) -> float:
         """Raises unless a call can be made now, and returns its deadline."""
@@ -245,13 +242,36 @@ class Lease:
             self.options.timeout if timeout is None else min(timeout, FOREVER)
         )
 
+    @contextlib.contextmanager
+    def _numbered(self, deadline: float | None) -> Iterator[tuple[int, _Entry]]:
+        """A call's number and its entry of metadata. The call is awaited during the block.
+
+        Without a deadline it is urgent, and does not wait for room among the calls in flight.
+        """
+        number = 0
+        try:
+            while not number:
+                number, text = self.session.begin_call(50, deadline is None)
+                if not number and time.monotonic() >= (deadline or 0):
+                    raise errors.TimeoutError("the client had too many calls in flight")
+            yield number, ("gpumemd-sequence", text)
+        finally:
+            self.session.end_call(number)
+            self._finished += 1
+
     def _send(
-        self, method: str, send: Callable[..., _T], entry: Entry, deadline: float, stop: Stop | None
+        self,
+        method: str,
+        send: Callable[..., _T],
+        entry: _Entry,
+        deadline: float,
+        stop: Stop | None,
     ) -> _T:
-        stub, metadata = self.transport.stub(method), (*self._identity, entry)
+        metadata = (*self._identity, entry)
 
         def attempt() -> _T:
             self._send_overdue_drops()  # They may be what makes room for this call.
+            stub = self.transport.stub(method)
             return send(stub, metadata=metadata, timeout=deadline - time.monotonic())
 
         return self._retry(attempt, 0, stop)
@@ -274,15 +294,15 @@ class Lease:
         except errors.CancelledError:
             # gRPC cancels the calls that arrive while its server shuts down.
             raise errors.ShuttingDownError(
-                f"gpumemd at {self.transport.address.text} is shutting down"
+                f"gpumemd at {self.transport.address} is shutting down"
             ) from None
 
     @defers_ctrl_c
     def _call_once(
-        self, request: Message, timeout: float, *entries: Entry, leased: bool = True
+        self, request: Message, timeout: float, *entries: _Entry, leased: bool = True
     ) -> Message:
         method = method_of(request)
-        identity = self._identity if leased else self.transport.credentials.metadata()
+        identity = self._identity if leased else self.transport.credentials()
         send = functools.partial(
             self.transport.stub(method),
             request.SerializeToString(),
@@ -296,10 +316,10 @@ class Lease:
         info = self._call_once(message("GetInfoRequest"), FOREVER, leased=False)
         granted = self._call_once(self._request, FOREVER, leased=False)
         token = (("gpumemd-lease", granted.token),)
-        if self.transport.address.is_unix:
-            self.transport.attempt(lambda: self._attach(token))
+        self.transport.attempt(lambda: self._attach(token))
         self.info = daemon_info(info)
         self._renewal_interval: float = granted.ttl_ms / 1000 / 4
+        self.session.set_lease(granted.token, self.info.may_map)
         self.generation += 1
         self._token = token
 
@@ -308,12 +328,20 @@ class Lease:
             self._call_once(message("BatchRequest"), FOREVER)
         except (errors.LeaseEndedError, errors.OtherDaemonError):
             return False
+        except errors.CancelledError:
+            self._raise_cause_of_cancellation(None)
+            raise
         return True
 
     def _attach(self, token: Metadata) -> None:
-        """Opens KeepLease. Nobody goes on reading it: the daemon only needs to see it end."""
-        metadata = (*self.transport.credentials.metadata(), *token)
-        call = self.transport.stub("KeepLease")(b"", metadata=metadata)
+        """Opens KeepLease. Nobody goes on reading it.
+
+        On a Unix socket, the daemon only needs to see it end. Over TCP it makes gRPC's pings renew
+        the lease, for when a thread keeps the GIL from the renewer.
+        """
+        request = message("KeepLeaseRequest", renew_on_traffic=not self.transport.is_unix)
+        metadata = (*self.transport.credentials(), *token)
+        call = self.transport.stub("KeepLease")(request.SerializeToString(), metadata=metadata)
         self.transport.held_calls[:] = [call]
         next(call)
 
@@ -321,11 +349,13 @@ class Lease:
         while not self._closing.wait(
             _RETRY_PAUSE if self.transport.broken else self._renewal_interval
         ):
-            with contextlib.suppress(errors.LeaseEndedError):
+            with contextlib.suppress(errors.Error):
                 if self.transport.broken:
                     self.transport.await_connection()
                 if self._send_drops():
                     self._send_overdue_drops()
+                    if not any(call.is_active() for call in self.transport.held_calls):
+                        self.transport.attempt(lambda: self._attach(self._token))
 
     def _send_new_drops(self) -> None:
         """They do not each wait for a daemon that has just failed to answer."""
@@ -343,7 +373,7 @@ class Lease:
                     return
             self._overdue = False
         if self._drops:  # One came just as the flag still held it back.
-            self.janitor.defer(self._send_new_drops)
+            self.cleanup.defer(self._send_new_drops)
 
     def _send_drops(self) -> bool:
         """Sends one batch, which renews the lease even if empty. False if it did not arrive."""
@@ -370,7 +400,7 @@ class Lease:
         request = message("BatchRequest", operations=operations)
         if _SEQUENCED_KINDS.isdisjoint(kind for kind, _ in things):
             return self._call_once(request, _BRIEF_TIMEOUT)
-        with self._sequence.take(urgent=True) as (_, entry):
+        with self._numbered(None) as (_, entry):
             return self._call_once(request, _BRIEF_TIMEOUT, entry)
 
     def _schedule_retry(self) -> None:

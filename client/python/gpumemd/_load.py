@@ -6,28 +6,22 @@ import contextlib
 import math
 import queue
 import threading
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from . import _publish
+from . import _core, _publish
 from ._buffer import allocate
 from ._connection import Connection
 from ._errors import Error, TimeoutError
-from ._formats import Checkpoint
 from ._info import LoadResult, bundle_info
+from ._layout import Dtype, Layout
 from ._lease import Lease
-from ._memory import MIB, Bytes
 from ._protocol import Message, parse
 from ._stop import cancelling
 from ._stripes import Progress
 from ._tensor import Tensor
-
-CHUNK_BYTES = 64 * MIB
-"""An upload holds two of these: one is read while the other is sent."""
+from ._transfers import Span
+from ._transport import FilePath, native_text
 
 
 def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResult:
@@ -50,28 +44,28 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResul
 
 
 def upload(
-    connection: Connection, request: Message, path: Path, progress: Progress | None
+    connection: Connection, request: Message, path: FilePath, progress: Progress | None
 ) -> LoadResult:
     """Does what `request` asks with files that are here."""
     expected = request.expected_version if request.HasField("expected_version") else None
     _publish.expect_version(connection, request.name, expected)
-    with Checkpoint.open(path) as checkpoint:
-        total = checkpoint.image_bytes
+    with contextlib.closing(_core.Checkpoint(native_text("path", path))) as checkpoint:
+        total = checkpoint.size
         buffer = allocate(connection, total, request.device, for_bundle=True)
         try:
-            with contextlib.closing(_chunks(checkpoint)) as chunks:
-                for offset, chunk in chunks:
-                    if progress:
-                        progress(offset, total)
-                    buffer.upload(chunk, offset=offset)
+            connection.transfers.fill(Span(buffer.handle, 0, total), checkpoint, progress)
             checkpoint.expect_unchanged()
             if progress:
                 progress(total, total)
+            tensors = {
+                name: Tensor._trusted(buffer, Layout(Dtype(dtype), (*shape,), (*strides,), offset))
+                for name, _, dtype, shape, strides, offset in checkpoint.tensors()
+            }
             bundle = _publish.publish(
                 connection,
                 request.name,
-                {name: Tensor._trusted(buffer, at) for name, at in checkpoint.tensors.items()},
-                metadata=checkpoint.metadata | dict(request.metadata),
+                tensors,
+                metadata=checkpoint.metadata() | dict(request.metadata),
                 expected_version=expected,
             )
             return LoadResult(bundle=bundle, reused=False)
@@ -79,24 +73,7 @@ def upload(
             buffer._reference.drop()
 
 
-def _chunks(checkpoint: Checkpoint) -> Generator[tuple[int, Bytes], None, None]:
-    """The image, with offsets. Each chunk is valid until the next is asked for."""
-    total = checkpoint.image_bytes
-    scratch = np.empty((2, min(total, CHUNK_BYTES)), np.uint8)
-
-    def read(offset: int) -> Bytes:
-        chunk: Bytes = scratch[offset // CHUNK_BYTES % 2, : max(total - offset, 0)]
-        checkpoint.read(offset, chunk)
-        return chunk
-
-    with ThreadPoolExecutor(1, "gpumemd-load") as reader:
-        ahead = reader.submit(read, 0)
-        for offset in range(0, total, CHUNK_BYTES):
-            chunk, ahead = ahead.result(), reader.submit(read, offset + CHUNK_BYTES)
-            yield offset, chunk
-
-
-def _while_moving(call: Iterator[bytes], patience: float) -> Iterator[Message]:
+def _while_moving(call: Iterator[bytes], timeout: float) -> Iterator[Message]:
     """The call's signs of life, unless one is overdue. gRPC has only a deadline for the whole."""
     arrivals: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
 
@@ -115,11 +92,11 @@ def _while_moving(call: Iterator[bytes], patience: float) -> Iterator[Message]:
     threading.Thread(target=pump, name="gpumemd-load", daemon=True).start()
     where = "before the daemon had opened the files"
     try:
-        while not isinstance(arrival := arrivals.get(timeout=patience), Exception | None):
+        while not isinstance(arrival := arrivals.get(timeout=timeout), Exception | None):
             if arrival.total_bytes:
                 where = f"with {arrival.done_bytes} of {arrival.total_bytes} bytes read"
             yield arrival
     except queue.Empty:
-        raise TimeoutError(f"the load stood still for {patience:g} s, {where}") from None
+        raise TimeoutError(f"the load stood still for {timeout:g} s, {where}") from None
     if arrival is not None:
         raise arrival

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy.typing as npt
 
-from . import _dlpack
-from ._connection import Connection
-from ._cuda import find_gpu
+from . import _core, _dlpack
 from ._errors import UnknownHandleError, UnsupportedError
 from ._layout import LaidOut, Layout
 from ._lease import Lease
-from ._mapper import Region
 from ._memory import Array, array_at, convert
+from ._regions import Region
 from ._resource import Resource
-
-if TYPE_CHECKING:
-    from ._buffer import Buffer
 
 _NO_SYNCHRONIZATION = -1
 
@@ -36,7 +29,7 @@ class Mapping(LaidOut, Resource):
         self._lease = lease
         self._region: Region | None = region
         self._device = region.device
-        self._cuda_device = region.gpu.ordinal if region.gpu else None
+        self._cuda_device = region.gpu
         self._layout = layout
         self._writable = region.writable
 
@@ -67,7 +60,7 @@ class Mapping(LaidOut, Resource):
     def numpy(self) -> Array:
         """An array over the memory, which must be on a CPU device."""
         region = self._live_region()
-        if region.gpu:
+        if region.gpu is not None:
             raise UnsupportedError(
                 f"NumPy cannot reach memory on {self.device}; use DLPack, or download"
             )
@@ -95,7 +88,7 @@ class Mapping(LaidOut, Resource):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._live_region().gpu
-        return (_dlpack.CUDA, gpu.ordinal) if gpu else (_dlpack.CPU, 0)
+        return (_dlpack.CPU, 0) if gpu is None else (_dlpack.CUDA, gpu)
 
     def __dlpack__(
         self,
@@ -112,19 +105,17 @@ class Mapping(LaidOut, Resource):
         if stream != _NO_SYNCHRONIZATION:
             # No stream here can wait for one of the daemon's, so the host does.
             self._lease.settle()
-        return _dlpack.export(
-            self._address_in(region),
-            self._layout,
-            device,
-            owner=region,
-            writable=self.writable,
-            max_version=max_version,
-        )
+        dtype, address = self.dtype, self._address_in(region)
+        if dtype.bits % 8:
+            raise BufferError(f"packed {dtype.name} cannot be exported; map the tensor's buffer")
+        elements = address, self.shape, self.strides, dtype._dlpack_code, dtype.bits
+        exported = _core.export(*elements, device, self.writable, region)
+        return exported.__dlpack__(max_version=max_version and tuple(max_version))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         region = self._live_region()
-        if not region.gpu:
+        if region.gpu is None:
             raise AttributeError("host memory has no __cuda_array_interface__")
         try:
             dtype = self.dtype.numpy()
@@ -133,7 +124,8 @@ class Mapping(LaidOut, Resource):
         self._lease.settle()
         return {
             "version": 3,
-            "data": (self._address_in(region), not self.writable),
+            # PyTorch refuses what is marked read-only, and CuPy and Numba ignore the mark.
+            "data": (self._address_in(region), False),
             "typestr": dtype.str,
             "shape": self.shape,
             "strides": tuple(step * dtype.itemsize for step in self.strides),
@@ -143,25 +135,9 @@ class Mapping(LaidOut, Resource):
     def _live_region(self) -> Region:
         if (region := self._region) is None:
             raise UnknownHandleError("the mapping was released")
-        if not region.reservation.mapped:
+        if not region.reservation.native.mapped:
             raise UnknownHandleError("the bundle is unmapped; remap it first")
         return region
 
     def _address_in(self, region: Region) -> int:
         return region.address + self._layout.offset if self.nbytes else 0
-
-
-def map_buffers(
-    connection: Connection, buffers: Sequence[Buffer], *, writable: bool
-) -> dict[Buffer, Region]:
-    """Maps distinct buffers, all by one Export."""
-    if not buffers:
-        return {}
-    mapped = connection.mapper.map([buffer.handle for buffer in buffers], writable=writable)
-    regions = dict(zip(buffers, mapped, strict=True))
-    for buffer, region in regions.items():
-        if region.block is None:  # An export does not tell where an empty range is.
-            device = connection.find_device(buffer.describe().device)
-            gpu = None if device.is_cpu else find_gpu(device.id, device.uuid)
-            regions[buffer] = dataclasses.replace(region, device=device.id, gpu=gpu)
-    return regions

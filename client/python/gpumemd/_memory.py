@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from . import _core
 
 Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
@@ -16,9 +17,6 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 _NOWHERE = 256  # For empty arrays, as NumPy takes a null address to mean "allocate".
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 
 
 class _Window:
@@ -54,7 +52,7 @@ def address_of(array: Array) -> int:
 
 def blank_bytes(size: int) -> tuple[bytes, Bytes]:
     """A new `bytes` and an array to fill it through, as C would, before anyone else sees it."""
-    blank = _new_bytes(None, size)
+    blank = _core.blank_bytes(size)
     address = address_of(np.frombuffer(blank, np.uint8))
     return blank, array_at(address, (size,), owner=blank, writable=True)
 

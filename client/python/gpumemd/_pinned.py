@@ -24,11 +24,12 @@ class PinnedBuffer(Buffer):
     def __init__(self, connection: Connection, described: Message, layout: Layout) -> None:
         super().__init__(connection, described)
         dtype = layout.dtype.numpy()
-        (region,) = connection.mapper.map([self.handle], writable=True)
-        pin = Pin(self._reference, region)
-        connection.transfers.add_pin(pin)
+        mapping = self.map(writable=True)
+        address = mapping.data_ptr
+        pin = Pin(self._reference, range(address, address + self.size), mapping)
+        connection.transfers.pins[address] = pin
         self._array: Array | None = array_at(
-            region.address, layout.shape, dtype=dtype, owner=pin, writable=True
+            address, layout.shape, dtype=dtype, owner=pin, writable=True
         )
 
     @property
@@ -52,9 +53,8 @@ class PinnedBuffer(Buffer):
 
 
 def allocate_pinned(connection: Connection, layout: Layout) -> PinnedBuffer:
-    connection.mapper.connect()  # Fails, if it must, before any memory is pinned.
+    connection.lease.transport.check_usable()
+    connection.recovering(connection.lease.session.expect_local)  # Before any memory is pinned.
     connection.lease.tidy()
     request = _requests.allocate(layout.nbytes, None, pinned=True)
-    return connection.lease.make(
-        request, lambda reply: PinnedBuffer(connection, reply.buffer, layout)
-    )
+    return connection.make(request, lambda reply: PinnedBuffer(connection, reply.buffer, layout))

@@ -12,7 +12,7 @@ from ._connection import Connection
 from ._errors import InvalidArgumentError
 from ._info import CopyPlanInfo, from_message
 from ._protocol import Message, message
-from ._resource import Reference, Resource
+from ._resource import Resource
 from ._stream import Stream
 
 Labels: TypeAlias = str | Sequence[int]
@@ -59,7 +59,7 @@ class CopyPlan(Resource):
 
     def __init__(self, connection: Connection, created: Message) -> None:
         self._lease = connection.lease
-        self._reference = Reference(connection, "plan", created.plan)
+        self._reference = connection.reference("plan", created.plan)
         self._info = from_message(CopyPlanInfo, created)
 
     def __repr__(self) -> str:

@@ -6,18 +6,19 @@ program generates itself. Descriptors loaded into a private pool do neither.
 
 from __future__ import annotations
 
-from importlib import resources
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from . import _core
 from ._errors import InvalidArgumentError
 
 Message: TypeAlias = Any
 
 
 def _load_files() -> list[Any]:
-    encoded = resources.files("gpumemd").joinpath("protocol.binpb").read_bytes()
+    encoded = Path(_core.__file__).with_name("protocol.binpb").read_bytes()
     files = descriptor_pb2.FileDescriptorSet.FromString(encoded).file
     for file in files:
         POOL.AddSerializedFile(file.SerializeToString())

@@ -9,6 +9,7 @@ import numpy as np
 
 from ._buffer import Buffer, allocate
 from ._connection import Connection
+from ._core import INLINE_BYTES
 from ._data import Data, Elements, identity
 from ._errors import VersionMismatchError
 from ._info import ABSENT, BundleInfo, bundle_info
@@ -17,7 +18,6 @@ from ._memory import KIB, MIB, round_up
 from ._pinned import PinnedBuffer
 from ._protocol import Message, message, parse
 from ._tensor import Tensor
-from ._transfers import INLINE_BYTES
 
 _GATHER_BYTES = 16 * MIB  # Small arrays are uploaded together, about this much at a time.
 _MESSAGE_BYTES = 256 * KIB  # A manifest's messages are sent once they have grown to this.
@@ -44,6 +44,8 @@ def publish(
         copy=copy,
         dedicated=copy and dedicated,
     )
+    if not values:  # Otherwise allocating does this, or there are handles to tell of a restart.
+        connection.recover_first()
     connection.await_own_kernels()
     connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
     with _as_tensors(connection, values, device, dedicated) as tensors:
@@ -58,7 +60,7 @@ def expect_version(connection: Connection, name: str, expected: int | None) -> N
     """Raises now what publishing would raise after long work."""
     if expected is None:
         return
-    page = connection.lease.call(message("ListRequest", prefix=name, page_size=1))
+    page = connection.call(message("ListRequest", prefix=name, page_size=1))
     found = next((bundle.version for bundle in page.bundles if bundle.name == name), ABSENT)
     if found != expected:
         is_now, should_be = (f"at version {v}" if v else "absent" for v in (found, expected))
@@ -138,7 +140,7 @@ def _fill(buffer: Buffer, placed: list[tuple[Elements, Layout]]) -> None:
     for elements, layout in placed:
         if layout.nbytes > INLINE_BYTES:
             upload_run()
-            buffer.upload(elements.packed(), offset=layout.offset)
+            buffer.upload(elements, offset=layout.offset)
         else:
             run.append((elements, layout))
             if layout.offset - run[0][1].offset >= _GATHER_BYTES:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ._errors import error_for
 from ._protocol import Message, message
 
-if TYPE_CHECKING:
-    from ._stream import Stream
+
+class Stream(Protocol):
+    @property
+    def id(self) -> str: ...
 
 
 def stream_id(stream: Stream | None) -> str | None:
@@ -26,25 +28,14 @@ def retain(handle: str, offset: int, size: int | None, read_only: bool) -> Messa
     )
 
 
-def upload(handle: str, data: bytes, offset: int, stream: Stream | None) -> Message:
-    header = message(
-        "UploadHeader",
-        handle=handle,
-        offset_bytes=offset,
-        size_bytes=len(data),
-        stream=stream_id(stream),
-    )
+def upload(handle: str, data: bytes, offset: int, stream: str | None) -> Message:
+    header = span(handle, offset, len(data), stream)
     return message("UploadRequest", header=header, data=data)
 
 
-def download(handle: str, offset: int, size: int | None, stream: Stream | None) -> Message:
-    return message(
-        "DownloadRequest",
-        handle=handle,
-        offset_bytes=offset,
-        size_bytes=size,
-        stream=stream_id(stream),
-    )
+def span(handle: str, offset: int, size: int | None, stream: str | None) -> dict[str, object]:
+    """The fields that UploadHeader, DownloadRequest and MemsetRequest share."""
+    return {"handle": handle, "offset_bytes": offset, "size_bytes": size, "stream": stream}
 
 
 def memset(
@@ -56,16 +47,8 @@ def memset(
     stream: Stream | None,
     wait: bool,
 ) -> Message:
-    return message(
-        "MemsetRequest",
-        handle=handle,
-        offset_bytes=offset,
-        size_bytes=size,
-        value=value,
-        value_bytes=value_bytes,
-        stream=stream_id(stream),
-        wait=wait,
-    )
+    fields = span(handle, offset, size, stream_id(stream))
+    return message("MemsetRequest", **fields, value=value, value_bytes=value_bytes, wait=wait)
 
 
 def copy(

@@ -6,12 +6,10 @@ import abc
 import functools
 from typing import TYPE_CHECKING
 
-from ._lease import Kind
+from ._lease import Kind, Lease
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from ._connection import Connection
 
 
 class Resource(abc.ABC):
@@ -34,26 +32,32 @@ class Resource(abc.ABC):
 class Reference:
     """The name of something that a lease has. If owned, that ends when this is collected."""
 
-    def __init__(self, connection: Connection, kind: Kind, name: str, *, owned: bool = True):
-        self.connection = connection
-        """Keeps the lease from ending."""
-        self.name = name
-        self.owned = owned
-        self._kind = kind
-        self._generation = connection.lease.generation
-        self._drop = functools.partial(connection.lease.drop, kind, name, self._generation)
-        if owned:
-            self._detach = connection.lease.janitor.watch(self, self._drop)
+    def __init__(self, owner: object, lease: Lease, kind: Kind, name: str, *, owned: bool = True):
+        self._owner = owner  # Keeps the lease from ending.
+        self._lease, self._kind = lease, kind
+        self.owned = False
+        self.loss = ""
+        """Why it could not be opened again after a restart, if so."""
+        self.bind(name, owned=owned)
 
     @property
     def current(self) -> bool:
         """False once the client has another lease than the one that this was made under."""
-        return self._generation == self.connection.lease.generation
+        return self._generation == self._lease.generation
+
+    def bind(self, name: str, *, owned: bool = True) -> None:
+        """Makes it refer to something of the current lease. What it was before is forgotten."""
+        self.disown()
+        self.name, self.owned = name, owned
+        self._generation = self._lease.generation
+        self._drop = functools.partial(self._lease.drop, self._kind, name, self._generation)
+        if owned:
+            self._detach = self._lease.cleanup.watch(self, self._drop)
 
     def end(self) -> None:
         """Ends it now. Harmless if it, or its lease, has ended."""
         if self.owned and self.current:
-            self.connection.lease.end(self._kind, self.name)
+            self._lease.end(self._kind, self.name)
         self.disown()
 
     def drop(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ._connection import Connection
 from ._protocol import Message, message
 from ._requests import stream_id
-from ._resource import Reference, Resource
+from ._resource import Resource
 
 
 class Event(Resource):
@@ -13,7 +13,7 @@ class Event(Resource):
 
     def __init__(self, connection: Connection, name: str, *, owned: bool = True) -> None:
         self._lease = connection.lease
-        self._reference = Reference(connection, "event", name, owned=owned)
+        self._reference = connection.reference("event", name, owned=owned)
 
     @property
     def id(self) -> str:
@@ -42,7 +42,7 @@ class Stream(Resource):
 
     def __init__(self, connection: Connection, created: Message) -> None:
         self._connection = connection
-        self._reference = Reference(connection, "stream", created.stream)
+        self._reference = connection.reference("stream", created.stream)
         self._device: str = created.device
 
     def __repr__(self) -> str:

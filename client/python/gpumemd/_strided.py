@@ -26,6 +26,10 @@ class Spread:
     axis: int = 0
 
     @property
+    def contiguous(self) -> bool:
+        return len(self.parts) == 1 and self.parts[0][1].contiguous
+
+    @property
     def regular(self) -> bool:
         """Whether one CopyLayout describes it: the parts lie alike, and only the last is short."""
         *others, (_, last) = self.parts
@@ -81,6 +85,17 @@ def copy(
     lease = destination.parts[0][0]._lease
     refresh_devices(lease, [buffer for buffer, _ in source.parts])  # A bundle may have been moved.
     on_device = _by_device(streams, [buffer for buffer, _ in (*destination.parts, *source.parts)])
+    if len(streams) <= 1 and destination.contiguous and source.contiguous:
+        (buffer, layout), (origin_buffer, origin_layout) = *destination.parts, *source.parts
+        buffer.copy_from(  # Unlike a plan, it lets them overlap.
+            origin_buffer,
+            offset=layout.offset,
+            source_offset=origin_layout.offset,
+            size=layout.nbytes,
+            stream=next(iter(streams), None),
+            wait=wait,
+        )
+        return
     whole = destination.regular and source.regular
     pairs = [(destination, source)] if whole else list(_pairs(destination, source))
     with destination.as_one_write(len(pairs)):

@@ -22,8 +22,7 @@ class Stripe:
     worker: int
     offset: int
     size: int
-    stop: Stop | None = None
-    """None on the caller's own thread: Ctrl-C reaches it, and a stoppable call costs more."""
+    stop: Stop
     done: int = 0
     """The most that any attempt has moved."""
     last_moved: float = 0

@@ -104,7 +104,9 @@ class Tensor(LaidOut):
         streams: Sequence[Stream] = (),
         wait: bool = False,
     ) -> None:
-        """Writes the elements of `source`, which has the same dtype and shape and no overlap.
+        """Writes the elements of `source`, which has the same dtype and shape.
+
+        The two may overlap only if both are contiguous.
 
         Args:
             source: A tensor on any of the daemon's devices, or anything that `Buffer.upload` takes.
@@ -295,8 +297,12 @@ def _copy(
     if streams:
         raise InvalidArgumentError("an array is copied on the default streams; give no others")
     elements = Elements.to_read(source)
-    _check_alike(to, elements.layout(0).dtype, elements.array.shape)
-    to._upload(elements.array)
+    layout = elements.layout(0)
+    _check_alike(to, layout.dtype, layout.shape)
+    if isinstance(to, Tensor) and to.is_contiguous():
+        to.buffer.upload(elements, offset=to.offset)
+    else:
+        to._upload(elements.array())
 
 
 def _gather(source: Tensor | ShardedTensor, beside: Buffer, device: str | None) -> Tensor:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import grpc
 
-from ._address import Address
+from ._core import Session
 from ._errors import InvalidArgumentError, UnauthenticatedError
 
 _PROBE_SECONDS = 2.0
@@ -17,46 +17,56 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0,
 
 
 class Tls:
-    """Reads and checks its PEM files when it is made."""
+    """Reads and checks the session's PEM files when it is made."""
 
-    def __init__(
-        self, *, ca: str | None, cert: str | None, key: str | None, server_name: str | None
-    ) -> None:
-        if bool(cert) != bool(key):
-            raise InvalidArgumentError("a client certificate needs both cert and key")
-        self.server_name = server_name
-        self._cert = cert
-        self._authorities = ca or "the system's authorities"
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._contents: tuple[bytes | None, ...] = ()
+        self._load()
+
+    def reload(self) -> bool:
+        """Whether the files have changed. While they are unfit, as when half replaced, not yet."""
+        try:
+            return self._load()
+        except InvalidArgumentError:
+            return False
+
+    def _load(self) -> bool:
+        cert, key = self._session.cert, self._session.key
         # gRPC would otherwise trust the list that it ships with.
-        ca = ca or ssl.get_default_verify_paths().cafile
-        self.credentials = grpc.ssl_channel_credentials(
-            _read("ca", ca), _read("key", key), _read("cert", cert)
-        )
-        self._context = _context()
+        ca = self._session.ca or ssl.get_default_verify_paths().cafile
+        contents = _read("ca", ca), _read("key", key), _read("cert", cert)
+        if contents == self._contents:
+            return False
+        context = _context()
         try:
             if ca:
-                self._context.load_verify_locations(ca)
+                context.load_verify_locations(ca)
         except ssl.SSLError:
             raise InvalidArgumentError(f"the ca file {ca} holds no PEM certificate") from None
         try:
             if cert:
-                self._context.load_cert_chain(cert, key, password=_refuse_password)
+                context.load_cert_chain(cert, key, password=_refuse_password)
         except ssl.SSLError as error:
             mismatch = error.reason == "KEY_VALUES_MISMATCH"
             fault = "do not belong together" if mismatch else "are not a PEM certificate and key"
             raise InvalidArgumentError(f"the files {cert} and {key} {fault}") from None
+        self.credentials = grpc.ssl_channel_credentials(*contents)
+        self._context, self._contents = context, contents
+        return True
 
-    def diagnose(self, address: Address) -> UnauthenticatedError | None:
+    def diagnose(self) -> UnauthenticatedError | None:
         """Tries a handshake. None if it works, or if the daemon is simply away."""
-        name = self.server_name or address.host
+        session, name = self._session, self._session.server_name
+        authorities = session.ca or "the system's authorities"
         try:
-            with _handshake(self._context, address, name) as connection:
+            with _handshake(self._context, session, name) as connection:
                 if _is_served(connection):
                     return None
             fault = self._refusal()
         except ssl.SSLCertVerificationError as error:
             fault = (
-                f"its certificate is not trusted for the name {name!r} by {self._authorities}: "
+                f"its certificate is not trusted for the name {name!r} by {authorities}: "
                 f"{error.verify_message}"
             )
         except ssl.SSLError as error:
@@ -68,24 +78,24 @@ class Tls:
                 return None
         except OSError:
             return None
-        return UnauthenticatedError(f"TLS with gpumemd at {address.text} failed: {fault}")
+        return UnauthenticatedError(f"TLS with gpumemd at {session.address} failed: {fault}")
 
     def _refusal(self) -> str:
-        if self._cert:
-            return f"it does not accept the client certificate {self._cert}"
+        if self._session.cert:
+            return f"it does not accept the client certificate {self._session.cert}"
         return "it demands a client certificate; give cert= and key="
 
 
-def diagnose_plaintext(address: Address) -> UnauthenticatedError | None:
+def diagnose_plaintext(session: Session) -> UnauthenticatedError | None:
     """For a client without TLS: the error if the daemon expects it."""
     context = _context()
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE  # Nothing is sent; the question is only whether it answers.
     try:
-        _handshake(context, address, address.host).close()
+        _handshake(context, session, session.host).close()
     except OSError:
         return None
-    return UnauthenticatedError(f"gpumemd at {address.text} uses TLS; give ca= or tls=True")
+    return UnauthenticatedError(f"gpumemd at {session.address} uses TLS; give ca= or tls=True")
 
 
 def _context() -> ssl.SSLContext:
@@ -94,8 +104,8 @@ def _context() -> ssl.SSLContext:
     return context
 
 
-def _handshake(context: ssl.SSLContext, address: Address, name: str) -> ssl.SSLSocket:
-    with socket.create_connection((address.host, address.port), _PROBE_SECONDS) as connection:
+def _handshake(context: ssl.SSLContext, session: Session, name: str) -> ssl.SSLSocket:
+    with socket.create_connection((session.host, session.port), _PROBE_SECONDS) as connection:
         return context.wrap_socket(connection, server_hostname=name)
 
 

@@ -1,100 +1,115 @@
-"""Choosing the way that a large upload or download takes."""
+"""Uploads and downloads, by the fastest way that is open: the core's, one call, or stripes."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import weakref
 from dataclasses import dataclass
 
-from . import _grpc_transfer
+import numpy as np
+
+from . import _core, _grpc_transfer, _requests
+from ._core import INLINE_BYTES
+from ._errors import UnsupportedError
+from ._grpc_transfer import Span
 from ._info import TransferPath
 from ._interrupts import defers_ctrl_c
 from ._lease import Lease
-from ._mapper import Mapper, Region
-from ._memory import KIB, Bytes, address_of
-from ._place import Place, copy_request
+from ._memory import Bytes, address_of
+from ._protocol import Message
 from ._resource import Reference
-from ._staging import NoSlotError, Staging
 from ._stripes import Progress
-from ._write import Write
-
-INLINE_BYTES = 128 * KIB
-"""Transfers up to this size travel inside one unary call, and never come here."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pin:
-    """A mapped pinned buffer. Its arrays keep this alive, and so its handle."""
+    """A mapped pinned buffer. Its arrays keep this alive, and so its handle and its mapping."""
 
     reference: Reference
-    region: Region
+    addresses: range
+    mapping: object
 
 
 class Transfers:
-    """Takes the first that works: one Copy of pinned memory, staging, and gRPC. Thread-safe."""
+    """Thread-safe. None reports its completion to `progress`."""
 
-    def __init__(self, lease: Lease, mapper: Mapper, *, shared_memory: bool) -> None:
+    def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._staging = Staging(lease, mapper) if shared_memory else None
-        self._lock = threading.RLock()  # Guards the pins.
-        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self.pins: weakref.WeakValueDictionary[int, Pin] = weakref.WeakValueDictionary()
+        """By their addresses."""
 
-    @defers_ctrl_c
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
-        obstacle = self._staging.obstacle() if self._staging else "shared_memory is off"
-        if obstacle:
-            return TransferPath(kind="grpc", cause=obstacle)
+        try:
+            self._lease.session.expect_staging()
+        except UnsupportedError as obstacle:
+            return TransferPath(kind="grpc", cause=str(obstacle))
         return TransferPath(
             kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
     @defers_ctrl_c
-    def upload(self, place: Place, data: Bytes, progress: Progress | None) -> None:
-        self._lease.transport.check_usable()
-        if pinned := self._find_pinned(data):
-            self._lease.call(copy_request(place, pinned, data.size))
+    def upload(self, span: Span, data: Bytes, progress: Progress | None) -> None:
+        if self._move_locally(span, data, progress, is_upload=True):
             return
-        # One write for both ways, or what staging has done could be published in between.
-        with Write(self._lease, place, data.size) as write:
-            if self._staging:
-                with contextlib.suppress(NoSlotError):
-                    self._staging.upload(write, data, progress)
-                    return
-            _grpc_transfer.upload(self._lease, write, data, progress)
+        if span.size > INLINE_BYTES:
+            _grpc_transfer.upload(self._lease, span, data.__getitem__, progress)
+        else:
+            request = _requests.upload(span.handle, data.tobytes(), span.offset, span.stream)
+            self._run_inline(upload=request)
 
     @defers_ctrl_c
-    def download(self, place: Place, out: Bytes, progress: Progress | None) -> None:
-        self._lease.transport.check_usable()
-        if pinned := self._find_pinned(out):
-            self._lease.call(copy_request(pinned, place, out.size))
+    def download(self, span: Span, out: Bytes, progress: Progress | None) -> None:
+        if self._move_locally(span, out, progress, is_upload=False):
             return
-        if self._staging:
-            with contextlib.suppress(NoSlotError):
-                self._staging.download(place, out, progress)
-                return
-        _grpc_transfer.download(self._lease, place, out, progress)
-
-    def add_pin(self, pin: Pin) -> None:
-        with self._lock:
-            self._pins.add(pin)
+        if span.size > INLINE_BYTES:
+            _grpc_transfer.download(self._lease, span, out, progress)
+        else:
+            out.data[:] = self._run_inline(download=_requests.span(*span)).download.data
 
     @defers_ctrl_c
-    def give_back(self) -> None:
-        """Releases the staging memory that is not in use."""
-        if self._staging:
-            self._staging.give_back()
+    def fill(self, span: Span, checkpoint: _core.Checkpoint, progress: Progress | None) -> None:
+        """Uploads a checkpoint's image, of which little is in memory at any time."""
 
-    def _find_pinned(self, memory: Bytes) -> Place | None:
-        """Where `memory` is, if it lies in a pinned buffer."""
-        if not self._pins:
-            return None
-        address = address_of(memory)
-        with self._lock:
-            for pin in self._pins:
-                offset = address - pin.region.address
-                usable = pin.reference.owned and pin.reference.current
-                if usable and 0 <= offset <= pin.region.size - memory.size:
-                    return Place(pin.reference.name, offset)
+        def read(part: slice) -> Bytes:
+            data = np.empty(part.stop - part.start, np.uint8)
+            checkpoint.read(part.start, address_of(data), data.size)
+            return data
+
+        if not self._move_locally(span, checkpoint, progress, is_upload=True):
+            _grpc_transfer.upload(self._lease, span, read, progress)
+
+    def _move_locally(
+        self,
+        span: Span,
+        local: Bytes | _core.Checkpoint,
+        progress: Progress | None,
+        *,
+        is_upload: bool,
+    ) -> bool:
+        lease = self._lease
+        lease.transport.check_usable()
+        write = next(lease.write_ids)
+        transfer = lease.session.transfer
+        try:
+            if isinstance(local, _core.Checkpoint):
+                return transfer(is_upload, *span, write, progress, checkpoint=local)
+            address = address_of(local)
+            pinned = self._find_pinned(address, span.size)
+            return transfer(is_upload, *span, write, progress, address, pinned)
+        except BaseException:
+            if is_upload:
+                lease.drop("write", write, lease.generation)
+            raise
+
+    def _find_pinned(self, address: int, size: int) -> tuple[str, int] | None:
+        for weak in self.pins.valuerefs():
+            if (pin := weak()) and pin.reference.owned and pin.reference.current:
+                start, stop = pin.addresses.start, pin.addresses.stop
+                if start <= address <= stop - size:
+                    return pin.reference.name, address - start
         return None
+
+    def _run_inline(self, **operation: Message) -> Message:
+        reply = self._lease.call(_requests.batch(operation))
+        _requests.raise_failure(reply)
+        return reply.results[0]

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import socket
+import math
+import os
 import threading
 import time
+import urllib.parse
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import grpc
 
+from . import _core
 from . import _errors as errors
-from ._address import Address, connect_unix
-from ._credentials import CredentialOptions, Credentials
-from ._fork import ForkGuard, check_no_client_inherited
 from ._protocol import SERVICE
 from ._stop import Stop
-from ._tls import diagnose_plaintext
+from ._tls import Tls, diagnose_plaintext
 
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+FilePath: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
 
 _MAX_CONNECTIONS = 64
 FOREVER = 3650 * 86400.0  # Longer waits overflow clocks.
 _RECONNECT_STEP = 0.1
+_DEFAULT_TTL, _SHORTEST_TTL = 30.0, 0.2  # The daemon's.
 _STREAMS_IN = {"Upload", "Publish"}
 _STREAMS_OUT = {"Download", "Open", "Load", "KeepLease"}
 
@@ -40,9 +44,19 @@ _CHANNEL_ARGUMENTS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
 }
-# On a Unix socket the kernel reports a daemon's death, and to drop one that is merely paused would
-# end the lease.
-_TCP_ARGUMENTS = {"grpc.keepalive_time_ms": 10_000, "grpc.keepalive_timeout_ms": 20_000}
+
+
+class CredentialOptions(TypedDict, total=False):
+    """Keywords of `connect`, which documents them."""
+
+    token: str | None
+    token_file: FilePath | None
+    tls: bool | None
+    ca: FilePath | None
+    cert: FilePath | None
+    key: FilePath | None
+    server_name: str | None
+    plaintext_token: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +66,12 @@ class Options:
     timeout: float
     reconnect_timeout: float = 0
     connections: int = 1
+    ttl: float | None = None
+    shared_memory: bool = False
 
     def __post_init__(self) -> None:
+        if self.ttl is not None and not 0 < self.ttl < math.inf:
+            raise errors.InvalidArgumentError(f"ttl must be positive and finite, not {self.ttl}")
         if not 1 <= self.connections <= _MAX_CONNECTIONS:
             raise errors.InvalidArgumentError(
                 f"connections must be from 1 to {_MAX_CONNECTIONS}, not {self.connections}"
@@ -70,30 +88,33 @@ class Options:
 class Transport:
     """Thread-safe. Channel 0 is for calls; the others are for bulk data and open on first use."""
 
-    def __init__(self, address: Address, options: Options, credentials: CredentialOptions) -> None:
-        check_no_client_inherited()
-        self.address = address
+    def __init__(self, address: FilePath | None, options: Options, credentials: CredentialOptions):
+        for inherited in _open_at_fork:  # Even a new channel is no good after such a fork.
+            inherited.check_not_inherited()
         self.options = options
-        self.credentials = Credentials(address, credentials)
-        self.closed = True  # Until the probe has connected: a failure leaves nothing to inherit.
+        self.session = _open_session(address, options, credentials)
+        self.address = self.session.address
+        self.is_unix = bool(self.session.socket_path)
+        self.closed = False
         self.held_calls: list[grpc.RpcContext] = []
         """Calls that stay open until `close`."""
+        self._process = os.getpid()
+        self._tls = Tls(self.session) if self.session.tls else None
         self._lock = threading.RLock()
         self._channels: dict[int, grpc.Channel] = {}
+        self._retired: list[grpc.Channel] = []
         self._stubs: dict[tuple[str, int], Any] = {}
         # Shared by all calls, so that they do not each wait out the reconnect timeout.
         self._broken_since: float | None = None
         self._reached = False
-        self.fork_guard = ForkGuard(self)
-        if address.path is not None:
-            with connect_unix(address.path, socket.SOCK_STREAM, options.timeout) as probe:
-                self.fork_guard.watch_peer_of(probe)
-        self.closed = False
+        if self.is_unix:
+            self.session.probe()
+        _transports.add(self)
 
     @property
     def inherited(self) -> bool:
-        """Whether this is a forked child's copy."""
-        return self.fork_guard.inherited
+        """Whether this is a forked child's copy, even of a fork that Python was not told of."""
+        return self._process != os.getpid()
 
     @property
     def usable(self) -> bool:
@@ -104,8 +125,21 @@ class Transport:
         """Whether the last call failed to reach the daemon."""
         return self._broken_since is not None
 
+    def credentials(self) -> Metadata:
+        """What each call carries."""
+        value = self.session.authorization()
+        return (("authorization", value),) if value else ()
+
+    def check_not_inherited(self) -> None:
+        if self.inherited:
+            raise errors.ForkedError(
+                f"this process was forked from {self._process}, which had a client open, and gRPC "
+                "does not survive a fork; use multiprocessing's 'spawn' start method, connect in "
+                "the child, and retain the handles that it needs"
+            )
+
     def check_usable(self) -> None:
-        self.fork_guard.check()
+        self.check_not_inherited()
         if self.closed:
             raise errors.LeaseEndedError("the client was closed")
 
@@ -167,7 +201,7 @@ class Transport:
                 now = time.monotonic()
                 waited = now - (self._broken_since or now)
                 # A Unix socket breaks only when the daemon has gone, and the lease with it.
-                if self.address.is_unix or waited >= self.options.reconnect_timeout:
+                if self.is_unix or waited >= self.options.reconnect_timeout:
                     raise
             time.sleep(_RECONNECT_STEP / 10)
             self.await_connection(channel)
@@ -177,7 +211,7 @@ class Transport:
         with contextlib.suppress(grpc.RpcError, ValueError):
             self.stub("GetInfo", channel)(
                 b"",
-                metadata=self.credentials.metadata(),
+                metadata=self.credentials(),
                 timeout=_RECONNECT_STEP,
                 wait_for_ready=True,
             )
@@ -185,29 +219,36 @@ class Transport:
     def close(self) -> None:
         with self._lock:
             self.closed = True
+        self.session.close()
         # Their finalizers must run now. Each takes a lock that gRPC's thread may be holding when
         # the exiting interpreter stops it.
         while self.held_calls:
             self.held_calls.pop().cancel()
-        for channel in self._channels.values():
+        for channel in (*self._channels.values(), *self._retired):
             channel.close()
 
     def _open_channel(self) -> grpc.Channel:
-        target = self.address.grpc_target
         arguments: list[tuple[str, object]] = [*_CHANNEL_ARGUMENTS.items()]
-        if not self.address.is_unix:
-            arguments += _TCP_ARGUMENTS.items()
-        if not (tls := self.credentials.tls):
-            return grpc.insecure_channel(target, arguments)
-        if tls.server_name:
-            arguments.append(("grpc.ssl_target_name_override", tls.server_name))
-        return grpc.secure_channel(target, tls.credentials, arguments)
+        if self.is_unix:
+            # No pings: the kernel reports a daemon's death, and to drop one that is merely paused
+            # would end the lease.
+            path = urllib.parse.quote(os.fsencode(self.session.socket_path))
+            return grpc.insecure_channel(f"unix:{path}", arguments)
+        # These pings renew the lease too, and gRPC sends them even while a thread keeps the GIL.
+        ping_seconds = min(max(self.options.ttl or _DEFAULT_TTL, _SHORTEST_TTL) / 4, 10)
+        arguments.append(("grpc.keepalive_time_ms", round(1000 * ping_seconds)))
+        arguments.append(("grpc.keepalive_timeout_ms", 20_000))
+        if not self._tls:
+            return grpc.insecure_channel(f"dns:///{self.address}", arguments)
+        if self.session.server_name != self.session.host:
+            arguments.append(("grpc.ssl_target_name_override", self.session.server_name))
+        return grpc.secure_channel(f"dns:///{self.address}", self._tls.credentials, arguments)
 
     def _interpret(self, failure: Any) -> errors.Error:
         details = failure.details() or ""
         if reason := dict(failure.trailing_metadata() or ()).get("gpumemd-reason"):
             return errors.error_for(reason, details)
-        daemon = f"gpumemd at {self.address.text}"
+        daemon = f"gpumemd at {self.address}"
         match failure.code():
             case grpc.StatusCode.UNAVAILABLE:
                 return self._diagnose() or errors.UnreachableError(
@@ -221,19 +262,63 @@ class Transport:
                 return errors.LimitExceededError(details)
             case grpc.StatusCode.UNIMPLEMENTED:
                 return errors.UnsupportedError(
-                    f"the server at {self.address.text} does not know the call: "
+                    f"the server at {self.address} does not know the call: "
                     "it is an older gpumemd, or none"
                 )
         return errors.Error(f"{daemon} failed with {failure.code().name}: {details}")
 
     def _diagnose(self) -> errors.Error | None:
         """gRPC does not say what is wrong with a socket or a handshake; trying it does."""
-        if self.credentials.tls:
-            return self.credentials.tls.diagnose(self.address)
-        if self.address.path is None:
-            return None if self._reached else diagnose_plaintext(self.address)
+        if self._tls:
+            with self._lock:
+                if self._tls.reload():  # A channel would go on showing the old certificate.
+                    self._retired += self._channels.values()
+                    self._channels, self._stubs = {}, {}
+            return self._tls.diagnose()
+        if not self.is_unix:
+            return None if self._reached else diagnose_plaintext(self.session)
         try:
-            connect_unix(self.address.path, socket.SOCK_STREAM, timeout=1).close()
+            self.session.probe()
         except errors.UnreachableError as error:
             return error.with_traceback(None)
         return None
+
+
+def native_text(name: str, value: FilePath) -> bytes:
+    """For the core, whose strings end at a zero byte."""
+    if b"\0" in (encoded := os.fsencode(value)):
+        raise errors.InvalidArgumentError(f"the {name} holds a zero byte")
+    return encoded
+
+
+def _open_session(
+    address: FilePath | None, options: Options, credentials: CredentialOptions
+) -> _core.Session:
+    for unknown in credentials.keys() - CredentialOptions.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {unknown!r}")
+    if isinstance(address, os.PathLike):
+        address = f"unix:{os.fspath(address)}"
+    given: dict[str, Any] = {"address": address, **credentials}
+    native = {
+        name: bool(value) if name in ("tls", "plaintext_token") else native_text(name, value)
+        for name, value in given.items()
+        if value is not None
+    }
+    timeout_ms = math.ceil(1000 * options.timeout)
+    return _core.Session(timeout_ms=timeout_ms, shared_memory=bool(options.shared_memory), **native)
+
+
+_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
+_open_at_fork: list[Transport] = []
+
+
+def _abandon_inherited() -> None:
+    """A child shares its parent's sockets, so gRPC's destructors must never run there."""
+    for transport in _transports:
+        _core.keep_for_ever(transport)
+        if not transport.closed:
+            _open_at_fork.append(transport)
+            transport.session.drop_inherited_sockets()
+
+
+os.register_at_fork(after_in_child=_abandon_inherited)

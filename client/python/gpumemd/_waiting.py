@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ._bundle import Bundle
+from ._bundle import Bundle, open_bundle
 from ._connection import Connection
 from ._errors import InvalidArgumentError, TimeoutError, UnknownBundleError
 from ._info import BundleInfo, bundle_info
+from ._interrupts import defers_ctrl_c
 from ._protocol import Message, message
-from ._recovery import recovering
-from ._resource import Reference, Resource
+from ._resource import Resource
 
 _T = TypeVar("_T")
 
@@ -34,7 +34,7 @@ class Claim(Resource):
     def __init__(self, connection: Connection, reply: Message) -> None:
         exists = reply.HasField("bundle")
         self.bundle = bundle_info(reply.bundle) if exists else None
-        self._reference = Reference(connection, "claim", reply.claim, owned=not exists)
+        self._reference = connection.reference("claim", reply.claim, owned=not exists)
 
     def __repr__(self) -> str:
         return f"<gpumemd.Claim, {'granted' if self.granted else 'not needed'}>"
@@ -66,9 +66,10 @@ def claim(connection: Connection, name: str, timeout: float | None) -> Claim:
 
 def open_or_claim(connection: Connection, name: str, timeout: float | None) -> Bundle | Claim:
     """The bundle, or a granted claim. Opening comes first, as read-only credentials may do it."""
+    deadline = _deadline(timeout)
     while True:
         with contextlib.suppress(UnknownBundleError):
-            return Bundle._open(connection, name)
+            return connection.recovering(lambda: open_bundle(connection, name), deadline)
         if turn := claim(connection, name, timeout):
             return turn
 
@@ -94,16 +95,30 @@ def _poll(
 
     Each time, `request` is set to be answered well within a call's deadline.
     """
-    if timeout is not None and not timeout >= 0:
-        raise InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline = _deadline(timeout)
     longest = min(connection.lease.options.timeout / 2, _LONGEST_POLL)
 
-    def poll() -> _T | None:
-        request.wait_ms = math.ceil(1000 * min(max(deadline - time.monotonic(), 0), longest))
+    def poll(most: float) -> _T | None:
+        request.wait_ms = math.ceil(1000 * min(max(deadline - time.monotonic(), 0), most))
         return ask()
 
-    while (answer := recovering(connection, poll, deadline)) is None:
+    @defers_ctrl_c
+    def poll_in_turn() -> _T | None:
+        """Only so many threads wait in the daemon. The others wait here, and ask now and then."""
+        if not connection.long_polls.acquire(timeout=min(deadline - time.monotonic(), 0.25)):
+            return poll(0)
+        try:
+            return poll(longest)
+        finally:
+            connection.long_polls.release()
+
+    while (answer := connection.recovering(poll_in_turn, deadline)) is None:
         if time.monotonic() >= deadline:
             break
     return answer
+
+
+def _deadline(timeout: float | None) -> float:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
+    return time.monotonic() + (math.inf if timeout is None else timeout)

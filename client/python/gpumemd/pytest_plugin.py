@@ -9,6 +9,7 @@ test that means to leave memory in use or ends the daemon itself.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ def gpumemd_daemon(request: pytest.FixtureRequest) -> Iterator[Daemon]:
     """A private daemon, on a GPU if there is one. The test fails if it leaves memory in use."""
     options = _options(request.node)
     options.pop("allow_leaks", None)
-    with Daemon(**options) as daemon:
+    with _default_daemon(options) as daemon:
         request.node.stash[_DAEMON] = daemon
         yield daemon
         _check_for_leaks(request.node)
@@ -56,6 +57,27 @@ def gpumemd_client(request: pytest.FixtureRequest, gpumemd_daemon: Daemon) -> It
     with gpumemd_daemon.connect() as client:
         yield client
         _check_for_leaks(request.node)  # Before closing the client frees what it leaked.
+
+
+@pytest.fixture(scope="session")
+def gpumemd_session_options() -> dict[str, Any]:
+    """Override it to give `gpumemd_session_daemon` options of `gpumemd.testing.Daemon`."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def gpumemd_session_daemon(gpumemd_session_options: dict[str, Any]) -> Iterator[Daemon]:
+    """One daemon for all tests, so that a model is loaded once. Leaks are not looked for."""
+    with _default_daemon(gpumemd_session_options) as daemon:
+        yield daemon
+
+
+@contextlib.contextmanager
+def _default_daemon(options: dict[str, Any]) -> Iterator[Daemon]:
+    """The code under test, and its child processes, reach it without being given an address."""
+    with Daemon(**options) as daemon, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUMEMD_ADDRESS", daemon.address)
+        yield daemon
 
 
 def _options(item: pytest.Item) -> dict[str, Any]:
@@ -75,4 +97,5 @@ def _check_for_leaks(item: pytest.Item) -> None:
     try:
         item.stash[_DAEMON].assert_nothing_in_use()
     except AssertionError as leak:
-        raise pytest.fail.Exception(str(leak), pytrace=False) from None
+        remedy = "if that is meant, mark it @pytest.mark.gpumemd(allow_leaks=True)"
+        raise pytest.fail.Exception(f"{leak}; {remedy}", pytrace=False) from None

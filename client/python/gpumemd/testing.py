@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import signal
+import sysconfig
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -45,7 +46,8 @@ class Daemon:
             Otherwise it has no keeper.
         arguments: More flags for gpumemd.
         environment: Added to this process's, of which it gets no GPUMEMD_ variable.
-        binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH.
+        binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH, or that of
+            the gpumemd-daemon wheel.
     """
 
     address: str
@@ -178,9 +180,10 @@ class Daemon:
 
 
 def _find(program: str | os.PathLike[str]) -> str:
-    if (found := shutil.which(os.fspath(program))) is None:
+    folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    if (found := shutil.which(os.fspath(program), path=folders)) is None:
         raise UnreachableError(
-            f"the program {program} was not found; install it, or set GPUMEMD_BINARY"
+            f"the program {program} was not found; install gpumemd-daemon, or set GPUMEMD_BINARY"
         )
     return found
 

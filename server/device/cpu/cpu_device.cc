@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/host.h"
+#include "common/base/host.h"
 #include "common/status.h"
 #include "server/device/cpu/host_block.h"
 #include "server/device/cpu/strided.h"

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "common/unique_fd.h"
+#include "common/base/unique_fd.h"
 #include "server/device/cpu/host_memory_limiter.h"
 #include "server/device/device.h"
 

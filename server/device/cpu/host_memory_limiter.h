@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "common/host.h"
+#include "common/base/host.h"
 #include "common/size.h"
 
 namespace gpumemd::server {

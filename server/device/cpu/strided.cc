@@ -11,7 +11,7 @@
 
 #include "common/size.h"
 
-#include "server/device/log.h"
+#include "server/log/log.h"
 
 namespace gpumemd::server {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "common/cuda/driver.h"
-#include "server/device/error_latch.h"
+#include "server/sync/error_latch.h"
 
 namespace gpumemd::server {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "server/device/device.h"
-#include "server/device/error_latch.h"
+#include "server/sync/error_latch.h"
 
 namespace gpumemd::server {
 

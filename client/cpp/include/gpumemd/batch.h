@@ -80,7 +80,7 @@ class Batch {
   void Synchronize(const Stream* stream = nullptr);
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   struct Contents;
 
   template <typename T>
@@ -107,7 +107,7 @@ class BatchResult {
   absl::StatusOr<CopyPlan> Get(Planned<CopyPlan> plan) const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   struct Contents;
   explicit BatchResult(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 

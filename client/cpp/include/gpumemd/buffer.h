@@ -104,11 +104,11 @@ class Buffer {
   // Waits for the default streams, and maps the memory. Needs the daemon's Unix socket.
   absl::StatusOr<Mapping> Map(const MapOptions& options = {}) const;
 
-  // Releases the handle now, for all copies. Repeating it is harmless.
+  // Releases the handle now, for all copies. Repeating it is harmless, as is a restart before it.
   absl::Status Release() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   explicit Buffer(std::shared_ptr<internal::Reference> reference)
       : reference_(std::move(reference)) {}
 

@@ -69,7 +69,8 @@ struct UnpublishResult {
 };
 
 struct WaitOptions {
-  // Ends the wait with Reason::kTimeout. None means never, and zero asks just once.
+  // Ends the wait with Reason::kTimeout. None means never, and zero asks just once. A daemon that
+  // is away is waited for just as long.
   std::optional<std::chrono::milliseconds> timeout = {};
   // Ends it with Reason::kCancelled.
   std::stop_token stop = {};
@@ -93,7 +94,7 @@ class Bundle {
   absl::StatusOr<BundleMapping> Map() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   struct Contents;
   explicit Bundle(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 
@@ -118,7 +119,7 @@ class Claim {
   absl::Status Release() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   explicit Claim(std::shared_ptr<internal::Reference> reference)
       : reference_(std::move(reference)) {}
   explicit Claim(BundleInfo bundle) : bundle_(std::move(bundle)) {}

@@ -53,14 +53,15 @@ class BundleMapping {
   // Puts `bundle`, of any client, at the same addresses, in place of what is there. Nothing may use
   // them meanwhile. Its tensors must have the same names, dtypes, shapes, strides and devices, and
   // be divided among buffers alike, as in versions that were loaded from like files or published by
-  // the same code. Otherwise this fails with Reason::kLayoutMismatch and changes nothing. A failure
-  // of the driver or the daemon may leave it unmapped.
+  // the same code. Otherwise this fails with Reason::kLayoutMismatch and changes nothing. Nor does
+  // any other failure, except that of the driver to map what it has imported, which leaves it
+  // unmapped.
   absl::Status Remap(const Bundle& bundle) const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   friend class Bundle;
-  class Contents;
+  struct Contents;
   explicit BundleMapping(std::shared_ptr<Contents> contents) : contents_(std::move(contents)) {}
 
   std::shared_ptr<Contents> contents_;

@@ -36,7 +36,7 @@ struct ClientOptions {
   // made is given back.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   // How long calls are retried when a TCP connection breaks. No retried call takes effect twice.
-  // Also how long Reconnect waits for a daemon.
+  // Also how long a daemon that restarts is waited for, except by waits for a name.
   std::chrono::milliseconds reconnect_timeout = std::chrono::seconds(10);
   // How long the daemon keeps a silent TCP client's memory; zero leaves it to the daemon. Over a
   // Unix socket, it keeps it exactly as long as the client's process lives.
@@ -128,8 +128,8 @@ class Client {
   absl::Status WaitEvent(const Event& event) const;
   // Another client's event. It stays that client's to release.
   Event BorrowEvent(std::string_view id) const;
-  // Waits for this process's kernels on the GPUs that this client has mapped, then for all that it
-  // has queued, on any stream. Reports the first failure.
+  // Waits for this process's kernels on the GPUs whose memory it has mapped, then for all that the
+  // client has queued, on any stream. Reports the first failure.
   absl::Status Synchronize() const;
 
   // Synchronizes, makes the tensors' memory read-only for everyone, and names it, all or nothing.
@@ -175,14 +175,14 @@ class Client {
   // Waits for the daemon, by default for the options' reconnect_timeout, and takes a new lease.
   // Open bundles and their tensors work again if their version is still published, and otherwise
   // say that it is lost. All else that the client had in the daemon is gone; mappings never stopped
-  // working. After a restart, Open, Claim, OpenOrBuild, WaitForVersion, and mapping a bundle do
-  // this by themselves.
+  // working. After a restart, the calls that name no object of the old lease do this by themselves,
+  // as do mapping and remapping a bundle; but not EndLease, RecordEvent or Synchronize.
   absl::Status Reconnect(std::optional<std::chrono::milliseconds> timeout = {}) const;
   // Ends the lease now, for all copies. Repeating it is harmless.
   absl::Status Close() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   explicit Client(std::shared_ptr<internal::Connection> connection)
       : connection_(std::move(connection)) {}
 

@@ -55,7 +55,7 @@ class CopyPlan {
   absl::Status Release() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   CopyPlan(std::shared_ptr<internal::Reference> reference, CopyPlanInfo info)
       : reference_(std::move(reference)), info_(std::move(info)) {}
 

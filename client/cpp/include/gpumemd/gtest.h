@@ -42,7 +42,7 @@ class DaemonTest : public ::testing::Test {
   void TearDown() override {
     if (!started() || allow_leaks_ || HasFailure()) return;
     const absl::Status leaks = daemon_->CheckNothingInUse();
-    EXPECT_TRUE(leaks.ok()) << leaks.message();
+    EXPECT_TRUE(leaks.ok()) << leaks.message() << "; if that is meant, call AllowLeaks()";
   }
 
  private:

@@ -9,7 +9,7 @@
 namespace gpumemd {
 
 namespace internal {
-struct Access;
+struct PrivateAccess;
 }
 
 struct MapOptions {
@@ -37,7 +37,7 @@ class Mapping {
   std::optional<int> cuda_device() const { return cuda_device_; }
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   Mapping(std::shared_ptr<const void> owner, std::span<std::byte> bytes, bool writable,
           std::optional<int> cuda_device)
       : owner_(std::move(owner)), bytes_(bytes), writable_(writable), cuda_device_(cuda_device) {}

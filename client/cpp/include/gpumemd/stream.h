@@ -11,7 +11,7 @@ namespace gpumemd {
 
 namespace internal {
 class Reference;
-struct Access;
+struct PrivateAccess;
 }  // namespace internal
 
 // A point in a stream. Thread-safe. Copies refer to one event, which is released with the last.
@@ -34,7 +34,7 @@ class Event {
   absl::Status Release() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   explicit Event(std::shared_ptr<internal::Reference> reference)
       : reference_(std::move(reference)) {}
 
@@ -64,7 +64,7 @@ class Stream {
   absl::Status Release() const;
 
  private:
-  friend struct internal::Access;
+  friend struct internal::PrivateAccess;
   Stream(std::shared_ptr<internal::Reference> reference, std::string device)
       : reference_(std::move(reference)), device_(std::move(device)) {}
 

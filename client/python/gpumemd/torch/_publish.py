@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from .. import _mapping, _publish
+from .. import _core, _mapping, _publish
 from .._buffer import Buffer, allocate
 from .._bundle import Bundle
 from .._client import Client
-from .._cuda import gpu_at
 from .._errors import InvalidArgumentError, UnknownDeviceError
 from .._layout import ALIGNMENT, Layout
 from .._memory import MIB, round_up
@@ -62,7 +61,8 @@ def publish(
             raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
     chosen = choose(private, tensors)
     connection = client._connection
-    connection.mapper.connect()
+    connection.lease.transport.check_usable()
+    connection.recovering(connection.lease.session.expect_local)
     _publish.expect_version(connection, name, expected_version)
 
     with torch.no_grad(), contextlib.closing(_Mover(client, tensors, device)) as mover:
@@ -93,11 +93,11 @@ class _Piece:
 
     device: str
     size: int = 0
-    runs: list[tuple[int, _Cargo]] = field(default_factory=list)
+    runs: list[tuple[int, _MovingRun]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Cargo:
+class _MovingRun:
     """A run on its way."""
 
     run: Run[int]
@@ -114,15 +114,15 @@ class _Mover:
         self._client = client
         self._tensors = tensors
         self._buffers: list[Buffer] = []
-        self._cargo = list(_find_cargo(tensors))
-        homes = {cargo.home for cargo in self._cargo}
+        self._runs = list(_find_moving_runs(tensors))
+        homes = {moving.home for moving in self._runs}
         self._gpus = [home for home in homes if home.type == "cuda"]
         self._targets = {home: device or _daemons_name(client, home) for home in homes}
 
     def move(self) -> dict[str, Tensor]:
         """Puts all into buffers that are ready to be published."""
         resident: dict[str, Tensor] = {}
-        total = sum(cargo.run.size for cargo in self._cargo)
+        total = sum(moving.run.size for moving in self._runs)
         self._settle()
         due = self._reserved()  # What PyTorch should hold, if it gave back all that has moved.
         for piece in self._pieces():
@@ -137,30 +137,30 @@ class _Mover:
     def restore(self) -> None:
         """Takes all home. What finds no room there stays where it is, and works there too."""
         self._drop_buffers()  # Each piece's memory then goes as soon as it is empty.
-        for cargo in self._cargo:
-            if cargo.moved:
+        for moving in self._runs:
+            if moving.moved:
                 self._client._lease.tidy()
                 with contextlib.suppress(RuntimeError):
-                    self._point(cargo, cargo.bytes.to(cargo.home, copy=True))
+                    self._point(moving, moving.bytes.to(moving.home, copy=True))
 
     def close(self) -> None:
-        self._cargo.clear()
+        self._runs.clear()
         self._drop_buffers()
         self._client._lease.tidy()
 
     def _pieces(self) -> Iterator[_Piece]:
         """They depend only on the tensors' order and layouts, so that versions fit each other."""
-        for device in dict.fromkeys(self._targets[cargo.home] for cargo in self._cargo):
+        for device in dict.fromkeys(self._targets[moving.home] for moving in self._runs):
             piece = _Piece(device)
-            for cargo in self._cargo:
-                if self._targets[cargo.home] != device:
+            for moving in self._runs:
+                if self._targets[moving.home] != device:
                     continue
                 if piece.size >= PIECE_BYTES:
                     yield piece
                     piece = _Piece(device)
                 offset = round_up(piece.size, ALIGNMENT)
-                piece.runs.append((offset, cargo))
-                piece.size = offset + cargo.run.size
+                piece.runs.append((offset, moving))
+                piece.size = offset + moving.run.size
             yield piece
 
     def _fill(self, piece: _Piece) -> dict[str, Tensor]:
@@ -171,10 +171,10 @@ class _Mover:
         # Storage that is mapped for writing cannot be published.
         storage = torch.from_dlpack(buffer.map()).untyped_storage()
         layouts: dict[str, Layout] = {}
-        for offset, cargo in piece.runs:
-            if cargo.run.size:
-                self._point(cargo, as_bytes(storage[offset : offset + cargo.run.size]))
-            layouts |= cargo.run.moved(offset)
+        for offset, moving in piece.runs:
+            if moving.run.size:
+                self._point(moving, as_bytes(storage[offset : offset + moving.run.size]))
+            layouts |= moving.run.moved(offset)
         return {name: Tensor._trusted(buffer, layout) for name, layout in layouts.items()}
 
     def _evacuate(self) -> None:
@@ -183,14 +183,14 @@ class _Mover:
         PyTorch frees an allocation only as a whole, and a model may lie in a single one, as
         transformers' loader arranges. Moving that within the GPU would need room for it twice.
         """
-        for cargo in self._cargo:
-            if not cargo.moved and _is_pytorchs_gpu_memory(cargo.bytes):
-                self._point(cargo, cargo.bytes.cpu())
+        for moving in self._runs:
+            if not moving.moved and _is_pytorchs_gpu_memory(moving.bytes):
+                self._point(moving, moving.bytes.cpu())
         self._settle()
 
-    def _point(self, cargo: _Cargo, data: torch.Tensor) -> None:
-        cargo.bytes, cargo.moved = data, True
-        for name, tensor in cargo.run.tensors(data.untyped_storage()).items():
+    def _point(self, moving: _MovingRun, data: torch.Tensor) -> None:
+        moving.bytes, moving.moved = data, True
+        for name, tensor in moving.run.tensors(data.untyped_storage()).items():
             repoint(self._tensors[name], tensor)
 
     def _settle(self) -> None:
@@ -208,19 +208,19 @@ class _Mover:
             self._buffers.pop()._reference.drop()
 
 
-def _find_cargo(tensors: dict[str, torch.Tensor]) -> Iterator[_Cargo]:
+def _find_moving_runs(tensors: dict[str, torch.Tensor]) -> Iterator[_MovingRun]:
     layouts = {name: layout_of(name, tensor) for name, tensor in tensors.items()}
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
     places = ((name, id(storages[name]), layouts[name]) for name in tensors)
     for run in find_runs(places):
         storage = storages[next(iter(run.layouts))]
-        yield _Cargo(run, storage.device, as_bytes(storage)[run.begin : run.end])
+        yield _MovingRun(run, storage.device, as_bytes(storage)[run.begin : run.end])
 
 
 def _copy(piece: _Piece, writable: _mapping.Mapping) -> None:
     target = torch.from_dlpack(writable)
-    for offset, cargo in piece.runs:
-        target[offset : offset + cargo.run.size].copy_(cargo.bytes)
+    for offset, moving in piece.runs:
+        target[offset : offset + moving.run.size].copy_(moving.bytes)
 
 
 def _is_pytorchs_gpu_memory(data: torch.Tensor) -> bool:
@@ -230,7 +230,8 @@ def _is_pytorchs_gpu_memory(data: torch.Tensor) -> bool:
 def _daemons_name(client: Client, device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
-    try:
-        return client._connection.find_device(gpu_at(device.index).uuid).id
-    except UnknownDeviceError as error:
-        raise UnknownDeviceError(f"the daemon lacks this process's {device}: {error}") from None
+    for known in client.list_devices():
+        with contextlib.suppress(UnknownDeviceError):
+            if not known.is_cpu and _core.find_gpu(known.id, known.uuid) == device.index:
+                return known.id
+    raise UnknownDeviceError(f"the daemon lacks this process's {device}")

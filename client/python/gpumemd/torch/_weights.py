@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
-from .._bundle import Bundle
-from .._bundle_mapping import BundleMapping
+from .._bundle import Bundle, BundleMapping
 from .._errors import InvalidArgumentError
 from .._info import BundleInfo
 from .._layout import Dtype, Layout
-from .._mapper import Region
 from .._mapping import Mapping
+from .._regions import Region
 from .._resource import Resource
 from ._storage import as_bytes, check_viewable, find_runs
 

@@ -1,0 +1,28 @@
+# The C++ client and the Python extension link this.
+add_library(gpumemd_core_static STATIC
+  c_api.cc channel.cc channel_pool.cc close_on_fork_fd.cc credentials.cc descriptor_client.cc
+  mapping.cc placement.cc reservation.cc sequence_numbers.cc session.cc small_file.cc
+  streaming_copy.cc transfer.cc)
+target_include_directories(gpumemd_core_static PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(gpumemd_core_static PUBLIC gpumemd_base gpumemd_format)
+if(GPUMEMD_HAS_CUDA)
+  target_sources(gpumemd_core_static PRIVATE gpu.cc)
+  target_link_libraries(gpumemd_core_static PRIVATE gpumemd_cuda)
+else()
+  target_sources(gpumemd_core_static PRIVATE gpu_not_built.cc)
+endif()
+if(SKBUILD)
+  return()
+endif()
+
+# For other languages: libgpumemd_core.so, which shows only the functions of gpumemd/core.h.
+add_library(gpumemd_core SHARED $<TARGET_OBJECTS:gpumemd_core_static>)
+add_library(gpumemd::core ALIAS gpumemd_core)
+target_include_directories(gpumemd_core INTERFACE
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(gpumemd_core PRIVATE gpumemd_core_static)
+target_link_options(gpumemd_core PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
+set_target_properties(gpumemd_core PROPERTIES SOVERSION 0 LINKER_LANGUAGE CXX)

@@ -1,0 +1,57 @@
+#include "client/core/close_on_fork_fd.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/stat.h>
+
+#include <mutex>
+#include <set>
+
+namespace gpumemd::core {
+
+// Global, as fork is.
+struct CloseOnForkFd::Registry {
+  static Registry& Get() {
+    static Registry& registry = *new Registry;
+    return registry;
+  }
+
+  Registry() {
+    ::pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
+                     [] {
+                       for (CloseOnForkFd* file : Get().files) file->CloseInChild();
+                       Get().mutex.unlock();
+                     });
+  }
+
+  std::mutex mutex;
+  std::set<CloseOnForkFd*> files;
+};
+
+CloseOnForkFd::CloseOnForkFd(UniqueFd file) : file_(std::move(file)) {
+  const std::lock_guard lock(Registry::Get().mutex);
+  Registry::Get().files.insert(this);
+}
+
+CloseOnForkFd::~CloseOnForkFd() {
+  const std::lock_guard lock(Registry::Get().mutex);
+  Registry::Get().files.erase(this);
+}
+
+int CloseOnForkFd::Lend() {
+  const std::lock_guard lock(Registry::Get().mutex);
+  return lent_ = ::fcntl(get(), F_DUPFD_CLOEXEC, 0);
+}
+
+void CloseOnForkFd::CloseInChild() {
+  // The borrower may have closed the duplicate, and its number may be another file's by now.
+  struct stat own{};
+  struct stat lent{};
+  if (::fstat(get(), &own) == 0 && ::fstat(lent_, &lent) == 0 && own.st_dev == lent.st_dev &&
+      own.st_ino == lent.st_ino) {
+    ::close(lent_);
+  }
+  file_ = {};
+}
+
+}  // namespace gpumemd::core

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "common/base/unique_fd.h"
+
+namespace gpumemd::core {
+
+// A descriptor that a forked child does not keep. The daemon learns of a client's death when its
+// sockets close and its locks go, and a child that held them would keep the dead parent's memory in
+// use.
+class CloseOnForkFd {
+ public:
+  explicit CloseOnForkFd(UniqueFd file);
+  CloseOnForkFd(const CloseOnForkFd&) = delete;
+  CloseOnForkFd& operator=(const CloseOnForkFd&) = delete;
+  ~CloseOnForkFd();
+
+  int get() const { return file_.get(); }
+  // A duplicate for somebody else to own, which a child does not keep either. At most once.
+  int Lend();
+
+ private:
+  struct Registry;
+
+  void CloseInChild();
+
+  UniqueFd file_;
+  int lent_ = -1;
+};
+
+}  // namespace gpumemd::core

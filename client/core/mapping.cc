@@ -1,0 +1,200 @@
+#include "client/core/mapping.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "client/core/gpu.h"
+
+namespace gpumemd::core {
+namespace {
+
+// Keeps Export's messages well below gRPC's limit.
+constexpr std::size_t kHandlesPerExport = 16384;
+
+}  // namespace
+
+// The answer to one Export, which is given back when this is destroyed.
+class Mapping::Ticket {
+ public:
+  static StatusOr<std::unique_ptr<Ticket>> Ask(Session& session, const ExportRequest& request,
+                                               const Exporter& exporter) {
+    // First, so that no ticket is made that cannot be redeemed.
+    ASSIGN_OR_RETURN(auto client, session.Descriptors());
+    ASSIGN_OR_RETURN(ExportResponse response, exporter(request));
+    auto ticket = std::make_unique<Ticket>(std::move(client), std::move(response));
+    const auto is_valid = [&ticket](const ExportedRange& range) {
+      return range.size_bytes == 0 || range.block < ticket->response.blocks.size();
+    };
+    if (ticket->response.ranges.size() == request.handles.size() &&
+        std::ranges::all_of(ticket->response.ranges, is_valid)) {
+      return ticket;
+    }
+    return Error(Reason::kUnknown, "the reply to Export does not match its request");
+  }
+
+  Ticket(std::shared_ptr<DescriptorClient> client, ExportResponse answer)
+      : descriptors(std::move(client)),
+        response(std::move(answer)),
+        targets(response.blocks.size()) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() { descriptors->Release(response.ticket); }
+
+  Status Import(bool writable) {
+    return descriptors->Map(response, [&](std::size_t block, int descriptor) {
+      for (Reservation* target : targets[block])
+        RETURN_IF_ERROR(target->Import(descriptor, writable));
+      return OkStatus();
+    });
+  }
+
+  const std::shared_ptr<DescriptorClient> descriptors;
+  const ExportResponse response;
+  // For each block, the addresses that are to show it.
+  std::vector<std::vector<Reservation*>> targets;
+};
+
+StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
+                                                   std::span<const TensorRef> tensors,
+                                                   bool writable, const Exporter& exporter) {
+  std::vector<const char*> handles;
+  std::unordered_map<std::string_view, std::size_t> index_of;
+  for (const TensorRef& tensor : tensors) {
+    if (tensor.handle != nullptr && index_of.emplace(tensor.handle, handles.size()).second) {
+      handles.push_back(tensor.handle);
+    }
+  }
+
+  std::shared_ptr<Mapping> mapping(new Mapping, [](Mapping* doomed) {
+    // CUDA does not survive a fork. And rather keep the memory than take it from a running kernel.
+    if (doomed->Unmap().ok()) delete doomed;
+  });
+  Tickets tickets;
+  for (std::span rest(handles); !rest.empty();) {
+    const std::span some = rest.first(std::min(rest.size(), kHandlesPerExport));
+    rest = rest.subspan(some.size());
+    ASSIGN_OR_RETURN(tickets.emplace_back(),
+                     Ticket::Ask(session, {{some.begin(), some.end()}, writable}, exporter));
+  }
+
+  // Only the blocks that hold elements get addresses.
+  std::unordered_map<const ExportedBlock*, std::size_t> numbers;
+  mapping->tensors_.reserve(tensors.size());
+  for (const auto& [name, handle, layout] : tensors) {
+    PlacedTensor& placed = mapping->tensors_.emplace_back(PlacedTensor{name, layout});
+    if (layout.size_bytes() == 0) continue;
+    const std::size_t index = index_of.at(handle);
+    Ticket& ticket = *tickets[index / kHandlesPerExport];
+    const ExportedRange& range = ticket.response.ranges[index % kHandlesPerExport];
+    if (layout.end_byte() > range.size_bytes) {
+      return Error(Reason::kOutOfRange, "tensor {} ends at byte {} of a buffer of {}", Quote(name),
+                   layout.end_byte(), range.size_bytes);
+    }
+    const ExportedBlock& block = ticket.response.blocks[range.block];
+    const auto [number, is_new] = numbers.emplace(&block, numbers.size());
+    if (is_new) {
+      ASSIGN_OR_RETURN(auto reservation, Reservation::For(block));
+      ticket.targets[range.block] = {reservation.get()};
+      mapping->reservations_.push_back(std::move(reservation));
+      mapping->blocks_.push_back(block);
+    }
+    placed.block = number->second;
+    placed.begin = range.offset_bytes + layout.begin_byte();
+  }
+  RETURN_IF_ERROR(mapping->Replace(std::move(tickets), writable));
+  return mapping;
+}
+
+Mapping::Mapping() : process_(::getpid()) {}
+
+Mapping::~Mapping() = default;
+
+Mapping::Location Mapping::Locate(std::size_t index) const {
+  const auto& [name, layout, block, begin] = tensors_.at(index);
+  if (!block) return {};
+  const Reservation& reservation = *reservations_[*block];
+  return {reservation.data() + begin + (layout.offset_bytes() - layout.begin_byte()),
+          blocks_[*block].device.c_str(), reservation.cuda_device()};
+}
+
+Status Mapping::Unmap() {
+  RETURN_IF_ERROR(ExpectOwnProcess());
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(WaitUntilUnused());
+  Clear();
+  return OkStatus();
+}
+
+Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
+                      const Exporter& exporter) {
+  RETURN_IF_ERROR(ExpectOwnProcess());
+  ASSIGN_OR_RETURN(const std::vector<Piece> pieces, CutIntoPieces(tensors, tensors_, blocks_));
+  Tickets tickets;
+  for (std::span rest(pieces); !rest.empty();) {
+    // The pieces of one block go together.
+    std::size_t count = std::min(rest.size(), kHandlesPerExport);
+    while (count < rest.size() && rest[count].place.block == rest[count - 1].place.block) ++count;
+    ExportRequest request;
+    for (const Piece& piece : rest.first(count)) {
+      request.handles.push_back(piece.handle);
+      request.wanted_places.push_back(piece.place);
+    }
+    ASSIGN_OR_RETURN(tickets.emplace_back(), Ticket::Ask(session, request, exporter));
+    Ticket& ticket = *tickets.back();
+    const std::vector<ExportedRange>& ranges = ticket.response.ranges;
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::size_t wanted = rest[i].place.block;
+      const bool is_first = i == 0 || rest[i - 1].place.block != wanted;
+      RETURN_IF_ERROR(ExpectInPlace(rest[i], blocks_[wanted],
+                                    ticket.response.blocks.at(ranges[i].block),
+                                    ranges[i].offset_bytes,
+                                    /*apart=*/!is_first && ranges[i].block != ranges[i - 1].block));
+      if (is_first) ticket.targets[ranges[i].block].push_back(reservations_[wanted].get());
+    }
+    rest = rest.subspan(count);
+  }
+  return Replace(std::move(tickets), /*writable=*/false);
+}
+
+Status Mapping::ExpectOwnProcess() const {
+  if (process_ == ::getpid()) return OkStatus();
+  return Error(Reason::kForked, "this mapping belongs to process {}", process_);
+}
+
+Status Mapping::Replace(Tickets tickets, bool writable) {
+  const std::lock_guard lock(mutex_);
+  Status status;
+  for (const auto& ticket : tickets) {
+    if (status.ok()) status = ticket->Import(writable);
+  }
+  if (status.ok()) status = WaitUntilUnused();
+  if (status.ok()) {
+    for (const auto& ticket : tickets) {
+      for (const std::vector<Reservation*>& targets : ticket->targets) {
+        for (Reservation* target : targets) status.Update(target->Install());
+      }
+    }
+    tickets_.swap(tickets);
+    mapped_ = true;
+    if (!status.ok()) Clear();
+  }
+  if (!status.ok()) std::ranges::for_each(reservations_, &Reservation::Discard);
+  return status;
+}
+
+Status Mapping::WaitUntilUnused() const {
+  if (!mapped_ || std::ranges::all_of(blocks_, &ExportedBlock::on_host)) return OkStatus();
+  // A context that has failed runs no more kernels, and its owner will hear of the failure.
+  const Status status = WaitForKernels();
+  return status.reason() == Reason::kDeviceLost ? OkStatus() : status;
+}
+
+void Mapping::Clear() {
+  mapped_ = false;
+  std::ranges::for_each(reservations_, &Reservation::Unmap);
+  tickets_.clear();
+}
+
+}  // namespace gpumemd::core

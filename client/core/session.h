@@ -1,0 +1,102 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "client/core/channel_pool.h"
+#include "client/core/credentials.h"
+#include "client/core/descriptor_client.h"
+#include "client/core/sequence_numbers.h"
+#include "common/base/executor.h"
+
+namespace gpumemd::core {
+
+// Stands for longer timeouts, which would overflow the clock.
+inline constexpr std::chrono::milliseconds kForever = std::chrono::days(3650);
+
+// ClientOptions documents these.
+struct SessionOptions {
+  CredentialOptions credentials;
+  std::chrono::milliseconds timeout;
+  bool shared_memory = true;
+};
+
+// What a client's gRPC calls and its other ways to the daemon share: the address, the credentials,
+// the lease and the numbers of calls. Thread-safe. A forked child must use it only for
+// inherited, CheckUsable and DropInheritedSockets, and never destroys it.
+class Session {
+ public:
+  // Connects to nothing yet. An empty address means the default one.
+  static StatusOr<std::shared_ptr<Session>> Create(std::string_view address,
+                                                   const SessionOptions& options);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { Close(); }
+
+  const Address& address() const { return address_; }
+  // None if gRPC is to be plain.
+  const std::optional<TlsSettings>& tls() const { return tls_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  // The value for the metadata `authorization`; empty if there is no token.
+  std::string Authorization();
+  SequenceNumbers& sequence() { return sequence_; }
+
+  // Lets go of all that served the lease before. Mappings stay.
+  void SetLease(std::string token, bool may_map);
+  // As SetLease, for good.
+  void Close();
+  // Whether this is a forked child's copy.
+  bool inherited() const { return process_ != ::getpid(); }
+  // An error if the session is closed, or belongs to the parent of this process.
+  Status CheckUsable() const;
+
+  // For a gRPC library that makes its own sockets. Probe tries the Unix socket, and says what is
+  // wrong with it. After one has succeeded, a forked child can drop all its sockets to that daemon,
+  // which would otherwise keep a dead parent's lease.
+  Status Probe();
+  void DropInheritedSockets() const;
+
+  // The rest is for mappings and transfers.
+
+  // Fails, saying why, unless descriptors can pass.
+  StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
+  // Why no transfer can pass through staging, if that is known without asking.
+  std::optional<std::string> ObstacleToStaging() const;
+  // The lines that make a request on the descriptor socket a call of the lease.
+  std::string MetadataFor(const SequenceNumbers::Call& call);
+  ChannelPool& staged_channels() { return staged_channels_; }
+  ChannelPool& plain_channels() { return plain_channels_; }
+  Executor& executor() { return executor_; }
+
+ private:
+  Session(Address address, std::optional<TlsSettings> tls, std::unique_ptr<BearerToken> token,
+          const SessionOptions& options);
+
+  const pid_t process_;
+  const Address address_;
+  const std::optional<TlsSettings> tls_;
+  const std::unique_ptr<BearerToken> token_;  // May be null.
+  const std::chrono::milliseconds timeout_;
+  const bool shared_memory_;
+  SequenceNumbers sequence_;
+  std::atomic<bool> may_map_ = false;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::string lease_;
+  std::shared_ptr<DescriptorClient> descriptors_;
+  // The daemon's own name for its socket, which differs from ours in a container. Set once.
+  std::string peer_name_;
+
+  ChannelPool staged_channels_{*this, /*with_slots=*/true};
+  ChannelPool plain_channels_{*this, /*with_slots=*/false};
+  Executor executor_;
+};
+
+}  // namespace gpumemd::core

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace gpumemd::core {
+
+// Like memcpy, but writes past the CPU's caches, which spares reading each line before it is
+// overwritten. That pays only for data too large to stay there anyway.
+void StreamingCopy(std::byte* to, const std::byte* from, std::size_t size);
+
+}  // namespace gpumemd::core

@@ -1,0 +1,48 @@
+// Uploads and downloads that pass through memory which the client shares with a local daemon.
+
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "client/core/session.h"
+
+namespace gpumemd::core {
+
+// Transfers up to this size can travel inside one unary call, which fits a Unix socket's buffer.
+inline constexpr std::uint64_t kInlineBytes = GPUMEMD_INLINE_BYTES;
+
+// Produces part of an upload, so that the whole is never in memory. Called from several threads at
+// once, with offsets that are multiples of 256.
+using Reader = std::function<Status(std::uint64_t offset, MutableBytes out)>;
+
+// A byte in one of the lease's pinned buffers.
+struct PinnedPlace {
+  std::string handle;
+  std::uint64_t offset = 0;
+};
+
+struct Transfer {
+  bool is_upload = false;
+  // This process's end. An upload only reads the memory.
+  std::variant<std::byte*, Reader, PinnedPlace> local;
+  // The daemon's end, which must lie within the buffer. An empty stream means the default ones.
+  std::string_view handle;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+  std::string_view stream;
+  // For an upload: a new id of a Write. After a failure, the caller must end that.
+  std::uint64_t write_id = 0;
+  Monitor monitor;
+};
+
+// False if the transfer should go over gRPC instead; nothing has then changed.
+StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer);
+
+// Why large transfers cannot take this way now, if so. Finding out takes one slot of staging.
+std::optional<std::string> ObstacleToLocalTransfers(Session& session);
+
+}  // namespace gpumemd::core

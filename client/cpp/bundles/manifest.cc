@@ -1,0 +1,68 @@
+#include "client/cpp/bundles/manifest.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "client/cpp/session/transport.h"
+#include "common/size.h"
+#include "common/wire/messages.h"
+
+namespace gpumemd::internal {
+namespace {
+
+// A message is complete once it has grown to this.
+constexpr std::size_t kManifestMessageBytes = 256 * kKiB;
+
+}  // namespace
+
+absl::Status CheckNameAndMetadata(std::string_view name, const Metadata& metadata) {
+  for (const auto& [key, value] : metadata) {
+    RETURN_IF_ERROR(ExpectUtf8("a metadata key", key));
+    RETURN_IF_ERROR(ExpectUtf8("a metadata value", value));
+  }
+  return ExpectUtf8("the name", name);
+}
+
+absl::StatusOr<Manifest> Manifest::Start(std::string_view name, const PublishOptions& options) {
+  RETURN_IF_ERROR(CheckNameAndMetadata(name, options.metadata));
+  Manifest manifest;
+  v1::PublishHeader& header = *manifest.messages_.front().mutable_header();
+  header.set_name(std::string(name));
+  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
+  if (options.expected_version) header.set_expected_version(*options.expected_version);
+  header.set_copy(options.copy);
+  header.set_dedicated(options.copy && options.dedicated);
+  return manifest;
+}
+
+absl::Status Manifest::Add(const std::string& name, const Buffer& buffer,
+                           const TensorLayout& layout) {
+  RETURN_IF_ERROR(ExpectUtf8("a tensor's name", name));
+  if (last_message_bytes_ >= kManifestMessageBytes) {
+    messages_.emplace_back();
+    last_message_bytes_ = 0;
+  }
+  v1::Tensor& entry = *messages_.back().add_tensors();
+  entry.set_name(name);
+  entry.set_handle(buffer.handle());
+  *entry.mutable_layout() = wire::ToProto(layout);
+  last_message_bytes_ += entry.ByteSizeLong();
+  v1::PublishHeader& header = *messages_.front().mutable_header();
+  header.set_tensor_count(header.tensor_count() + 1);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<BundleInfo> Manifest::Publish(Connection& connection) const {
+  v1::PublishResponse response;
+  RETURN_IF_ERROR(connection.calls().Streaming(messages_.front(), [&](Attempt& attempt) {
+    const auto writer =
+        attempt.Writer<v1::PublishRequest>("/gpumemd.v1.DaemonService/Publish", response);
+    for (const v1::PublishRequest& message : messages_) {
+      if (!writer->Write(message)) break;
+    }
+    writer->WritesDone();
+    return writer->Finish();
+  }));
+  return wire::FromProto(response.bundle());
+}
+
+}  // namespace gpumemd::internal

@@ -1,0 +1,74 @@
+#include "client/cpp/transfer/transfer.h"
+
+#include "client/cpp/objects/batch_runner.h"
+#include "client/cpp/objects/reference.h"
+#include "client/cpp/transfer/grpc_transfer.h"
+#include "client/cpp/transfer/multi_call_write.h"
+
+namespace gpumemd::internal {
+namespace {
+
+Monitor MonitorFor(std::uint64_t size, const Progress& progress, const std::stop_token& stop = {}) {
+  return [size, &progress, stop](std::uint64_t done) {
+    if (stop.stop_requested()) return Error(Reason::kCancelled, "the transfer was stopped");
+    if (progress) progress(done, size);
+    return OkStatus();
+  };
+}
+
+// The caller's end of `transfer` is set already.
+absl::StatusOr<bool> TryLocally(const Buffer& buffer, const TransferOptions& options,
+                                core::Transfer& transfer) {
+  Connection& connection = *ConnectionOf(buffer);
+  transfer.handle = buffer.handle();
+  transfer.offset = options.offset;
+  if (options.stream != nullptr) transfer.stream = options.stream->id();
+  if (const auto* memory = std::get_if<std::byte*>(&transfer.local)) {
+    if (auto pinned = connection.pinned().Find({*memory, transfer.size})) transfer.local = *pinned;
+  }
+  MultiCallWrite write(connection);
+  if (transfer.is_upload) transfer.write_id = write.Declare(transfer.offset, transfer.size).id();
+  ASSIGN_OR_RETURN(const bool done, core::TransferLocally(connection.session(), transfer));
+  write.MarkCovered();  // Or else it was never opened.
+  return done;
+}
+
+}  // namespace
+
+absl::Status UploadTo(const Buffer& buffer, Bytes data, const TransferOptions& options) {
+  core::Transfer transfer{.is_upload = true,
+                          .local = const_cast<std::byte*>(data.data()),
+                          .size = data.size(),
+                          .monitor = MonitorFor(data.size(), options.progress)};
+  ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, options, transfer));
+  if (done) return absl::OkStatus();
+  if (data.size() > core::kInlineBytes)
+    return UploadOverGrpc(*ConnectionOf(buffer), transfer, data);
+  Batch batch;
+  batch.Upload(buffer, data, options);
+  return RunAsOneCall(ConnectionOf(buffer), batch).status();
+}
+
+absl::Status DownloadFrom(const Buffer& buffer, MutableBytes out, const TransferOptions& options) {
+  core::Transfer transfer{
+      .local = out.data(), .size = out.size(), .monitor = MonitorFor(out.size(), options.progress)};
+  ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, options, transfer));
+  if (done) return absl::OkStatus();
+  if (out.size() > core::kInlineBytes)
+    return DownloadOverGrpc(*ConnectionOf(buffer), transfer, out);
+  Batch batch;
+  batch.Download(buffer, out, options);
+  return RunAsOneCall(ConnectionOf(buffer), batch).status();
+}
+
+absl::Status Fill(const Buffer& buffer, const core::Reader& read, const Progress& progress,
+                  const std::stop_token& stop) {
+  core::Transfer transfer{.is_upload = true,
+                          .local = read,
+                          .size = buffer.size(),
+                          .monitor = MonitorFor(buffer.size(), progress, stop)};
+  ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, {}, transfer));
+  return done ? absl::OkStatus() : FillOverGrpc(*ConnectionOf(buffer), transfer, read);
+}
+
+}  // namespace gpumemd::internal

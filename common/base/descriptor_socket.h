@@ -1,0 +1,47 @@
+// Packets of text and file descriptors, for the descriptor socket (see ExportResponse in
+// memory.proto) and the keeper's.
+
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "common/base/bytes.h"
+#include "common/base/status.h"
+#include "common/base/unique_fd.h"
+
+namespace gpumemd {
+
+inline constexpr std::size_t kDescriptorsPerPacket = 128;
+// The pinned staging that a connection gets for its transfers.
+inline constexpr std::uint64_t kTransferSlotBytes = 8 * kMiB;
+
+// The path of the descriptor socket that belongs to a gRPC socket.
+inline std::string DescriptorSocketPath(const std::string& grpc_path) { return grpc_path + ".fd"; }
+
+struct Packet {
+  std::string text;
+  std::vector<UniqueFd> descriptors;
+};
+
+Status SendPacket(int socket, std::string_view text, std::span<const UniqueFd> descriptors = {});
+// Fails with kUnreachable when the peer has gone, and kTimeout after the socket's own timeout.
+StatusOr<Packet> ReceivePacket(int socket);
+
+// "error REASON MESSAGE".
+std::string ErrorPacket(const Status& status);
+// The inverse of that; any packet that starts with "ok" is none.
+Status ErrorIn(const Packet& reply);
+
+// The id of the process at a Unix socket's other end; 0 if this one cannot see it.
+pid_t PeerProcess(int socket);
+
+// Fails unless the socket's other end, which is `peer`, has this process's user.
+Status ExpectOwnUser(int socket, std::string_view peer);
+
+}  // namespace gpumemd

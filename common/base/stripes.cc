@@ -1,0 +1,133 @@
+#include "common/base/stripes.h"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+
+namespace gpumemd {
+namespace {
+
+// Shared with the workers, as nobody waits for one that wakes only when all is done.
+class StripedRun : public std::enable_shared_from_this<StripedRun> {
+ public:
+  StripedRun(const StripePlan& plan, const Monitor& monitor,
+             const std::function<Status(const Stripe&)>& move)
+      : plan_(plan), monitor_(monitor), move_(move) {}
+
+  Status Execute(Executor& executor) {
+    const std::uint64_t stripes = (plan_.total_bytes + plan_.stripe_bytes - 1) / plan_.stripe_bytes;
+    const int count = static_cast<int>(std::min<std::uint64_t>(plan_.workers, stripes));
+    const bool caller_works = !plan_.stall_timeout;
+    for (int worker = caller_works ? 1 : 0; worker < count; ++worker) {
+      const Status started = executor.Run(
+          [self = shared_from_this(), worker] { self->Work(worker, /*is_caller=*/false); });
+      if (!started.ok() && worker == 0) Fail(started);
+      if (!started.ok()) break;
+    }
+    if (caller_works) Work(0, /*is_caller=*/true);
+
+    std::unique_lock lock(mutex_);
+    while (!finished_.wait_for(lock, kMonitorInterval,
+                               [this] { return moving_ == 0 && !MoreToTake(); })) {
+      lock.unlock();
+      Watch();
+      lock.lock();
+    }
+    // From here on no worker uses what the caller lent.
+    closed_ = true;
+    if (thrown_) std::rethrow_exception(thrown_);
+    return status_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Work(int worker, bool is_caller) {
+    std::unique_lock lock(mutex_);
+    while (MoreToTake()) {
+      const std::uint64_t offset = std::exchange(next_, next_ + plan_.stripe_bytes);
+      ++moving_;
+      lock.unlock();
+      Move(worker, is_caller, offset, std::min(plan_.stripe_bytes, plan_.total_bytes - offset));
+      lock.lock();
+      --moving_;
+    }
+    if (moving_ == 0) finished_.notify_one();
+  }
+
+  void Move(int worker, bool is_caller, std::uint64_t offset, std::uint64_t size) noexcept {
+    std::uint64_t counted = 0;
+    const std::function moved = [&](std::uint64_t bytes) {
+      ++signs_of_life_;
+      if (bytes > counted) done_ += bytes - std::exchange(counted, bytes);
+      if (is_caller && Clock::now() - watched_ >= kMonitorInterval) Watch();
+    };
+    const Status status = move_({worker, offset, size, stop_.get_token(), moved});
+    if (!status.ok()) Fail(status);
+    moved(size);
+  }
+
+  // On the calling thread.
+  void Watch() noexcept {
+    watched_ = Clock::now();
+    if (monitor_ && !stop_.stop_requested() && done_ < plan_.total_bytes) {
+      try {
+        if (const Status status = monitor_(done_); !status.ok()) Fail(status);
+      } catch (...) {
+        thrown_ = std::current_exception();
+        stop_.request_stop();
+      }
+    }
+    if (std::exchange(signs_seen_, signs_of_life_) != signs_of_life_) last_change_ = Clock::now();
+    const auto still = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - last_change_);
+    if (plan_.stall_timeout && still > *plan_.stall_timeout) {
+      Fail(Error(Reason::kTimeout, "the transfer stood still for {} ms, at {} of {} bytes",
+                 plan_.stall_timeout->count(), done_.load(), plan_.total_bytes));
+      if (plan_.on_stall) plan_.on_stall();
+    }
+  }
+
+  bool MoreToTake() const {
+    return !closed_ && !stop_.stop_requested() && next_ < plan_.total_bytes;
+  }
+
+  void Fail(const Status& status) {
+    {
+      const std::lock_guard lock(mutex_);
+      status_.Update(status);
+    }
+    stop_.request_stop();
+  }
+
+  const StripePlan& plan_;
+  const Monitor& monitor_;
+  const std::function<Status(const Stripe&)>& move_;
+  std::stop_source stop_;
+  std::atomic<std::uint64_t> done_ = 0;
+  std::atomic<std::uint64_t> signs_of_life_ = 0;
+
+  // Only the calling thread uses these.
+  Clock::time_point watched_ = Clock::now();
+  Clock::time_point last_change_ = watched_;
+  std::uint64_t signs_seen_ = 0;
+  std::exception_ptr thrown_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable finished_;
+  std::uint64_t next_ = 0;
+  int moving_ = 0;
+  bool closed_ = false;
+  Status status_;
+};
+
+}  // namespace
+
+Status RunStripes(Executor& executor, const StripePlan& plan, const Monitor& monitor,
+                  const std::function<Status(const Stripe&)>& move) {
+  return std::make_shared<StripedRun>(plan, monitor, move)->Execute(executor);
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,48 @@
+// Moving a long range as stripes, on several threads.
+
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <stop_token>
+
+#include "common/base/executor.h"
+
+namespace gpumemd {
+
+// How often a transfer's monitor is called.
+inline constexpr std::chrono::milliseconds kMonitorInterval(50);
+
+// Gets the bytes done so far, on the thread that started the transfer. An error ends the transfer.
+using Monitor = std::function<Status(std::uint64_t done_bytes)>;
+
+// One range of a transfer, as the thread that moves it sees it.
+struct Stripe {
+  int worker;
+  std::uint64_t offset;
+  std::uint64_t size;
+  // Stopped when the transfer has failed elsewhere, has stalled, or was ended by its monitor.
+  std::stop_token stop;
+  // Tells how much of this stripe has moved so far; a retry starts again from 0.
+  const std::function<void(std::uint64_t)>& moved;
+};
+
+struct StripePlan {
+  std::uint64_t total_bytes;
+  std::uint64_t stripe_bytes;
+  int workers;
+  // With one, the calling thread only watches. Without, it is one of the workers, and reaches the
+  // monitor only through Stripe::moved, which a waiting stripe must call now and then.
+  std::optional<std::chrono::milliseconds> stall_timeout = {};
+  // Called after a stall has stopped the stripes.
+  std::function<void()> on_stall = {};
+};
+
+// Has up to `plan.workers` threads take stripes in turn. `monitor` may be empty. Returns the first
+// failure, when no stripe is moving any more.
+Status RunStripes(Executor& executor, const StripePlan& plan, const Monitor& monitor,
+                  const std::function<Status(const Stripe&)>& move);
+
+}  // namespace gpumemd

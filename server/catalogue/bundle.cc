@@ -1,0 +1,113 @@
+#include "server/catalogue/bundle.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+constexpr std::size_t kMaxNameBytes = 1024;
+constexpr std::size_t kMaxTensorNameBytes = 4096;
+constexpr std::size_t kMaxMetadataBytes = 1 * kMiB;
+
+std::uint64_t ContentBytes(const Manifest::Tensor& tensor) {
+  return tensor.name.size() + (2 * sizeof(std::int64_t) * tensor.layout.shape().size());
+}
+
+}  // namespace
+
+void Bundle::SetBuffers(const std::vector<View>& views) {
+  buffers.clear();
+  storages.clear();
+  info.resident_bytes.clear();
+  info.moved = false;
+  for (const View& view : views) {
+    const Storage& storage = *view.storage();
+    if (homes.size() == buffers.size()) homes.push_back(storage.pool());
+    info.moved |= &homes[buffers.size()]->device() != &storage.device();
+    buffers.push_back(view.ReadOnly());
+    if (storages.insert(&storage).second) {
+      info.resident_bytes[storage.device().info().id] += storage.size();
+    }
+  }
+}
+
+BundleInfo Bundle::CurrentInfo() const {
+  BundleInfo current = info;
+  current.kept = *kept;
+  return current;
+}
+
+std::uint64_t Bundle::BookkeepingBytes() const {
+  constexpr std::uint64_t kBundleBytes = 5 * kKiB;  // A record takes at least a page.
+  constexpr std::uint64_t kEntryBytes = 256;
+  std::uint64_t content = info.name.size() + info.source_path.size() + fingerprint.size();
+  for (const auto& [key, value] : manifest->metadata) content += key.size() + value.size();
+  for (const Manifest::Tensor& tensor : manifest->tensors) content += ContentBytes(tensor);
+  const std::uint64_t entries =
+      manifest->metadata.size() + manifest->tensors.size() + buffers.size();
+  return kBundleBytes + (kEntryBytes * entries) + (2 * content);
+}
+
+BundleDescription Bundle::Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
+                                   std::size_t listed) const {
+  BundleDescription description{CurrentInfo()};
+  for (const auto& candidate : candidates) {
+    std::optional<LeaseInfo> holder = candidate->Describe(storages);
+    if (holder && description.bundle.holder_count++ < listed) {
+      description.holders.push_back(*std::move(holder));
+    }
+  }
+  return description;
+}
+
+absl::Status ValidateBundleName(std::string_view name) {
+  if (name.empty() || name.size() > kMaxNameBytes ||
+      std::ranges::any_of(name, absl::ascii_iscntrl)) {
+    return Error(Reason::kInvalidArgument,
+                 "the name {} must have 1 to {} bytes and no control characters", Quote(name),
+                 kMaxNameBytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateManifest(const Manifest& manifest, const Limits& limits) {
+  std::uint64_t bytes = 0;
+  for (const auto& [key, value] : manifest.metadata) bytes += key.size() + value.size();
+  if (bytes > kMaxMetadataBytes) {
+    return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed",
+                 bytes, kMaxMetadataBytes);
+  }
+  absl::flat_hash_set<std::string_view> names;
+  names.reserve(manifest.tensors.size());
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    if (tensor.name.size() > kMaxTensorNameBytes) {
+      return Error(Reason::kInvalidArgument, "tensor {}: its name is longer than {} bytes",
+                   Quote(tensor.name), kMaxTensorNameBytes);
+    }
+    if (!names.insert(tensor.name).second) {
+      return Error(Reason::kInvalidArgument, "tensor {}: the name is used twice",
+                   Quote(tensor.name));
+    }
+    bytes += ContentBytes(tensor);
+  }
+  return ValidateManifestSize(manifest.tensors.size(), bytes, limits);
+}
+
+absl::Status ValidateManifestSize(std::uint64_t tensors, std::uint64_t bytes,
+                                  const Limits& limits) {
+  if (tensors > limits.bundle_tensors) {
+    return Error(Reason::kLimitExceeded, "the bundle has {} tensors, and at most {} are allowed",
+                 tensors, limits.bundle_tensors);
+  }
+  if (bytes > limits.manifest_bytes) {
+    return Error(Reason::kLimitExceeded,
+                 "the bundle's manifest has at least {} bytes, and at most {} are allowed", bytes,
+                 limits.manifest_bytes);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "server/catalogue/bundle.h"
+#include "server/leases/claim.h"
+
+namespace gpumemd::server {
+
+// Each tenant's published names, and whose turn it is to work on one. Thread-safe. An expected
+// version may be kAbsent.
+class BundleTable {
+ public:
+  using Entry = std::shared_ptr<const Bundle>;
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  struct Key {
+    std::string tenant;
+    std::string name;
+    auto operator<=>(const Key&) const = default;
+  };
+
+  struct Totals {
+    std::uint64_t bundles = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t unkept = 0;
+  };
+
+  // Hears of each change, one at a time, before it takes effect.
+  class Journal {
+   public:
+    virtual ~Journal() = default;
+    // `bundle` is null for a removal. Returns whether the change is kept; an error refuses it.
+    virtual absl::StatusOr<bool> Write(const Key& key, const Bundle* bundle) = 0;
+    // Whether it has something under a name, which the table perhaps lacks.
+    virtual bool Has(const Key& key) const = 0;
+  };
+
+  // `budgets` must outlive the table.
+  BundleTable(std::uint64_t bundles_per_tenant, TenantBudgets& budgets)
+      : limit_(bundles_per_tenant), budgets_(budgets) {}
+
+  // How many names a tenant may have.
+  std::uint64_t limit() const { return std::min(limit_, capacity_.load()); }
+  // Says how many the journal has room for.
+  void SetCapacity(std::uint64_t bundles) { capacity_ = bundles; }
+
+  // Gives the bundle its name and a new version, and makes it current.
+  absl::StatusOr<BundleInfo> Put(const Key& key, Bundle bundle,
+                                 std::optional<std::uint64_t> expected);
+  // Whether Put would be refused now.
+  absl::Status Expect(const Key& key, std::optional<std::uint64_t> expected) const;
+  // Puts the current version, in another place, in its own stead.
+  absl::StatusOr<BundleInfo> Replace(const Key& key, Bundle bundle);
+  // Returns whether the removal is kept.
+  absl::StatusOr<bool> Remove(const Key& key, std::optional<std::uint64_t> expected);
+
+  // `journal` may be null, and must live until it is replaced.
+  void SetJournal(Journal* journal);
+  // Adds a bundle of an earlier daemon with the version that it has, unless the name exists.
+  void Adopt(const Key& key, Bundle bundle);
+  // Tells the journal again what a name is now.
+  absl::Status Rewrite(const Key& key);
+  // Says that the journal has lost everything, and returns all names.
+  std::vector<Key> MarkAllUnkept();
+
+  absl::StatusOr<Entry> Get(const Key& key, std::optional<std::uint64_t> expected = {}) const;
+  // The first `limit` whose names start with `prefix` and sort after `after`.
+  std::vector<Entry> List(const std::string& tenant, const std::string& prefix = {},
+                          const std::string& after = {}, std::size_t limit = SIZE_MAX) const;
+  // All that have had a bundle.
+  std::set<std::string> Tenants() const;
+  Totals TotalsOf(const std::string& tenant) const;
+
+  // Waits for any version but `after`. Null if there is still none at the deadline.
+  absl::StatusOr<Entry> WaitForVersion(const Key& key, std::uint64_t after, Deadline deadline,
+                                       Interrupt interrupt);
+  // The bundle if there is one, else a claim; neither if it is another's turn until the deadline.
+  using ClaimOutcome = std::variant<std::monostate, Entry, Claim>;
+  absl::StatusOr<ClaimOutcome> TakeClaim(const Key& key, Deadline deadline, Interrupt interrupt);
+  // Locks a name against other loads and moves while the result lives. Claims do not affect this.
+  absl::StatusOr<std::shared_ptr<void>> LockName(const Key& key, Interrupt interrupt);
+
+ private:
+  // Whose turn it is, by a number that is never used again.
+  using Turns = std::map<Key, std::uint64_t>;
+
+  // These are called with commit_mutex_ held.
+  // `entry` may be null. The old one goes to `old`, to be dropped after the locks.
+  absl::StatusOr<bool> Commit(const Key& key, const Entry& entry, Entry& old);
+  std::uint64_t NextVersion(std::chrono::system_clock::time_point now);
+  Charge& ChargeOf(const std::string& tenant);
+
+  // These are called with mutex_ held.
+  Entry Find(const Key& key) const;
+  absl::Status CheckVersion(const Key& key, std::optional<std::uint64_t> expected) const;
+  Entry Exchange(const Key& key, const Entry& entry, bool kept);
+  std::shared_ptr<void> Grant(Turns& turns, const Key& key);
+
+  const std::uint64_t limit_;
+  std::atomic<std::uint64_t> capacity_ = UINT64_MAX;
+  TenantBudgets& budgets_;
+
+  // Held throughout a change, so that readers need not wait for the journal. Guards what follows.
+  std::mutex commit_mutex_;
+  Journal* journal_ = nullptr;
+  std::uint64_t last_version_ = 0;
+  bool last_version_adopted_ = false;
+  std::map<std::string, Charge> charges_;  // By tenant.
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  std::condition_variable changed_;
+  std::map<Key, Entry> bundles_;
+  std::map<std::string, Totals> totals_;
+  Turns claims_;
+  Turns name_locks_;
+  std::uint64_t last_turn_ = 0;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,227 @@
+#include "server/config/options.h"
+
+#include <CLI/CLI.hpp>
+#include <filesystem>
+
+#include "common/base/address.h"
+#include "common/base/host.h"
+#include "common/cli/documents.h"
+#include "common/status.h"
+#include "server/config/config_file.h"
+#include "server/config/flag_values.h"
+
+namespace gpumemd::server {
+namespace {
+
+constexpr int kUsageError = 2;
+
+// The flags that only steer how the Options are made.
+struct Steering {
+  std::string config;
+  bool insecure = false;
+  bool insecure_metrics = false;
+};
+
+// Adds a flag whose value `parse` reads into `target`.
+void Add(CLI::App& app, const std::string& flag, const char* type, auto parse, auto& target,
+         const std::string& help) {
+  const auto read = [&target, flag, parse](const std::string& text) {
+    auto value = parse(text);
+    if (!value.ok()) throw CLI::ValidationError(flag, MessageOf(value.status()));
+    target = *std::move(value);
+  };
+  app.add_option_function<std::string>(flag, read, help)->type_name(type);
+}
+
+template <typename T>
+void AddChoice(CLI::App& app, const std::string& flag, T& target,
+               const std::vector<std::pair<std::string, T>>& choices, const std::string& help) {
+  const auto read = [&target, choices](const std::string& text) {
+    target = std::ranges::find(choices, text, &std::pair<std::string, T>::first)->second;
+  };
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const auto& choice : choices) names.push_back(choice.first);
+  app.add_option_function<std::string>(flag, read, help)->check(CLI::IsMember(names));
+}
+
+CLI::Option* AddList(CLI::App& app, const std::string& flag, const char* type,
+                     std::vector<std::string>& target, const std::string& help) {
+  return app.add_option(flag, target, help)->type_name(type)->allow_extra_args(false);
+}
+
+void AddListening(CLI::App& app, Options& options) {
+  AddList(app, "--listen", "ADDR", options.addresses,
+          "unix:PATH or HOST:PORT; repeatable; port 0 picks a free one (default: $GPUMEMD_ADDRESS, "
+          "else this user's socket)");
+  Add(app, "--socket-mode", "MODE", ParseMode, options.listen.socket_mode,
+      "Permissions of Unix sockets, in octal (default: 660)");
+  Add(app, "--socket-group", "GROUP", ParseGroup, options.listen.socket_group,
+      "The group of Unix sockets, by name or number (default: the daemon's)");
+}
+
+void AddSecurity(CLI::App& app, AuthOptions& auth, Steering& steering) {
+  Add(app, "--tls-cert", "FILE", ParsePath, auth.tls.cert,
+      "The certificate chain for TCP addresses, as PEM; reloaded when it changes");
+  Add(app, "--tls-key", "FILE", ParsePath, auth.tls.key, "Its private key, as PEM");
+  Add(app, "--tls-client-ca", "FILE", ParsePath, auth.tls.client_ca,
+      "Require a client certificate signed by one of these authorities");
+  app.add_flag("--tls-client-optional", auth.tls.client_optional,
+               "Let a tenant's token do in place of that certificate");
+  Add(app, "--tenants", "FILE", ParsePath, auth.tenants_file,
+      "Tenants with their credentials and quotas, as JSON; reloaded when it changes");
+  AddList(app, "--model-root", "DIR", auth.model_roots,
+          "A folder that checkpoints may be loaded from; repeatable (default: none)")
+      ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
+  app.add_flag("--insecure", steering.insecure,
+               "Allow addresses that are not loopback without TLS and authentication");
+}
+
+void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
+  // Together well below what would wake the kernel's OOM killer.
+  const std::uint64_t host_bytes = HostMemoryBytes();
+  backend.cpu_bytes = host_bytes / 2;
+  memory.pinned_bytes = host_bytes / 4;
+
+  using enum BackendChoice;
+  AddChoice(app, "--backend", backend.choice, {{"auto", kAuto}, {"cuda", kCuda}, {"cpu", kCpu}},
+            "auto uses GPUs if there are any (default: auto)");
+  AddList(app, "--devices", "LIST", backend.gpus,
+          "The GPUs to use, as ordinals or UUIDs separated by commas (default: all)")
+      ->delimiter(',');
+  app.add_option("--cpu-devices", backend.cpu_devices, "How many CPU devices (default: 1)")
+      ->type_name("N")
+      ->check(CLI::Range(1, 64).description(""));
+  Add(app, "--memory-limit", "SIZE", ParseBlocks, memory.device_bytes,
+      "The most to use of each device (default: all that it has)");
+  Add(app, "--cpu-memory", "SIZE", ParseBlocks, backend.cpu_bytes,
+      "What the CPU devices have, together (default: half of the host's or cgroup's)");
+  Add(app, "--pinned-limit", "SIZE", ParseSize, memory.pinned_bytes,
+      "The most pinned memory for clients, besides that (default: a quarter)");
+}
+
+void AddLimits(CLI::App& app, Limits& limits) {
+  limits.bookkeeping_bytes = std::min(limits.bookkeeping_bytes, HostMemoryBytes() / 8);
+  const auto read = [&limits](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      const absl::Status status = SetLimit(text, limits);
+      if (!status.ok()) throw CLI::ValidationError("--limit", MessageOf(status));
+    }
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--limit", read, "Changes a limit on clients, such as leases=100; repeatable")
+      ->type_name("NAME=N")
+      ->allow_extra_args(false);
+}
+
+void AddMonitoring(CLI::App& app, Options& options, Steering& steering) {
+  Add(app, "--health-listen", "HOST:PORT", ParseTcpAddress, options.health_address,
+      "Answers gRPC health checks without TLS, and nothing else");
+  Add(app, "--metrics-listen", "HOST:PORT", ParseTcpAddress, options.metrics_address,
+      "Serves Prometheus metrics at /metrics");
+  app.add_flag("--insecure-metrics", steering.insecure_metrics,
+               "Allow a metrics address that is not loopback");
+  using enum Level;
+  AddChoice(app, "--log-level", options.log.level,
+            {{"debug", kDebug}, {"info", kInfo}, {"warning", kWarning}, {"error", kError}},
+            "The least that is logged (default: info)");
+  AddChoice(app, "--log-format", options.log.json, {{"text", false}, {"json", true}},
+            "How each line of the log is written (default: text)");
+}
+
+cli::Manual MakeManual() {
+  return {.section = 8,
+          .sections = {
+              {"Signals",
+               "SIGTERM, SIGINT\tEnd the daemon within 5 seconds.\n"
+               "SIGHUP\tReloads the certificates and the tenants file at once."},
+              {"Exit status",
+               "0\tIt was asked to stop.\n"
+               "1\tIt could not start.\n"
+               "2\tA flag, a variable or the configuration file is wrong.\n"
+               "3\tA GPU had an error that only a new process recovers from."},
+              {"See also", "gpumemctl(1), gpumemd-keeper(8)"},
+          }};
+}
+
+void AddFlags(CLI::App& app, Options& options, Steering& steering) {
+  app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
+  cli::AddGenerateFlag(app, MakeManual());
+  Add(app, "--config", "FILE", ParsePath, steering.config, "A TOML file of flags and their values");
+  app.option_defaults()->group("Listening");
+  AddListening(app, options);
+  app.option_defaults()->group("Security");
+  AddSecurity(app, options.auth, steering);
+  app.option_defaults()->group("Memory");
+  AddMemory(app, options.backend, options.engine.memory);
+  AddLimits(app, options.engine.limits);
+  Add(app, "--keeper", "PATH|none", ParsePath, options.keeper,
+      "The socket of a gpumemd-keeper, so that bundles outlive a stop too; none loses them in a "
+      "crash (default: a keeper of its own, which a stop ends)");
+  app.option_defaults()->group("Monitoring");
+  AddMonitoring(app, options, steering);
+}
+
+void CheckCombination(const Options& options) {
+  const auto expect = [](bool holds, const char* message) {
+    if (!holds) throw CLI::ValidationError(message);
+  };
+  const AuthOptions& auth = options.auth;
+  const TlsOptions& tls = auth.tls;
+  expect(options.backend.cpu_bytes / options.backend.cpu_devices >= kBlockBytes,
+         "--cpu-memory must give each of --cpu-devices at least one block of 2 MiB");
+  expect(tls.cert.empty() == tls.key.empty(), "--tls-cert and --tls-key need each other");
+  expect(!tls.mutual() || tls.enabled(), "--tls-client-ca needs --tls-cert and --tls-key");
+  expect(!tls.client_optional || (tls.mutual() && !auth.tenants_file.empty()),
+         "--tls-client-optional needs --tls-client-ca and --tenants");
+}
+
+// What is missing for the daemon to be reachable from a network; empty if nothing is.
+std::string MissingProtection(const AuthOptions& auth) {
+  const std::string tls = "TLS (--tls-cert and --tls-key)";
+  const std::string authentication = "authentication (--tenants or --tls-client-ca)";
+  const bool authenticates = !auth.tenants_file.empty() || auth.tls.mutual();
+  if (auth.tls.enabled()) return authenticates ? "" : authentication;
+  return authenticates ? tls : tls + " and " + authentication;
+}
+
+void Complete(Options& options, const Steering& steering) {
+  if (options.addresses.empty()) options.addresses = {DefaultListenAddress()};
+  for (std::string& root : options.auth.model_roots) root = std::filesystem::absolute(root);
+  if (steering.insecure) return;
+  if (const std::string missing = MissingProtection(options.auth); !missing.empty()) {
+    options.listen.loopback_only = fmt::format(
+        "without {} others could read and replace what is published; pass --insecure to accept "
+        "that",
+        missing);
+  }
+  if (!steering.insecure_metrics) {
+    options.metrics_listen.loopback_only =
+        "anyone who reached it could read the tenants' names and usage; pass --insecure-metrics to "
+        "accept that";
+  }
+}
+
+}  // namespace
+
+std::variant<Options, int> ParseOptions(int argc, char** argv) {
+  Options options;
+  Steering steering;
+  CLI::App app("Owns this host's GPU memory and serves it over gRPC.", "gpumemd");
+  app.footer(
+      "Each --some-flag is also the variable GPUMEMD_SOME_FLAG and the key some-flag of the "
+      "--config file.\nThe command line comes first, then the environment, then the file.\n");
+  AddFlags(app, options, steering);
+  try {
+    app.parse(argc, argv);
+    options.warnings = ApplyEnvironment(app);
+    if (!steering.config.empty()) ApplyConfigFile(app, steering.config);
+    CheckCombination(options);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+  Complete(options, steering);
+  return options;
+}
+
+}  // namespace gpumemd::server

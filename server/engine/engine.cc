@@ -1,0 +1,108 @@
+#include "server/engine/engine.h"
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+void AddActivity(const Tenant& tenant, TenantUsage& usage) {
+  usage.leases = tenant.leases.count();
+  for (std::size_t kind = 0; kind < kTransferNames.size(); ++kind) {
+    usage.transferred_bytes.emplace(kTransferNames.at(kind), tenant.transferred_bytes.at(kind));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
+                                                       const EngineOptions& options) {
+  std::shared_ptr<StagingPool> staging;
+  if (Device& first = *backend.devices.front(); !first.is_cpu()) {
+    ASSIGN_OR_RETURN(auto block, backend.devices.back()->Allocate(StagingPool::kPoolBytes));
+    ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
+    staging = std::make_shared<StagingPool>(std::move(block));
+  }
+  std::unique_ptr<Engine> engine(new Engine(std::move(backend), std::move(staging), options));
+  if (options.keeper) {
+    ASSIGN_OR_RETURN(engine->keeper_sync_,
+                     KeeperSync::Start(*options.keeper, engine->bundles_, engine->pools_,
+                                       engine->inherited_mappings_));
+  }
+  return engine;
+}
+
+Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options)
+    : limits_(options.limits),
+      backend_(std::move(backend)),
+      staging_(std::move(staging)),
+      pools_(backend_.devices, options.memory),
+      budgets_(limits_.bookkeeping_bytes),
+      bundles_(limits_.bundles, budgets_),
+      leases_({*backend_.devices.front(), executor_, limits_, budgets_}) {}
+
+Engine::~Engine() {
+  Close();
+  executor_.Stop();
+}
+
+void Engine::Close() {
+  absl::Status reason = status();
+  reason.Update(Error(Reason::kShuttingDown, "the daemon is shutting down"));
+  leases_.Close(reason);
+  if (keeper_sync_) keeper_sync_->Stop();
+}
+
+std::vector<std::shared_ptr<const Holder>> Engine::Holders(
+    const std::optional<std::string>& tenant) {
+  inherited_mappings_.DropEnded();
+  return leases_.Holders(tenant);
+}
+
+absl::Status Engine::status() const {
+  RETURN_IF_ERROR(backend_.fault->status());
+  return leases_.status();
+}
+
+DaemonInfo Engine::GetInfo(const Principal& principal) const {
+  Limits limits = limits_;
+  limits.bundles = bundles_.limit();
+  return {.version = GPUMEMD_VERSION,
+          .instance = fmt::format("{:016x}", leases_.instance()),
+          .backend = backend_.name,
+          .backend_reason = backend_.reason,
+          .limits = limits,
+          .tenant = principal.tenant,
+          .role = principal.role,
+          .may_map = principal.may_map,
+          .model_roots = principal.model_roots};
+}
+
+Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {
+  inherited_mappings_.DropEnded();
+  const std::map<std::string, const Tenant*> known = leases_.Tenants();
+  std::set<std::string> names = bundles_.Tenants();
+  for (const auto& [name, activity] : known) names.insert(name);
+  if (tenant) names = {*tenant};
+
+  Usage usage = pools_.GetUsage(names);
+  for (auto& [name, own] : usage.tenants) {
+    const BundleTable::Totals totals = bundles_.TotalsOf(name);
+    own.bundles = totals.bundles;
+    own.bundle_bytes = totals.bytes;
+    if (const auto found = known.find(name); found != known.end()) AddActivity(*found->second, own);
+    usage.bundles += own.bundles;
+    usage.unkept_bundles += totals.unkept;
+    usage.leases += own.leases;
+  }
+  for (const auto& lease : leases_.List()) {
+    if (names.contains(lease->options().tenant)) usage.handles += lease->objects().handle_count();
+  }
+  if (keeper_sync_) {
+    constexpr std::size_t kMostStranded = 1000;
+    usage.keeper = keeper_sync_->state();
+    usage.stranded_bundles = keeper_sync_->Stranded(tenant, kMostStranded);
+  }
+  return usage;
+}
+
+}  // namespace gpumemd::server

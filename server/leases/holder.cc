@@ -1,0 +1,78 @@
+#include "server/leases/holder.h"
+
+namespace gpumemd::server {
+
+void Holder::Add(By by, const Storage& storage) {
+  const std::lock_guard lock(mutex_);
+  Holdings& held = holdings(by);
+  ++held.total_count;
+  if (++held.counts[&storage] == 1) held.bytes[&storage.device()] += storage.size();
+}
+
+void Holder::Remove(By by, const Storage& storage) {
+  const std::lock_guard lock(mutex_);
+  Holdings& held = holdings(by);
+  --held.total_count;
+  if (const auto entry = held.counts.find(&storage); --entry->second == 0) {
+    held.counts.erase(entry);
+    held.bytes[&storage.device()] -= storage.size();
+  }
+}
+
+void Holder::EndLease() {
+  const std::lock_guard lock(mutex_);
+  handles_ = {};
+  ended_ = true;
+}
+
+LeaseInfo Holder::Describe() const {
+  const std::lock_guard lock(mutex_);
+  return Summarize(handles_, mappings_);
+}
+
+std::optional<LeaseInfo> Holder::Describe(const StorageSet& storages) const {
+  const std::lock_guard lock(mutex_);
+  const Holdings handles = Among(handles_, storages);
+  const Holdings mappings = Among(mappings_, storages);
+  if (handles.total_count + mappings.total_count == 0) return std::nullopt;
+  return Summarize(handles, mappings);
+}
+
+Holder::Holdings Holder::Among(const Holdings& holdings, const StorageSet& storages) {
+  Holdings sums;
+  const auto add = [&sums](const auto& entry) {
+    sums.total_count += entry.second;
+    sums.bytes[&entry.first->device()] += entry.first->size();
+  };
+  // Either may have a million entries.
+  if (holdings.counts.size() < storages.size()) {
+    for (const auto& entry : holdings.counts) {
+      if (storages.contains(entry.first)) add(entry);
+    }
+  } else {
+    for (const Storage* storage : storages) {
+      if (const auto entry = holdings.counts.find(storage); entry != holdings.counts.end()) {
+        add(*entry);
+      }
+    }
+  }
+  return sums;
+}
+
+LeaseInfo Holder::Summarize(const Holdings& handles, const Holdings& mappings) const {
+  const auto by_id = [](const Holdings& holdings) {
+    std::map<std::string, std::uint64_t> sizes;
+    for (const auto& [device, bytes] : holdings.bytes) {
+      if (bytes > 0) sizes[device->info().id] = bytes;
+    }
+    return sizes;
+  };
+  LeaseInfo info = identity_;
+  info.handles = handles.total_count;
+  info.held_bytes = by_id(handles);
+  info.mapped_bytes = by_id(mappings);
+  info.ended = ended_;
+  return info;
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,48 @@
+#include "server/operations/bundles.h"
+
+#include "server/operations/buffers.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const std::string& name) {
+  ASSIGN_OR_RETURN(const auto bundle, caller.engine().bundles().Get(caller.KeyOf(name)));
+  OpenedBundle opened{bundle->CurrentInfo(), bundle->manifest};
+  constexpr std::uint64_t kBufferInfoBytes = 192;
+  opened.charge = std::make_shared<Charge>(caller.lease().budget());
+  RETURN_IF_ERROR(opened.charge->Add(kBufferInfoBytes * bundle->buffers.size()));
+  for (const View& buffer : bundle->buffers) {
+    absl::StatusOr<BufferInfo> added = AddHandle(caller, buffer);
+    if (!added.ok()) {
+      for (const BufferInfo& earlier : opened.buffers)
+        caller.Remove<View>(earlier.handle).IgnoreError();
+      return added.status();
+    }
+    opened.buffers.push_back(*std::move(added));
+  }
+  return opened;
+}
+
+absl::StatusOr<Claimed> TakeClaim(Caller& caller, const std::string& name,
+                                  BundleTable::Deadline deadline) {
+  RETURN_IF_ERROR(ValidateBundleName(name));
+  ASSIGN_OR_RETURN(auto outcome, caller.engine().bundles().TakeClaim(caller.KeyOf(name), deadline,
+                                                                     caller.interrupt()));
+  if (const auto* bundle = std::get_if<BundleTable::Entry>(&outcome)) {
+    return (*bundle)->CurrentInfo();
+  }
+  auto* claim = std::get_if<Claim>(&outcome);
+  if (claim == nullptr) return Claimed();
+  RETURN_IF_ERROR(caller.interrupt()());  // A claim that nobody learns of would hold up all others.
+  return caller.Add(std::move(*claim));
+}
+
+absl::StatusOr<std::optional<BundleInfo>> WaitForVersion(Caller& caller, const std::string& name,
+                                                         std::uint64_t after,
+                                                         BundleTable::Deadline deadline) {
+  RETURN_IF_ERROR(ValidateBundleName(name));
+  ASSIGN_OR_RETURN(const auto bundle, caller.engine().bundles().WaitForVersion(
+                                          caller.KeyOf(name), after, deadline, caller.interrupt()));
+  return bundle ? std::optional(bundle->CurrentInfo()) : std::nullopt;
+}
+
+}  // namespace gpumemd::server

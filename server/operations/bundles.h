@@ -1,0 +1,31 @@
+// The cores of the calls that open a name or wait for one.
+
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "server/engine/caller.h"
+
+namespace gpumemd::server {
+
+struct OpenedBundle {
+  BundleInfo info;
+  std::shared_ptr<const Manifest> manifest;
+  std::vector<BufferInfo> buffers;
+  std::shared_ptr<Charge> charge = nullptr;  // For `buffers`.
+};
+
+// A claim's id, or the bundle that makes one needless, or neither.
+using Claimed = std::variant<std::monostate, std::string, BundleInfo>;
+
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const std::string& name);
+absl::StatusOr<Claimed> TakeClaim(Caller& caller, const std::string& name,
+                                  BundleTable::Deadline deadline);
+absl::StatusOr<std::optional<BundleInfo>> WaitForVersion(Caller& caller, const std::string& name,
+                                                         std::uint64_t after,
+                                                         BundleTable::Deadline deadline);
+
+}  // namespace gpumemd::server

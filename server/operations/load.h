@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine/caller.h"
+
+namespace gpumemd::server {
+
+// LoadRequest documents these.
+struct LoadOrder {
+  std::string name;
+  std::string path;
+  std::vector<std::string> model_roots;
+  std::string device = {};
+  std::optional<std::uint64_t> expected_version = {};
+  Metadata metadata = {};
+  bool force = false;
+};
+
+struct Loaded {
+  BundleInfo bundle;
+  std::uint64_t total_bytes = 0;
+  bool reused = false;
+};
+
+// LoadResponse documents these.
+struct LoadProgress {
+  std::uint64_t done_bytes = 0;
+  std::uint64_t total_bytes = 0;
+  bool waiting = false;
+};
+
+// Called on the caller's thread about ten times a second. An error stops the load.
+using LoadObserver = absl::FunctionRef<absl::Status(const LoadProgress&)>;
+
+// The core of the Load RPC.
+absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer);
+
+}  // namespace gpumemd::server

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "server/tenancy/limits.h"
+
+namespace gpumemd::server {
+
+// The operations that move bytes, as usage and metrics tell them apart.
+enum class Transfer : std::uint8_t {
+  kUpload,
+  kDownload,
+  kSharedUpload,
+  kSharedDownload,
+  kCopy,
+  kPlan,
+  kLoad,
+  kMove
+};
+inline constexpr auto kTransferNames = std::to_array<std::string_view>(
+    {"upload", "download", "shared_upload", "shared_download", "copy", "plan", "load", "move"});
+
+using ByteCounter = std::atomic<std::uint64_t>;
+
+// What a tenant has going on, memory apart, which the pools count. Thread-safe.
+struct Tenant {
+  ByteCounter& transferred(Transfer kind) {
+    return transferred_bytes.at(static_cast<std::size_t>(kind));
+  }
+
+  BoundedCounter leases;
+  BoundedCounter calls;
+  BoundedCounter descriptor_connections;
+  BoundedCounter transfer_connections;
+  // Work on files that its call has given up, and that has not ended.
+  BoundedCounter stuck_loads;
+  std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};
+};
+
+}  // namespace gpumemd::server

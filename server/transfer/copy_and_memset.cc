@@ -1,0 +1,112 @@
+#include "server/transfer/copy_and_memset.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "server/transfer/staging_pipeline.h"
+
+namespace gpumemd::server {
+namespace {
+
+// One end of a copy, as queued work holds it.
+struct End {
+  explicit End(const View& view)
+      : device(&view.device()), allocation(view.storage()->allocation()), data(view.data()) {}
+
+  Device* device;
+  std::shared_ptr<Allocation> allocation;
+  std::byte* data;
+};
+
+// Calls `copy(offset, size)` for steps of at most `step` bytes, in the order that reads each byte
+// before an overlapping destination overwrites it.
+absl::Status InSteps(const End& to, const End& from, std::uint64_t size, std::uint64_t step,
+                     absl::FunctionRef<absl::Status(std::uint64_t, std::uint64_t)> copy) {
+  const bool backwards = to.allocation == from.allocation && to.data > from.data;
+  for (std::uint64_t done = 0; done < size; done += step) {
+    const std::uint64_t length = std::min(step, size - done);
+    RETURN_IF_ERROR(copy(backwards ? size - done - length : done, length));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopyStaged(const End& to, const End& from, std::uint64_t size, StagingPool& staging) {
+  ASSIGN_OR_RETURN(const auto reader, StagingPipeline::Open(*from.device));
+  ASSIGN_OR_RETURN(const auto writer, StagingPipeline::Open(*to.device));
+  const auto copy = [&](std::uint64_t offset, std::uint64_t length) -> absl::Status {
+    ASSIGN_OR_RETURN(const auto slot, staging.Take(Uninterrupted));
+    RETURN_IF_ERROR(reader->Fetch(from.data + offset, *slot, length));
+    RETURN_IF_ERROR(reader->Drain());
+    return writer->Send(*slot, to.data + offset, length);
+  };
+  RETURN_IF_ERROR(InSteps(to, from, size, StagingPool::kSlotBytes, copy));
+  return writer->Drain();
+}
+
+}  // namespace
+
+absl::StatusOr<Pattern> Pattern::For(const View& target, std::uint32_t value, std::uint32_t width) {
+  if (width != 1 && width != 2 && width != 4) {
+    return Error(Reason::kInvalidArgument, "a memset value has 1, 2 or 4 bytes, not {}", width);
+  }
+  if (width < 4 && value >> (8 * width) != 0) {
+    return Error(Reason::kInvalidArgument, "the memset value {} does not fit {} byte(s)",
+                 fmt::format("{:#x}", value), width);
+  }
+  if (target.offset() % width != 0 || target.size() % width != 0) {
+    return Error(Reason::kInvalidArgument,
+                 "a memset of {}-byte values needs a size and a place in the storage that are "
+                 "multiples of {}; they are {} and {}",
+                 width, width, target.size(), target.offset());
+  }
+  return Pattern(value, static_cast<int>(width));
+}
+
+Operation MemsetOperation(const View& target, Pattern pattern) {
+  return {.issue =
+              [to = End(target), size = target.size(), pattern](Stream& stream) {
+                return stream.Memset(to.data, size, pattern.value(), pattern.width());
+              },
+          .slow = IsSlow(target.device(), target.size()),
+          .needs = {target.storage()->zeroed()}};
+}
+
+Device& CopyDevice(const View& to, const View& from) {
+  return to.device().is_cpu() && !from.device().is_cpu() ? from.device() : to.device();
+}
+
+Operation CopyOperation(const View& to_view, const View& from_view, Device& device,
+                        std::shared_ptr<StagingPool> staging) {
+  const End to(to_view);
+  const End from(from_view);
+  const std::uint64_t size = from_view.size();
+  Operation operation{.slow = IsSlow(device, size),
+                      .needs = {to_view.storage()->zeroed(), from_view.storage()->zeroed()}};
+
+  // The most that one copy of the device's may move: a GPU's ranges must not overlap.
+  std::uint64_t step = size;
+  if (to.allocation == from.allocation && !device.is_cpu()) {
+    step = std::min<std::uint64_t>(size, std::abs(to.data - from.data));
+  }
+  const bool reachable =
+      device.Reach(to.allocation->block()) && device.Reach(from.allocation->block());
+
+  if (to.data == from.data) {
+    operation.issue = [](Stream&) { return absl::OkStatus(); };
+  } else if (reachable && (step == size || step >= StagingPool::kSlotBytes)) {
+    operation.slow = operation.slow || step < size;
+    operation.issue = [to, from, size, step](Stream& stream) {
+      return InSteps(to, from, size, step, [&](std::uint64_t offset, std::uint64_t length) {
+        return stream.Copy(to.data + offset, from.data + offset, length);
+      });
+    };
+  } else {
+    operation.slow = true;
+    operation.issue = [to, from, size, staging = std::move(staging)](Stream&) {
+      return CopyStaged(to, from, size, *staging);
+    };
+  }
+  return operation;
+}
+
+}  // namespace gpumemd::server

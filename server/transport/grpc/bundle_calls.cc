@@ -1,0 +1,204 @@
+#include "server/transport/grpc/bundle_calls.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "common/wire/messages.h"
+#include "server/operations/bundles.h"
+#include "server/operations/listing.h"
+#include "server/operations/load.h"
+#include "server/operations/move.h"
+#include "server/operations/publish.h"
+
+namespace gpumemd::server {
+namespace {
+
+// A response is sent once it has grown to this, far below what clients accept by default.
+constexpr std::size_t kResponseBytes = 256 * kKiB;
+// What a tensor or a metadata entry takes of the heap beside its contents, until it is published.
+constexpr std::size_t kPendingEntryBytes = 192;
+
+std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
+  if (!request.has_expected_version()) return std::nullopt;
+  return request.expected_version();
+}
+
+BundleTable::Deadline DeadlineOf(const auto& request) {
+  constexpr std::uint64_t kLongestMs = 60'000;
+  const std::chrono::milliseconds wait(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
+  return std::chrono::steady_clock::now() + wait;
+}
+
+absl::StatusOr<Publication> ReadPublication(Call& call,
+                                            grpc::ServerReader<v1::PublishRequest>& reader) {
+  v1::PublishRequest message;
+  const auto read = [&] { return call.Exchange([&] { return reader.Read(&message); }); };
+  if (!read()) return Error(Reason::kIncompleteUpload, "the manifest ended before its header");
+  const v1::PublishHeader header = message.header();
+  Publication publication{.name = header.name(),
+                          .metadata = {header.metadata().begin(), header.metadata().end()},
+                          .expected_version = ExpectedVersion(header),
+                          .copy = header.copy(),
+                          .dedicated = header.dedicated(),
+                          .charge = Charge(call.caller().lease().budget())};
+
+  std::uint64_t bytes = 0;
+  bool first = true;
+  do {
+    if (message.has_header() != std::exchange(first, false)) {
+      return Error(Reason::kInvalidArgument,
+                   "a manifest's first message, and no other, has a header");
+    }
+    const std::uint64_t message_bytes = message.ByteSizeLong();
+    bytes += message_bytes;
+    RETURN_IF_ERROR(
+        ValidateManifestSize(header.tensor_count(), bytes, call.caller().engine().limits()));
+    const std::size_t entries = message.tensors_size() + message.header().metadata_size();
+    RETURN_IF_ERROR(publication.charge.Add(message_bytes + (kPendingEntryBytes * entries)));
+    for (const v1::Tensor& tensor : message.tensors()) {
+      auto layout = wire::FromProto(tensor.layout());
+      if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
+      RETURN_IF_ERROR(publication.charge.Add(2 * sizeof(std::int64_t) * layout->shape().size()));
+      publication.tensors.push_back({tensor.name(), tensor.handle(), *std::move(layout)});
+    }
+  } while (publication.tensors.size() <= header.tensor_count() && read());
+
+  if (publication.tensors.size() == header.tensor_count()) return publication;
+  return Error(Reason::kIncompleteUpload, "the manifest declared {} tensors but has {}",
+               header.tensor_count(), publication.tensors.size());
+}
+
+}  // namespace
+
+absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& reader,
+                          v1::PublishResponse& response) {
+  const auto publish = [&]() -> absl::StatusOr<BundleInfo> {
+    ASSIGN_OR_RETURN(Publication publication, ReadPublication(call, reader));
+    return Publish(call.caller(), std::move(publication));
+  };
+  ASSIGN_OR_RETURN(const BundleInfo info, call.Once<BundleInfo>(publish));
+  *response.mutable_bundle() = wire::ToProto(info);
+  return absl::OkStatus();
+}
+
+absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
+                       grpc::ServerWriter<v1::OpenResponse>& writer) {
+  ASSIGN_OR_RETURN(const OpenedBundle opened,
+                   call.Once<OpenedBundle>([&] { return Open(call.caller(), request.name()); }));
+  call.LeaveSequence();
+  const Manifest& manifest = *opened.manifest;
+  v1::OpenResponse message;
+  *message.mutable_bundle() = wire::ToProto(opened.info);
+  message.mutable_metadata()->insert(manifest.metadata.begin(), manifest.metadata.end());
+
+  std::size_t bytes = 0;
+  const auto send_if_full = [&](const google::protobuf::Message& added) -> absl::Status {
+    bytes += added.ByteSizeLong();
+    if (bytes < kResponseBytes) return absl::OkStatus();
+    if (!call.Exchange([&] { return writer.Write(message); })) return call.StreamError();
+    message.Clear();
+    bytes = 0;
+    return absl::OkStatus();
+  };
+  for (const BufferInfo& buffer : opened.buffers) {
+    RETURN_IF_ERROR(send_if_full(*message.add_buffers() = wire::ToProto(buffer)));
+  }
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    v1::Tensor& entry = *message.add_tensors();
+    entry.set_name(tensor.name);
+    entry.set_handle(opened.buffers[tensor.buffer].handle);
+    *entry.mutable_layout() = wire::ToProto(tensor.layout);
+    RETURN_IF_ERROR(send_if_full(entry));
+  }
+  writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
+                       grpc::ServerWriter<v1::LoadResponse>& writer) {
+  call.EndWithConnection();
+  const LoadOrder order{.name = request.name(),
+                        .path = request.path(),
+                        .model_roots = call.authenticated().principal.model_roots,
+                        .device = request.device(),
+                        .expected_version = ExpectedVersion(request),
+                        .metadata = {request.metadata().begin(), request.metadata().end()},
+                        .force = request.force()};
+  v1::LoadResponse message;
+  const auto report = [&](const LoadProgress& progress) {
+    message.set_done_bytes(progress.done_bytes);
+    message.set_total_bytes(progress.total_bytes);
+    message.set_waiting(progress.waiting);
+    return call.Exchange([&] { return writer.Write(message); }) ? absl::OkStatus()
+                                                                : call.StreamError();
+  };
+  ASSIGN_OR_RETURN(const Loaded loaded,
+                   call.Once<Loaded>([&] { return Load(call.caller(), order, report); }));
+  call.LeaveSequence();
+  message.set_done_bytes(loaded.total_bytes);
+  message.set_total_bytes(loaded.total_bytes);
+  message.set_waiting(false);
+  message.set_reused(loaded.reused);
+  *message.mutable_bundle() = wire::ToProto(loaded.bundle);
+  writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+absl::Status ServeClaim(Call& call, const v1::ClaimRequest& request, v1::ClaimResponse& response) {
+  call.EndWithConnection();
+  ASSIGN_OR_RETURN(const Claimed claimed,
+                   TakeClaim(call.caller(), request.name(), DeadlineOf(request)));
+  if (const auto* id = std::get_if<std::string>(&claimed)) response.set_claim(*id);
+  if (const auto* bundle = std::get_if<BundleInfo>(&claimed)) {
+    *response.mutable_bundle() = wire::ToProto(*bundle);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& request,
+                                 v1::WaitForVersionResponse& response) {
+  call.EndWithConnection();
+  ASSIGN_OR_RETURN(const auto bundle, WaitForVersion(call.caller(), request.name(),
+                                                     request.after_version(), DeadlineOf(request)));
+  if (bundle) *response.mutable_bundle() = wire::ToProto(*bundle);
+  return absl::OkStatus();
+}
+
+absl::Status ServeMove(Call& call, const v1::MoveRequest& request, v1::MoveResponse& response) {
+  ASSIGN_OR_RETURN(const BundleInfo bundle,
+                   Move(call.caller(), request.name(), request.device(), ExpectedVersion(request)));
+  *response.mutable_bundle() = wire::ToProto(bundle);
+  return absl::OkStatus();
+}
+
+absl::Status ServeList(const AuthenticatedCall& authenticated, const v1::ListRequest& request,
+                       v1::ListResponse& response) {
+  const PageRequest wanted{request.page_size(), request.page_token()};
+  const auto page =
+      ListBundles(authenticated.engine, authenticated.principal.tenant, request.prefix(), wanted);
+  for (const BundleInfo& bundle : page.entries) *response.add_bundles() = wire::ToProto(bundle);
+  response.set_next_page_token(page.next_token);
+  return absl::OkStatus();
+}
+
+absl::Status ServeDescribeBundle(const AuthenticatedCall& authenticated,
+                                 const v1::DescribeBundleRequest& request,
+                                 v1::DescribeBundleResponse& response) {
+  const BundleTable::Key key{authenticated.principal.tenant, request.name()};
+  ASSIGN_OR_RETURN(const BundleDescription description, DescribeBundle(authenticated.engine, key));
+  response = wire::ToProto(description);
+  return absl::OkStatus();
+}
+
+absl::Status ServeUnpublish(const AuthenticatedCall& authenticated,
+                            const v1::UnpublishRequest& request, v1::UnpublishResponse& response) {
+  const BundleTable::Key key{authenticated.principal.tenant, request.name()};
+  ASSIGN_OR_RETURN(const bool updated,
+                   authenticated.engine.bundles().Remove(key, ExpectedVersion(request)));
+  response.set_keeper_updated(updated);
+  return absl::OkStatus();
+}
+
+}  // namespace gpumemd::server
