@@ -87,8 +87,8 @@ def beside_cpp(client: gpumemd.Client, size: int) -> None:
     verify(harness.same(data, out), "a round trip")
     for way, pairs in rates.items():
         python, cpp = np.median(pairs, axis=0)
-        work = f"{way.capitalize()} {size_name(size)}, beside C++"
-        report(work, python, "GB/s", Baseline("the C++ client", cpp, target=0.95))
+        title = f"{way.capitalize()} {size_name(size)}, beside C++"
+        report(title, python, "GB/s", Baseline("the C++ client", cpp, target=0.95))
 
 
 def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:

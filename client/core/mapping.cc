@@ -144,6 +144,11 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
     ASSIGN_OR_RETURN(tickets.emplace_back(), Ticket::Ask(session, request, exporter));
     Ticket& ticket = *tickets.back();
     const std::vector<ExportedRange>& ranges = ticket.response.ranges;
+    // First, as a tensor on another device also keeps its neighbours from their places.
+    for (std::size_t i = 0; i < count; ++i) {
+      RETURN_IF_ERROR(ExpectOnDevice(rest[i], blocks_[rest[i].place.block],
+                                     ticket.response.blocks.at(ranges[i].block)));
+    }
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t wanted = rest[i].place.block;
       const bool is_first = i == 0 || rest[i - 1].place.block != wanted;

@@ -75,16 +75,18 @@ StatusOr<std::vector<Piece>> CutIntoPieces(std::span<const TensorRef> tensors,
   return pieces;
 }
 
+Status ExpectOnDevice(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found) {
+  if (DeviceOf(found) == DeviceOf(wanted)) return OkStatus();
+  const bool same_id = found.device == wanted.device;
+  return Mismatch(
+      piece.first_tensor->name,
+      Format("is on {}, not {}; if the bundle was moved, move it back first",
+             same_id ? DeviceOf(found) : found.device, same_id ? DeviceOf(wanted) : wanted.device));
+}
+
 Status ExpectInPlace(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found,
                      std::uint64_t offset, bool apart) {
   const PlacedTensor& tensor = *piece.first_tensor;
-  if (DeviceOf(found) != DeviceOf(wanted)) {
-    const bool same_id = found.device == wanted.device;
-    return Mismatch(tensor.name,
-                    Format("is on {}, not {}; if the bundle was moved, move it back first",
-                           same_id ? DeviceOf(found) : found.device,
-                           same_id ? DeviceOf(wanted) : wanted.device));
-  }
   const std::uint64_t begin = tensor.begin - piece.place.block_offset_bytes + offset;
   if (begin == tensor.begin && found.size_bytes == wanted.size_bytes && !apart) return OkStatus();
   return Mismatch(

@@ -42,6 +42,10 @@ StatusOr<std::vector<Piece>> CutIntoPieces(std::span<const TensorRef> tensors,
                                            std::span<const PlacedTensor> placed,
                                            std::span<const ExportedBlock> blocks);
 
+// Fails with Reason::kLayoutMismatch unless the block in which a piece was `found` is on the device
+// of the one in which it is `wanted`.
+Status ExpectOnDevice(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found);
+
 // Fails with Reason::kLayoutMismatch unless a piece that is wanted in the block `wanted` lies alike
 // at `offset` in `found`. That must be the block of the other such pieces, or else it is `apart`.
 Status ExpectInPlace(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found,

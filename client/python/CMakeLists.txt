@@ -8,7 +8,8 @@ nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_DOMAIN gpumemd NB_S
   extension/checkpoint.cc extension/dlpack.cc extension/mapping.cc extension/native.cc
   extension/session.cc)
 target_link_libraries(_core PRIVATE gpumemd_core_static)
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(_core PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/extension/exports.map)
 install(TARGETS _core DESTINATION gpumemd)
 
 file(GLOB protos ${PROJECT_SOURCE_DIR}/proto/gpumemd/v1/*.proto)

@@ -10,7 +10,8 @@
 namespace gpumemd::format {
 
 // Reads JSON from front to back, as the caller expects it to be, and keeps nothing. A header may be
-// 100 MB of hostile text, which a general parser turns into gigabytes of tree or of error message.
+// 100 MB of hostile text. Of that, nlohmann's SAX parser makes gigabytes of error message, and
+// simdjson an index larger than the text; neither reads the NaN of a config.json.
 // Errors are kBadFile, and give the position.
 class JsonReader {
  public:

@@ -157,7 +157,8 @@ def test_a_user_tests_their_programs_with_the_packages_alone(stack, folder):
     install = """
         apt-get install -y -qq --no-install-recommends /packages/*.deb \\
           ca-certificates cmake g++ libgtest-dev make python3-venv
-        python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet /packages/gpumemd-*.whl pytest"""
+        python3 -m venv /opt/venv
+        /opt/venv/bin/pip install --quiet /packages/gpumemd-*.whl pytest"""
     container.run("sh", "-ec", install)
     test = """
         cd /tmp && /opt/venv/bin/pytest -q test_memory.py

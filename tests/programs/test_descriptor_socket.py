@@ -40,7 +40,7 @@ def test_a_copy_is_checked_as_over_grpc(cpu_daemon, local):
         assert ask(leased(local, f"copy {handle} 0 slot 0 8 -")).startswith("error UNKNOWN_HANDLE")
         assert ask(leased(local, "slot")) == "ok"
         for request, reason in [
-            (f"copy {handle} 0 slot 0 8 -", "INVALID_ARGUMENT"),
+            (f"copy {handle} 0 slot 0 8 -", "LEASE_REQUIRED"),
             (leased(local, "slot"), "INVALID_ARGUMENT"),
             (leased(local, f"copy {handle} 0 slot 0 -8 -"), "INVALID_ARGUMENT"),
             (leased(local, f"copy {handle} 1 slot 0 8 -"), "OUT_OF_RANGE"),

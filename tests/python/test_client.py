@@ -265,7 +265,9 @@ def test_a_batch_stops_at_its_first_failure(client):
 
 
 def test_each_reason_that_a_caller_can_meet_has_an_exception():
-    reasons = set(re.findall(r'Reason::k\w+, "(\w+)"', (ROOT / "common/status.cc").read_text()))
+    reasons = set(
+        re.findall(r'Reason::k\w+, "(\w+)"', (ROOT / "common/base/status.cc").read_text())
+    )
     plain = {reason for reason in reasons if type(error_for(reason, "")) is gpumemd.Error}
     assert plain == {"UNKNOWN", "LEASE_REQUIRED", "ABANDONED"}
 

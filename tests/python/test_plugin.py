@@ -1,5 +1,6 @@
 """The pytest plugin, as its users meet it."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_fixtures_are_private_under_xdist_and_catch_leaks(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     command = [sys.executable, "-m", "pytest", "-n2", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 failed, 9 passed, 2 errors" in output
+    assert re.search("1 failed, 9 passed, .*2 errors", output), output
     for expected in ("leaked 123 bytes", "['forgotten']", "gpumemd's log", "allow_leaks=True"):
         assert expected in output
 
@@ -83,7 +84,7 @@ def test_the_code_under_test_finds_the_sessions_daemon_or_its_own(tmp_path):
     (tmp_path / "test_user.py").write_text(SHARING_TESTS)
     command = [sys.executable, "-m", "pytest"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert " 3 passed in" in output, output
+    assert "= 3 passed" in output, output
 
 
 def test_a_daemon_that_cannot_start_says_why(tmp_path):

@@ -165,13 +165,12 @@ def test_another_layout_is_refused_and_the_mapping_stays_as_it_was(client, aslee
     same = version(2)
     transposed = client.upload_tensor(np.zeros((3, 2), np.int32)).permute(1, 0)
     for fault, tensors in [
-        ("lacks the tensor 'b'", {"w": same["w"], "none": same["none"]}),
-        ("further tensor 'x'", same | {"x": b""}),
-        (r"'w' is I32\[3, 2\]", same | {"w": same["w"].T}),
-        ("'w' is F32", same | {"w": np.zeros((2, 3), np.float32)}),
+        ('"b" is missing', {"w": same["w"], "none": same["none"]}),
+        ('"x" is not in the mapping', same | {"x": b""}),
+        (r'"w" has shape \[3, 2\]', same | {"w": same["w"].T}),
+        ('"w" is F32', same | {"w": np.zeros((2, 3), np.float32)}),
         (r"strides \[1, 2\]", same | {"w": transposed}),
-        ("elsewhere", dict(reversed(same.items()))),
-        ("elsewhere", same | {"b": client.upload_tensor(same["b"], device="cpu:1")}),
+        ("is on cpu:1", same | {"b": client.upload_tensor(same["b"], device="cpu:1")}),
     ]:
         client.publish("other", tensors)
         with pytest.raises(LayoutMismatchError, match=fault):
@@ -182,6 +181,16 @@ def test_another_layout_is_refused_and_the_mapping_stays_as_it_was(client, aslee
         mapping.remap()
     client.unpublish("b")
     assert (array == 1).all()
+
+
+def test_a_small_version_fits_in_whatever_order_it_was_published(client):
+    client.publish("b", version(1))
+    mapping = client.open("b").map()
+    client.publish("b", dict(reversed(version(2).items())))
+    mapping.remap()
+    client.unpublish("b")
+    for name, expected in version(2).items():
+        assert (mapping[name].numpy() == expected).all()
 
 
 def test_versions_fit_in_whatever_order_they_name_their_blocks(client):

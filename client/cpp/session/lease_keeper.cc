@@ -45,9 +45,9 @@ absl::Status LeaseKeeper::TryToReplace() {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(connection_.CheckUsable());
   v1::BatchResponse response;
-  const absl::Status status = connection_.calls().Brief(v1::BatchRequest(), response);
-  if (MeansLeaseGone(ReasonOf(status))) return Open();
-  return ReasonOf(status) == Reason::kCancelled ? connection_.calls().Explain(status, {}) : status;
+  absl::Status status = connection_.calls().Brief(v1::BatchRequest(), response);
+  if (ReasonOf(status) == Reason::kCancelled) status = connection_.calls().Explain(status, {});
+  return MeansLeaseGone(ReasonOf(status)) ? Open() : status;
 }
 
 void LeaseKeeper::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {

@@ -11,6 +11,7 @@ from . import _core, _requests
 from . import _errors as errors
 from ._connection import Connection
 from ._data import Data, Elements, filling
+from ._grpc_transfer import Span
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
 from ._lease import Lease
@@ -22,7 +23,6 @@ from ._requests import raise_failure
 from ._resource import Resource
 from ._stream import Stream
 from ._stripes import Progress
-from ._transfers import Span
 from ._write import one_write
 
 _SMALLEST_COPY_ON_GPU = 4 * MIB  # Less passes through the host sooner than it can be mapped.

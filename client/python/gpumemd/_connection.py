@@ -52,6 +52,11 @@ class Connection:
         """For before a call that changes a name, and so is never repeated after a restart."""
         self.recovering(lambda: self.lease.call(message("BatchRequest"), timeout=timeout))
 
+    def expect_local(self) -> None:
+        """Raises unless memory can be mapped. For before work that would be wasted if not."""
+        self.lease.transport.check_usable()
+        self.recovering(self.lease.session.expect_local)
+
     def list_devices(self) -> list[DeviceInfo]:
         reply = self.call(message("ListDevicesRequest"))
         return [from_message(DeviceInfo, device) for device in reply.devices]

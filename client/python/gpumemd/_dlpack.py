@@ -1,7 +1,5 @@
 """Other libraries' tensors, through DLPack."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,8 +1,7 @@
-"""One exception for each reason that the protocol names."""
-
-from __future__ import annotations
+"""One exception for each reason of the protocol: BusyError for BUSY, and so on."""
 
 import builtins
+import re
 from collections.abc import Iterable
 
 
@@ -12,101 +11,74 @@ class Error(Exception):
     reason: str = "UNKNOWN"
     """The cause as the protocol spells it. A newer daemon may give one that has no subclass."""
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__ and "reason" not in vars(cls):
+            words = re.findall("[A-Z][a-z]+", cls.__name__)[:-1]
+            cls.reason = "_".join(words).upper()
+
 
 class InvalidArgumentError(Error, ValueError):
     """The request is malformed."""
-
-    reason = "INVALID_ARGUMENT"
 
 
 class OutOfRangeError(Error, ValueError):
     """An offset or size leaves its buffer."""
 
-    reason = "OUT_OF_RANGE"
-
 
 class OutOfMemoryError(Error):
     """The device, the daemon's limit for it or the tenant's quota is exhausted."""
-
-    reason = "OUT_OF_MEMORY"
 
 
 class PinningRefusedError(Error):
     """The driver would not page-lock host memory."""
 
-    reason = "PINNING_REFUSED"
-
 
 class LimitExceededError(Error):
     """One of `DaemonInfo.limits` would be passed."""
-
-    reason = "LIMIT_EXCEEDED"
 
 
 class UnknownDeviceError(Error, LookupError):
     """The daemon has no such device, or this process cannot see it."""
 
-    reason = "UNKNOWN_DEVICE"
-
 
 class UnknownHandleError(Error, LookupError):
     """A buffer, mapping, stream, event or plan was released or never existed."""
-
-    reason = "UNKNOWN_HANDLE"
 
 
 class UnknownBundleError(Error, LookupError):
     """Nothing is published under the name, or an open version was lost in a restart."""
 
-    reason = "UNKNOWN_BUNDLE"
-
 
 class OtherDaemonError(Error):
     """An object is from another daemon, or from before a restart; see `Client.reconnect`."""
-
-    reason = "OTHER_DAEMON"
 
 
 class OtherLeaseError(Error):
     """An object belongs to another client; `Client.retain` makes one's own."""
 
-    reason = "OTHER_LEASE"
-
 
 class LeaseEndedError(Error):
     """The client was closed, or was out of reach for longer than its TTL."""
-
-    reason = "LEASE_ENDED"
 
 
 class ReadOnlyError(Error):
     """The handle lacks the right to write, or the storage was published."""
 
-    reason = "READ_ONLY"
-
 
 class BusyError(Error):
     """A write in progress or a mapping stands in the way."""
-
-    reason = "BUSY"
 
 
 class VersionMismatchError(Error):
     """A bundle's version is not the expected one."""
 
-    reason = "VERSION_MISMATCH"
-
 
 class IncompleteUploadError(Error):
     """More or less arrived than was declared."""
 
-    reason = "INCOMPLETE_UPLOAD"
-
 
 class CancelledError(Error):
     """The call was stopped before it finished."""
-
-    reason = "CANCELLED"
 
 
 class DeviceError(Error):
@@ -118,43 +90,29 @@ class DeviceError(Error):
 class DeviceLostError(Error):
     """A device failed for good, and the daemon exits."""
 
-    reason = "DEVICE_LOST"
-
 
 class ShuttingDownError(Error):
     """The daemon was asked to stop."""
-
-    reason = "SHUTTING_DOWN"
 
 
 class UnreachableError(Error, ConnectionError):
     """No daemon answers at the address."""
 
-    reason = "UNREACHABLE"
-
 
 class TimeoutError(Error, builtins.TimeoutError):
     """A call outlasted the client's timeout, or a transfer stood still for that long."""
-
-    reason = "TIMEOUT"
 
 
 class ForkedError(Error):
     """The client was made by the parent of this process."""
 
-    reason = "FORKED"
-
 
 class NotLocalError(Error):
     """Mapping needs the daemon's Unix sockets."""
 
-    reason = "NOT_LOCAL"
-
 
 class UnsupportedError(Error):
     """The daemon, the driver or a library cannot do this."""
-
-    reason = "UNSUPPORTED"
 
 
 class OperatingSystemError(Error):
@@ -166,31 +124,21 @@ class OperatingSystemError(Error):
 class UnauthenticatedError(Error):
     """Credentials are missing or unknown, or TLS failed."""
 
-    reason = "UNAUTHENTICATED"
-
 
 class PermissionDeniedError(Error):
     """The credentials do not allow it, or a file is outside the model roots or unreadable."""
-
-    reason = "PERMISSION_DENIED"
 
 
 class UnknownFileError(Error, LookupError):
     """A file is missing, or a link to it dangles."""
 
-    reason = "UNKNOWN_FILE"
-
 
 class BadFileError(Error, ValueError):
     """A file is malformed, cut short, of another format, or changed while it was read."""
 
-    reason = "BAD_FILE"
-
 
 class LayoutMismatchError(Error):
     """A bundle cannot take the addresses of another, or does not fit a model."""
-
-    reason = "LAYOUT_MISMATCH"
 
 
 _BY_REASON = {kind.reason: kind for kind in Error.__subclasses__()}

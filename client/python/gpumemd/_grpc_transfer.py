@@ -1,7 +1,5 @@
 """Large transfers over gRPC, striped across connections."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What a daemon reports. proto/gpumemd/v1 documents each field of the same name."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

@@ -5,8 +5,6 @@ is sure to release it, or after a descriptor has arrived and before anything own
 call it is raised only where the thread waits, or once the call is over.
 """
 
-from __future__ import annotations
-
 # The wrappers in `signal` take longer than the rest of this together.
 import _signal  # type: ignore[import-not-found]
 import _thread

@@ -1,7 +1,5 @@
 """A client's lease: calls that are safe to repeat, keeping it alive, and ending it."""
 
-from __future__ import annotations
-
 import atexit
 import collections
 import contextlib
@@ -325,12 +323,12 @@ class Lease:
 
     def _is_alive(self) -> bool:
         try:
-            self._call_once(message("BatchRequest"), FOREVER)
+            try:
+                self._call_once(message("BatchRequest"), FOREVER)
+            except errors.CancelledError:
+                self._raise_cause_of_cancellation(None)
         except (errors.LeaseEndedError, errors.OtherDaemonError):
             return False
-        except errors.CancelledError:
-            self._raise_cause_of_cancellation(None)
-            raise
         return True
 
     def _attach(self, token: Metadata) -> None:

@@ -1,7 +1,5 @@
 """Making a bundle from files: the daemon's, or this process's own."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import queue
@@ -13,6 +11,7 @@ from . import _core, _publish
 from ._buffer import allocate
 from ._connection import Connection
 from ._errors import Error, TimeoutError
+from ._grpc_transfer import Span
 from ._info import LoadResult, bundle_info
 from ._layout import Dtype, Layout
 from ._lease import Lease
@@ -20,7 +19,6 @@ from ._protocol import Message, parse
 from ._stop import cancelling
 from ._stripes import Progress
 from ._tensor import Tensor
-from ._transfers import Span
 from ._transport import FilePath, native_text
 
 

@@ -1,7 +1,5 @@
 """The daemon's memory as other libraries take it, with no copy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy.typing as npt

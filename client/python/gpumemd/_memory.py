@@ -1,7 +1,5 @@
 """Raw memory as NumPy arrays, whose copies run without the interpreter's lock."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 

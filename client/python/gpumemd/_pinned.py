@@ -1,7 +1,5 @@
 """Host memory that transfers need not stage."""
 
-from __future__ import annotations
-
 import numpy.typing as npt
 
 from . import _requests
@@ -53,8 +51,7 @@ class PinnedBuffer(Buffer):
 
 
 def allocate_pinned(connection: Connection, layout: Layout) -> PinnedBuffer:
-    connection.lease.transport.check_usable()
-    connection.recovering(connection.lease.session.expect_local)  # Before any memory is pinned.
+    connection.expect_local()
     connection.lease.tidy()
     request = _requests.allocate(layout.nbytes, None, pinned=True)
     return connection.make(request, lambda reply: PinnedBuffer(connection, reply.buffer, layout))

@@ -1,7 +1,5 @@
 """Copies that change a tensor's layout, cut it, or spread it over devices."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A server process for tests, which announces its addresses and never outlives its starter."""
 
-from __future__ import annotations
-
 import selectors
 import subprocess
 import sys

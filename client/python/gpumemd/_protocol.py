@@ -4,8 +4,6 @@ Generated modules tie a package to one range of protobuf releases, and collide w
 program generates itself. Descriptors loaded into a private pool do neither.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """Publishing: uploading the caller's own data, and sending the manifest."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """The requests that are made both alone and in batches, and the library's own batches."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Protocol
 

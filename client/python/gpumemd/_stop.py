@@ -1,7 +1,5 @@
 """Stopping the calls of several threads at once."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Queues of work, and points in them."""
 
-from __future__ import annotations
-
 from ._connection import Connection
 from ._protocol import Message, message
 from ._requests import stream_id

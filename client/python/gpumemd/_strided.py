@@ -1,7 +1,5 @@
 """Copies between strided tensors, whole or cut along one axis, as plans that are run once."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Moving a long range as stripes, on several threads."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """TLS for gRPC's channels, and finding out why it failed, which gRPC does not tell."""
 
-from __future__ import annotations
-
 import socket
 import ssl
 from pathlib import Path

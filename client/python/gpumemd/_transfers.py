@@ -1,7 +1,5 @@
 """Uploads and downloads, by the fastest way that is open: the core's, one call, or stripes."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The gRPC channels to one daemon: deadlines, retries, and errors in the library's terms."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

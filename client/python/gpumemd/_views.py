@@ -1,7 +1,5 @@
 """The layouts of a tensor's slices and permutations, by NumPy's rules."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable, Iterator

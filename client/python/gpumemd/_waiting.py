@@ -1,7 +1,5 @@
 """Waiting for a name: for another version, or for the turn to build it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """Writes that take several calls, of which no bundle may have a part; see Write in memory.proto."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 

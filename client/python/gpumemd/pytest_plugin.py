@@ -7,8 +7,6 @@ The mark is optional. It takes the options of `gpumemd.testing.Daemon`, and `all
 test that means to leave memory in use or ends the daemon itself.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Generator, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Giving a model a bundle's tensors in place of its own."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Callable, Iterable, Iterator

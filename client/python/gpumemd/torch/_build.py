@@ -1,7 +1,5 @@
 """Building a model once, however many workers want it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -50,7 +48,7 @@ def attach_or_build(
         timeout: As for `Client.claim`.
     """
     private = [private] if isinstance(private, str) else list(private)
-    client._connection.mapper.connect()  # Fails, if it must, before anything is built.
+    client._connection.expect_local()
     outcome = open_or_claim(client._connection, name, timeout)
     if isinstance(outcome, Claim):
         with outcome:

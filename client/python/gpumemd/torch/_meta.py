@@ -1,7 +1,5 @@
 """Making modules without memory for their parameters."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator

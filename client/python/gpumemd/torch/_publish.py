@@ -61,8 +61,7 @@ def publish(
             raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
     chosen = choose(private, tensors)
     connection = client._connection
-    connection.lease.transport.check_usable()
-    connection.recovering(connection.lease.session.expect_local)
+    connection.expect_local()
     _publish.expect_version(connection, name, expected_version)
 
     with torch.no_grad(), contextlib.closing(_Mover(client, tensors, device)) as mover:

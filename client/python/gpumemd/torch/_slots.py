@@ -1,7 +1,5 @@
 """The places where a model keeps tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Between layouts in memory and PyTorch's tensors."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A bundle as PyTorch tensors."""
 
-from __future__ import annotations
-
 import collections.abc
 import fnmatch
 from collections.abc import Collection, Iterable, Iterator
