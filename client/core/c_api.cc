@@ -99,6 +99,11 @@ Exporter ExporterOf(gpumemd_exporter exporter) {
   };
 }
 
+Interruption InterruptionOf(gpumemd_exporter exporter) {
+  if (exporter.go_on == nullptr) return {};
+  return [exporter] { return !exporter.go_on(exporter.context); };
+}
+
 Transfer TransferOf(const gpumemd_transfer& given) {
   Transfer transfer{.is_upload = given.is_upload,
                     .local = static_cast<std::byte*>(given.memory),
@@ -202,8 +207,8 @@ gpumemd_error* gpumemd_mapping_new(gpumemd_session* session, const gpumemd_tenso
                                    gpumemd_mapping** mapping) {
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(const auto refs, TensorsOf({tensors, count}));
-    ASSIGN_OR_RETURN(auto made,
-                     Mapping::Create(*session->session, refs, writable, ExporterOf(exporter)));
+    ASSIGN_OR_RETURN(auto made, Mapping::Create(*session->session, refs, writable,
+                                                ExporterOf(exporter), InterruptionOf(exporter)));
     *mapping = new gpumemd_mapping{std::move(made)};
     return OkStatus();
   });
@@ -229,7 +234,8 @@ gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpumemd_session* 
                                      gpumemd_exporter exporter) {
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(const auto refs, TensorsOf({tensors, count}));
-    return mapping->mapping->Remap(*session->session, refs, ExporterOf(exporter));
+    return mapping->mapping->Remap(*session->session, refs, ExporterOf(exporter),
+                                   InterruptionOf(exporter));
   });
 }
 

@@ -36,10 +36,12 @@ bool Channel::IsOpen() const {
 StatusOr<Packet> Channel::Call(const std::string& command, const Stripe& stripe) {
   const auto deadline = std::chrono::steady_clock::now() + session_.timeout();
   const auto go_on = [&]() -> Status {
+    // Read before the monitor runs, during which the answer may come.
+    const bool late = std::chrono::steady_clock::now() >= deadline;
     stripe.moved(0);
     RETURN_IF_ERROR(session_.CheckUsable());
     if (stripe.stop.stop_requested()) return Error(Reason::kCancelled, "the transfer was stopped");
-    if (std::chrono::steady_clock::now() < deadline) return OkStatus();
+    if (!late) return OkStatus();
     return Error(
         Reason::kTimeout,
         "the transfer stood still: gpumemd at {} did not answer within the client's timeout",
@@ -50,10 +52,7 @@ StatusOr<Packet> Channel::Call(const std::string& command, const Stripe& stripe)
   while (!(call = session_.sequence().Begin(kMonitorInterval))) RETURN_IF_ERROR(go_on());
   StatusOr<Packet> reply = [&]() -> StatusOr<Packet> {
     RETURN_IF_ERROR(SendPacket(socket_.get(), command + session_.MetadataFor(*call)));
-    pollfd answer{.fd = socket_.get(), .events = POLLIN};
-    while (::poll(&answer, 1, static_cast<int>(kMonitorInterval.count())) != 1) {
-      RETURN_IF_ERROR(go_on());
-    }
+    while (!AwaitPacket(socket_.get(), kMonitorInterval)) RETURN_IF_ERROR(go_on());
     return ReceivePacket(socket_.get());
   }();
   session_.sequence().End(call->number);

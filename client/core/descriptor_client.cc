@@ -1,11 +1,11 @@
 #include "client/core/descriptor_client.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include "common/base/address.h"
 #include "common/base/status.h"
+#include "common/base/stripes.h"
 
 namespace gpumemd::core {
 
@@ -27,8 +27,6 @@ StatusOr<std::shared_ptr<DescriptorClient>> DescriptorClient::Connect(
 
 Status DescriptorClient::Open() {
   ASSIGN_OR_RETURN(UniqueFd socket, ConnectToDescriptorSocket(grpc_path_));
-  const timeval limit{timeout_.count() / 1000, timeout_.count() % 1000 * 1000};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
   socket_.emplace(std::move(socket));
   lock_file_.reset();
   broken_ = false;
@@ -39,31 +37,42 @@ bool DescriptorClient::ReopenAfter(const Status& failure) {
   return ReasonOf(failure) == Reason::kUnreachable && mapped_.empty() && Open().ok();
 }
 
-StatusOr<Packet> DescriptorClient::Request(const std::string& text) {
+StatusOr<Packet> DescriptorClient::Request(const std::string& text,
+                                           const Interruption& interrupted) {
   if (broken_) return Error(Reason::kUnreachable, "the descriptor socket stopped answering");
   RETURN_IF_ERROR(SendPacket(socket_->get(), text));
-  return Receive();
+  return Receive(timeout_, interrupted);
 }
 
-StatusOr<Packet> DescriptorClient::Receive() {
-  StatusOr<Packet> packet = ReceivePacket(socket_->get());
-  broken_ = !packet.ok();
+StatusOr<Packet> DescriptorClient::Receive(std::chrono::milliseconds timeout,
+                                           const Interruption& interrupted) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  StatusOr<Packet> packet = [&]() -> StatusOr<Packet> {
+    while (!AwaitPacket(socket_->get(), kMonitorInterval)) {
+      if (std::chrono::steady_clock::now() >= deadline) {
+        return Error(Reason::kTimeout, "the descriptor socket did not answer in time");
+      }
+      if (interrupted && interrupted()) return Error(Reason::kCancelled, "the wait was stopped");
+    }
+    return ReceivePacket(socket_->get());
+  }();
+  if (!packet.ok()) broken_ = true;
   if (packet.ok()) RETURN_IF_ERROR(ErrorIn(*packet));
   return packet;
 }
 
-Status DescriptorClient::Map(const ExportResponse& offer,
+Status DescriptorClient::Map(const ExportResponse& offer, const Interruption& interrupted,
                              const std::function<Status(std::size_t, int)>& use) {
   const std::lock_guard lock(mutex_);
-  StatusOr<Packet> packet = StartMapping(offer);
-  if (ReopenAfter(packet.status())) packet = StartMapping(offer);
+  StatusOr<Packet> packet = StartMapping(offer, interrupted);
+  if (ReopenAfter(packet.status())) packet = StartMapping(offer, interrupted);
   RETURN_IF_ERROR(packet);
   mapped_.emplace(offer.ticket, offer.lock_offset);
 
   // The reply is read to its end even after `use` has failed.
   const std::size_t count = offer.blocks.size();
   Status status;
-  for (std::size_t index = 0; packet.ok(); packet = Receive()) {
+  for (std::size_t index = 0; packet.ok(); packet = Receive(timeout_, interrupted)) {
     for (const UniqueFd& descriptor : packet->descriptors) {
       if (status.ok() && index < count) status = use(index, descriptor.get());
       ++index;
@@ -71,19 +80,24 @@ Status DescriptorClient::Map(const ExportResponse& offer,
     if (index >= count) return status;
     packet->descriptors.clear();  // Before the next ones arrive.
   }
+  // Now, as the daemon may give the byte to another ticket.
+  SetLock(std::exchange(mapped_.at(offer.ticket), 0), /*locked=*/false).IgnoreError();
   return packet.status();
 }
 
-StatusOr<Packet> DescriptorClient::StartMapping(const ExportResponse& offer) {
-  if (offer.lock_offset != 0 && !lock_file_) RETURN_IF_ERROR(FetchLockFile(offer.ticket));
+StatusOr<Packet> DescriptorClient::StartMapping(const ExportResponse& offer,
+                                                const Interruption& interrupted) {
+  if (offer.lock_offset != 0 && !lock_file_) {
+    RETURN_IF_ERROR(FetchLockFile(offer.ticket, interrupted));
+  }
   RETURN_IF_ERROR(SetLock(offer.lock_offset, /*locked=*/true));
-  StatusOr<Packet> first = Request("map " + offer.ticket);
+  StatusOr<Packet> first = Request("map " + offer.ticket, interrupted);
   if (!first.ok()) SetLock(offer.lock_offset, /*locked=*/false).IgnoreError();
   return first;
 }
 
-Status DescriptorClient::FetchLockFile(const std::string& ticket) {
-  ASSIGN_OR_RETURN(Packet reply, Request("locks " + ticket));
+Status DescriptorClient::FetchLockFile(const std::string& ticket, const Interruption& interrupted) {
+  ASSIGN_OR_RETURN(Packet reply, Request("locks " + ticket, interrupted));
   if (reply.descriptors.empty()) return Error(Reason::kUnknown, "the daemon sent no lock file");
   lock_file_.emplace(std::move(reply.descriptors.front()));
   return OkStatus();
@@ -101,21 +115,20 @@ void DescriptorClient::Release(const std::string& ticket) {
   const std::lock_guard lock(mutex_);
   const auto mapping = mapped_.extract(ticket);
   if (mapping) SetLock(mapping.mapped(), /*locked=*/false).IgnoreError();
-  Status status = SendRelease(ticket);
+  const Status status = SendRelease(ticket);
   // A mapping ends with its connection, but a ticket would stay with the lease.
-  if (!mapping && ReopenAfter(status)) status = SendRelease(ticket);
-  if (!status.ok()) broken_ = true;
+  if (!mapping && ReopenAfter(status)) SendRelease(ticket).IgnoreError();
 }
 
 Status DescriptorClient::SendRelease(const std::string& ticket) {
-  const auto timeout = std::min<std::chrono::milliseconds>(timeout_, std::chrono::seconds(5));
-  // Sent even if replies are out of step: the daemon still takes requests in order.
-  RETURN_IF_ERROR(SendPacket(socket_->get(), "release " + ticket));
-  pollfd reply{.fd = socket_->get(), .events = POLLIN};
-  if (broken_ || TEMP_FAILURE_RETRY(::poll(&reply, 1, static_cast<int>(timeout.count()))) != 1) {
-    return Error(Reason::kTimeout, "the descriptor socket stopped answering");
+  // The daemon takes requests even while replies are out of step, but only if those are read.
+  while (broken_ && AwaitPacket(socket_->get(), {}) && ReceivePacket(socket_->get()).ok()) {
   }
-  return ReceivePacket(socket_->get()).status();
+  Status sent = SendPacket(socket_->get(), "release " + ticket);
+  if (!sent.ok()) broken_ = true;
+  if (broken_) return sent;
+  return Receive(std::min<std::chrono::milliseconds>(timeout_, std::chrono::seconds(5)), {})
+      .status();
 }
 
 }  // namespace gpumemd::core

@@ -42,10 +42,11 @@ class Mapping::Ticket {
   Ticket& operator=(const Ticket&) = delete;
   ~Ticket() { descriptors->Release(response.ticket); }
 
-  Status Import(bool writable) {
-    return descriptors->Map(response, [&](std::size_t block, int descriptor) {
-      for (Reservation* target : targets[block])
+  Status Import(bool writable, const Interruption& interrupted) {
+    return descriptors->Map(response, interrupted, [&](std::size_t block, int descriptor) {
+      for (Reservation* target : targets[block]) {
         RETURN_IF_ERROR(target->Import(descriptor, writable));
+      }
       return OkStatus();
     });
   }
@@ -58,7 +59,8 @@ class Mapping::Ticket {
 
 StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
                                                    std::span<const TensorRef> tensors,
-                                                   bool writable, const Exporter& exporter) {
+                                                   bool writable, const Exporter& exporter,
+                                                   const Interruption& interrupted) {
   std::vector<const char*> handles;
   std::unordered_map<std::string_view, std::size_t> index_of;
   for (const TensorRef& tensor : tensors) {
@@ -103,7 +105,7 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
     placed.block = number->second;
     placed.begin = range.offset_bytes + layout.begin_byte();
   }
-  RETURN_IF_ERROR(mapping->Replace(std::move(tickets), writable));
+  RETURN_IF_ERROR(mapping->Replace(std::move(tickets), writable, interrupted));
   return mapping;
 }
 
@@ -128,7 +130,7 @@ Status Mapping::Unmap() {
 }
 
 Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
-                      const Exporter& exporter) {
+                      const Exporter& exporter, const Interruption& interrupted) {
   RETURN_IF_ERROR(ExpectOwnProcess());
   ASSIGN_OR_RETURN(const std::vector<Piece> pieces, CutIntoPieces(tensors, tensors_, blocks_));
   Tickets tickets;
@@ -160,7 +162,7 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
     }
     rest = rest.subspan(count);
   }
-  return Replace(std::move(tickets), /*writable=*/false);
+  return Replace(std::move(tickets), /*writable=*/false, interrupted);
 }
 
 Status Mapping::ExpectOwnProcess() const {
@@ -168,11 +170,11 @@ Status Mapping::ExpectOwnProcess() const {
   return Error(Reason::kForked, "this mapping belongs to process {}", process_);
 }
 
-Status Mapping::Replace(Tickets tickets, bool writable) {
+Status Mapping::Replace(Tickets tickets, bool writable, const Interruption& interrupted) {
   const std::lock_guard lock(mutex_);
   Status status;
   for (const auto& ticket : tickets) {
-    if (status.ok()) status = ticket->Import(writable);
+    if (status.ok()) status = ticket->Import(writable, interrupted);
   }
   if (status.ok()) status = WaitUntilUnused();
   if (status.ok()) {

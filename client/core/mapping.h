@@ -31,7 +31,8 @@ class Mapping {
   // Maps each block once, however many of the tensors lie in it.
   static StatusOr<std::shared_ptr<Mapping>> Create(Session& session,
                                                    std::span<const TensorRef> tensors,
-                                                   bool writable, const Exporter& exporter);
+                                                   bool writable, const Exporter& exporter,
+                                                   const Interruption& interrupted = {});
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
@@ -44,7 +45,8 @@ class Mapping {
   Status Unmap();
   // Puts the tensors of the same names at the same addresses, read-only. Nothing has changed after
   // a failure, unless the driver refused to map what it had imported: then nothing is mapped.
-  Status Remap(Session& session, std::span<const TensorRef> tensors, const Exporter& exporter);
+  Status Remap(Session& session, std::span<const TensorRef> tensors, const Exporter& exporter,
+               const Interruption& interrupted = {});
 
  private:
   class Ticket;
@@ -54,7 +56,7 @@ class Mapping {
 
   Status ExpectOwnProcess() const;
   // Imports the tickets' blocks, and then puts them in place of what is there.
-  Status Replace(Tickets tickets, bool writable);
+  Status Replace(Tickets tickets, bool writable, const Interruption& interrupted);
   // These two are called with mutex_ held.
   Status WaitUntilUnused() const;
   void Clear();

@@ -72,6 +72,12 @@ StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   if (transfer.size == 0 || (!is_pinned && session.ObstacleToStaging())) return false;
   if (!is_pinned && transfer.size <= kInlineBytes && !pool.PaysFor(transfer.size)) return false;
 
+  // A monitor runs while its thread has a channel, which may be the only one that can be had.
+  thread_local bool transferring = false;
+  if (std::exchange(transferring, true)) return false;
+  const std::unique_ptr<bool, void (*)(bool*)> at_end(&transferring,
+                                                      [](bool* flag) { *flag = false; });
+
   const StripePlan plan =
       is_pinned ? StripePlan{transfer.size, transfer.size, 1} : StripesFor(transfer.size);
   std::atomic<bool> begun = false;
@@ -88,6 +94,8 @@ StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   });
   if (status.ok()) return true;
   if (refused && !begun) return false;
+  // A channel without a slot is counted against the limits only at its first copy.
+  if (is_pinned && status.reason() == Reason::kLimitExceeded) return false;
   return status;
 }
 

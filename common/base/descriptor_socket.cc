@@ -1,5 +1,6 @@
 #include "common/base/descriptor_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -45,6 +46,11 @@ Status SendPacket(int socket, std::string_view text, std::span<const UniqueFd> d
   }
   if (TEMP_FAILURE_RETRY(::sendmsg(socket, &message, MSG_NOSIGNAL)) < 0) return SocketError(errno);
   return OkStatus();
+}
+
+bool AwaitPacket(int socket, std::chrono::milliseconds timeout) {
+  pollfd readable{.fd = socket, .events = POLLIN};
+  return ::poll(&readable, 1, static_cast<int>(timeout.count())) == 1;
 }
 
 StatusOr<Packet> ReceivePacket(int socket) {

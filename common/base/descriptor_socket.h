@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,6 +31,8 @@ struct Packet {
 };
 
 Status SendPacket(int socket, std::string_view text, std::span<const UniqueFd> descriptors = {});
+// Whether ReceivePacket would now return at once. A signal ends the wait early.
+bool AwaitPacket(int socket, std::chrono::milliseconds timeout);
 // Fails with kUnreachable when the peer has gone, and kTimeout after the socket's own timeout.
 StatusOr<Packet> ReceivePacket(int socket);
 

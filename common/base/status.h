@@ -67,6 +67,9 @@ class [[nodiscard]] StatusOr {
   T&& operator*() && { return *std::move(value_); }
   T* operator->() { return &*value_; }
   const T* operator->() const { return &*value_; }
+  // These throw if there is none.
+  T value() const& { return value_.value(); }
+  T value() && { return std::move(value_).value(); }
   // NOLINTEND(bugprone-unchecked-optional-access)
   T value_or(T otherwise) const { return value_.value_or(std::move(otherwise)); }
 

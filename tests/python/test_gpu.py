@@ -162,8 +162,9 @@ def test_a_mapping_that_is_dropped_during_a_capture_ruins_nothing(client, torch)
         graph.capture_begin()
         counter += 1
         del written
-        assert client.usage().exported_bytes == 0
+        (lease,) = client.list_leases()
         graph.capture_end()
+    assert not any(lease.mapped_bytes.values())
     assert buffer.download() == b"\x05" * MIB
     graph.replay()
     assert counter.item() == 2

@@ -6,9 +6,16 @@
 namespace gpumemd::python {
 namespace {
 
-// Only `free` ends it. A destructor would wait for kernels with the GIL held, even at exit.
 struct Mapping {
-  gpumemd_mapping* core = nullptr;
+  explicit Mapping(gpumemd_mapping* made) : core(made) {}
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  // One that is still mapped is left, as it would wait for kernels with the GIL held, even at exit.
+  ~Mapping() {
+    if (!gpumemd_mapping_is_mapped(core)) gpumemd_mapping_free(core);
+  }
+
+  gpumemd_mapping* const core;
 };
 
 std::vector<gpumemd_tensor> TensorsOf(const std::vector<TensorTuple>& tuples) {
@@ -34,7 +41,10 @@ class Exporter {
       if (self.call_.CallBack([&] { *response = self.Call(*request); })) return nullptr;
       return gpumemd_error_new("CANCELLED", "an exception was raised");
     };
-    return {enter, this};
+    const auto go_on = [](void* context) {
+      return static_cast<Exporter*>(context)->call_.CallBack(HandleSignals);
+    };
+    return {enter, go_on, this};
   }
 
  private:
@@ -92,7 +102,7 @@ void MakeMapping(Mapping* self, const Session& session, const std::vector<Tensor
     return gpumemd_mapping_new(session.core.get(), tensors.data(), tensors.size(), writable,
                                Exporter(call, exporter).Get(), &mapping);
   });
-  new (self) Mapping{mapping};
+  new (self) Mapping(mapping);
 }
 
 void Remap(const Mapping& self, const Session& session, const std::vector<TensorTuple>& tuples,
@@ -121,13 +131,7 @@ void BindMapping(nb::module_& module) {
       .def("locate", Locate)
       .def("unmap",
            [](const Mapping& self) { RunNative([&] { return gpumemd_mapping_unmap(self.core); }); })
-      .def("remap", Remap)
-      .def("free", [](Mapping& self) {
-        RunNative([mapping = std::exchange(self.core, nullptr)] {
-          gpumemd_mapping_free(mapping);
-          return nullptr;
-        });
-      });
+      .def("remap", Remap);
 
   module.def("find_gpu", [](const char* device, const char* uuid) {
     int ordinal = 0;

@@ -53,6 +53,11 @@ class NativeCall {
 
 inline void RunNative(const std::function<gpumemd_error*()>& body) { NativeCall().Run(body); }
 
+// Runs Python's signal handlers, and throws what they raise. Needs the GIL.
+inline void HandleSignals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Python passes addresses as numbers.
 inline void* PointerAt(std::uintptr_t address) { return std::bit_cast<void*>(address); }
 

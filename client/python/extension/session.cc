@@ -50,7 +50,7 @@ bool Transfer(const Session& self, bool is_upload, const char* handle, std::uint
   NativeCall call;
   std::function monitor = [&](std::uint64_t done) {
     return call.CallBack([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      HandleSignals();
       if (!progress.is_none()) progress(done, size);
     });
   };

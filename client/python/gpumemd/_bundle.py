@@ -11,6 +11,7 @@ from ._buffer import Buffer
 from ._connection import Connection
 from ._errors import LayoutMismatchError, UnknownHandleError, UnsupportedError
 from ._info import BundleInfo, bundle_info
+from ._interrupts import defers_ctrl_c
 from ._layout import Dtype, Layout
 from ._mapping import Mapping
 from ._protocol import Message
@@ -129,6 +130,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
             reservation.native.unmap()
         self._connection.lease.tidy()  # A Bundle that was let go of would still hold the memory.
 
+    @defers_ctrl_c
     def remap(self, bundle: Bundle | None = None) -> None:
         """Puts `bundle` at the same addresses, in place of what is there, if anything.
 

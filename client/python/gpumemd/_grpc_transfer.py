@@ -7,6 +7,7 @@ import numpy as np
 
 from . import _requests, _write
 from ._errors import Error
+from ._interrupts import defers_ctrl_c
 from ._lease import Lease
 from ._memory import KIB, MIB, Bytes, blank_bytes, round_up
 from ._protocol import download_payload, message, payload_prefix
@@ -32,6 +33,7 @@ class Span(NamedTuple):
         return _requests.span(self.handle, self.offset + stripe.offset, stripe.size, self.stream)
 
 
+@defers_ctrl_c
 def upload(
     lease: Lease, span: Span, read: Callable[[slice], Bytes], progress: Progress | None
 ) -> None:
@@ -51,6 +53,7 @@ def upload(
             lease.end("write", write.id)
 
 
+@defers_ctrl_c
 def download(lease: Lease, span: Span, out: Bytes, progress: Progress | None) -> None:
     def receive(stripe: Stripe, stub: Any, **options: object) -> None:
         request = message("DownloadRequest", **span.fields(stripe))

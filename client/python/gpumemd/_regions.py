@@ -38,9 +38,8 @@ class Reservation:
         lease.transport.check_usable()
         export = functools.partial(_export, lease)
         self.native = _core.Mapping(lease.session, _describe(tensors), writable, export)
-        lease.cleanup.watch(self, self.native.free)
+        lease.cleanup.watch(self, self.native.unmap)
 
-    @defers_ctrl_c
     def remap(self, connection: Connection, tensors: Tensors[_Buffer]) -> None:
         lease = connection.lease
         lease.transport.check_usable()

@@ -10,7 +10,6 @@ from ._core import INLINE_BYTES
 from ._errors import UnsupportedError
 from ._grpc_transfer import Span
 from ._info import TransferPath
-from ._interrupts import defers_ctrl_c
 from ._lease import Lease
 from ._memory import Bytes, address_of
 from ._protocol import Message
@@ -38,14 +37,13 @@ class Transfers:
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
         try:
-            self._lease.session.expect_staging()
+            self._lease.cleanup.run(self._lease.session.expect_staging)  # For Ctrl-C.
         except UnsupportedError as obstacle:
             return TransferPath(kind="grpc", cause=str(obstacle))
         return TransferPath(
             kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
-    @defers_ctrl_c
     def upload(self, span: Span, data: Bytes, progress: Progress | None) -> None:
         if self._move_locally(span, data, progress, is_upload=True):
             return
@@ -55,7 +53,6 @@ class Transfers:
             request = _requests.upload(span.handle, data.tobytes(), span.offset, span.stream)
             self._run_inline(upload=request)
 
-    @defers_ctrl_c
     def download(self, span: Span, out: Bytes, progress: Progress | None) -> None:
         if self._move_locally(span, out, progress, is_upload=False):
             return
@@ -64,7 +61,6 @@ class Transfers:
         else:
             out.data[:] = self._run_inline(download=_requests.span(*span)).download.data
 
-    @defers_ctrl_c
     def fill(self, span: Span, checkpoint: _core.Checkpoint, progress: Progress | None) -> None:
         """Uploads a checkpoint's image, of which little is in memory at any time."""
 

@@ -156,6 +156,9 @@ typedef struct {
 typedef struct {
   gpumemd_error* (*call)(void* context, const gpumemd_export_request* request,
                          gpumemd_export_response* response);
+  // If not null, it is called about every 50 ms while descriptors are awaited, and false ends the
+  // wait with CANCELLED.
+  bool (*go_on)(void* context);
   void* context;
 } gpumemd_exporter;
 
