@@ -78,7 +78,7 @@ StatusOr<StridedLayout> internal::LayoutBuilder::Make(Dtype dtype, std::vector<s
   Int128 above = 0;
   for (std::size_t i = 0; i < layout.shape_.size(); ++i) {
     count *= layout.shape_[i];
-    const Int128 reach = Int128(layout.shape_[i] - 1) * layout.strides_[i];
+    const Int128 reach = static_cast<Int128>(layout.shape_[i] - 1) * layout.strides_[i];
     (reach < 0 ? below : above) += reach < 0 ? -reach : reach;
   }
   if (count == 0) return layout;

@@ -61,7 +61,6 @@ class [[nodiscard]] StatusOr {
   bool ok() const { return value_.has_value(); }
   const Status& status() const { return status_; }
 
-  // NOLINTBEGIN(bugprone-unchecked-optional-access): callers check ok().
   T& operator*() & { return *value_; }
   const T& operator*() const& { return *value_; }
   T&& operator*() && { return *std::move(value_); }
@@ -70,7 +69,6 @@ class [[nodiscard]] StatusOr {
   // These throw if there is none.
   T value() const& { return value_.value(); }
   T value() && { return std::move(value_).value(); }
-  // NOLINTEND(bugprone-unchecked-optional-access)
   T value_or(T otherwise) const { return value_.value_or(std::move(otherwise)); }
 
   template <ConvertsStatus<StatusOr> To>

@@ -142,6 +142,7 @@ class Scenario {
 }  // namespace
 }  // namespace gpumemd
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a malformed command should end it.
 int main() {
   gpumemd::Scenario scenario;
   for (std::string line; std::getline(std::cin, line);) {

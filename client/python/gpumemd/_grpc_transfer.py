@@ -96,6 +96,9 @@ def _move(
 
         lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
 
+    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
+    # doing that for sizes up to the largest block that it has seen freed.
+    np.empty(30 * MIB, np.uint8)
     connections = lease.options.connections
     move_stripes(
         move,
