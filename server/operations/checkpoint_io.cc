@@ -18,12 +18,12 @@ constexpr std::uint64_t kChunkBytes = StagingPool::kSlotBytes;
 // A reader goes through this much in order, so that the kernel reads ahead for it in large pieces.
 constexpr std::uint64_t kStripeBytes = 32 * kMiB;
 // If no slot for files comes free in this time, disks that hang have them.
-constexpr std::chrono::milliseconds kSlotPatience(500);
+constexpr std::chrono::milliseconds kSlotTimeout(500);
 
 // The memory of a pass. The call owns it, and readers hold it only while they use it.
 struct Target {
-  absl::StatusOr<StagingPipeline*> LaneOf(int reader) {
-    std::unique_ptr<StagingPipeline>& pipeline = lanes.at(reader);
+  absl::StatusOr<StagingPipeline*> PipelineOf(int reader) {
+    std::unique_ptr<StagingPipeline>& pipeline = pipelines.at(reader);
     if (!pipeline) {
       ASSIGN_OR_RETURN(pipeline, StagingPipeline::Open(view.device()));
     }
@@ -31,7 +31,7 @@ struct Target {
   }
 
   View view;
-  std::array<std::unique_ptr<StagingPipeline>, kReaders> lanes =
+  std::array<std::unique_ptr<StagingPipeline>, kReaders> pipelines =
       {};  // Drained before `view` lets go.
 };
 
@@ -77,8 +77,7 @@ class Readers {
       return checkpoint_->Read(offset, {target->view.data() + offset, size});
     }
     std::vector<std::byte>& buffer = buffers_.at(reader);
-    auto slot =
-        staging_->TakeForFile(buffer.empty() ? kSlotPatience : std::chrono::milliseconds(0));
+    auto slot = staging_->TakeForFile(buffer.empty() ? kSlotTimeout : std::chrono::milliseconds(0));
     if (slot) {
       RETURN_IF_ERROR(checkpoint_->Read(offset, {slot->data, size}));
     } else {
@@ -88,7 +87,7 @@ class Readers {
       std::memcpy(slot->data, buffer.data(), size);
     }
     ASSIGN_OR_RETURN(const auto target, HoldTarget());
-    ASSIGN_OR_RETURN(StagingPipeline* const pipeline, target->LaneOf(reader));
+    ASSIGN_OR_RETURN(StagingPipeline* const pipeline, target->PipelineOf(reader));
     return pipeline->Send(*slot, target->view.data() + offset, size);
   }
 
@@ -101,7 +100,7 @@ class Readers {
     std::shared_ptr<StagingPool::Slot> slot;
     if (staging_) {
       ASSIGN_OR_RETURN(slot, staging_->Take(stop));
-      ASSIGN_OR_RETURN(StagingPipeline* const pipeline, target->LaneOf(reader));
+      ASSIGN_OR_RETURN(StagingPipeline* const pipeline, target->PipelineOf(reader));
       RETURN_IF_ERROR(pipeline->Fetch(held, *slot, size));
       RETURN_IF_ERROR(pipeline->Drain());
       held = slot->data;
@@ -132,7 +131,7 @@ absl::StatusOr<bool> RunPass(Caller& caller, const CheckpointPass& pass, Readers
   const auto target = std::make_shared<Target>(Target{pass.memory});
   const auto readers = std::make_shared<Readers>(caller, pass, target);
   RETURN_IF_ERROR(RunFileTask(caller, std::bind_front(&Readers::Run, readers, step), interrupt));
-  for (const auto& pipeline : target->lanes) {
+  for (const auto& pipeline : target->pipelines) {
     if (pipeline) RETURN_IF_ERROR(pipeline->Drain());
   }
   return readers->differs();

@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // A daemon that was killed stays attached until the kernel has torn it down.
-constexpr auto kPatience = 10s;
+constexpr auto kAttachTimeout = 10s;
 constexpr auto kWatchInterval = 50ms;
 constexpr auto kRetryInterval = 1s;
 
@@ -56,7 +56,7 @@ absl::StatusOr<std::unique_ptr<KeeperSync>> KeeperSync::Start(KeeperOptions keep
       new KeeperSync(std::move(keeper), table, pools, inherited));
   table.SetJournal(keeper_sync.get());
 
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kAttachTimeout;
   absl::Status status = keeper_sync->Attach();
   while ((ReasonOf(status) == Reason::kBusy || ReasonOf(status) == Reason::kTimeout) &&
          std::chrono::steady_clock::now() < deadline) {

@@ -91,13 +91,15 @@ def test_the_two_wheels_need_nothing_else(stack, folder):
     (container.root / "tmp/test_user.py").write_text(FIXTURE)
     tested = container.run("sh", "-c", "cd /tmp && /opt/venv/bin/pytest -q test_user.py")
     assert "1 passed" in tested
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (container.root / "tmp/readme.py").write_text(example + "print(len(weights), 'mapped')")
     script = """
         . /opt/venv/bin/activate
         gpumemd --model-root /models >/dev/null &
         trap 'kill $! && wait' EXIT
         gpumemctl health --wait
         gpumemctl load llama llama
-        python -c 'import gpumemd; print(len(gpumemd.connect().open("llama").map()), "mapped")'"""
+        python /tmp/readme.py"""
     assert re.search(r"^[1-9]\d* mapped$", container.run("sh", "-ec", script), re.MULTILINE)
 
 

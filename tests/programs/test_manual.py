@@ -147,12 +147,11 @@ def test_links_lead_to_files_and_headings():
 
 @runs("README.md", "gpumemctl load", "import gpumemd")
 def test_the_first_steps(terminal, examples):
-    pytest.importorskip("torch")
     start, attach = examples
     write_model(terminal.home / "models/Llama-3.1-8B", layers=2)
     terminal.run("pip() { :; }")  # The tests' Python has the package already.
     terminal.run(start)
-    assert terminal.python(attach + "print(weights['layer1'].sum().item())") == "16.0\n"
+    assert terminal.python(attach + "print(weights['layer1'].numpy().sum())") == "16.0\n"
 
 
 @runs("docs/cli.md", "gpumemctl load")
