@@ -23,7 +23,7 @@ ARG CCACHE_DIR=/var/cache/ccache
 RUN --mount=type=cache,target=/var/cache/ccache \
     cmake --preset release -DGPUMEMD_TESTS=OFF -DGPUMEMD_CUDA_ARCHITECTURES=all-major $CMAKE_ARGS && \
     cmake --build --preset release --parallel "$(nproc)" \
-      --target gpumemd gpumemd-keeper gpumemctl gpumemd_testing && \
+      --target gpumemd gpumemd-keeper gpumemctl gpumemd_core gpumemd_testing && \
     cpack --config build/release/CPackConfig.cmake -G DEB
 
 FROM ${RUNTIME_IMAGE}
