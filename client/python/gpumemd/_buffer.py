@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from . import _core, _requests
 from . import _errors as errors
 from ._connection import Connection
-from ._data import Data, Elements, filling
+from ._data import Data, Elements, filling, is_packed
 from ._grpc_transfer import Span
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
@@ -96,9 +96,11 @@ class Buffer(Resource):
                 stays on its GPU if the buffer is there too and this client can map it.
             progress: Gets the bytes done and the total, on the calling thread.
         """
-        source = Elements.to_read(data)
+        source = data if is_packed(data) else Elements.to_read(data)
         span = self._span("upload", offset, source.nbytes, stream)
-        if span.size < _SMALLEST_COPY_ON_GPU or not self._copy_on_gpu(source, span):
+        if not isinstance(source, Elements):
+            self._connection.transfers.upload(span, source, progress)
+        elif span.size < _SMALLEST_COPY_ON_GPU or not self._copy_on_gpu(source, span):
             self._connection.transfers.upload(span, source.packed(), progress)
         if progress:
             progress(span.size, span.size)
@@ -143,6 +145,9 @@ class Buffer(Resource):
             span = self._span("download", offset, size, stream)
             out, target = blank_bytes(span.size)
             self._connection.transfers.download(span, target, progress)
+        elif size is None and is_packed(out) and out.flags.writeable:
+            span = self._span("download", offset, out.nbytes, stream)
+            self._connection.transfers.download(span, out, progress)
         else:
             with filling(out) as target:
                 if size is not None and size != target.size:

@@ -12,7 +12,7 @@ import numpy as np
 from ._dlpack import Borrowed, borrow
 from ._errors import InvalidArgumentError
 from ._layout import Dtype, Layout
-from ._memory import Array, Bytes, address_of
+from ._memory import Array, Bytes, address_of, bytes_of
 
 Data: TypeAlias = Any
 """A bytes-like object, a NumPy array, or a CPU or CUDA tensor that speaks DLPack."""
@@ -77,7 +77,7 @@ class Elements:
     def packed(self) -> Bytes:
         """Copies only what is on a GPU, scattered or big-endian."""
         array = self.array()
-        return _bytes_of(np.ascontiguousarray(array, _packed_dtype(array)))
+        return bytes_of(np.ascontiguousarray(array, _packed_dtype(array)))
 
 
 @contextlib.contextmanager
@@ -90,11 +90,21 @@ def filling(out: Data) -> Iterator[Bytes]:
     if not array.flags.writeable:
         raise InvalidArgumentError(f"out is a read-only {type(out).__name__}")
     if array.flags.c_contiguous and array.dtype == _packed_dtype(array):
-        yield _bytes_of(array)
+        yield bytes_of(array)
     else:
         scratch = np.empty(array.shape, _packed_dtype(array))
-        yield _bytes_of(scratch)
+        yield bytes_of(scratch)
         array[...] = scratch
+
+
+def is_packed(data: Data) -> bool:
+    """Whether it is an array of numbers that can be moved as it lies.
+
+    A large transfer leaves the CPU's caches cold, and `Elements` is then slow enough to show in the next.
+    """
+    if type(data) is not np.ndarray:
+        return False
+    return data.flags.c_contiguous and data.dtype.isnative and data.dtype.kind in "biufc"
 
 
 def identity(data: Data) -> Hashable:
@@ -124,9 +134,3 @@ def _as_array(data: Data) -> Array | None:
         # DLPack comes first, as it never copies and knows more types.
         is_array = hasattr(data, "__array__") and not hasattr(data, "__dlpack__")
         return np.asarray(data) if is_array else None
-
-
-def _bytes_of(contiguous: Array) -> Bytes:
-    if contiguous.nbytes == 0:  # Its items may have no width, which a view cannot divide.
-        return np.empty(0, np.uint8)
-    return contiguous.reshape(-1).view(np.uint8)

@@ -48,6 +48,12 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def bytes_of(contiguous: Array) -> Bytes:
+    if contiguous.nbytes == 0:  # Its items may have no width, which a view cannot divide.
+        return np.empty(0, np.uint8)
+    return contiguous.reshape(-1).view(np.uint8)
+
+
 def blank_bytes(size: int) -> tuple[bytes, Bytes]:
     """A new `bytes` and an array to fill it through, as C would, before anyone else sees it."""
     blank = _core.blank_bytes(size)

@@ -11,7 +11,7 @@ from ._errors import UnsupportedError
 from ._grpc_transfer import Span
 from ._info import TransferPath
 from ._lease import Lease
-from ._memory import Bytes, address_of
+from ._memory import Array, Bytes, address_of, bytes_of
 from ._protocol import Message
 from ._resource import Reference
 from ._stripes import Progress
@@ -27,7 +27,7 @@ class Pin:
 
 
 class Transfers:
-    """Thread-safe. None reports its completion to `progress`."""
+    """Thread-safe. Arrays must be contiguous. None reports its completion to `progress`."""
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
@@ -44,22 +44,22 @@ class Transfers:
             kind="shared_memory", cause="the daemon is local and lends pinned memory"
         )
 
-    def upload(self, span: Span, data: Bytes, progress: Progress | None) -> None:
+    def upload(self, span: Span, data: Array, progress: Progress | None) -> None:
         if self._move_locally(span, data, progress, is_upload=True):
             return
         if span.size > INLINE_BYTES:
-            _grpc_transfer.upload(self._lease, span, data.__getitem__, progress)
+            _grpc_transfer.upload(self._lease, span, bytes_of(data).__getitem__, progress)
         else:
             request = _requests.upload(span.handle, data.tobytes(), span.offset, span.stream)
             self._run_inline(upload=request)
 
-    def download(self, span: Span, out: Bytes, progress: Progress | None) -> None:
+    def download(self, span: Span, out: Array, progress: Progress | None) -> None:
         if self._move_locally(span, out, progress, is_upload=False):
             return
         if span.size > INLINE_BYTES:
-            _grpc_transfer.download(self._lease, span, out, progress)
+            _grpc_transfer.download(self._lease, span, bytes_of(out), progress)
         else:
-            out.data[:] = self._run_inline(download=_requests.span(*span)).download.data
+            bytes_of(out).data[:] = self._run_inline(download=_requests.span(*span)).download.data
 
     def fill(self, span: Span, checkpoint: _core.Checkpoint, progress: Progress | None) -> None:
         """Uploads a checkpoint's image, of which little is in memory at any time."""
@@ -75,7 +75,7 @@ class Transfers:
     def _move_locally(
         self,
         span: Span,
-        local: Bytes | _core.Checkpoint,
+        local: Array | _core.Checkpoint,
         progress: Progress | None,
         *,
         is_upload: bool,
