@@ -72,19 +72,25 @@ def local_download(buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor) 
 
 
 def beside_cpp(client: gpumemd.Client, size: int) -> None:
-    """The two take turns, and both have ordinary memory, without huge pages."""
-    data, out = (np.frombuffer(bytearray(size), np.uint8) for _ in range(2))
-    data[:] = harness.random_bytes(size)
+    """The two take turns. Each turn has new memory without huge pages, and an idle daemon."""
+    source = harness.random_bytes(size)
     runs = max(3, min(21, GIB // size * 4))
-    with client.allocate(size) as buffer:
-        ways = {"upload": lambda: buffer.upload(data), "download": lambda: buffer.download(out=out)}
-        rates: dict[str, list[tuple[float, float]]] = {way: [] for way in ways}
-        for _ in range(5):
-            theirs = harness.bench(client.address, size, "transfers", runs)
-            for way, work in ways.items():
-                ours = size / median_seconds(work, runs) / 1e9
-                rates[way].append((ours, harness.rate(theirs, way, size)))
-    verify(harness.same(data, out), "a round trip")
+    rates: dict[str, list[tuple[float, float]]] = {"upload": [], "download": []}
+
+    def take_turns() -> None:
+        time.sleep(0.3)  # The daemon frees what the last turn had.
+        theirs = harness.bench(client.address, size, "transfers", runs)
+        time.sleep(0.3)
+        data, out = (np.frombuffer(bytearray(each), np.uint8) for each in (source.data, size))
+        with client.allocate(size) as buffer:
+            up = median_seconds(lambda: buffer.upload(data), runs)
+            down = median_seconds(lambda: buffer.download(out=out), runs)
+        verify(harness.same(data, out), "a round trip")
+        for way, seconds in ("upload", up), ("download", down):
+            rates[way].append((size / seconds / 1e9, harness.rate(theirs, way, size)))
+
+    for _ in range(9):
+        take_turns()
     for way, pairs in rates.items():
         python, cpp = np.median(pairs, axis=0)
         title = f"{way.capitalize()} {size_name(size)}, beside C++"

@@ -330,7 +330,7 @@ def test_an_upload_fits_the_mapping_of_the_daemons_own_load(client, root):
 
 def test_an_upload_over_the_network_takes_bounded_memory(daemon, tmp_path):
     remote = gpumemd.connect(daemon.tcp_address, connections=1)
-    data = np.frombuffer(random_bytes(100 * MIB + 8), ">u8")
+    data = np.frombuffer(random_bytes(40 * MIB + 8), ">u8")
     np.save(tmp_path / "a.npy", data)
     tracemalloc.start()
     try:
@@ -338,7 +338,7 @@ def test_an_upload_over_the_network_takes_bounded_memory(daemon, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 25 * MIB
+    assert peak < 10 * MIB
     assert (remote.open("m")["data"].numpy() == data).all()
     remote.unpublish("m")
 

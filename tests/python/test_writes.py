@@ -52,7 +52,7 @@ def publisher_of(daemon):
 @pytest.fixture
 def writer(request, daemon, monkeypatch):
     """A client that takes three stripes for ONES."""
-    monkeypatch.setattr(_grpc_transfer, "_LONGEST_STRIPE", 4 * MIB)
+    monkeypatch.setitem(_grpc_transfer._LONGEST_STRIPE, "Upload", 4 * MIB - 4096)
     address = daemon.tcp_address if getattr(request, "param", "") == "grpc" else daemon.address
     with gpumemd.connect(address, connections=1) as client:
         yield client

@@ -1,6 +1,6 @@
 """Large transfers over gRPC, striped across connections."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ from ._protocol import download_payload, message, payload_prefix
 from ._stop import cancelling
 from ._stripes import Progress, Stripe, move_stripes
 
-_MESSAGE_BYTES = 2 * MIB
 # A stripe is one call: the unit in which work is shared between connections, and retried. It is
-# short because gRPC widens its window until a slower receiver would buffer all of a long one.
-_SHORTEST_STRIPE, _LONGEST_STRIPE = 512 * KIB, 8 * MIB
+# short because gRPC widens its window until a slower receiver would buffer all of a long one. An
+# upload's is one message, as grpcio would start two threads for a stream of them.
+_SHORTEST_STRIPE = 512 * KIB
+_LONGEST_STRIPE = {"Upload": 2 * MIB, "Download": 8 * MIB}
 _UPLOAD_DATA_FIELD = 2
 
 
@@ -43,9 +44,9 @@ def upload(
     def send(stripe: Stripe, stub: Any, **options: object) -> None:
         sent.append(stripe.size)
         header = span.fields(stripe) | {"part_of": write}
-        call = stub.future(_upload_messages(header, stripe, read(stripe.span)), **options)
+        call = stub(_upload_message(header, read(stripe.span)), **options)
         with cancelling(call, stripe.stop):
-            call.result()
+            list(call)
 
     with _write.declared(lease, [range(span.offset, span.offset + span.size)]) as (write,):
         _move(lease, "Upload", send, span.size, progress)
@@ -70,21 +71,20 @@ def download(lease: Lease, span: Span, out: Bytes, progress: Progress | None) ->
         if received != stripe.size:
             raise Error(f"the daemon sent {received} bytes in place of {stripe.size}")
 
+    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
+    # doing that for sizes up to the largest block that it has seen freed.
+    np.empty(30 * MIB, np.uint8)
     _move(lease, "Download", receive, out.size, progress)
 
 
-def _upload_messages(header: dict[str, object], stripe: Stripe, data: Bytes) -> Iterator[bytes]:
-    """Encodes UploadRequests by hand: protobuf would copy the data thrice, holding the GIL."""
+def _upload_message(header: dict[str, object], data: Bytes) -> bytes:
+    """Encodes an UploadRequest by hand: protobuf would copy the data thrice, holding the GIL."""
     fields = message("UploadRequest", header=header).SerializeToString()
-    for start in range(0, data.size, _MESSAGE_BYTES):
-        part = data[start : start + _MESSAGE_BYTES]
-        prefix = fields + payload_prefix(_UPLOAD_DATA_FIELD, part.size)
-        encoded, contents = blank_bytes(len(prefix) + part.size)
-        contents.data[: len(prefix)] = prefix
-        contents[len(prefix) :] = part
-        yield encoded
-        stripe.moved(start + part.size)
-        fields = b""
+    prefix = fields + payload_prefix(_UPLOAD_DATA_FIELD, data.size)
+    encoded, contents = blank_bytes(len(prefix) + data.size)
+    contents.data[: len(prefix)] = prefix
+    contents[len(prefix) :] = data
+    return encoded
 
 
 def _move(
@@ -96,14 +96,12 @@ def _move(
 
         lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
 
-    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
-    # doing that for sizes up to the largest block that it has seen freed.
-    np.empty(30 * MIB, np.uint8)
     connections = lease.options.connections
+    share = round_up(total // connections + 1, _SHORTEST_STRIPE)
     move_stripes(
         move,
         total=total,
-        stripe_size=min(round_up(total // connections + 1, _SHORTEST_STRIPE), _LONGEST_STRIPE),
+        stripe_size=min(share, _LONGEST_STRIPE[method]),
         workers=connections,
         stall_timeout=lease.options.timeout,
         progress=progress,

@@ -27,8 +27,10 @@ _MAX_CONNECTIONS = 64
 FOREVER = 3650 * 86400.0  # Longer waits overflow clocks.
 _RECONNECT_STEP = 0.1
 _DEFAULT_TTL, _SHORTEST_TTL = 30.0, 0.2  # The daemon's.
-_STREAMS_IN = {"Upload", "Publish"}
-_STREAMS_OUT = {"Download", "Open", "Load", "KeepLease"}
+_STREAMS_IN = {"Publish"}
+# Upload sends one message. Its reply is read as a stream, as only such a call can be cancelled
+# without a thread of its own.
+_STREAMS_OUT = {"Upload", "Download", "Open", "Load", "KeepLease"}
 
 _CHANNEL_ARGUMENTS = {
     "grpc.http2.max_frame_size": 4 << 20,
@@ -145,7 +147,7 @@ class Transport:
         with self._lock:
             self.check_usable()
             if index not in self._channels:
-                self._channels[index] = self._open_channel()
+                self._channels[index] = self._open_channel(bulk=index > 0)
             return self._channels[index]
 
     def stub(self, method: str, channel: int = 0) -> Any:
@@ -225,8 +227,10 @@ class Transport:
         for channel in (*self._channels.values(), *self._retired):
             channel.close()
 
-    def _open_channel(self) -> grpc.Channel:
+    def _open_channel(self, *, bulk: bool) -> grpc.Channel:
         arguments: list[tuple[str, object]] = [*_CHANNEL_ARGUMENTS.items()]
+        if bulk:  # The calling thread then reads the reply itself.
+            arguments.append(("SingleThreadedUnaryStream", 1))
         if self.is_unix:
             # No pings: the kernel reports a daemon's death, and to drop one that is merely paused
             # would end the lease.
