@@ -12,7 +12,7 @@ from gpumemd import ShardedTensor, Tensor, _grpc_transfer, _tensor
 
 pytestmark = pytest.mark.gpumemd(backend="cpu")
 
-ONES = np.ones(12 * MIB, np.uint8)
+ONES = np.ones(9 * MIB, np.uint8)
 
 
 class Publisher:
@@ -52,7 +52,7 @@ def publisher_of(daemon):
 @pytest.fixture
 def writer(request, daemon, monkeypatch):
     """A client that takes three stripes for ONES."""
-    monkeypatch.setitem(_grpc_transfer._LONGEST_STRIPE, "Upload", 4 * MIB - 4096)
+    monkeypatch.setitem(_grpc_transfer._LONGEST_STRIPE, "Upload", 3 * MIB)
     address = daemon.tcp_address if getattr(request, "param", "") == "grpc" else daemon.address
     with gpumemd.connect(address, connections=1) as client:
         yield client

@@ -104,7 +104,7 @@ def is_packed(data: Data) -> bool:
     """
     if type(data) is not np.ndarray:
         return False
-    return data.flags.c_contiguous and data.dtype.isnative and data.dtype.kind in "biufc"
+    return data.flags.c_contiguous and data.dtype.isnative and data.dtype.char in "?bBhHiIlLefdFD"
 
 
 def identity(data: Data) -> Hashable:

@@ -25,7 +25,7 @@ class PinnedBuffer(Buffer):
         mapping = self.map(writable=True)
         address = mapping.data_ptr
         pin = Pin(self._reference, range(address, address + self.size), mapping)
-        connection.transfers.pins[address] = pin
+        connection.transfers.add_pin(pin)
         self._array: Array | None = array_at(
             address, layout.shape, dtype=dtype, owner=pin, writable=True
         )

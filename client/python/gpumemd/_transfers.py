@@ -31,8 +31,10 @@ class Transfers:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self.pins: weakref.WeakValueDictionary[int, Pin] = weakref.WeakValueDictionary()
-        """By their addresses."""
+        self._pins: set[weakref.ref[Pin]] = set()
+
+    def add_pin(self, pin: Pin) -> None:
+        self._pins.add(weakref.ref(pin, self._pins.discard))
 
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
@@ -87,8 +89,8 @@ class Transfers:
         try:
             if isinstance(local, _core.Checkpoint):
                 return transfer(is_upload, *span, write, progress, checkpoint=local)
-            address = address_of(local)
-            pinned = self._find_pinned(address, span.size)
+            address = _core.Imported(local).address  # With cold caches, faster than address_of.
+            pinned = self._find_pinned(address, span.size) if self._pins else None
             return transfer(is_upload, *span, write, progress, address, pinned)
         except BaseException:
             if is_upload:
@@ -96,7 +98,7 @@ class Transfers:
             raise
 
     def _find_pinned(self, address: int, size: int) -> tuple[str, int] | None:
-        for weak in self.pins.valuerefs():
+        for weak in self._pins.copy():
             if (pin := weak()) and pin.reference.owned and pin.reference.current:
                 start, stop = pin.addresses.start, pin.addresses.stop
                 if start <= address <= stop - size:
