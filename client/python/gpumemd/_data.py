@@ -100,7 +100,7 @@ def filling(out: Data) -> Iterator[Bytes]:
 def is_packed(data: Data) -> bool:
     """Whether it is an array of numbers that can be moved as it lies.
 
-    A large transfer leaves the CPU's caches cold, and `Elements` is then slow enough to show in the next.
+    A large transfer leaves the CPU's caches cold, and `Elements` then slows the next.
     """
     if type(data) is not np.ndarray:
         return False

@@ -11,10 +11,12 @@ from ._errors import UnsupportedError
 from ._grpc_transfer import Span
 from ._info import TransferPath
 from ._lease import Lease
-from ._memory import Array, Bytes, address_of, bytes_of
+from ._memory import KIB, Array, Bytes, address_of, bytes_of
 from ._protocol import Message
 from ._resource import Reference
 from ._stripes import Progress
+
+_SMALLEST_STAGED = 16 * KIB  # The core declines less, and asking it would slow a small call.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,8 @@ class Transfers:
         *,
         is_upload: bool,
     ) -> bool:
+        if span.size < _SMALLEST_STAGED and not self._pins:
+            return False
         lease = self._lease
         lease.transport.check_usable()
         write = next(lease.write_ids)
