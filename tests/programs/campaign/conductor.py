@@ -114,6 +114,17 @@ class Campaign(contextlib.ExitStack):
         with self.daemon.paused():
             self._linger()
 
+    def time_out_clients(self):
+        """The other faults do so only by chance. Returns when one has audited its lease."""
+
+        def audits():
+            return sum(self._journal(index).count("audited") for index in range(len(self.clients)))
+
+        with self.daemon.paused():
+            time.sleep(4)
+            before = audits()
+        assert eventually(lambda: audits() > before, 60)
+
     def kill_daemon(self):
         self.daemon.kill()
         self._start_daemon()

@@ -33,10 +33,12 @@ def test_nothing_is_lost_or_wrong_under_faults(request, short_path):
         for _ in range(option("campaign_rounds")):
             c.harm([*lesser, c.kill_daemon, c.kill_daemon, c.kill_daemon_under_paused_keeper])
         c.harm(lesser)  # So that the daemon that is counted at the end has been through them too.
+        c.harm([c.time_out_clients])
         c.finish()
         assert_back_to(c, start)
         print(*c.counts.items(), sep="\n")
-        assert all(c.counts[event] for event in ("ack", "fault", "raced", "interrupted", "audited"))
+        for event in ("ack", "fault", "raced", "interrupted", "audited"):
+            assert c.counts[event], event
         assert c.daemon.stop() == 0
 
 
