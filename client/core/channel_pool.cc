@@ -1,6 +1,7 @@
 #include "client/core/channel_pool.h"
 
 #include "client/core/session.h"
+#include "gpumemd/core.h"
 
 namespace gpumemd::core {
 
@@ -17,7 +18,7 @@ void ChannelPool::ForgetRefusal() {
 }
 
 bool ChannelPool::PaysFor(std::uint64_t size) {
-  if (size < 16 * kKiB) return false;
+  if (size < GPUMEMD_SMALLEST_STAGED_BYTES) return false;
   const std::lock_guard lock(mutex_);
   if (!idle_.empty()) return true;
   const auto now = Clock::now();

@@ -84,6 +84,7 @@ void CallOnSession(const Session& self) {
 
 void BindSession(nb::module_& module) {
   module.attr("INLINE_BYTES") = GPUMEMD_INLINE_BYTES;
+  module.attr("SMALLEST_STAGED_BYTES") = GPUMEMD_SMALLEST_STAGED_BYTES;
   const auto endpoint = [](const Session& self) {
     return gpumemd_session_endpoint(self.core.get());
   };

@@ -9,6 +9,7 @@ _Exporter: TypeAlias = Callable[[list[str], bool, list[dict[str, int]]], Any]
 """Takes the handles, writable and wanted_places of an ExportRequest, and returns the response."""
 
 INLINE_BYTES: int
+SMALLEST_STAGED_BYTES: int
 
 class Session:
     address: str

@@ -11,12 +11,10 @@ from ._errors import UnsupportedError
 from ._grpc_transfer import Span
 from ._info import TransferPath
 from ._lease import Lease
-from ._memory import KIB, Array, Bytes, address_of, bytes_of
+from ._memory import Array, Bytes, address_of, bytes_of
 from ._protocol import Message
 from ._resource import Reference
 from ._stripes import Progress
-
-_SMALLEST_STAGED = 16 * KIB  # The core declines less, and asking it would slow a small call.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +27,7 @@ class Pin:
 
 
 class Transfers:
-    """Thread-safe. Arrays must be contiguous. None reports its completion to `progress`."""
+    """Thread-safe. Arrays must be contiguous. The caller reports completion to `progress`."""
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
@@ -84,8 +82,8 @@ class Transfers:
         *,
         is_upload: bool,
     ) -> bool:
-        if span.size < _SMALLEST_STAGED and not self._pins:
-            return False
+        if span.size < _core.SMALLEST_STAGED_BYTES and not self._pins:
+            return False  # Asking the core would slow a small call.
         lease = self._lease
         lease.transport.check_usable()
         write = next(lease.write_ids)

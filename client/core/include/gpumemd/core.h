@@ -8,7 +8,7 @@
 //   that are returned last as long as their object.
 // - All functions are thread-safe, and callbacks run on the calling thread.
 // - The CUDA driver is loaded when GPU memory is first needed. The library installs no signal
-//   handler, and its threads block signals.
+//   handler, and its threads block signals. Its fork handler closes only its own descriptors.
 
 #pragma once
 
@@ -225,6 +225,8 @@ GPUMEMD_API gpumemd_error* gpumemd_checkpoint_expect_unchanged(
 
 // A transfer up to this size that the core declines should travel inside one Batch.
 #define GPUMEMD_INLINE_BYTES 131072
+// The core declines any shorter transfer, unless it is of pinned memory.
+#define GPUMEMD_SMALLEST_STAGED_BYTES 16384
 
 typedef struct {
   bool is_upload;
