@@ -24,7 +24,7 @@ add_library(gpumemd_state STATIC
   persistence/descriptor_quota.cc persistence/inherited_mappings.cc persistence/keeper_link.cc
   persistence/keeper_sync.cc persistence/mapping_log.cc persistence/own_keeper.cc
   persistence/record.cc persistence/record_descriptors.cc)
-target_link_libraries(gpumemd_state PUBLIC gpumemd_keeper gpumemd_memory)
+target_link_libraries(gpumemd_state PUBLIC gpumemd_keeper gpumemd_memory PRIVATE gpumemd_format)
 
 add_library(gpumemd_engine STATIC
   transfer/copy_and_memset.cc transfer/download.cc transfer/staging_pipeline.cc transfer/upload.cc

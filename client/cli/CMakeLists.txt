@@ -1,7 +1,7 @@
 find_package(OpenSSL REQUIRED)
 
 add_executable(gpumemctl
-  bench.cc exit_status.cc files.cc get.cc inspect.cc interruption.cc json.cc main.cc manual.cc
+  bench.cc exit_status.cc file_plan.cc files.cc get.cc inspect.cc interruption.cc json.cc main.cc manual.cc
   progress_bar.cc snapshot.cc status.cc store.cc tables.cc tensor_reader.cc text.cc top.cc
   doctor/credentials.cc doctor/daemon.cc doctor/doctor.cc doctor/host.cc doctor/socket.cc)
 target_link_libraries(gpumemctl PRIVATE

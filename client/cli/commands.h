@@ -69,7 +69,7 @@ inline constexpr const char* kFileKind = "file";
 
 struct GetArguments {
   std::string file;    // "-" is standard output.
-  std::string format;  // "safetensors", "npy" or "raw"; empty goes by the bundle and the ending.
+  std::string format;  // As --format takes it; empty goes by the bundle and the ending.
   std::optional<std::string> tensor;
 };
 absl::Status Get(const Context& context, const std::string& name, const GetArguments& arguments);

@@ -117,4 +117,31 @@ absl::Status OutputFile::Commit() {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::unique_ptr<OutputFolder>> OutputFolder::Create(const std::string& path) {
+  std::unique_ptr<OutputFolder> output(new OutputFolder(path));
+  RETURN_IF_ERROR(output->MakeFolder(path));
+  std::error_code error;
+  if (fs::is_empty(path, error)) return output;
+  return SystemError("cannot write a model to " + path, error ? error.value() : ENOTEMPTY);
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  for (auto path = made_.rbegin(); path != made_.rend(); ++path) fs::remove(*path, ignored);
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFolder::Add(const std::string& path) {
+  fs::path folder = path_;
+  for (const fs::path& name : fs::path(path).parent_path()) {
+    RETURN_IF_ERROR(MakeFolder(folder /= name));
+  }
+  return OutputFile::Create(made_.emplace_back(path_ / path));
+}
+
+absl::Status OutputFolder::MakeFolder(const fs::path& path) {
+  std::error_code error;
+  if (fs::create_directory(path, error)) made_.push_back(path);
+  return error ? SystemError("cannot create " + path.string(), error.value()) : absl::OkStatus();
+}
+
 }  // namespace gpumemd::cli

@@ -2,8 +2,10 @@
 
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/base/unique_fd.h"
@@ -48,6 +50,27 @@ class OutputFile {
   // Where the file gets a name before it is renamed to path_. Empty if it is written in place.
   std::string temporary_;
   bool temporary_exists_ = false;
+};
+
+// A folder that is new or empty. Without Commit, what was added to it is removed again.
+class OutputFolder {
+ public:
+  static absl::StatusOr<std::unique_ptr<OutputFolder>> Create(const std::string& path);
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+  ~OutputFolder();
+
+  // `path` is relative, and stays inside the folder.
+  absl::StatusOr<std::unique_ptr<OutputFile>> Add(const std::string& path);
+  void Commit() { made_.clear(); }
+
+ private:
+  explicit OutputFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  absl::Status MakeFolder(const std::filesystem::path& path);
+
+  const std::filesystem::path path_;
+  std::vector<std::filesystem::path> made_;  // Oldest first.
 };
 
 }  // namespace gpumemd::cli

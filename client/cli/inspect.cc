@@ -26,6 +26,10 @@ Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
   Json json = ToJson(description.bundle);
   json["holders"] = ToJson(description.holders);
   json["metadata"] = bundle.metadata();
+  Json& files = json["files"] = Json::array();
+  for (const auto& [path, file] : bundle.files()) {
+    files.push_back({{"path", path}, {"size_bytes", file.layout.size_bytes()}});
+  }
   Json& tensors = json["tensors"] = Json::array();
   for (const auto& [name, tensor] : bundle.tensors()) {
     tensors.push_back({{"name", name},
@@ -52,6 +56,13 @@ void PrintBundle(const Bundle& bundle, const BundleDescription& description) {
     Rows metadata = {{}, {"KEY", "VALUE"}};
     for (const auto& [key, value] : bundle.metadata()) metadata.push_back({key, value});
     PrintTable(metadata);
+  }
+  if (!bundle.files().empty()) {
+    Rows files = {{}, {"FILE", "SIZE"}};
+    for (const auto& [path, file] : bundle.files()) {
+      files.push_back({path, FormatSize(file.layout.size_bytes())});
+    }
+    PrintTable(files);
   }
   Rows tensors = {{}, {"TENSOR", "DTYPE", "SHAPE", "SIZE", "DEVICE"}};
   for (const auto& [name, tensor] : bundle.tensors()) {

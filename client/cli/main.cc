@@ -181,12 +181,13 @@ class CommandLine {
 
   void AddLoad() {
     CLI::App& load =
-        AddNamed("load", "Publish a checkpoint's tensors",
+        AddNamed("load", "Publish a model or a checkpoint",
                  [this](const Context& context) { return Load(context, change_, path_, load_); });
     load.footer("Ctrl-C cancels, and leaves the name as it was.");
     load.add_option("PATH", path_,
-                    "A safetensors file, an index of shards, a model's folder or a .npy file; "
-                    "relative to a model root of the daemon, or absolute inside one")
+                    "A model's folder, a safetensors, GGUF or .npy file, or an index of shards; "
+                    "relative to a model root of the daemon, or absolute inside one. Or "
+                    "ORG/NAME[@REVISION] in a Hugging Face cache there")
         ->required();
     load.add_flag("--upload", load_.upload, "Read PATH here, and send its tensors");
     load.add_flag("--force", load_.force, "Make a new version even if the bytes are the same");
@@ -203,14 +204,16 @@ class CommandLine {
   }
 
   void AddGet() {
-    CLI::App& get = AddNamed("get", "Write a bundle to a file", [this](const Context& context) {
-      return Get(context, change_.name, get_);
-    });
+    CLI::App& get =
+        AddNamed("get", "Write a bundle to a file or a folder",
+                 [this](const Context& context) { return Get(context, change_.name, get_); });
     get.footer("What put published comes back as it went, whatever the ending.");
-    get.add_option("FILE", get_.file, "Ending in .safetensors or .npy; - for standard output")
+    get.add_option("FILE", get_.file,
+                   "Ending in .safetensors, .gguf or .npy; a new or empty folder for a whole "
+                   "model; - for standard output")
         ->required();
     get.add_option("--format", get_.format, "The format, whatever the ending")
-        ->check(CLI::IsMember({"safetensors", "npy", "raw"}));
+        ->check(CLI::IsMember({"safetensors", "gguf", "npy", "raw", "folder"}));
     get.add_option("--tensor", get_.tensor, "Write only this tensor")->type_name("TENSOR");
   }
 

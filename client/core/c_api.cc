@@ -1,21 +1,15 @@
-// The functions of gpumemd/core.h, each in terms of the core's classes.
+// The functions of gpumemd/core.h about sessions, mappings and transfers.
 
 #include <algorithm>
 
+#include "client/core/c_api.h"
 #include "client/core/gpu.h"
 #include "client/core/mapping.h"
 #include "client/core/transfer.h"
 #include "common/base/layout.h"
-#include "common/format/checkpoint.h"
-#include "common/format/file_tree.h"
 #include "gpumemd/core.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these have C's names.
-struct gpumemd_error {
-  std::string reason;
-  std::string message;
-};
-
 struct gpumemd_session {
   std::shared_ptr<gpumemd::core::Session> session;
   std::string address;
@@ -27,28 +21,8 @@ struct gpumemd_mapping {
   std::shared_ptr<gpumemd::core::Mapping> mapping;
 };
 
-struct gpumemd_checkpoint {
-  gpumemd::format::Checkpoint checkpoint;
-  std::vector<gpumemd_tensor> tensors;
-  std::vector<gpumemd_metadata_entry> metadata;
-  gpumemd_checkpoint_contents contents;
-};
-
 namespace gpumemd::core {
 namespace {
-
-// Runs `body`, and lets no exception reach C.
-gpumemd_error* Guarded(const std::function<Status()>& body) {
-  Status status;
-  try {
-    status = body();
-  } catch (const std::exception& error) {
-    status = MakeError(Reason::kSystemError, error.what());
-  }
-  return status.ok()
-             ? nullptr
-             : new gpumemd_error{std::string(ReasonName(status.reason())), status.message()};
-}
 
 std::optional<std::string> TextOf(const char* text) {
   return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
@@ -237,42 +211,6 @@ gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpumemd_session* 
     return mapping->mapping->Remap(*session->session, refs, ExporterOf(exporter),
                                    InterruptionOf(exporter));
   });
-}
-
-gpumemd_error* gpumemd_checkpoint_open(const char* path, gpumemd_checkpoint** checkpoint) {
-  return Guarded([&]() -> Status {
-    ASSIGN_OR_RETURN(auto opened, format::Checkpoint::Open(format::FileTree::Anywhere(), path));
-    auto made = std::make_unique<gpumemd_checkpoint>(gpumemd_checkpoint{std::move(opened)});
-    for (const auto& [name, layout] : made->checkpoint.tensors()) {
-      made->tensors.push_back({name.data(), name.size(), nullptr, static_cast<int>(layout.dtype()),
-                               layout.shape().size(), layout.shape().data(),
-                               layout.strides().data(), layout.offset_bytes()});
-    }
-    for (const auto& [key, value] : made->checkpoint.metadata()) {
-      made->metadata.push_back({key.data(), key.size(), value.data(), value.size()});
-    }
-    made->contents = {made->checkpoint.image_bytes(), made->tensors.size(), made->tensors.data(),
-                      made->metadata.size(), made->metadata.data()};
-    *checkpoint = made.release();
-    return OkStatus();
-  });
-}
-
-void gpumemd_checkpoint_free(gpumemd_checkpoint* checkpoint) { delete checkpoint; }
-
-const gpumemd_checkpoint_contents* gpumemd_checkpoint_describe(
-    const gpumemd_checkpoint* checkpoint) {
-  return &checkpoint->contents;
-}
-
-gpumemd_error* gpumemd_checkpoint_read(const gpumemd_checkpoint* checkpoint, uint64_t offset,
-                                       void* out, size_t size) {
-  return Guarded(
-      [&] { return checkpoint->checkpoint.Read(offset, {static_cast<std::byte*>(out), size}); });
-}
-
-gpumemd_error* gpumemd_checkpoint_expect_unchanged(const gpumemd_checkpoint* checkpoint) {
-  return Guarded([&] { return checkpoint->checkpoint.ExpectUnchanged(); });
 }
 
 gpumemd_error* gpumemd_session_transfer(gpumemd_session* session, const gpumemd_transfer* transfer,

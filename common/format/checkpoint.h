@@ -12,15 +12,15 @@
 
 #include "common/base/layout.h"
 #include "common/base/status.h"
+#include "common/format/side_files.h"
 #include "gpumemd/info.h"
 
 namespace gpumemd::format {
 
-class FileTree;
-enum class Stamps : std::uint8_t;
-
-// A safetensors file, a sharded checkpoint or a .npy file, open and checked, with its tensors laid
-// out for one buffer at 256-byte alignment. That buffer's bytes are the "image". Thread-safe.
+// A safetensors, GGUF or .npy file, a sharded checkpoint or a model's folder, open and checked. Its
+// tensors are laid out for one buffer, in the order of their names and at 256-byte alignment, so
+// that the layout depends on nothing but the tensors. That buffer's bytes are the "image".
+// Thread-safe.
 class Checkpoint {
  public:
   struct Tensor {
@@ -28,14 +28,15 @@ class Checkpoint {
     StridedLayout layout;  // In the image.
   };
 
-  // `path` names a file, an index or a folder in `tree`. Reads only headers, and keeps the
-  // files open. If one was written a moment ago, waits until another write would change its times.
+  // `path` is as for FindModel. Reads only headers, and keeps the files open. If one was written a
+  // moment ago, waits until another write would change its times.
   static StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
+  // All tensors of these safetensors files. Of two with one name, the later counts.
+  static StatusOr<Checkpoint> OpenShards(const FileTree& tree, std::span<const std::string> paths);
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
   ~Checkpoint();
 
-  // In the order of their bytes, in the files and in the image.
   const std::vector<Tensor>& tensors() const;
   const Metadata& metadata() const;
   std::uint64_t image_bytes() const;
@@ -43,6 +44,9 @@ class Checkpoint {
   // Reads part of the image, little-endian and with zeros between the tensors. `offset` is a
   // multiple of 256.
   Status Read(std::uint64_t offset, std::span<std::byte> out) const;
+
+  // The files that a bundle keeps, as bundle.proto describes them.
+  StatusOr<FileContents> ReadSideFiles() const;
 
   // Equal for two checkpoints only if they are the same files, with no stamped write between.
   const std::string& fingerprint() const;

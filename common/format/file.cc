@@ -92,7 +92,7 @@ StatusOr<std::string> File::Read(std::uint64_t offset, std::size_t size) const {
 }
 
 Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
-  std::this_thread::sleep_until(settled_);
+  Settle();
   while (!parts.empty()) {
     const int count = static_cast<int>(std::min<std::size_t>(parts.size(), IOV_MAX));
     const ssize_t result = TEMP_FAILURE_RETRY(
@@ -114,6 +114,8 @@ Status File::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
   }
   return OkStatus();
 }
+
+void File::Settle() const { std::this_thread::sleep_until(settled_); }
 
 Stamps File::ExamineStamps() const {
   const int descriptor = descriptor_.get();

@@ -40,6 +40,8 @@ class File final : public Source {
   // object.
   const std::string& identity() const { return identity_; }
   Status ExpectUnchanged() const;
+  // Waits until another write would change the file's times. Reads do so by themselves.
+  void Settle() const;
   // May wait for the disk. The process may get a SIGURG.
   Stamps ExamineStamps() const;
 

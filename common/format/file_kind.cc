@@ -4,6 +4,7 @@
 #include <array>
 
 #include "common/base/status.h"
+#include "common/format/gguf.h"
 #include "common/format/npy.h"
 
 namespace gpumemd::format {
@@ -28,8 +29,7 @@ constexpr auto kImpostors = std::to_array<Impostor>({
     {"\x80\x03", kPickle},
     {"\x80\x04", kPickle},
     {"\x80\x05", kPickle},
-    {"GGUF", "a GGUF file; only safetensors and .npy load"},
-    {"\x89HDF", "an HDF5 file; only safetensors and .npy load"},
+    {"\x89HDF", "an HDF5 file; only safetensors, GGUF and .npy load"},
     {"<!", "a web page, perhaps from a download that failed"},
     {"<html", "a web page, perhaps from a download that failed"},
     {"\0\0\0\0\0\0\0\0"sv, "blank at its start, as if a download or a copy did not finish"},
@@ -54,6 +54,7 @@ StatusOr<FileKind> KindOf(const Source& source) {
   const bool has_length = start.size() >= 8 && start.substr(4, 4) == "\0\0\0\0"sv;
   // The low half of a header's length can look like anything, so this comes first.
   if (has_length && OpensObject(start.substr(8), " \t\r\n")) return FileKind::kSafetensors;
+  if (start.starts_with(kGgufMagic)) return FileKind::kGguf;
   if (start.starts_with(kNpyMagic)) return FileKind::kNpy;
   for (const Impostor& impostor : kImpostors) {
     if (start.starts_with(impostor.start)) {
@@ -63,9 +64,10 @@ StatusOr<FileKind> KindOf(const Source& source) {
   // The parser of safetensors says what is wrong with a damaged header or a truncated length.
   if (has_length || (start.size() < 8 && !start.starts_with('{'))) return FileKind::kSafetensors;
   if (OpensObject(start, kBeforeIndex)) return FileKind::kShardIndex;
-  return Error(Reason::kBadFile,
-               "it is not a safetensors file, a .npy file or a JSON index: it begins with {}",
-               Quote(start));
+  return Error(
+      Reason::kBadFile,
+      "it is not a safetensors file, a GGUF or .npy file, or a JSON index: it begins with {}",
+      Quote(start));
 }
 
 }  // namespace gpumemd::format

@@ -6,7 +6,7 @@
 
 namespace gpumemd::format {
 
-enum class FileKind : std::uint8_t { kSafetensors, kNpy, kShardIndex };
+enum class FileKind : std::uint8_t { kSafetensors, kGguf, kNpy, kShardIndex };
 
 // Goes by the first bytes, as the files in a cache have no endings. The error for what people
 // mistake for a checkpoint says what the file is.

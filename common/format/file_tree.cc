@@ -14,6 +14,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "common/base/environment.h"
 #include "common/base/status.h"
 #include "common/format/file.h"
 
@@ -234,6 +235,8 @@ StatusOr<Entry> Entry::Resolve(WalkState from, std::string_view path, std::strin
 
 bool Entry::is_folder() const { return place_->steps.back().type == S_IFDIR; }
 
+bool Entry::is_regular_file() const { return place_->steps.back().type == S_IFREG; }
+
 StatusOr<Entry> Entry::Find(std::string_view path) const {
   const fs::path folder = is_folder() ? fs::path(path_) : fs::path(path_).parent_path();
   return Resolve(*folder_, path, folder / path);
@@ -302,6 +305,17 @@ StatusOr<Entry> FileTree::Find(std::string_view path) const {
   }
   RETURN_IF_ERROR(refusal);
   return Error(Reason::kUnknownFile, "{}", Join(misses, "; "));
+}
+
+std::vector<std::string> FileTree::PossibleCaches() const {
+  if (anywhere_) {
+    const std::string caches =
+        OrEnvironment({}, "XDG_CACHE_HOME", OrEnvironment({}, "HOME") + "/.cache");
+    const std::string home = OrEnvironment({}, "HF_HOME", caches + "/huggingface");
+    return {OrEnvironment({}, "HF_HUB_CACHE", home + "/hub")};
+  }
+  // A root may be the cache, a folder above it, or one model's folder in it.
+  return {".", "hub", "huggingface/hub", ".cache/huggingface/hub", ".."};
 }
 
 }  // namespace gpumemd::format

@@ -21,6 +21,7 @@ class Entry {
   // As it was asked for.
   const std::string& path() const { return path_; }
   bool is_folder() const;
+  bool is_regular_file() const;
 
   // Looks in this folder, or if this is a file, in the folder where its path put it: that of the
   // link, if it was one.
@@ -50,6 +51,8 @@ class FileTree {
   static FileTree Beneath(std::vector<std::string> roots);
 
   StatusOr<Entry> Find(std::string_view path) const;
+  // Where a Hugging Face cache may be: this user's, or at or beside the roots.
+  std::vector<std::string> PossibleCaches() const;
 
  private:
   FileTree(std::vector<std::string> roots, bool anywhere)

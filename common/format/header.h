@@ -18,6 +18,8 @@ inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 inline constexpr std::size_t kMaxTensors = 1 << 20;
 inline constexpr std::size_t kMaxMetadataEntries = 1 << 16;
 inline constexpr std::size_t kMaxShards = 4096;
+inline constexpr std::size_t kMaxSideFiles = 512;
+inline constexpr std::uint64_t kMaxSideFileBytes = 256 << 20;
 
 // The bytes of a file.
 class Source {

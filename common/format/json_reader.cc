@@ -169,4 +169,17 @@ Status JsonReader::Expected(std::string_view what) const {
                position_ == text_.size() ? "its end" : Quote(text_.substr(position_, 24)));
 }
 
+std::string JsonString(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') quoted += '\\';
+    if (static_cast<unsigned char>(c) < ' ') {
+      quoted += "\\u00" + Hex(c);
+    } else {
+      quoted += c;
+    }
+  }
+  return quoted + '"';
+}
+
 }  // namespace gpumemd::format

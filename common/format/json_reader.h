@@ -27,6 +27,11 @@ class JsonReader {
   // Always UTF-8.
   StatusOr<std::string> ReadString();
   StatusOr<std::uint64_t> ReadUnsigned();
+  // Whether the next value begins with `first`.
+  bool NextIs(char first) {
+    SkipSpace();
+    return text_.substr(position_).starts_with(first);
+  }
   // Whether the next value was null.
   bool SkipNull() { return Take("null"); }
   Status SkipValue();
@@ -50,5 +55,8 @@ class JsonReader {
   std::size_t position_ = 0;
   int depth_ = 0;
 };
+
+// `text` as a JSON string.
+std::string JsonString(std::string_view text);
 
 }  // namespace gpumemd::format

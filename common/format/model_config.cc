@@ -24,4 +24,41 @@ StatusOr<ModelConfig> ReadModelConfig(const Source& source) {
   return config;
 }
 
+StatusOr<std::vector<std::string>> ReadPipelineComponents(const Source& source) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(source));
+  JsonReader json(text, JsonReader::Dialect::kPython);
+  std::vector<std::string> components;
+  RETURN_IF_ERROR(json.ReadObject([&](std::string key) -> Status {
+    if (key.starts_with('_') || !json.NextIs('[')) return json.SkipValue();
+    // A component is its library and its class.
+    int elements = 0;
+    int strings = 0;
+    RETURN_IF_ERROR(json.ReadArray([&] {
+      ++elements;
+      strings += json.NextIs('"') ? 1 : 0;
+      return json.SkipValue();
+    }));
+    if (elements == 2 && strings == 2) components.push_back(std::move(key));
+    return OkStatus();
+  }));
+  RETURN_IF_ERROR(json.ExpectEnd());
+  return components;
+}
+
+StatusOr<std::vector<std::string>> ReadModulePaths(const Source& source) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(source));
+  JsonReader json(text, JsonReader::Dialect::kPython);
+  std::vector<std::string> paths;
+  RETURN_IF_ERROR(json.ReadArray([&] {
+    return json.ReadObject([&](const std::string& key) -> Status {
+      if (key != "path") return json.SkipValue();
+      ASSIGN_OR_RETURN(std::string path, json.ReadString());
+      if (!path.empty()) paths.push_back(std::move(path));
+      return OkStatus();
+    });
+  }));
+  RETURN_IF_ERROR(json.ExpectEnd());
+  return paths;
+}
+
 }  // namespace gpumemd::format

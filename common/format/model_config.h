@@ -1,9 +1,10 @@
-// What a model's config.json says about which files hold its weights.
+// What a model's JSON files say about where its weights are.
 
 #pragma once
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/format/header.h"
 
@@ -18,5 +19,11 @@ struct ModelConfig {
 };
 
 StatusOr<ModelConfig> ReadModelConfig(const Source& source);
+
+// The components that a diffusers pipeline's model_index.json lists, and does not leave null.
+StatusOr<std::vector<std::string>> ReadPipelineComponents(const Source& source);
+
+// The subfolders in the modules.json of sentence-transformers.
+StatusOr<std::vector<std::string>> ReadModulePaths(const Source& source);
 
 }  // namespace gpumemd::format

@@ -129,19 +129,6 @@ Status ExpectFilled(const Header& header, std::uint64_t file_bytes) {
   return OkStatus();
 }
 
-std::string JsonString(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') quoted += '\\';
-    if (static_cast<unsigned char>(c) < ' ') {
-      quoted += "\\u00" + Hex(c);
-    } else {
-      quoted += c;
-    }
-  }
-  return quoted + '"';
-}
-
 }  // namespace
 
 StatusOr<Header> ReadSafetensorsHeader(const Source& source) {

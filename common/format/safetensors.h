@@ -4,10 +4,13 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "common/format/header.h"
 
 namespace gpumemd::format {
+
+inline constexpr std::string_view kSafetensorsEnding = ".safetensors";
 
 // Also checks that the tensors fill the rest of the file exactly.
 StatusOr<Header> ReadSafetensorsHeader(const Source& source);

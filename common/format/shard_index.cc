@@ -44,4 +44,13 @@ StatusOr<ShardIndex> ReadShardIndex(const Source& source) {
   return *std::move(index);
 }
 
+std::string MakeShardIndex(const std::vector<std::string>& tensors, std::string_view file) {
+  std::vector<std::string> entries;
+  entries.reserve(tensors.size());
+  for (const std::string& tensor : tensors) {
+    entries.push_back(JsonString(tensor) + ':' + JsonString(file));
+  }
+  return R"({"metadata":{},"weight_map":{)" + Join(entries, ",") + "}}";
+}
+
 }  // namespace gpumemd::format

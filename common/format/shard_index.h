@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "common/format/header.h"
 
@@ -14,5 +16,8 @@ namespace gpumemd::format {
 using ShardIndex = std::map<std::string, std::set<std::string>>;
 
 StatusOr<ShardIndex> ReadShardIndex(const Source& source);
+
+// The text of an index that finds all of `tensors` in one `file`.
+std::string MakeShardIndex(const std::vector<std::string>& tensors, std::string_view file);
 
 }  // namespace gpumemd::format

@@ -7,11 +7,12 @@
 #include <set>
 
 #include "common/base/status.h"
+#include "common/format/gguf.h"
+#include "common/format/safetensors.h"
 
 namespace gpumemd::format {
 namespace {
 
-constexpr std::string_view kSafetensorsEnding = ".safetensors";
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 
 bool HasName(const FileNames& names, std::string_view name) {
@@ -82,6 +83,17 @@ FileNames SafetensorsCheckpointsIn(const FileNames& names) {
   return {found.begin(), found.end()};
 }
 
+// Each by the first of its splits.
+FileNames GgufModelsIn(const FileNames& names) {
+  FileNames models;
+  std::set<std::string> seen;
+  for (const std::string& name : EndingIn(names, {kGgufEnding})) {
+    const auto split = ParseShardName(name);
+    if (!split || seen.insert(split->unsharded).second) models.push_back(name);
+  }
+  return models;
+}
+
 // An index must be in the folder itself, as transformers seeks its shards there and not beside it.
 Status CheckTransformersWeights(const std::string& name) {
   const std::string path = std::filesystem::path(name).lexically_normal();
@@ -126,19 +138,13 @@ Status SeveralCheckpointsError(const FileNames& candidates) {
 StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
   const FileNames pickles = PicklesIn(names);
   FileNames candidates = SafetensorsCheckpointsIn(names);
-  if (candidates.empty() && pickles.empty()) candidates = EndingIn(names, {".npy"});
-
-  if (!candidates.empty() && HasName(names, "model_index.json")) {
-    return Error(Reason::kBadFile,
-                 "its model_index.json makes it a diffusers pipeline, whose models are in "
-                 "subfolders, so name one of those or a file: {}",
-                 QuoteNames(candidates));
-  }
   if (std::ranges::any_of(candidates, IsOneOfSeveral)) {
     return Error(Reason::kUnknownFile,
                  "it holds shards ({}), but not their .safetensors.index.json",
                  QuoteNames(candidates));
   }
+  if (candidates.empty() && pickles.empty()) candidates = EndingIn(names, {".npy"});
+  if (candidates.empty()) candidates = GgufModelsIn(names);
   if (candidates.size() == 1) return candidates.front();
   if (!candidates.empty()) return SeveralCheckpointsError(candidates);
   if (!pickles.empty()) {
@@ -147,7 +153,7 @@ StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
                  "safetensors",
                  QuoteNames(pickles));
   }
-  return Error(Reason::kUnknownFile, "it holds no .safetensors or .npy file{}",
+  return Error(Reason::kUnknownFile, "it holds no .safetensors, .gguf or .npy file{}",
                names.empty() ? "" : ", only " + QuoteNames(names));
 }
 
@@ -169,13 +175,22 @@ StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& c
 }
 
 bool HasWeights(const FileNames& names) {
-  return !EndingIn(names, {kSafetensorsEnding, kIndexEnding, ".npy"}).empty() ||
+  return !EndingIn(names, {kSafetensorsEnding, kIndexEnding, kGgufEnding, ".npy"}).empty() ||
          !PicklesIn(names).empty();
 }
 
 bool HasSeveralCheckpoints(const FileNames& names) {
   const auto is_whole = [](const std::string& name) { return !ParseShardName(name); };
   return std::ranges::count_if(EndingIn(names, {kSafetensorsEnding, kIndexEnding}), is_whole) > 1;
+}
+
+std::string UnshardedName(const std::string& path) {
+  const std::filesystem::path normal = std::filesystem::path(path).lexically_normal();
+  const std::string name = normal.filename();
+  std::vector<std::string_view> parts = Split(name, '.');
+  if (parts.back() != "json") return normal;
+  for (const std::string_view part : {"safetensors", "index", "json"}) std::erase(parts, part);
+  return normal.parent_path() / Format("{}{}", Join(parts, "."), kSafetensorsEnding);
 }
 
 std::string QuoteNames(const FileNames& names) {

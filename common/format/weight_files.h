@@ -22,6 +22,10 @@ bool HasWeights(const FileNames& names);
 // Whether a config.json has more than one safetensors checkpoint to choose from.
 bool HasSeveralCheckpoints(const FileNames& names);
 
+// Where a library would look for the tensors of the file or index at `path` if they were in one
+// file.
+std::string UnshardedName(const std::string& path);
+
 // The first few, for a message.
 std::string QuoteNames(const FileNames& names);
 

@@ -207,6 +207,20 @@ v1::TensorLayout ToProto(const TensorLayout& layout) {
   return message;
 }
 
+absl::StatusOr<TensorLayout> FromProto(const v1::File& file) {
+  return TensorLayout::Make(Dtype::kU8, {static_cast<std::int64_t>(file.size_bytes())}, {},
+                            file.offset_bytes());
+}
+
+v1::File ToProto(const std::string& path, const std::string& handle, const TensorLayout& bytes) {
+  v1::File file;
+  file.set_path(path);
+  file.set_handle(handle);
+  file.set_offset_bytes(bytes.offset_bytes());
+  file.set_size_bytes(bytes.size_bytes());
+  return file;
+}
+
 absl::StatusOr<TensorLayout> FromProto(const v1::TensorLayout& message) {
   const int dtype = v1::Dtype_IsValid(message.dtype()) ? message.dtype() : v1::DTYPE_UNSPECIFIED;
   return TensorLayout::Make(

@@ -32,6 +32,9 @@ LeaseInfo FromProto(const v1::LeaseInfo& message);
 BundleDescription FromProto(const v1::DescribeBundleResponse& message);
 BufferInfo FromProto(const v1::Buffer& message);
 BundleInfo FromProto(const v1::BundleInfo& message);
+// Of the file's bytes in its handle.
+absl::StatusOr<TensorLayout> FromProto(const v1::File& file);
+v1::File ToProto(const std::string& path, const std::string& handle, const TensorLayout& bytes);
 absl::StatusOr<TensorLayout> FromProto(const v1::TensorLayout& message);
 CopySpec FromProto(const v1::CreateCopyPlanRequest& message);
 CopyPlanInfo FromProto(const v1::CreateCopyPlanResponse& message);

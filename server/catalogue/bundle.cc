@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "common/format/side_files.h"
 #include "common/status.h"
 
 namespace gpumemd::server {
@@ -17,6 +18,10 @@ std::uint64_t ContentBytes(const Manifest::Tensor& tensor) {
 }
 
 }  // namespace
+
+std::uint64_t Manifest::CountTensors() const {
+  return std::ranges::count(tensors, false, &Tensor::is_file);
+}
 
 void Bundle::SetBuffers(const std::vector<View>& views) {
   buffers.clear();
@@ -80,14 +85,15 @@ absl::Status ValidateManifest(const Manifest& manifest, const Limits& limits) {
     return Error(Reason::kLimitExceeded, "the metadata has {} bytes, and at most {} are allowed",
                  bytes, kMaxMetadataBytes);
   }
-  absl::flat_hash_set<std::string_view> names;
+  absl::flat_hash_set<std::pair<std::string_view, bool>> names;
   names.reserve(manifest.tensors.size());
   for (const Manifest::Tensor& tensor : manifest.tensors) {
     if (tensor.name.size() > kMaxTensorNameBytes) {
       return Error(Reason::kInvalidArgument, "tensor {}: its name is longer than {} bytes",
                    Quote(tensor.name), kMaxTensorNameBytes);
     }
-    if (!names.insert(tensor.name).second) {
+    if (tensor.is_file) RETURN_IF_ERROR(format::CheckSideFilePath(tensor.name));
+    if (!names.emplace(tensor.name, tensor.is_file).second) {
       return Error(Reason::kInvalidArgument, "tensor {}: the name is used twice",
                    Quote(tensor.name));
     }

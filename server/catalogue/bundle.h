@@ -18,8 +18,13 @@ struct Manifest {
     std::string name;
     std::size_t buffer;  // An index into the bundle's buffers.
     TensorLayout layout;
+    // A side file is held as a tensor of bytes, whose name is its path.
+    bool is_file = false;
     bool operator==(const Tensor&) const = default;
   };
+
+  // Without the files.
+  std::uint64_t CountTensors() const;
 
   Metadata metadata;
   std::vector<Tensor> tensors;
@@ -54,7 +59,7 @@ struct Bundle {
 };
 
 absl::Status ValidateBundleName(std::string_view name);
-// Checks its size, and that no two tensors have one name.
+// Checks its size and its files' paths, and that no two tensors or files have one name.
 absl::Status ValidateManifest(const Manifest& manifest, const Limits& limits);
 // The parts of that which can be checked while a manifest arrives.
 absl::Status ValidateManifestSize(std::uint64_t tensors, std::uint64_t bytes, const Limits& limits);

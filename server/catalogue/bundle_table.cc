@@ -39,7 +39,7 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
   RETURN_IF_ERROR(Expect(key, expected));
   BundleInfo& info = bundle.info;
   info.name = key.name;
-  info.tensor_count = bundle.manifest->tensors.size();
+  info.tensor_count = bundle.manifest->CountTensors();
   info.published = std::chrono::system_clock::now();
   info.version = NextVersion(info.published);
 

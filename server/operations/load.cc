@@ -47,11 +47,18 @@ class Loader {
       if (same) return Loaded{(*current)->CurrentInfo(), progress_.total_bytes, /*reused=*/true};
     }
 
-    ASSIGN_OR_RETURN(const View image, Read(*device));
+    RETURN_IF_ERROR(ReadSideFiles());
+    std::vector<View> buffers;
+    ASSIGN_OR_RETURN(View image, Read(*device));
+    buffers.push_back(std::move(image));
+    if (!side_files_->empty()) {
+      ASSIGN_OR_RETURN(View files, StoreSideFiles(manifest));
+      buffers.push_back(std::move(files));
+    }
     Bundle bundle{.info = {.source_path = order_.path},
                   .manifest = std::make_shared<Manifest>(std::move(manifest)),
                   .fingerprint = Fingerprint(files_.stamps)};
-    bundle.SetBuffers({image});
+    bundle.SetBuffers(buffers);
     ASSIGN_OR_RETURN(BundleInfo info,
                      bundles_.Put(key_, std::move(bundle), order_.expected_version));
     return Loaded{std::move(info), progress_.total_bytes};
@@ -72,6 +79,48 @@ class Loader {
     files_ = *opened;
     progress_.total_bytes = files_.checkpoint->image_bytes();
     return absl::OkStatus();
+  }
+
+  absl::Status ReadSideFiles() {
+    const auto read = [checkpoint = files_.checkpoint,
+                       out = side_files_](Interrupt) -> absl::Status {
+      ASSIGN_OR_RETURN(*out, checkpoint->ReadSideFiles());
+      return absl::OkStatus();
+    };
+    return RunFileTask(caller_, read, interrupt_);
+  }
+
+  // Puts them in host memory, as the manifest's second buffer.
+  absl::StatusOr<View> StoreSideFiles(Manifest& manifest) {
+    std::string joined;
+    for (const auto& [path, bytes] : *side_files_) {
+      ASSIGN_OR_RETURN(TensorLayout layout,
+                       TensorLayout::Make(Dtype::kU8, {std::ssize(bytes)}, {}, joined.size()));
+      manifest.tensors.push_back({path, 1, std::move(layout), /*is_file=*/true});
+      joined += bytes;
+    }
+    RETURN_IF_ERROR(ValidateManifest(manifest, caller_.engine().limits()));
+    ASSIGN_OR_RETURN(View files, caller_.NewStorage(joined.size(), "cpu", {.for_bundle = true}));
+    RETURN_IF_ERROR(Await(files.storage()->zeroed(), interrupt_));
+    std::ranges::copy(std::as_bytes(std::span(joined)), files.data());
+    RETURN_IF_ERROR(files.storage()->Seal());
+    return files;
+  }
+
+  // Whether `bundle` has the tensors of `manifest`, and the files that are beside them now.
+  absl::StatusOr<bool> HasLayoutAndFiles(const Bundle& bundle, const Manifest& manifest) {
+    std::vector<Manifest::Tensor> tensors;
+    format::FileContents files;
+    for (const Manifest::Tensor& tensor : bundle.manifest->tensors) {
+      if (tensor.is_file) {
+        const std::byte* bytes = bundle.buffers[tensor.buffer].data() + tensor.layout.begin_byte();
+        files[tensor.name].assign(reinterpret_cast<const char*>(bytes), tensor.layout.size_bytes());
+      } else {
+        tensors.push_back(tensor);
+      }
+    }
+    RETURN_IF_ERROR(ReadSideFiles());
+    return tensors == manifest.tensors && files == *side_files_;
   }
 
   absl::StatusOr<Manifest> MakeManifest() const {
@@ -95,14 +144,13 @@ class Loader {
   absl::StatusOr<bool> IsLoaded(const Bundle& bundle, const Manifest& manifest,
                                 const Device& device) {
     if (bundle.manifest->metadata != manifest.metadata || bundle.info.moved ||
-        !bundle.info.resident_bytes.contains(device.info().id)) {
+        bundle.buffers.empty() || &bundle.buffers.front().device() != &device) {
       return false;
     }
     if (bundle.fingerprint == Fingerprint(Stamps::kReliable)) return true;
-    if (bundle.fingerprint != Fingerprint(Stamps::kUnreliable) ||
-        bundle.manifest->tensors != manifest.tensors) {
-      return false;
-    }
+    if (bundle.fingerprint != Fingerprint(Stamps::kUnreliable)) return false;
+    ASSIGN_OR_RETURN(const bool alike, HasLayoutAndFiles(bundle, manifest));
+    if (!alike) return false;
     ASSIGN_OR_RETURN(const bool same,
                      EqualsMemory(caller_, PassOver(bundle.buffers.front()), interrupt_));
     if (same && files_.stamps == Stamps::kReliable) {
@@ -157,6 +205,8 @@ class Loader {
   const std::function<absl::Status()> interrupt_ = [this] { return ReportIfDue(); };
 
   OpenFiles files_;
+  const std::shared_ptr<format::FileContents> side_files_ =
+      std::make_shared<format::FileContents>();
   const std::shared_ptr<ByteCounter> done_ = std::make_shared<ByteCounter>(0);
   LoadProgress progress_{.waiting = true};
   std::chrono::steady_clock::time_point report_due_ =

@@ -29,13 +29,18 @@ std::uint64_t OffsetInBlock(const Storage& storage) {
   return storage.allocation() ? storage.allocation()->offset() : 0;
 }
 
-// Without a `target`, each buffer goes home.
+// Without a `target`, each buffer goes home. Those that hold only files stay where they are.
 std::vector<BlockMove> PlanBlockMoves(const Bundle& bundle,
                                       const std::shared_ptr<BlockPool>& target) {
   std::vector<BlockMove> block_moves;
   absl::flat_hash_map<const void*, std::size_t> by_block;
+  std::vector<bool> has_tensors(bundle.buffers.size());
+  for (const Manifest::Tensor& tensor : bundle.manifest->tensors) {
+    if (!tensor.is_file) has_tensors[tensor.buffer] = true;
+  }
   StorageSet seen;
   for (std::size_t i = 0; i < bundle.buffers.size(); ++i) {
+    if (!has_tensors[i] && i > 0) continue;
     const std::shared_ptr<Storage>& storage = bundle.buffers[i].storage();
     const std::shared_ptr<BlockPool>& pool = target ? target : bundle.homes[i];
     if (&pool->device() == &storage->device() || !seen.insert(storage.get()).second) continue;
@@ -129,14 +134,14 @@ absl::StatusOr<std::vector<std::shared_ptr<void>>> BeginMoves(
 
 absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key, Bundle bundle,
                                       const std::vector<BlockMove>& block_moves) {
-  absl::flat_hash_map<const Storage*, const BlockMove*> shipment_of;
+  absl::flat_hash_map<const Storage*, const BlockMove*> move_of;
   for (const BlockMove& block_move : block_moves) {
-    for (const auto& storage : block_move.storages) shipment_of[storage.get()] = &block_move;
+    for (const auto& storage : block_move.storages) move_of[storage.get()] = &block_move;
   }
   std::vector<View> buffers = bundle.buffers;
   for (View& buffer : buffers) {
-    const auto found = shipment_of.find(buffer.storage().get());
-    if (found == shipment_of.end()) continue;
+    const auto found = move_of.find(buffer.storage().get());
+    if (found == move_of.end()) continue;
     const std::uint64_t offset = OffsetInBlock(*buffer.storage()) + buffer.offset();
     ASSIGN_OR_RETURN(buffer, View(found->second->successor).Slice(offset, buffer.size(), "move"));
   }

@@ -30,7 +30,8 @@ absl::StatusOr<Draft> Resolve(Caller& caller, Publication& publication) {
     const std::uint64_t begin = tensor.layout.begin_byte();
     RETURN_IF_ERROR(
         draft.buffers[entry->second].Slice(begin, tensor.layout.end_byte() - begin, "its layout"));
-    draft.manifest.tensors.push_back({tensor.name, entry->second, std::move(tensor.layout)});
+    draft.manifest.tensors.push_back(
+        {tensor.name, entry->second, std::move(tensor.layout), tensor.is_file});
     return absl::OkStatus();
   };
   for (Publication::Tensor& tensor : publication.tensors) {

@@ -14,6 +14,7 @@ struct Publication {
     std::string name;
     std::string handle;
     TensorLayout layout;
+    bool is_file = false;
   };
 
   std::string name;

@@ -1,5 +1,6 @@
 #include "server/persistence/record.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -12,7 +13,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view kMagic = "gpumemd\n";
-constexpr std::uint64_t kFormat = 1;
+constexpr std::uint64_t kFormat = 2;
 
 // A tensor as it is stored, before its layout has been checked.
 struct StoredTensor {
@@ -27,6 +28,7 @@ struct StoredTensor {
 struct StoredManifest {
   std::vector<std::pair<std::string, std::string>> metadata;
   std::vector<StoredTensor> tensors;
+  std::vector<StoredTensor> files;  // Since format 2.
 };
 
 // Gives `io` the fields of a structure in their stored order, for writing and reading alike.
@@ -44,8 +46,6 @@ void Fields(auto& io, Structure& s) {
     io(s.place, s.block, s.offset, s.size);
   } else if constexpr (std::is_same_v<T, Record::Buffer>) {
     io(s.storage, s.offset, s.size, s.home);
-  } else if constexpr (std::is_same_v<T, StoredManifest>) {
-    io(s.metadata, s.tensors);
   } else if constexpr (std::is_same_v<T, StoredTensor>) {
     io(s.name, s.buffer, s.dtype, s.shape, s.strides, s.offset);
   } else {
@@ -120,6 +120,16 @@ absl::Status CheckInside(const auto& wholes, std::uint64_t index, std::uint64_t 
   return Error(Reason::kOutOfRange, "{} refers to number {} of {}", part, index, wholes.size());
 }
 
+absl::StatusOr<Manifest::Tensor> CheckTensor(const Record& record, StoredTensor tensor) {
+  const auto dtype = static_cast<Dtype>(std::min<std::uint64_t>(tensor.dtype, UINT8_MAX));
+  ASSIGN_OR_RETURN(
+      TensorLayout layout,
+      TensorLayout::Make(dtype, std::move(tensor.shape), std::move(tensor.strides), tensor.offset));
+  RETURN_IF_ERROR(CheckInside(record.buffers, tensor.buffer, layout.begin_byte(),
+                              layout.end_byte() - layout.begin_byte(), "a tensor"));
+  return Manifest::Tensor{std::move(tensor.name), tensor.buffer, std::move(layout)};
+}
+
 absl::Status Complete(Record& record, StoredManifest stored) {
   for (const Record::Block& block : record.blocks) {
     if (block.size == 0 || block.size % kBlockBytes != 0) {
@@ -137,13 +147,12 @@ absl::Status Complete(Record& record, StoredManifest stored) {
   }
   Manifest manifest{.metadata = {stored.metadata.begin(), stored.metadata.end()}};
   for (StoredTensor& tensor : stored.tensors) {
-    const auto dtype = static_cast<Dtype>(std::min<std::uint64_t>(tensor.dtype, UINT8_MAX));
-    ASSIGN_OR_RETURN(TensorLayout layout,
-                     TensorLayout::Make(dtype, std::move(tensor.shape), std::move(tensor.strides),
-                                        tensor.offset));
-    RETURN_IF_ERROR(CheckInside(record.buffers, tensor.buffer, layout.begin_byte(),
-                                layout.end_byte() - layout.begin_byte(), "a tensor"));
-    manifest.tensors.push_back({std::move(tensor.name), tensor.buffer, std::move(layout)});
+    ASSIGN_OR_RETURN(Manifest::Tensor checked, CheckTensor(record, std::move(tensor)));
+    manifest.tensors.push_back(std::move(checked));
+  }
+  for (StoredTensor& file : stored.files) {
+    ASSIGN_OR_RETURN(Manifest::Tensor checked, CheckTensor(record, std::move(file)));
+    manifest.tensors.emplace_back(std::move(checked)).is_file = true;
   }
   record.manifest = std::make_shared<Manifest>(std::move(manifest));
   return absl::OkStatus();
@@ -153,10 +162,14 @@ absl::Status Complete(Record& record, StoredManifest stored) {
 
 std::string Record::Encode() const {
   Writer write;
-  write(kFormat, *this, manifest->metadata, manifest->tensors.size());
-  for (const auto& [name, buffer, layout] : manifest->tensors) {
-    write(StoredTensor{name, buffer, static_cast<std::uint64_t>(layout.dtype()), layout.shape(),
-                       layout.strides(), layout.offset_bytes()});
+  write(kFormat, *this, manifest->metadata);
+  for (const bool files : {false, true}) {
+    write(std::ranges::count(manifest->tensors, files, &Manifest::Tensor::is_file));
+    for (const auto& [name, buffer, layout, is_file] : manifest->tensors) {
+      if (is_file != files) continue;
+      write(StoredTensor{name, buffer, static_cast<std::uint64_t>(layout.dtype()), layout.shape(),
+                         layout.strides(), layout.offset_bytes()});
+    }
   }
   return write.Take();
 }
@@ -166,13 +179,14 @@ absl::StatusOr<Record> Record::Decode(std::string_view bytes) {
   Reader read(bytes.substr(kMagic.size()));
   std::uint64_t format = 0;
   read(format);
-  if (format != kFormat) {
-    return Error(Reason::kUnsupported, "its record has format {}, and this release knows only {}",
-                 format, kFormat);
+  if (format == 0 || format > kFormat) {
+    return Error(Reason::kUnsupported,
+                 "its record has format {}, and this release knows only 1 to {}", format, kFormat);
   }
   Record record;
   StoredManifest manifest;
-  read(record, manifest);
+  read(record, manifest.metadata, manifest.tensors);
+  if (format >= 2) read(manifest.files);
   if (!read.ended_exactly()) return Error(Reason::kBadFile, "its record has the wrong length");
   RETURN_IF_ERROR(Annotate(Complete(record, std::move(manifest)), "its record is damaged"));
   return record;

@@ -101,7 +101,7 @@ absl::StatusOr<Bundle> Unpacker::Unpack(const std::string& tenant, const std::st
 
   Bundle bundle{.info = {.name = name,
                          .version = record.version,
-                         .tensor_count = record.manifest->tensors.size(),
+                         .tensor_count = record.manifest->CountTensors(),
                          .source_path = record.source_path},
                 .manifest = record.manifest,
                 .fingerprint = record.fingerprint};

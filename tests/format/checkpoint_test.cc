@@ -24,10 +24,11 @@ TEST_F(Checkpoints, AnyPartOfTheImageHasAlignedTensorsAndZerosBetween) {
   for (const std::size_t size : {1, 256, 0, 255, 257, 512, 3, 5000, 0}) {
     std::string bytes(size, '\0');
     for (char& byte : bytes) byte = static_cast<char>(1 + random() % 255);
-    tensors.emplace_back(std::to_string(random()), bytes);
+    tensors.emplace_back(std::to_string(tensors.size()), bytes);
     expected.resize(RoundUp(expected.size(), 256));
     expected += bytes;
   }
+  std::ranges::shuffle(tensors, random);  // The image has them by name.
   Write("x", SafetensorsOf(tensors));
   const Checkpoint checkpoint = Must(Open("x"));
   ASSERT_EQ(checkpoint.image_bytes(), expected.size());
@@ -45,7 +46,7 @@ TEST_F(Checkpoints, AnyPartOfTheImageHasAlignedTensorsAndZerosBetween) {
 
 TEST_F(Checkpoints, ManyTinyTensorsTakeFewSystemCalls) {
   std::vector<std::pair<std::string, std::string>> tensors(20'000);
-  for (int i = 0; auto& [name, bytes] : tensors) name = bytes = std::to_string(i++);
+  for (int i = 100'000; auto& [name, bytes] : tensors) name = bytes = std::to_string(i++);
   Write("x", SafetensorsOf(tensors));
   const Checkpoint checkpoint = Must(Open("x"));
   ASSERT_EQ(checkpoint.tensors().size(), tensors.size());
@@ -80,7 +81,7 @@ TEST_F(Checkpoints, EachTensorComesOnlyFromTheShardThatTheIndexNames) {
   Write(kIndex, R"({"weight_map": {"a": "2.st", "b": "1.st", "c": "1.st"}})");
   Write("m/1.st", SafetensorsOf({{"c", "C"}, {"a", "stale"}, {"b", "B"}}));
   Write("m/2.st", SafetensorsOf({{"unlisted", "?"}, {"a", "A"}}));
-  for (const char* path : {"m", "m/", kIndex}) EXPECT_EQ(Summary(Open(path)), "c=C b=B a=A ");
+  for (const char* path : {"m", "m/", kIndex}) EXPECT_EQ(Summary(Open(path)), "a=A b=B c=C ");
   EXPECT_EQ(Must(Open("m")).metadata(), (Metadata{{"format", "pt"}}));
 }
 
@@ -103,7 +104,7 @@ TEST_F(Checkpoints, ALongPathKeepsItsEndInAMessage) {
 
 TEST_F(Checkpoints, AFolderIsNeverGuessedAt) {
   Write("m/config.json", "{}");
-  EXPECT_FAILS(kUnknownFile, "no .safetensors or .npy file, only \"config.json\"", Open("m"));
+  EXPECT_FAILS(kUnknownFile, "or .npy file, only \"config.json\"", Open("m"));
   Write("m/x.npy", Npy("{'descr':'u1','fortran_order':False,'shape':()}", "N"));
   EXPECT_EQ(Summary(Open("m")), "data=N ");
   Write("m/pytorch_model.bin", "");
@@ -162,6 +163,12 @@ TEST_F(Checkpoints, AHuggingFaceCacheLoadsBySnapshotOrByModel) {
   for (const char* rest : {"", "/snapshots/bb", "/snapshots/bb/model.safetensors.index.json"}) {
     EXPECT_EQ(Summary(Open(model + rest)), "w=new ");
   }
+  for (const char* id : {"org/name", "org/name@main", "org/name@bb"}) {
+    EXPECT_EQ(Summary(Open(id)), "w=new ") << id;
+  }
+  EXPECT_EQ(Summary(Open("org/name@aa")), "w=old ");
+  EXPECT_FAILS(kUnknownFile, R"(snapshots ("aa", "bb"))", Open("org/name@v2"));
+  EXPECT_FAILS(kUnknownFile, "models--org--other", Open("org/other"));
   fs::remove_all(root / model / "blobs");
   EXPECT_FAILS(kUnknownFile, R"(dangling link to "../../blobs/1")", Open(model));
 }

@@ -221,7 +221,7 @@ TEST(FileKind, NamesWhatIsMistakenForACheckpoint) {
   EXPECT_FAILS(kBadFile, "git lfs pull", kind("version https://git-lfs.github.com/spec/v1\noid"));
   EXPECT_FAILS(kBadFile, "pickle", kind(std::string("PK\3\4\0\0\0\0\0\0", 10)));
   EXPECT_FAILS(kBadFile, "pickle", kind(std::string("\x80\x04\x95\x02\0\0\0\0\0\0\0}.", 13)));
-  EXPECT_FAILS(kBadFile, "GGUF", kind(std::string("GGUF\3\0\0\0", 8)));
+  EXPECT_EQ(Must(kind(std::string("GGUF\3\0\0\0", 8))), FileKind::kGguf);
   EXPECT_FAILS(kBadFile, "web page", kind("<!DOCTYPE html>"));
   EXPECT_FAILS(kBadFile, "empty", kind(""));
   EXPECT_FAILS(kBadFile, "did not finish", kind(std::string(100, '\0')));

@@ -30,7 +30,7 @@ function(add_subject folder)
 endfunction()
 
 add_subject(common *.cc base/*.cc ../server/keeper/rendezvous.cc ../server/keeper/record_store.cc)
-add_subject(common/format file_kind.cc json_reader.cc npy.cc safetensors.cc shard_index.cc)
+add_subject(common/format *.cc)
 add_subject(server/device backend.cc device.cc gpu_presence.cc strided_copy.cc cpu/*.cc
             cuda/not_built.cc ../sync/*.cc)
 add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
@@ -38,7 +38,7 @@ add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
 add_subject(server/operations buffers.cc bundles.cc copies.cc exports.cc move.cc publish.cc
             streams.cc ../dispatch/*.cc ../engine/*.cc ../transfer/*.cc ../transport/socket/*.cc)
 
-foreach(target chunk descriptors json keeper npy record requests safetensors shard_index)
+foreach(target chunk descriptors gguf json keeper npy record requests safetensors shard_index)
   add_executable(${target} ${target}.cc)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE subject nlohmann_json::nlohmann_json)

@@ -2,8 +2,6 @@
 
 #include "server/persistence/record.h"
 
-#include <algorithm>
-
 #include "tests/fuzz/fuzz.h"
 
 namespace gpumemd::server {
@@ -25,7 +23,7 @@ void Fuzz(std::string_view input) {
     RequireInside(record->storages, storage, offset, size);
   }
   const Manifest& manifest = *record->manifest;
-  for (const auto& [name, buffer, layout] : manifest.tensors) {
+  for (const auto& [name, buffer, layout, is_file] : manifest.tensors) {
     RequireInside(record->buffers, buffer, layout.begin_byte(),
                   layout.end_byte() - layout.begin_byte());
   }
@@ -34,10 +32,7 @@ void Fuzz(std::string_view input) {
   const Record again = Record::Decode(encoded).value();
   Require(again.Encode() == encoded && again.version == record->version);
   Require(again.manifest->metadata == manifest.metadata);
-  Require(std::ranges::equal(
-      again.manifest->tensors, manifest.tensors, [](const auto& a, const auto& b) {
-        return a.name == b.name && a.buffer == b.buffer && a.layout == b.layout;
-      }));
+  Require(again.manifest->tensors == manifest.tensors);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from keeper_host import make_host
 from programs import MIB, eventually, lock_byte, packet_socket
 
 FORMAT_1 = Path(__file__).with_name("record_format_1.bin")
+FORMAT_2 = Path(__file__).with_name("record_format_2.bin")
 
 
 @pytest.fixture
@@ -31,8 +32,11 @@ def shelve(host, name, *files, kind="7 default"):
         os.close(file)
 
 
-def test_a_record_of_format_1_opens_whole(host):
-    shelve(host, "old", file_with(FORMAT_1.read_bytes()), file_with(bytes(range(256)) * 8192))
+@pytest.mark.parametrize(
+    ("record", "files"), [(FORMAT_1, []), (FORMAT_2, [("unet/config.json", 40, 5)])], ids=["1", "2"]
+)
+def test_a_record_of_each_format_opens_whole(host, record, files):
+    shelve(host, "old", file_with(record.read_bytes()), file_with(bytes(range(256)) * 8192))
     stub = host.start()
     [opened] = stub.Open(name="old")
     assert (opened.bundle.version, opened.bundle.published_unix_ms) == (1234567, 1700000000000)
@@ -43,6 +47,7 @@ def test_a_record_of_format_1_opens_whole(host):
     layout = tensor.layout
     assert (tensor.name, layout.dtype, layout.offset_bytes) == ("w", 12, 8)
     assert (list(layout.shape), list(layout.strides)) == ([2, 3], [3, -1])
+    assert [(file.path, file.offset_bytes, file.size_bytes) for file in opened.files] == files
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,25 @@ import gpumemd
 os.environ.setdefault("GPUMEMD_BINARY", str(ROOT / "build/release/bin/gpumemd"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--architectures", choices=["quick", "listed", "all"], default="quick")
+
+
+@pytest.fixture(scope="session")
+def download():
+    """Gives the folder of a model's snapshot in the cache, which is downloaded if need be."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(name):
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        try:
+            return hub.snapshot_download(name, allow_patterns=patterns)
+        except hub.errors.LocalEntryNotFoundError as error:
+            pytest.skip(f"a model is not cached, and Hugging Face is out of reach: {error}")
+
+    return download
+
+
 @pytest.fixture
 def daemon(gpumemd_daemon):
     return gpumemd_daemon

@@ -56,3 +56,12 @@ def test_a_weight_is_resharded():
     output = subprocess.check_output(command, text=True)
     assert "row-parallel: (512, 4096) on cpu:0, (512, 4096) on cpu:0" in output
     assert output.endswith("True\n")
+
+
+@pytest.mark.gpumemd(backend="cpu")
+def test_two_followers_serve_what_a_trainer_has_learnt():
+    pytest.importorskip("transformers")
+    command = [sys.executable, ROOT / "examples/python/train_and_follow.py"]
+    output = subprocess.check_output(command, text=True)
+    for follower in (1, 2):
+        assert f"follower {follower} at step 60: [1, 2, 3, 4, 5, 6, 7, 8]" in output

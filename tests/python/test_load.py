@@ -102,7 +102,7 @@ def test_all_that_the_format_allows_loads(root, load, metadata):
     text = b" " + json.dumps(header).encode() + b"  "
     (root / "blob").write_bytes(safetensors(text, b"\x07\x01\x01\x00\x00abc"))
     bundle = load(root / "blob")
-    assert list(bundle) == ["first", "none", "nothing", "unaligned", "packed"]
+    assert list(bundle) == ["first", "none", "nothing", "packed", "unaligned"]
     assert (bundle["unaligned"].numpy(), bundle["packed"].dtype) == (257, Dtype.F6_E2M3)
     assert bundle["packed"].buffer.download(offset=bundle["packed"].offset) == b"abc"
     (root / "blob").write_bytes(safetensors({}))
@@ -126,7 +126,7 @@ def test_an_index_decides_where_each_tensor_comes_from(root, load):
     write_shards(root, b={"x": 1, "y": 2}, a={"x": 3, "z": 4, "unlisted": 5})
     write_index(root, x="b", y="b", z="a")
     bundle = load(root)
-    assert list(values(bundle).items()) == [("z", [4]), ("x", [1]), ("y", [2])]
+    assert list(values(bundle).items()) == [("x", [1]), ("y", [2]), ("z", [4])]
     assert bundle.metadata == {"shard": "a"}
     write_index(root, x="b", lost="a")
     with pytest.raises(BadFileError, match=r"a\.safetensors.*lacks tensor .lost"):

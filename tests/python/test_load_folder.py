@@ -113,7 +113,6 @@ def test_an_ambiguous_folder_is_refused_with_both_names(folder_of, load):
         (f"{STEM}.bin", f"{STEM}.fp16.safetensors"),
         ("adapter_model.bin", "embeddings.safetensors", "adapter_config.json"),
         ("model.bf16.safetensors", "model.safetensors.index.fp16.json", fp16),
-        ("model_index.json", "lora.safetensors", f"unet/{DIFFUSERS}"),
     ]:
         with pytest.raises(
             BadFileError, match=f"{first}.*name .*{second}|name .*{first}.*{second}"

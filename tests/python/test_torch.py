@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import dataclasses
 import io
 import threading
 import weakref
@@ -305,3 +306,56 @@ def test_a_model_sleeps_and_wakes_to_a_new_version(client, monkeypatch):
         assert (weights.info.version, weights.asleep) == (version, False)
         assert model().equal(newer())
         assert not model().equal(first)
+
+
+@dataclasses.dataclass
+class Scales:
+    pair: tuple
+
+
+class Quantized(nn.Linear):
+    """Keeps what it derives from its weights in attributes and containers."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.doubled = 2 * self.weight.detach()
+        self.scales = {"out": [Scales((None, self.weight.detach().amax(1)))]}
+
+    def forward(self):
+        return self.doubled @ self.scales["out"][0].pair[1] + self.bias
+
+
+def test_derived_tensors_are_published_from_containers_too_and_follow_versions(client):
+    publisher = Quantized()
+    publisher.later = torch.ones(2)
+    shared.publish(client, "m", publisher)
+    weights = shared.attach(worker := Quantized(), client.open("m"))
+    assert worker().equal(publisher())
+    assert worker.later.tolist() == [1, 1]
+    newer = Quantized()
+    newer.later = torch.zeros(2)
+    shared.push(client, "m", newer)
+    weights.wake()
+    assert worker().equal(newer())
+
+    newer.scales["in"] = torch.ones(4)
+    shared.publish(client, "m", newer)
+    with pytest.raises(LayoutMismatchError, match=r"had 'scales\[in\]'"):
+        shared.attach(Quantized(), client.open("m"))
+
+
+def test_a_checkpoint_of_mixed_precision_needs_a_model_that_has_it(client):
+    state = {"weight": torch.ones(1, 1, dtype=torch.bfloat16), "bias": torch.ones(1)}
+    client.publish("m", state, metadata={"format": "pt"})
+    with pytest.raises(LayoutMismatchError, match="'bias' is F32 and 'weight' is BF16"):
+        shared.attach(model := nn.Linear(1, 1), client.open("m"))
+    model.weight.data = model.weight.bfloat16()
+    shared.attach(model, client.open("m"))
+    assert is_shared(model.bias)
+
+
+def test_a_model_that_is_published_as_all_private_goes_on_training(client):
+    shared.publish(client, "m", model := Model(), private="*")
+    model().sum().backward()
+    assert model.training
+    assert model.norm.weight.grad is not None

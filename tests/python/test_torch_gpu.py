@@ -192,3 +192,46 @@ def test_host_tensors_go_to_the_gpu_with_their_aliases_and_dtypes(client):
         assert all(tensor.is_cuda for tensor in seen.values())
         assert seen["view"].untyped_storage() is seen["base"].untyped_storage()
     assert weights["own"].zero_().sum() == 0
+
+
+@pytest.mark.gpumemd(allow_leaks=True)
+@pytest.mark.parametrize("architecture", ["llama", "mixtral", "t5", "resnet"])
+@pytest.mark.parametrize("named", [False, True], ids=["folder", "name"])
+def test_from_pretrained_equals_the_framework_and_the_gpu_holds_one_copy(
+    daemon, client, architecture, named
+):
+    models = pytest.importorskip("models")
+    source = folder = models.saved(daemon.model_root, architecture, torch.float16)
+    if named:
+        client.load(source := "m", folder)
+    workers = [shared.from_pretrained(source) for _ in range(2)]
+    expected = type(workers[0]).from_pretrained(folder, device_map="cuda")
+    for model in workers:
+        models.assert_same(model, expected)
+        assert all(map(models.is_shared, model.parameters()))
+    [size] = filter(None, (bundle.resident_bytes.get("cuda:0") for bundle in client.list()))
+    assert client.usage().devices["cuda:0"].used_bytes == size
+
+
+@pytest.mark.gpumemd(allow_leaks=True)
+def test_a_model_that_is_compiled_into_cuda_graphs_sleeps_and_follows_pushes(client):
+    models = pytest.importorskip("models")
+    shared.push(client, "m", first := models.tiny().cuda())
+    model, tokens = shared.from_pretrained("m"), models.TOKENS.cuda()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+
+    @torch.no_grad()
+    def assert_answers_as(expected):
+        for _ in range(3):
+            logits = compiled(tokens, use_cache=False).logits
+            torch.testing.assert_close(logits, models.run(expected), atol=1e-4, rtol=1e-4)
+
+    assert_answers_as(first)
+    weights = shared.weights_of(compiled)
+    weights.sleep()
+    with pytest.raises(RuntimeError, match="asleep"):
+        assert_answers_as(first)
+    shared.push(client, "m", newer := models.tiny().cuda())
+    weights.wake()
+    assert_answers_as(newer)
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0

@@ -1,4 +1,4 @@
-"""Unmodified Hugging Face checkpoints give the logits that from_pretrained does."""
+"""attach gives a transformers model the logits that from_pretrained does, or refuses."""
 
 import json
 import runpy
@@ -13,6 +13,8 @@ import gpumemd.testing
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 shared = pytest.importorskip("gpumemd.torch")
+
+import models  # noqa: E402
 
 pytestmark = pytest.mark.gpumemd(backend="cpu")
 
@@ -43,15 +45,8 @@ def attached(client, folder, kind, **options):
 
 
 @pytest.fixture(scope="module")
-def distilgpt2():
-    """The folder of its snapshot in the cache, which is downloaded if need be."""
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.snapshot_download(
-            "distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-        )
-    except hub.errors.LocalEntryNotFoundError as error:
-        pytest.skip(f"distilgpt2 is not cached, and Hugging Face is out of reach: {error}")
+def distilgpt2(download):
+    return download("distilbert/distilgpt2")
 
 
 def test_distilgpt2_loads_from_the_cache_and_gives_identical_logits(distilgpt2):
@@ -61,7 +56,7 @@ def test_distilgpt2_loads_from_the_cache_and_gives_identical_logits(distilgpt2):
         daemon.connect() as client,
     ):
         for kind in (transformers.AutoModelForCausalLM, transformers.AutoModel):
-            model = attached(client, distilgpt2, kind)
+            model = attached(client, "distilbert/distilgpt2", kind)
             assert model(TOKENS)[0].equal(kind.from_pretrained(distilgpt2)(TOKENS)[0])
 
 
@@ -130,3 +125,41 @@ def test_old_names_without_the_prefix_are_found(client):
     shared.attach(model, client.open("m"))
     client.unpublish("m")
     assert model(TOKENS).logits.equal(original(TOKENS).logits)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_neox", "llava", "vit", "rwkv"])
+def test_what_transformers_renames_or_writes_to_attaches(daemon, client, architecture):
+    cls, folder = type(models.tiny(architecture)), models.saved(daemon.model_root, architecture)
+    client.load("m", folder)
+    with shared.meta_parameters():
+        model = cls(transformers.AutoConfig.from_pretrained(folder))
+    shared.attach(model, client.open("m"))
+    client.unpublish("m")
+    assert models.run(model).equal(models.run(cls.from_pretrained(folder)))
+
+
+def test_the_checkpoints_generation_config_is_taken(daemon, client):
+    original = models.tiny()
+    original.generation_config.eos_token_id = [2, 77]
+    original.save_pretrained(daemon.model_root)
+    model = attached(client, daemon.model_root, transformers.AutoModelForCausalLM)
+    assert model.generation_config.eos_token_id == [2, 77]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensor"), [("t5", "wo.weight"), ("mixtral", "experts"), ("llama", "norm")]
+)
+def test_what_transformers_converts_is_refused_with_the_remedy(
+    daemon, client, architecture, tensor
+):
+    original = models.tiny(architecture).half()
+    if architecture == "llama":
+        original.model.norm.float()
+    original.save_pretrained(daemon.model_root)
+    client.load("m", daemon.model_root)
+    with torch.device("meta"):
+        model = type(original)(original.config)
+    with pytest.raises(gpumemd.LayoutMismatchError, match=f"{tensor}.*torch.from_pretrained"):
+        shared.attach(model, client.open("m"))
+    client.unpublish("m")
+    assert all(parameter.is_meta for parameter in model.parameters())

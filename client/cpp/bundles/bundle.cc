@@ -14,13 +14,17 @@ using internal::Attempt;
 
 struct Bundle::Contents {
   ~Contents() {
-    connection->releases().Group([this] { tensors.clear(); });
+    connection->releases().Group([this] {
+      tensors.clear();
+      files.clear();
+    });
   }
 
   std::shared_ptr<internal::Connection> connection;
   BundleInfo info;
   Metadata metadata;
   Tensors tensors;
+  Tensors files;
 };
 
 const std::shared_ptr<internal::Connection>& internal::ConnectionOf(const Bundle& bundle) {
@@ -30,6 +34,7 @@ const std::shared_ptr<internal::Connection>& internal::ConnectionOf(const Bundle
 const BundleInfo& Bundle::info() const { return contents_->info; }
 const Metadata& Bundle::metadata() const { return contents_->metadata; }
 const Tensors& Bundle::tensors() const { return contents_->tensors; }
+const Tensors& Bundle::files() const { return contents_->files; }
 
 absl::StatusOr<Tensor> Bundle::Find(std::string_view name) const {
   if (const auto found = tensors().find(name); found != tensors().end()) return found->second;
@@ -74,6 +79,10 @@ absl::StatusOr<Bundle> internal::OpenOnce(const std::shared_ptr<Connection>& con
     if (!layout.ok()) return Annotate(layout.status(), "tensor " + Quote(tensor.name()));
     contents->tensors.emplace(tensor.name(),
                               Tensor{buffers.at(tensor.handle()), *std::move(layout)});
+  }
+  for (const v1::File& file : whole.files()) {
+    ASSIGN_OR_RETURN(TensorLayout layout, wire::FromProto(file));
+    contents->files.emplace(file.path(), Tensor{buffers.at(file.handle()), std::move(layout)});
   }
   return PrivateAccess::Make<Bundle>(contents);
 }

@@ -106,6 +106,26 @@ absl::Status ExpectVersion(const Client& client, std::string_view name, std::uin
                text(found));
 }
 
+// Into one buffer of host memory.
+absl::StatusOr<Tensors> UploadSideFiles(const Client& client,
+                                        const format::Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const format::FileContents contents, checkpoint.ReadSideFiles());
+  Tensors files;
+  if (contents.empty()) return files;
+  std::string joined;
+  for (const auto& [path, bytes] : contents) joined += bytes;
+  ASSIGN_OR_RETURN(const Buffer buffer, client.Upload(std::as_bytes(std::span(joined)),
+                                                      {.device = "cpu", .for_bundle = true}));
+  std::uint64_t offset = 0;
+  for (const auto& [path, bytes] : contents) {
+    ASSIGN_OR_RETURN(TensorLayout layout,
+                     TensorLayout::Make(Dtype::kU8, {std::ssize(bytes)}, {}, offset));
+    files.emplace(path, Tensor{buffer, std::move(layout)});
+    offset += bytes.size();
+  }
+  return files;
+}
+
 absl::StatusOr<LoadResult> LoadHere(const Client& client, Connection& connection,
                                     std::string_view name, std::string_view path,
                                     const LoadOptions& options) {
@@ -119,6 +139,7 @@ absl::StatusOr<LoadResult> LoadHere(const Client& client, Connection& connection
       client.Allocate(checkpoint.image_bytes(), {.device = options.device, .for_bundle = true}));
   PublishOptions publish{options.metadata, options.expected_version};
   publish.metadata.insert(checkpoint.metadata().begin(), checkpoint.metadata().end());
+  ASSIGN_OR_RETURN(publish.files, UploadSideFiles(client, checkpoint));
   ASSIGN_OR_RETURN(auto manifest, internal::Manifest::Start(name, publish));
   for (const format::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
     RETURN_IF_ERROR(manifest.Add(tensor.name, image, TensorLayout(tensor.layout)));

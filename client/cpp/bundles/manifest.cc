@@ -31,17 +31,36 @@ absl::StatusOr<Manifest> Manifest::Start(std::string_view name, const PublishOpt
   if (options.expected_version) header.set_expected_version(*options.expected_version);
   header.set_copy(options.copy);
   header.set_dedicated(options.copy && options.dedicated);
+  for (const auto& [path, file] : options.files) RETURN_IF_ERROR(manifest.AddFile(path, file));
   return manifest;
+}
+
+absl::Status Manifest::AddFile(const std::string& path, const Tensor& file) {
+  RETURN_IF_ERROR(ExpectUtf8("a file's path", path));
+  const TensorLayout& layout = file.layout;
+  if (layout.dtype() != Dtype::kU8 || layout.shape().size() != 1 || !layout.contiguous()) {
+    return Error(Reason::kInvalidArgument, "the file {} is not a row of bytes", Quote(path));
+  }
+  v1::File& entry = *MessageWithRoom().add_files();
+  entry = wire::ToProto(path, file.buffer.handle(), layout);
+  last_message_bytes_ += entry.ByteSizeLong();
+  v1::PublishHeader& header = *messages_.front().mutable_header();
+  header.set_file_count(header.file_count() + 1);
+  return absl::OkStatus();
+}
+
+v1::PublishRequest& Manifest::MessageWithRoom() {
+  if (last_message_bytes_ >= kManifestMessageBytes) {
+    messages_.emplace_back();
+    last_message_bytes_ = 0;
+  }
+  return messages_.back();
 }
 
 absl::Status Manifest::Add(const std::string& name, const Buffer& buffer,
                            const TensorLayout& layout) {
   RETURN_IF_ERROR(ExpectUtf8("a tensor's name", name));
-  if (last_message_bytes_ >= kManifestMessageBytes) {
-    messages_.emplace_back();
-    last_message_bytes_ = 0;
-  }
-  v1::Tensor& entry = *messages_.back().add_tensors();
+  v1::Tensor& entry = *MessageWithRoom().add_tensors();
   entry.set_name(name);
   entry.set_handle(buffer.handle());
   *entry.mutable_layout() = wire::ToProto(layout);

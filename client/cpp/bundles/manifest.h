@@ -20,6 +20,9 @@ class Manifest {
  private:
   Manifest() = default;
 
+  absl::Status AddFile(const std::string& path, const Tensor& file);
+  v1::PublishRequest& MessageWithRoom();
+
   std::vector<v1::PublishRequest> messages_{1};
   std::size_t last_message_bytes_ = 0;
 };

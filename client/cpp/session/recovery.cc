@@ -10,7 +10,8 @@ namespace internal {
 
 struct OpenedBundles::Entry {
   struct Held {
-    std::string tensor;  // One of those that lie in it.
+    std::string name;  // Of a tensor or a file that lies in it.
+    bool is_file;
     std::weak_ptr<Reference> buffer;
   };
 
@@ -29,7 +30,7 @@ struct OpenedBundles::Entry {
       const std::shared_ptr<Reference> buffer = one.buffer.lock();
       if (!buffer || !buffer->owned()) continue;
       if (same) {
-        ASSIGN_OR_RETURN(const Tensor fresh, current->Find(one.tensor));
+        const Tensor& fresh = (one.is_file ? current->files() : current->tensors()).at(one.name);
         buffer->TradeHandles(*PrivateAccess::ReferenceOf(fresh.buffer));
       } else {
         buffer->Lose(loss);
@@ -57,9 +58,11 @@ struct OpenedBundles::Entry {
 void OpenedBundles::Remember(const Bundle& bundle, const Lease& lease) {
   auto entry = std::make_shared<Entry>(Entry{bundle.info().name, bundle.info().version, &lease});
   absl::flat_hash_set<const Reference*> seen;
-  for (const auto& [name, tensor] : bundle.tensors()) {
-    const std::shared_ptr<Reference>& buffer = PrivateAccess::ReferenceOf(tensor.buffer);
-    if (seen.insert(buffer.get()).second) entry->held.push_back({name, buffer});
+  for (const bool is_file : {false, true}) {
+    for (const auto& [name, tensor] : is_file ? bundle.files() : bundle.tensors()) {
+      const std::shared_ptr<Reference>& buffer = PrivateAccess::ReferenceOf(tensor.buffer);
+      if (seen.insert(buffer.get()).second) entry->held.push_back({name, is_file, buffer});
+    }
   }
   const std::lock_guard lock(mutex_);
   if (entries_.size() >= sweep_at_) {

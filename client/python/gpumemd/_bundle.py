@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from ._buffer import Buffer
 from ._connection import Connection
-from ._errors import LayoutMismatchError, UnknownHandleError, UnsupportedError
+from ._errors import LayoutMismatchError, UnknownFileError, UnknownHandleError, UnsupportedError
 from ._info import BundleInfo, bundle_info
 from ._interrupts import defers_ctrl_c
 from ._layout import Dtype, Layout
 from ._mapping import Mapping
-from ._protocol import Message
+from ._protocol import Message, message
 from ._regions import Region, Reservation, Tensors, map_tensors
 from ._resource import Resource
 from ._tensor import Tensor
@@ -32,12 +32,19 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
         info: BundleInfo,
         metadata: collections.abc.Mapping[str, str],
         tensors: dict[str, Tensor],
+        files: dict[str, Tensor],
     ) -> None:
         self._connection = connection
         self._info = info
         self._metadata = types.MappingProxyType(dict(metadata))
         self._tensors = tensors
-        self._buffers = list(dict.fromkeys(tensor.buffer for tensor in tensors.values()))
+        self._files = types.MappingProxyType(files)
+        self._buffers = list(dict.fromkeys(t.buffer for t in (*tensors.values(), *files.values())))
+
+    @classmethod
+    def _unnamed(cls, connection: Connection, tensors: dict[str, Tensor]) -> Bundle:
+        """For mapping tensors that may yet be published."""
+        return cls(connection, bundle_info(message("BundleInfo")), {}, tensors, {})
 
     def __repr__(self) -> str:
         info = self._info
@@ -60,6 +67,17 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
     @property
     def metadata(self) -> collections.abc.Mapping[str, str]:
         return self._metadata
+
+    @property
+    def files(self) -> collections.abc.Mapping[str, Tensor]:
+        """What is kept beside the tensors, such as a model's "config.json", as bytes by path."""
+        return self._files
+
+    def read_file(self, path: str) -> bytes:
+        """Downloads one of `files`."""
+        if (file := self._files.get(path)) is None:
+            raise UnknownFileError(f"{self._info.name!r} has no file {path!r}")
+        return file.buffer.download(offset=file.offset, size=file.nbytes)
 
     def map(self) -> BundleMapping:
         """Maps all tensors at once."""
@@ -192,9 +210,15 @@ def open_bundle(connection: Connection, name: str) -> Bundle:
             for part in parts
             for tensor in part.tensors
         }
-        held = {tensor.buffer._reference: key for key, tensor in tensors.items()}
-        connection.remember(name, info.version, held)
-        return Bundle(connection, info, parts[0].metadata, tensors)
+        files = {
+            file.path: Tensor(
+                buffers[file.handle], Dtype.U8, (file.size_bytes,), offset=file.offset_bytes
+            )
+            for part in parts
+            for file in part.files
+        }
+        connection.remember(name, info.version, [each._reference for each in buffers.values()])
+        return Bundle(connection, info, parts[0].metadata, tensors, files)
 
     return connection.open(name, adopt)
 

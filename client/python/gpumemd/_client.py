@@ -237,6 +237,7 @@ class Client:
         tensors: Mapping[str, Tensor | Buffer | Data],
         *,
         metadata: Mapping[str, str] | None = None,
+        files: Mapping[str, Tensor | Buffer | Data] | None = None,
         device: str | None = None,
         expected_version: int | None = None,
         copy: bool = False,
@@ -251,7 +252,9 @@ class Client:
             tensors: A `Tensor` is published in place, with its strides, and so is a `Buffer`, as
                 bytes. Anything that `upload` takes is uploaded first, row-major, and keeps its
                 dtype and shape.
-            device: Where to upload those to.
+            files: Bytes to keep beside them, by relative paths such as "config.json". What is
+                uploaded for these goes to host memory.
+            device: Where to upload tensors to.
             expected_version: Raise `VersionMismatchError` unless this is the name's current
                 version, which may be `ABSENT`.
             copy: Publish a copy, and leave the originals writable. Without it, a writable mapping
@@ -264,6 +267,7 @@ class Client:
             name,
             tensors,
             metadata=metadata,
+            files=files,
             device=device,
             expected_version=expected_version,
             copy=copy,
@@ -288,8 +292,8 @@ class Client:
         `BadFileError` and `PermissionDeniedError` give the file's name and fault.
 
         Args:
-            path: A safetensors file, a sharded checkpoint's index, a folder with either, a model's
-                folder in a Hugging Face cache, or a .npy file. Unless it is uploaded, it is
+            path: A model's folder, "org/name[@revision]" in a Hugging Face cache, a safetensors,
+                GGUF or .npy file, or a sharded checkpoint's index. Unless it is uploaded, it is
                 relative to one of `info.model_roots`, or absolute and inside one.
             metadata: Added to what the files have, and preferred to it.
             expected_version: As for `publish`.

@@ -30,8 +30,8 @@ class Connection:
         """Changes when this client moves or reopens a bundle, whose buffers may be elsewhere."""
         self.long_polls = threading.Semaphore(min(128, lease.info.limits.calls_in_flight // 16))
         """For waiting in the daemon. It leaves room for the client's other calls."""
-        # For each buffer of an open bundle: that opening, and a tensor that lies in the buffer.
-        self._origins: weakref.WeakKeyDictionary[Reference, tuple[_Opening, str]]
+        # For each buffer of an open bundle: that opening, and the buffer's number in it.
+        self._origins: weakref.WeakKeyDictionary[Reference, tuple[_Opening, int]]
         self._origins = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()  # Guards the origins.
         self._reopening = threading.RLock()
@@ -88,22 +88,22 @@ class Connection:
 
         return self.lease.make_by("Open", receive, adopt)
 
-    def remember(self, name: str, version: int, buffers: dict[Reference, str]) -> None:
-        """Notes a bundle's buffers, each with one of its tensors, so that they can be reopened."""
+    def remember(self, name: str, version: int, buffers: list[Reference]) -> None:
+        """Notes a bundle's buffers, in the daemon's order, so that they can be reopened."""
         opening = _Opening(name, version)
         with self._lock:
-            self._origins.update({buffer: (opening, tensor) for buffer, tensor in buffers.items()})
+            self._origins.update({buffer: (opening, i) for i, buffer in enumerate(buffers)})
 
     def reconnect(self, timeout: float) -> None:
         """As documented by `Client.reconnect`. What one call leaves undone, the next does."""
         self.lease.transport.check_usable()
         self.lease.replace_if_ended(timeout)
         with self._reopening:
-            stale: dict[_Opening, dict[str, Reference]] = {}
+            stale: dict[_Opening, dict[int, Reference]] = {}
             with self._lock:
-                for buffer, (opening, tensor) in self._origins.items():
+                for buffer, (opening, number) in self._origins.items():
                     if buffer.owned and not buffer.current and not buffer.loss:
-                        stale.setdefault(opening, {})[tensor] = buffer
+                        stale.setdefault(opening, {})[number] = buffer
             for opening, buffers in stale.items():
                 self._reopen(opening, buffers)
 
@@ -134,16 +134,14 @@ class Connection:
                     raise  # There was no further restart, so a new lease is no cure.
             repeated = True
 
-    def _reopen(self, opening: _Opening, buffers: dict[str, Reference]) -> None:
+    def _reopen(self, opening: _Opening, buffers: dict[int, Reference]) -> None:
         def adopt(parts: list[Message]) -> int:
             version: int = parts[0].bundle.version
-            unused = {buffer.handle for part in parts for buffer in part.buffers}
-            for tensor in (tensor for part in parts for tensor in part.tensors):
-                if version == opening.version and tensor.name in buffers:
-                    buffers[tensor.name].bind(tensor.handle)
-                    unused.discard(tensor.handle)
-            for handle in unused:
-                self.lease.drop("handle", handle, self.lease.generation)
+            for number, opened in enumerate(each for part in parts for each in part.buffers):
+                if version == opening.version and number in buffers:
+                    buffers[number].bind(opened.handle)
+                else:
+                    self.lease.drop("handle", opened.handle, self.lease.generation)
             return version
 
         try:

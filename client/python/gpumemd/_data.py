@@ -112,7 +112,7 @@ def identity(data: Data) -> Hashable:
     torch = sys.modules.get("torch")
     if isinstance(data, np.ndarray):
         return address_of(data), data.dtype, data.shape, data.strides
-    if torch is not None and type(data) in (torch.Tensor, torch.nn.Parameter):
+    if torch and isinstance(data, torch.Tensor) and torch._C._has_storage(data) and data.data_ptr():
         signs = data.is_conj(), data.is_neg()
         return data.device, data.data_ptr(), data.dtype, data.shape, data.stride(), signs
     return id(data)

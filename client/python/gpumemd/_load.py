@@ -47,28 +47,46 @@ def upload(
     """Does what `request` asks with files that are here."""
     expected = request.expected_version if request.HasField("expected_version") else None
     _publish.expect_version(connection, request.name, expected)
-    with contextlib.closing(_core.Checkpoint(native_text("path", path))) as checkpoint:
-        total = checkpoint.size
-        buffer = allocate(connection, total, request.device, for_bundle=True)
-        try:
-            connection.transfers.fill(Span(buffer.handle, 0, total), checkpoint, progress)
-            checkpoint.expect_unchanged()
-            if progress:
-                progress(total, total)
-            tensors = {
-                name: Tensor._trusted(buffer, Layout(Dtype(dtype), (*shape,), (*strides,), offset))
-                for name, _, dtype, shape, strides, offset in checkpoint.tensors()
-            }
-            bundle = _publish.publish(
-                connection,
-                request.name,
-                tensors,
-                metadata=checkpoint.metadata() | dict(request.metadata),
-                expected_version=expected,
-            )
-            return LoadResult(bundle=bundle, reused=False)
-        finally:
-            buffer._reference.drop()
+    with (
+        contextlib.closing(_core.Checkpoint(native_text("path", path))) as checkpoint,
+        staged(connection, checkpoint, request.device, progress) as tensors,
+    ):
+        bundle = _publish.publish(
+            connection,
+            request.name,
+            tensors,
+            metadata=checkpoint.metadata() | dict(request.metadata),
+            files=checkpoint.side_files(),
+            expected_version=expected,
+        )
+    return LoadResult(bundle=bundle, reused=False)
+
+
+@contextlib.contextmanager
+def staged(
+    connection: Connection,
+    checkpoint: _core.Checkpoint,
+    device: str | None,
+    progress: Progress | None = None,
+) -> Iterator[dict[str, Tensor]]:
+    """The checkpoint's tensors in one buffer, which is released after the block."""
+    total = checkpoint.size
+    buffer = allocate(connection, total, device, for_bundle=True)
+    try:
+        connection.transfers.fill(Span(buffer.handle, 0, total), checkpoint, progress)
+        checkpoint.expect_unchanged()
+        if progress:
+            progress(total, total)
+        yield {name: Tensor._trusted(buffer, at) for name, at in layouts_in(checkpoint).items()}
+    finally:
+        buffer._reference.drop()
+
+
+def layouts_in(checkpoint: _core.Checkpoint) -> dict[str, Layout]:
+    return {
+        name: Layout(Dtype(dtype), (*shape,), (*strides,), offset)
+        for name, _, dtype, shape, strides, offset in checkpoint.tensors()
+    }
 
 
 def _while_moving(call: Iterator[bytes], timeout: float) -> Iterator[Message]:

@@ -1,6 +1,7 @@
 """Publishing: uploading the caller's own data, and sending the manifest."""
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
@@ -9,7 +10,7 @@ from ._buffer import Buffer, allocate
 from ._connection import Connection
 from ._core import INLINE_BYTES
 from ._data import Data, Elements, identity
-from ._errors import VersionMismatchError
+from ._errors import InvalidArgumentError, VersionMismatchError
 from ._info import ABSENT, BundleInfo, bundle_info
 from ._layout import ALIGNMENT, Dtype, Layout
 from ._memory import KIB, MIB, round_up
@@ -28,6 +29,7 @@ def publish(
     *,
     metadata: Mapping[str, str] | None,
     expected_version: int | None,
+    files: Mapping[str, Data] | None = None,
     device: str | None = None,
     copy: bool = False,
     dedicated: bool = False,
@@ -37,6 +39,7 @@ def publish(
         "PublishHeader",
         name=name,
         tensor_count=len(values),
+        file_count=len(files or {}),
         metadata=dict(metadata or {}),
         expected_version=expected_version,
         copy=copy,
@@ -44,23 +47,29 @@ def publish(
     )
     if not values:  # Otherwise allocating does this, or there are handles to tell of a restart.
         connection.recover_first()
-    connection.await_own_kernels()
-    connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
-    with _as_tensors(connection, values, device, dedicated) as tensors:
-        parts = _manifest(header, tensors)
+    if not all(map(_is_resident, values.values())):  # They may show what kernels are writing.
+        connection.await_own_kernels()
+    with (
+        _as_tensors(connection, values, device, dedicated) as tensors,
+        _as_tensors(connection, files or {}, "cpu", dedicated) as resident_files,
+    ):
+        parts = _manifest(header, tensors, resident_files)
+        connection.await_own_kernels()
+        connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
         reply = connection.lease.exchange(
             "Publish", lambda stub, **options: stub(iter(parts), **options)
         )
     return bundle_info(parse("PublishResponse", reply).bundle)
 
 
+def current_version(connection: Connection, name: str) -> int:
+    page = connection.call(message("ListRequest", prefix=name, page_size=1))
+    return next((bundle.version for bundle in page.bundles if bundle.name == name), ABSENT)
+
+
 def expect_version(connection: Connection, name: str, expected: int | None) -> None:
     """Raises now what publishing would raise after long work."""
-    if expected is None:
-        return
-    page = connection.call(message("ListRequest", prefix=name, page_size=1))
-    found = next((bundle.version for bundle in page.bundles if bundle.name == name), ABSENT)
-    if found != expected:
+    if expected is not None and (found := current_version(connection, name)) != expected:
         is_now, should_be = (f"at version {v}" if v else "absent" for v in (found, expected))
         raise VersionMismatchError(f"{name!r} is {is_now}, and was expected to be {should_be}")
 
@@ -94,24 +103,40 @@ def _as_tensors(
         buffer._reference.drop()
 
 
-def _manifest(header: Message, tensors: Mapping[str, Tensor]) -> list[bytes]:
+def _manifest(
+    header: Message, tensors: Mapping[str, Tensor], files: Mapping[str, Tensor]
+) -> list[bytes]:
     """The encoded messages of a Publish call."""
     parts = [message("PublishRequest", header=header)]
     size = header.ByteSize()
-    for name, tensor in tensors.items():
-        if size >= _MESSAGE_BYTES:
-            parts.append(message("PublishRequest"))
-            size = 0
-        layout = {
-            "dtype": tensor.dtype.value,
-            "shape": tensor.shape,
-            "strides": tensor.strides,
-            "offset_bytes": tensor.offset,
-        }
-        entry = message("Tensor", name=name, handle=tensor.buffer.handle, layout=layout)
-        parts[-1].tensors.append(entry)
-        size += entry.ByteSize()
+    for field, entries in (
+        ("tensors", itertools.starmap(_tensor_entry, tensors.items())),
+        ("files", itertools.starmap(_file_entry, files.items())),
+    ):
+        for entry in entries:
+            if size >= _MESSAGE_BYTES:
+                parts.append(message("PublishRequest"))
+                size = 0
+            getattr(parts[-1], field).append(entry)
+            size += entry.ByteSize()
     return [part.SerializeToString() for part in parts]
+
+
+def _tensor_entry(name: str, tensor: Tensor) -> Message:
+    layout = {
+        "dtype": tensor.dtype.value,
+        "shape": tensor.shape,
+        "strides": tensor.strides,
+        "offset_bytes": tensor.offset,
+    }
+    return message("Tensor", name=name, handle=tensor.buffer.handle, layout=layout)
+
+
+def _file_entry(path: str, file: Tensor) -> Message:
+    if not file.is_contiguous():
+        raise InvalidArgumentError(f"the file {path!r} is not contiguous")
+    handle, offset = file.buffer.handle, file.offset
+    return message("File", path=path, handle=handle, offset_bytes=offset, size_bytes=file.nbytes)
 
 
 def _is_resident(value: Data) -> bool:

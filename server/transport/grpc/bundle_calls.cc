@@ -44,6 +44,8 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
                           .dedicated = header.dedicated(),
                           .charge = Charge(call.caller().lease().budget())};
 
+  const std::uint64_t declared = header.tensor_count() + header.file_count();
+  std::uint64_t files = 0;
   std::uint64_t bytes = 0;
   bool first = true;
   do {
@@ -53,9 +55,9 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
     }
     const std::uint64_t message_bytes = message.ByteSizeLong();
     bytes += message_bytes;
-    RETURN_IF_ERROR(
-        ValidateManifestSize(header.tensor_count(), bytes, call.caller().engine().limits()));
-    const std::size_t entries = message.tensors_size() + message.header().metadata_size();
+    RETURN_IF_ERROR(ValidateManifestSize(declared, bytes, call.caller().engine().limits()));
+    const std::size_t entries =
+        message.tensors_size() + message.files_size() + message.header().metadata_size();
     RETURN_IF_ERROR(publication.charge.Add(message_bytes + (kPendingEntryBytes * entries)));
     for (const v1::Tensor& tensor : message.tensors()) {
       auto layout = wire::FromProto(tensor.layout());
@@ -63,11 +65,21 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
       RETURN_IF_ERROR(publication.charge.Add(2 * sizeof(std::int64_t) * layout->shape().size()));
       publication.tensors.push_back({tensor.name(), tensor.handle(), *std::move(layout)});
     }
-  } while (publication.tensors.size() <= header.tensor_count() && read());
+    for (const v1::File& file : message.files()) {
+      auto layout = wire::FromProto(file);
+      if (!layout.ok()) return Annotate(layout.status(), "file " + Quote(file.path()));
+      publication.tensors.push_back({file.path(), file.handle(), *std::move(layout), true});
+      ++files;
+    }
+  } while (publication.tensors.size() <= declared && read());
 
-  if (publication.tensors.size() == header.tensor_count()) return publication;
+  if (files != header.file_count()) {
+    return Error(Reason::kIncompleteUpload, "the manifest declared {} files but has {}",
+                 header.file_count(), files);
+  }
+  if (publication.tensors.size() == declared) return publication;
   return Error(Reason::kIncompleteUpload, "the manifest declared {} tensors but has {}",
-               header.tensor_count(), publication.tensors.size());
+               header.tensor_count(), publication.tensors.size() - files);
 }
 
 }  // namespace
@@ -106,9 +118,15 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
     RETURN_IF_ERROR(send_if_full(*message.add_buffers() = wire::ToProto(buffer)));
   }
   for (const Manifest::Tensor& tensor : manifest.tensors) {
+    const std::string& handle = opened.buffers[tensor.buffer].handle;
+    if (tensor.is_file) {
+      RETURN_IF_ERROR(
+          send_if_full(*message.add_files() = wire::ToProto(tensor.name, handle, tensor.layout)));
+      continue;
+    }
     v1::Tensor& entry = *message.add_tensors();
     entry.set_name(tensor.name);
-    entry.set_handle(opened.buffers[tensor.buffer].handle);
+    entry.set_handle(handle);
     *entry.mutable_layout() = wire::ToProto(tensor.layout);
     RETURN_IF_ERROR(send_if_full(entry));
   }

@@ -211,6 +211,9 @@ typedef struct {
 // Reads only headers, and keeps the files open.
 GPUMEMD_API gpumemd_error* gpumemd_checkpoint_open(const char* path,
                                                    gpumemd_checkpoint** checkpoint);
+// The same for all tensors of some safetensors files, with no index.
+GPUMEMD_API gpumemd_error* gpumemd_checkpoint_open_shards(const char* const* paths, size_t count,
+                                                          gpumemd_checkpoint** checkpoint);
 GPUMEMD_API void gpumemd_checkpoint_free(gpumemd_checkpoint* checkpoint);
 GPUMEMD_API const gpumemd_checkpoint_contents* gpumemd_checkpoint_describe(
     const gpumemd_checkpoint* checkpoint);
@@ -220,6 +223,20 @@ GPUMEMD_API gpumemd_error* gpumemd_checkpoint_read(const gpumemd_checkpoint* che
 // Fails if a file has been written since it was opened.
 GPUMEMD_API gpumemd_error* gpumemd_checkpoint_expect_unchanged(
     const gpumemd_checkpoint* checkpoint);
+
+// Is given each file's path in its model's folder, and its bytes, which last only for the call.
+typedef struct {
+  void (*take)(void* context, const char* path, const void* data, size_t size);
+  void* context;
+} gpumemd_file_sink;
+
+// Reads the files that a bundle keeps beside the checkpoint's tensors.
+GPUMEMD_API gpumemd_error* gpumemd_checkpoint_read_side_files(const gpumemd_checkpoint* checkpoint,
+                                                              gpumemd_file_sink sink);
+// Reads the config, tokenizer and the like of a model's folder, whatever its weights are.
+GPUMEMD_API gpumemd_error* gpumemd_folder_read_side_files(const char* path, gpumemd_file_sink sink);
+// Whether every write to the file after this call will change its times.
+GPUMEMD_API gpumemd_error* gpumemd_file_is_stamped(const char* path, bool* stamped);
 
 // ---- Transfers
 

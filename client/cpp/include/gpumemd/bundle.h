@@ -27,6 +27,8 @@ struct PublishOptions {
   bool copy = false;
   // With `copy`: as in AllocateOptions. Otherwise one client's small copies share blocks.
   bool dedicated = false;
+  // To keep beside the tensors, by their paths in the model's folder. Each is a row of kU8.
+  Tensors files = {};
 };
 
 struct MoveOptions {
@@ -88,6 +90,8 @@ class Bundle {
   const BundleInfo& info() const;
   const Metadata& metadata() const;
   const Tensors& tensors() const;
+  // The bytes of the model's config, tokenizer and the like, by their paths in its folder.
+  const Tensors& files() const;
   absl::StatusOr<Tensor> Find(std::string_view name) const;
 
   // Maps all tensors, and each block only once. Needs the daemon's Unix socket.

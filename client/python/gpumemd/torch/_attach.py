@@ -1,18 +1,20 @@
 """Giving a model a bundle's tensors in place of its own."""
 
-import collections
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
 from .._bundle import Bundle
 from .._errors import LayoutMismatchError, some
-from ._slots import Slot, slots_of, standing_for
-from ._weights import Weights, choose, view
-
-_PLAIN_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+from . import _checkpoints
+from ._buffers import own_values
+from ._guard import plain_type, run_of, standing_for
+from ._mapped import MappedBundle
+from ._slots import TRANSIENT, Slot, slots_of
+from ._storage import PLAIN_FLOATS
+from ._weights import Weights, choose
 
 
 def attach(
@@ -22,17 +24,17 @@ def attach(
 
     The model takes the bundle's devices and floating-point precision, is put in evaluation mode,
     and needs no gradients for what is shared. Weights that are tied in it stay tied, and need to be
-    in the bundle only once. Names are matched as transformers does, with or without the base
-    model's prefix. Non-persistent buffers become the process's own: copied from the bundle if
-    `publish` made it, and otherwise computed by the model.
+    in the bundle only once. For a transformers model, its own loader matches the names, and it gets
+    the checkpoint's generation config. Non-persistent buffers become the process's own: copied from
+    the bundle if `publish` made it, and otherwise computed by the model.
 
     Args:
         private: As for `state_dict`, by the model's names.
         strict: Without it, a tensor that the bundle lacks keeps its values, if it has any.
 
     Raises:
-        LayoutMismatchError: A tensor is missing, or has another shape or kind of dtype. The model
-            is as it was.
+        LayoutMismatchError: A tensor is missing, has another shape or kind of dtype, or would have
+            to be converted. The model is as it was.
     """
     slots = list(slots_of(model))
     sources = _match(model, slots, bundle)
@@ -42,29 +44,48 @@ def attach(
     chosen = choose(private, {slot.name for slot in slots})
     copied = {source for slot, source in sources.items() if slot.name in chosen}
 
-    mapping = bundle.map()
-    tensors = view(mapping, copied)
-    _check_fit(bundle, {slot: tensors[source] for slot, source in sources.items()})
-    values = _shared_values(sources, tensors, copied)
-    values |= _own_values(model, own, _device_finder(values))
+    mapped = MappedBundle(bundle, copied)
+    found = {slot: mapped.tensors[source] for slot, source in sources.items()}
+    _check_fit(bundle, found)
+    added = _added_attributes(model, bundle, set(sources.values()))
+    values = _shared_values(found)
+    values |= own_values(model, own, values)
+    if _checkpoints.is_transformers_model(model):
+        _checkpoints.take_generation_config(model, bundle)
     for slot, value in values.items():
         slot.put(value)
-    model.eval()
+    for name, (module, key) in added.items():
+        setattr(module, key, mapped.tensors[name])
 
-    weights = Weights(mapping, tensors)
+    weights = Weights([mapped], mapped.tensors)
     used = set(sources.values())
     weights.unused = tuple(name for name in weights if name not in used)
+    weights._bind(model.eval())
     return weights
 
 
 def _match(model: nn.Module, slots: list[Slot], bundle: Bundle) -> dict[Slot, str]:
     """The bundle's name for each slot that it can fill."""
+    exact = all(slot.name in bundle for slot in slots if slot.persistent)
+    traced: dict[str, str] = {}
+    if _checkpoints.is_transformers_model(model) and (
+        _checkpoints.is_checkpoint(bundle) or not exact
+    ):
+        trace = _checkpoints.trace_loading(model, _checkpoints.meta_tensors(bundle), casts=True)
+        if trace.converted:
+            raise LayoutMismatchError(
+                f"transformers converts {some(trace.converted)} as it loads {bundle.info.name!r}, "
+                "which attach cannot; use gpumemd.torch.from_pretrained"
+            )
+        traced = trace.sources
     prefix = getattr(model, "base_model_prefix", "")
     sources = {}
     for slot in slots:
         names = _spellings(slot.name, prefix) if slot.persistent else [slot.published_name]
-        if (source := next((name for name in names if name in bundle), None)) is not None:
+        if source := traced.get(slot.name) or next((n for n in names if n in bundle), None):
             sources[slot] = source
+    if not traced and _checkpoints.is_checkpoint(bundle):
+        _check_precision(bundle, sources)
     by_tie = {id(slot.tensor): source for slot, source in reversed(sources.items())}
     tied = {slot: by_tie[id(slot.tensor)] for slot in slots if id(slot.tensor) in by_tie}
     return tied | sources
@@ -85,7 +106,7 @@ def _check_fit(bundle: Bundle, values: dict[Slot, torch.Tensor]) -> None:
         old = slot.tensor
         if not slot.persistent or nn.parameter.is_lazy(old):
             continue
-        same_kind = new.dtype == old.dtype or {new.dtype, old.dtype} <= _PLAIN_FLOATS
+        same_kind = new.dtype == old.dtype or {new.dtype, old.dtype} <= PLAIN_FLOATS
         if new.shape != old.shape or not same_kind:
             raise LayoutMismatchError(
                 f"the model's {slot.name!r} is {old.dtype} {list(old.shape)}, "
@@ -93,101 +114,49 @@ def _check_fit(bundle: Bundle, values: dict[Slot, torch.Tensor]) -> None:
             )
 
 
-def _shared_values(
-    sources: dict[Slot, str], tensors: dict[str, torch.Tensor], copied: set[str]
-) -> dict[Slot, torch.Tensor]:
+def _check_precision(bundle: Bundle, sources: dict[Slot, str]) -> None:
+    """Parameters that the model has in one dtype must get one, as operators do not mix them."""
+    first: dict[torch.dtype, str] = {}
+    for slot, source in sources.items():
+        if isinstance(old := slot.tensor, nn.Parameter) and old.dtype in PLAIN_FLOATS:
+            other = first.setdefault(old.dtype, source)
+            if bundle[source].dtype != bundle[other].dtype:
+                raise LayoutMismatchError(
+                    f"in {bundle.info.name!r}, {source!r} is {bundle[source].dtype.name} and "
+                    f"{other!r} is {bundle[other].dtype.name}, but the model has both in one "
+                    "dtype; build it with those dtypes, or cast them in attach_or_build's build"
+                )
+
+
+def _added_attributes(
+    model: nn.Module, bundle: Bundle, used: set[str]
+) -> dict[str, tuple[nn.Module, str]]:
+    """Where the tensors go that the publisher's model was given after it had been constructed."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    added = {}
+    for name in bundle:
+        attribute, in_container, _ = name.removeprefix(TRANSIENT).partition("[")
+        path, _, key = attribute.rpartition(".")
+        if name.startswith(TRANSIENT) and name not in used and path in modules:
+            if in_container:
+                raise LayoutMismatchError(
+                    f"the publisher's model had {name.removeprefix(TRANSIENT)!r}, and this one "
+                    "does not; give it a tensor there, with any values"
+                )
+            added[name] = modules[path], key
+    return added
+
+
+def _shared_values(found: dict[Slot, torch.Tensor]) -> dict[Slot, torch.Tensor]:
     """Slots that show the same elements get one object, which is what tied means."""
-    writable = {tensors[name].untyped_storage() for name in copied}
     made: dict[object, torch.Tensor] = {}
     values = {}
-    for slot, source in sources.items():
-        old, new = slot.tensor, tensors[source]
+    for slot, new in found.items():
+        old = slot.tensor
         storage = new.untyped_storage()
-        key = (type(old), storage, new.storage_offset(), new.dtype, new.shape, new.stride())
+        key = (plain_type(old), storage, new.storage_offset(), new.dtype, new.shape, new.stride())
         if key not in made:
-            trainable = old.requires_grad and storage in writable
+            trainable = old.requires_grad and run_of(new) is None and new.numel() > 0
             made[key] = standing_for(old, new, requires_grad=trainable)
         values[slot] = made[key]
     return values
-
-
-def _device_finder(values: dict[Slot, torch.Tensor]) -> Callable[[str], torch.device]:
-    """Gives for a slot's name the device of the weights that are nearest to it in the model."""
-    devices: dict[str, torch.device] = {}
-    for slot, value in values.items():
-        for path in _ancestors(slot.name):
-            devices.setdefault(path, value.device)
-    devices.setdefault("", torch.device("cpu"))
-    return lambda name: next(devices[path] for path in _ancestors(name) if path in devices)
-
-
-def _own_values(
-    model: nn.Module, slots: list[Slot], device_for: Callable[[str], torch.device]
-) -> dict[Slot, torch.Tensor]:
-    """For the slots that the bundle does not fill."""
-    lacking = collections.defaultdict(list)
-    for slot in slots:
-        if slot.tensor.is_meta:
-            lacking[slot.module].append(slot)
-    computed: dict[Slot, torch.Tensor] = {}
-    for group in lacking.values():
-        with torch.inference_mode(False):  # It would not count writes to tensors.
-            computed |= _compute(model, group)
-    made: dict[int, torch.Tensor] = {}
-    for slot in slots:
-        old = slot.tensor
-        if id(old) not in made:
-            data = computed.get(slot, old).detach().to(device_for(slot.name))
-            made[id(old)] = standing_for(old, data, requires_grad=old.requires_grad)
-    return {slot: made[id(slot.tensor)] for slot in slots}
-
-
-def _compute(model: nn.Module, slots: list[Slot]) -> dict[Slot, torch.Tensor]:
-    """Has one module's initializer fill buffers that are on the meta device. Changes nothing."""
-    module, path = slots[0].module, slots[0].name.rpartition(".")[0]
-    originals = {slot: slot.tensor for slot in slots_of(module)}
-    try:
-        for slot, tensor in originals.items():  # Or real weights would be initialized too.
-            if not tensor.is_meta:
-                slot.put(standing_for(tensor, tensor.detach().to("meta"), requires_grad=False))
-        for slot in slots:
-            slot.put(torch.zeros_like(slot.tensor, device="cpu"))
-        blanks = {slot: (slot.tensor, slot.tensor._version) for slot in slots}
-
-        def unfilled() -> list[str]:
-            return [
-                slot.name
-                for slot, (blank, version) in blanks.items()
-                if slot.tensor.is_meta or (slot.tensor is blank and blank._version == version)
-            ]
-
-        with torch.no_grad(), torch.device("cpu"):
-            for initialize in _initializers(model, path):
-                initialize(module)
-                if not unfilled():
-                    return {slot: slot.tensor for slot in slots}
-        raise LayoutMismatchError(
-            f"the model's {some(unfilled())} is on the meta device, the bundle lacks it, and no "
-            "reset_parameters() computes it; build the model under gpumemd.torch.meta_parameters()"
-        )
-    finally:
-        for slot, tensor in originals.items():
-            slot.put(tensor)
-
-
-def _initializers(model: nn.Module, path: str) -> Iterator[Callable[[nn.Module], object]]:
-    """What may initialize the module at `path`: transformers' hook, then PyTorch's convention."""
-    for ancestor in _ancestors(f"{path}."):
-        owner = model.get_submodule(ancestor)
-        if hasattr(owner, "base_model_prefix") and (hook := getattr(owner, "_init_weights", None)):
-            yield hook
-            break
-    if reset := getattr(type(model.get_submodule(path)), "reset_parameters", None):
-        yield reset
-
-
-def _ancestors(name: str) -> Iterator[str]:
-    """The paths of the modules around a name, from the nearest to the model's, which is empty."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._slots import standing_for
+from ._guard import standing_for
 
 
 class _ThreadState(threading.local):

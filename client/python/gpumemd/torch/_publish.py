@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from .. import _core, _mapping, _publish
+from .. import _mapping, _publish
 from .._buffer import Buffer, allocate
 from .._bundle import Bundle
 from .._client import Client
-from .._errors import InvalidArgumentError, UnknownDeviceError
+from .._errors import InvalidArgumentError
 from .._layout import ALIGNMENT, Layout
 from .._memory import MIB, round_up
 from .._tensor import Tensor
+from ._devices import daemons_device
+from ._guard import guard, run_of
+from ._mapped import MappedBundle
 from ._slots import slots_of
 from ._storage import Run, as_bytes, find_runs, layout_of, repoint
-from ._weights import Weights, choose, view
+from ._weights import Weights, choose
 
 PIECE_BYTES = 256 * MIB
 """A piece ends with the tensor that takes it past this. Its block then wastes less than 1%."""
@@ -44,8 +47,8 @@ def publish(
     Sparse tensors, and subclasses that wrap other tensors, are refused: publish their parts. In the
     bundle, the names of a model's non-persistent tensors begin with "non-persistent:".
 
-    Afterwards the tensors are read-only, and a model is as `attach` leaves it. After a failure they
-    have their values in ordinary memory again, as far as there is room for that.
+    Afterwards a model is as `attach` leaves it, so a trainer calls `push` instead. After a failure
+    the tensors have their values in ordinary memory again, as far as there is room for that.
 
     Args:
         device: The daemon's name for where they should go. By default each stays where it is.
@@ -60,30 +63,43 @@ def publish(
         if not isinstance(tensor, torch.Tensor):
             raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
     chosen = choose(private, tensors)
-    connection = client._connection
-    connection.expect_local()
-    _publish.expect_version(connection, name, expected_version)
+    client._connection.expect_local()
+    _publish.expect_version(client._connection, name, expected_version)
 
+    def name_them(resident: dict[str, Tensor]) -> Bundle:
+        info = client.publish(name, resident, metadata=metadata, expected_version=expected_version)
+        # Not by opening the name, which may by now be another's version.
+        return Bundle(client._connection, info, metadata or {}, resident, {})
+
+    mapped = move_in(client, tensors, device, name_them, chosen)
+    shared = [tensor for tensor in tensors.values() if run_of(tensor) is not None]
+    for tensor in shared:
+        if tensor.is_leaf:
+            tensor.requires_grad_(False).grad = None
+    weights = Weights([mapped], mapped.tensors)
+    if isinstance(source, nn.Module):
+        weights._bind(source.eval() if shared else source)
+    return weights
+
+
+def move_in(
+    client: Client,
+    tensors: dict[str, torch.Tensor],
+    device: str | None,
+    name_them: Callable[[dict[str, Tensor]], Bundle],
+    private: Collection[str] = (),
+) -> MappedBundle:
+    """Moves the tensors to the daemon, where `name_them` publishes them, and guards them."""
     with torch.no_grad(), contextlib.closing(_Mover(client, tensors, device)) as mover:
         try:
-            resident = mover.move()
-            info = client.publish(
-                name, resident, metadata=metadata, expected_version=expected_version
-            )
-            # Not by opening the name, which may by now be another's version.
-            mapping = Bundle(connection, info, metadata or {}, resident).map()
-            views = view(mapping, chosen)
+            mapped = MappedBundle(name_them(mover.move()), private)
         except BaseException:
             mover.restore()
             raise
-        writable = {views[key].untyped_storage() for key in chosen}
-        for key, tensor in tensors.items():
-            repoint(tensor, views[key])
-            if tensor.is_leaf and views[key].untyped_storage() not in writable:
-                tensor.requires_grad_(False).grad = None
-    if isinstance(source, nn.Module):
-        source.eval()
-    return Weights(mapping, views)
+        for name, tensor in tensors.items():
+            repoint(tensor, mapped.tensors[name])
+            guard(tensor)
+    return mapped
 
 
 @dataclass
@@ -116,7 +132,7 @@ class _Mover:
         self._runs = list(_find_moving_runs(tensors))
         homes = {moving.home for moving in self._runs}
         self._gpus = [home for home in homes if home.type == "cuda"]
-        self._targets = {home: device or _daemons_name(client, home) for home in homes}
+        self._targets = {home: device or daemons_device(client, home).id for home in homes}
 
     def move(self) -> dict[str, Tensor]:
         """Puts all into buffers that are ready to be published."""
@@ -224,13 +240,3 @@ def _copy(piece: _Piece, writable: _mapping.Mapping) -> None:
 
 def _is_pytorchs_gpu_memory(data: torch.Tensor) -> bool:
     return bool(data.is_cuda and data.untyped_storage().resizable())
-
-
-def _daemons_name(client: Client, device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    for known in client.list_devices():
-        with contextlib.suppress(UnknownDeviceError):
-            if not known.is_cpu and _core.find_gpu(known.id, known.uuid) == device.index:
-                return known.id
-    raise UnknownDeviceError(f"the daemon lacks this process's {device}")

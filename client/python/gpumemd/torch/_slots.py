@@ -1,23 +1,31 @@
 """The places where a model keeps tensors."""
 
-from collections.abc import Iterator
+import types
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from ._weights import TRANSIENT
+TRANSIENT = "non-persistent:"
+"""Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
+
+_DEEPEST = 4  # Containers within containers. Further in lie other programs' objects.
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_OPAQUE = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
-    """A parameter, a buffer, or a tensor that is merely an attribute."""
+    """A parameter, a buffer, or a tensor that a module keeps in an attribute."""
 
     name: str
-    """As in a state dict."""
+    """As in a state dict. Each step into a container adds "[key]"."""
     module: nn.Module
     key: str
     persistent: bool
+    steps: tuple[Hashable, ...] = ()
 
     @property
     def published_name(self) -> str:
@@ -25,30 +33,72 @@ class Slot:
 
     @property
     def tensor(self) -> torch.Tensor:
-        tensor: torch.Tensor = getattr(self.module, self.key)
-        return tensor
+        found = self.module._parameters.get(self.key)  # Ten times as fast as getattr.
+        found = getattr(self.module, self.key) if found is None else found
+        for step in self.steps:
+            found = _contents(found)[step]
+        return found
 
     def put(self, tensor: torch.Tensor) -> None:
-        setattr(self.module, self.key, tensor)
+        setattr(self.module, self.key, _with(getattr(self.module, self.key), self.steps, tensor))
+
+
+def state_slots(model: nn.Module) -> Iterator[Slot]:
+    """Parameters and buffers. A module that the model has in two places gives both names."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if module._parameters or module._buffers:
+            yield from _registered(path, module)
 
 
 def slots_of(model: nn.Module) -> Iterator[Slot]:
-    """A module that the model has in two places gives its slots under both names."""
+    """As `state_slots`, and the tensors in attributes, also within containers and objects."""
+    barren: set[int] = set()
     for path, module in model.named_modules(remove_duplicate=False):
-        transient = module._non_persistent_buffers_set
-        for members, in_state in (
-            (module._parameters, True),
-            (module._buffers, True),
-            (vars(module), False),
-        ):
-            for key, value in members.items():
-                if isinstance(value, torch.Tensor):
-                    name = f"{path}.{key}" if path else key
-                    yield Slot(name, module, key, in_state and key not in transient)
+        yield from _registered(path, module)
+        for key, value in vars(module).items():
+            for steps in _find(value, (), barren) if key not in _MODULE_INTERNALS else ():
+                name = _join(path, key) + "".join(f"[{step}]" for step in steps)
+                yield Slot(name, module, key, False, steps)
 
 
-def standing_for(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
-    """`data` with the class and attributes of `old`: a parameter if that is one."""
-    new: torch.Tensor = data.as_subclass(type(old))
-    vars(new).update(vars(old))
-    return new.requires_grad_(requires_grad)
+def _registered(path: str, module: nn.Module) -> Iterator[Slot]:
+    for members in (module._parameters, module._buffers):
+        for key, value in members.items():
+            if value is not None:
+                persistent = key not in module._non_persistent_buffers_set
+                yield Slot(_join(path, key), module, key, persistent)
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _find(value: Any, steps: tuple[Hashable, ...], barren: set[int]) -> list[tuple[Hashable, ...]]:
+    """The ways to the tensors in `value`. `barren` saves searching a shared config many times."""
+    if isinstance(value, torch.Tensor):
+        return [steps]
+    if len(steps) == _DEEPEST or id(value) in barren or not (contents := _contents(value)):
+        return []
+    items = contents.items() if isinstance(contents, dict) else enumerate(contents)
+    found = [way for step, item in items for way in _find(item, (*steps, step), barren)]
+    if not found and not steps:
+        barren.add(id(value))
+    return found
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return value
+    has_attributes = type(value).__dictoffset__ and not isinstance(value, _OPAQUE)
+    return vars(value) if has_attributes else None
+
+
+def _with(container: Any, steps: tuple[Any, ...], tensor: torch.Tensor) -> Any:
+    """The container with `tensor` at the end of `steps`. A tuple is made anew."""
+    if not steps:
+        return tensor
+    contents = list(container) if isinstance(container, tuple) else _contents(container)
+    contents[steps[0]] = _with(contents[steps[0]], steps[1:], tensor)
+    if isinstance(container, tuple):
+        return getattr(container, "_make", type(container))(contents)
+    return container

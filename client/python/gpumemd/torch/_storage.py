@@ -17,6 +17,8 @@ _NAMES = {dtype: dtype._numpy_name for dtype in Dtype} | {Dtype.F4: "float4_e2m1
 _TO_TORCH: dict[Dtype, torch.dtype] = {
     dtype: getattr(torch, name) for dtype, name in _NAMES.items() if hasattr(torch, name)
 }
+PLAIN_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+"""Those that stand in for each other."""
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 
@@ -44,16 +46,17 @@ class Run(Generic[_Memory]):
 
     def tensors(self, storage: torch.UntypedStorage) -> dict[str, torch.Tensor]:
         """Views of `storage`, which holds just this run."""
-        views = {}
-        for name, layout in self.layouts.items():
-            dtype, shape, strides = _TO_TORCH[layout.dtype], layout.shape, layout.strides
-            if layout.dtype is Dtype.F4:
-                shape = (*shape[:-1], shape[-1] // 2)
-                strides = Layout.make(Dtype.U8, shape).strides
-            first = (layout.offset - self.begin) // dtype.itemsize
-            empty = torch.empty(0, dtype=dtype, device=storage.device)
-            views[name] = empty.set_(storage, first, shape, strides)
-        return views
+        return {name: tensor_in(storage, at, self.begin) for name, at in self.layouts.items()}
+
+
+def tensor_in(storage: torch.UntypedStorage, layout: Layout, begin: int = 0) -> torch.Tensor:
+    """A view of `storage`, which holds the layout's memory from byte `begin` on."""
+    dtype, shape, strides = _TO_TORCH[layout.dtype], layout.shape, layout.strides
+    if layout.dtype is Dtype.F4:
+        shape = (*shape[:-1], shape[-1] // 2)
+        strides = Layout.make(Dtype.U8, shape).strides
+    first = (layout.offset - begin) // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, first, shape, strides)
 
 
 def find_runs(places: Iterable[tuple[str, _Memory, Layout]]) -> list[Run[_Memory]]:
@@ -115,6 +118,10 @@ def layout_of(name: str, tensor: torch.Tensor) -> Layout:
     raise UnsupportedError(f"tensor {name!r} cannot be published: {fault}")
 
 
+def torch_dtype(dtype: Dtype) -> torch.dtype | None:
+    return _TO_TORCH.get(dtype)
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -126,3 +133,13 @@ def repoint(tensor: torch.Tensor, data: torch.Tensor) -> None:
         like = torch.empty(0, dtype=data.dtype, device=data.device)
         place = data.storage_offset(), data.shape, data.stride()
         tensor.data = like.set_(data.untyped_storage(), *place)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return bool(packed_bytes(first).equal(packed_bytes(second).to(first.device)))
+
+
+def packed_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)

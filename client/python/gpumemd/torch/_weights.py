@@ -1,39 +1,45 @@
-"""A bundle as PyTorch tensors."""
+"""A model's shared tensors, which sleep and wake together."""
+
+from __future__ import annotations
 
 import collections.abc
+import contextlib
 import fnmatch
-from collections.abc import Collection, Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .._bundle import Bundle, BundleMapping
-from .._errors import InvalidArgumentError
+from .._bundle import Bundle, open_bundle
+from .._errors import InvalidArgumentError, LayoutMismatchError, UnknownHandleError, some
 from .._info import BundleInfo
-from .._layout import Dtype, Layout
-from .._mapping import Mapping
-from .._regions import Region
 from .._resource import Resource
-from ._storage import as_bytes, check_viewable, find_runs
+from ._guard import guard_module, run_of
+from ._mapped import MappedBundle
+from ._slots import TRANSIENT, Slot, state_slots
 
-TRANSIENT = "non-persistent:"
-"""Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
+_by_model = WeakIdKeyDictionary()
 
 
 class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
-    """A state dict whose tensors are a bundle's own memory.
+    """A state dict whose tensors are the daemon's memory.
 
-    PyTorch does not know that they are read-only: a write kills the CUDA context, or the process
-    for host memory. They stay valid without this object, which is needed only to sleep and wake.
+    A method that writes to one, such as `copy_`, first gives it and its views a private copy.
+    They stay valid without this object, which is needed only to sleep and wake.
     """
 
     unused: tuple[str, ...] = ()
     """After `attach`, the tensors that the model had no place for."""
 
-    def __init__(self, mapping: BundleMapping, tensors: dict[str, torch.Tensor]) -> None:
-        self._mapping = mapping
+    def __init__(self, parts: Sequence[MappedBundle], tensors: dict[str, torch.Tensor]) -> None:
+        self._parts = list(parts)
+        self._mappings = [part.mapping for part in parts]
         self._tensors = {
             name: tensor for name, tensor in tensors.items() if not name.startswith(TRANSIENT)
         }
+        self._watched: list[Watch] = []
 
     def __repr__(self) -> str:
         state = ", asleep" if self.asleep else ""
@@ -52,35 +58,103 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
     @property
     def info(self) -> BundleInfo:
         """Of the version that the tensors show, or showed last."""
-        return self._mapping.info
+        return self._mappings[0].info
 
     @property
     def metadata(self) -> collections.abc.Mapping[str, str]:
-        return self._mapping.metadata
+        return self._mappings[0].metadata
 
     @property
     def asleep(self) -> bool:
-        return not self._mapping.mapped
+        return not all(mapping.mapped for mapping in self._mappings)
 
     def sleep(self) -> None:
         """Waits for this process's kernels, and lets go of the memory behind the shared tensors.
 
-        This is `BundleMapping.unmap`. Until `wake`, even reading one is as fatal as a write.
+        Until `wake`, using one raises. Replaying a CUDA graph that uses one kills the context.
         """
-        self._mapping.unmap()
+        for part in self._parts:
+            part.sleep()
 
     def wake(self, bundle: Bundle | None = None) -> None:
         """Puts the name's current version, or `bundle`, behind the same tensors, asleep or not.
 
-        This is `BundleMapping.remap`, and raises as that does. Views and captured CUDA graphs stay
-        valid, and private copies stay as they are. Nothing may use the tensors meanwhile.
+        Views and captured CUDA graphs stay valid, and tensors that were named as private stay as
+        they are. Nothing may use the tensors meanwhile.
+
+        Raises:
+            LayoutMismatchError: As `BundleMapping.remap` does. Or the version has other values,
+                and a tensor was written to or replaced, so that it would keep the old ones.
         """
-        self._mapping.remap(bundle)
+        if not self._parts:
+            raise UnknownHandleError("the weights were released")
+        with contextlib.ExitStack() as held:
+            successors = self._open_successors(bundle, held)
+            changes = not all(map(MappedBundle.shows, self._parts, successors))
+            if changes and (stale := self._find_stale()):
+                raise LayoutMismatchError(
+                    f"the model would mix two versions: this process has written to or replaced "
+                    f"{some(stale)}, as half() or load_state_dict() do. Load the model again, with "
+                    "the dtype that it needs and with private= for what it writes to"
+                )
+            for number, (part, successor) in enumerate(zip(self._parts, successors, strict=True)):
+                try:
+                    part.wake(successor)
+                except BaseException:
+                    if changes and number:  # Some parts have changed already.
+                        self.sleep()
+                    raise
 
     def release(self) -> None:
         """Empties this. The memory goes with the last tensor that shows it."""
-        self._tensors = {}
-        self._mapping.release()
+        self._tensors, self._parts = {}, []
+        for mapping in self._mappings:
+            mapping.release()
+
+    def _open_successors(self, bundle: Bundle | None, held: contextlib.ExitStack) -> list[Bundle]:
+        """What each part is to show."""
+        return [held.enter_context(self._open(self.info.name)) if bundle is None else bundle]
+
+    def _open(self, name: str) -> Bundle:
+        connection = self._mappings[0]._connection
+        return connection.recovering(lambda: open_bundle(connection, name))
+
+    def _bind(self, model: nn.Module, watches: list[Watch] | None = None) -> None:
+        """For a model that has just been given these tensors, or since `watches` were made."""
+        self._watched += [Watch(model, shared_slots(model))] if watches is None else watches
+        for module in model.modules():
+            guard_module(module)
+        _by_model[model] = self
+
+    def _find_stale(self) -> list[str]:
+        replaced = [name for watch in self._watched for name in watch.find_replaced()]
+        runs = (run for part in self._parts for run in part.runs)
+        copied = [run.name for run in runs if run.copied and not run.is_private]
+        return list(dict.fromkeys(replaced or copied))
+
+
+class Watch:
+    """Knows which of a model's slots had shared tensors, without keeping the model alive."""
+
+    def __init__(self, model: nn.Module, slots: list[Slot]) -> None:
+        self._model = weakref.ref(model)
+        self._slots = [(s.name, weakref.ref(s.module), s.key, run_of(s.tensor)) for s in slots]
+
+    def find_replaced(self) -> Iterator[str]:
+        for name, weak_module, key, run in self._slots:
+            if run is None or run.is_private:
+                continue
+            module = weak_module()  # It may have moved, as when PEFT wraps it.
+            if module is None and (model := self._model()) is not None:
+                with contextlib.suppress(AttributeError):
+                    model.get_submodule(name.rpartition(".")[0])
+                    yield name
+            elif (tensor := getattr(module, key, None)) is not None and run_of(tensor) is None:
+                yield name
+
+
+def shared_slots(model: nn.Module) -> list[Slot]:
+    return [slot for slot in state_slots(model) if run_of(slot.tensor) is not None]
 
 
 def state_dict(bundle: Bundle, *, private: Iterable[str] = ()) -> Weights:
@@ -96,9 +170,28 @@ def state_dict(bundle: Bundle, *, private: Iterable[str] = ()) -> Weights:
         UnsupportedError: A tensor has negative strides, misaligned elements, or a dtype that
             PyTorch lacks.
     """
-    chosen = choose(private, bundle)
-    mapping = bundle.map()
-    return Weights(mapping, view(mapping, chosen))
+    mapped = MappedBundle(bundle, choose(private, bundle))
+    return Weights([mapped], mapped.tensors)
+
+
+def weights_of(model: object) -> Weights:
+    """The weights that `from_pretrained`, `attach` or `publish` gave a model or pipeline.
+
+    It may since have been wrapped, as by `torch.compile` or PEFT.
+    """
+    for root in modules_in(model).values():
+        for module in root.modules():
+            if (weights := _by_model.get(module)) is not None:
+                return weights  # type: ignore[no-any-return]
+    raise InvalidArgumentError(f"this {type(model).__name__} does not run on gpumemd's weights")
+
+
+def modules_in(model: object) -> dict[str, nn.Module]:
+    """A module itself, or those of a pipeline, each by what goes before its tensors' names."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    members = getattr(model, "__dict__", {})
+    return {f"{key}.": value for key, value in members.items() if isinstance(value, nn.Module)}
 
 
 def choose(patterns: Iterable[str], names: Collection[str]) -> set[str]:
@@ -109,31 +202,3 @@ def choose(patterns: Iterable[str], names: Collection[str]) -> set[str]:
             raise InvalidArgumentError(f"no tensor matches the private name {pattern!r}")
         chosen.update(found)
     return chosen
-
-
-def view(mapping: BundleMapping, private: set[str]) -> dict[str, torch.Tensor]:
-    """Every tensor. Transient ones are private too, as models write to such buffers."""
-    places = mapping._live_places()
-    for name, (region, layout) in places.items():
-        check_viewable(name, layout, region.address)
-    storages: dict[Region, torch.UntypedStorage] = {}
-    tensors: dict[str, torch.Tensor] = {}
-    for run in find_runs((name, region, layout) for name, (region, layout) in places.items()):
-        region = run.memory
-        if region not in storages:
-            storages[region] = _storage_of(mapping, region)
-        if run.size == 0:
-            storage = torch.UntypedStorage(0, device=storages[region].device)
-        else:
-            # A storage for each run, or saving or copying one tensor would take all with it.
-            storage = storages[region][run.begin : run.end]
-            names = run.layouts.keys()
-            if not private.isdisjoint(names) or all(n.startswith(TRANSIENT) for n in names):
-                storage = as_bytes(storage).clone().untyped_storage()
-        tensors |= run.tensors(storage)
-    return {name: tensors[name] for name in places}
-
-
-def _storage_of(mapping: BundleMapping, region: Region) -> torch.UntypedStorage:
-    whole = Mapping(mapping._connection.lease, region, Layout.make(Dtype.U8, (region.size,)))
-    return torch.from_dlpack(whole).untyped_storage()

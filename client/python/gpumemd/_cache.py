@@ -1,0 +1,166 @@
+"""Bundles that are named by all that shaped them, so that one is either right or absent.
+
+A name is "pretrained/LABEL:TAG:KEY". Only the key counts: containers may call a folder differently.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from . import _waiting
+from ._bundle import Bundle
+from ._client import Client
+from ._errors import Error, UnknownBundleError, VersionMismatchError
+from ._identity import Identity, fingerprint
+from ._info import BundleInfo, Role
+from ._tensor import Tensor
+
+PREFIX = "pretrained/"
+CONTENT = "gpumemd.content"
+"""Metadata that is equal for bundles with equal values, whatever their versions."""
+_KEY, _SOURCE, _DIGEST = "gpumemd.key", "gpumemd.source", "gpumemd.source_digest"
+_PLACE, _CONTAINER = "gpumemd.place", "gpumemd.container"
+_LONGEST_LABEL = 200
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A bundle that can be made from a source."""
+
+    source: Identity
+    tag: str
+    """For people: how it was made."""
+    key: str
+
+    @classmethod
+    def of(cls, source: Identity, tag: str, recipe: object) -> Entry:
+        """`recipe` is plain data with all else that shapes the bundle."""
+        return cls(source, tag, fingerprint(source.key, recipe))
+
+    @property
+    def family(self) -> str:
+        """What the names of all bundles from that source begin with."""
+        label = re.sub(r"[^\w./@+-]", "_", self.source.label, flags=re.ASCII)
+        return f"{PREFIX}{label[-_LONGEST_LABEL:]}:"
+
+
+class Turn:
+    """The right to build an entry, while others who want it wait."""
+
+    def __init__(self, cache: Cache, entry: Entry, name: str) -> None:
+        self._cache, self._entry, self._name = cache, entry, name
+
+    def publish(
+        self, tensors: dict[str, Tensor], files: Mapping[str, bytes] | None = None, **metadata: str
+    ) -> Bundle:
+        """Returns a bundle over the very `tensors`."""
+        client, source = self._cache.client, self._entry.source
+        digest = "" if source.is_conclusive else source.digest()
+        source.check()
+        metadata |= {
+            _KEY: self._entry.key,
+            CONTENT: fingerprint(self._entry.key, digest),
+            _SOURCE: source.key,
+            _DIGEST: digest,
+            _PLACE: source.place,
+            _CONTAINER: source.container,
+        }
+        metadata = {key: value for key, value in metadata.items() if value}
+        info = client.publish(self._name, tensors, metadata=metadata, files=files)
+        self._cache.published.append(info)
+        return Bundle(client._connection, info, metadata, tensors, {})
+
+
+class Cache:
+    """For one load of a model."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.published: list[BundleInfo] = []
+
+    def find(self, entry: Entry) -> Bundle | None:
+        found = self._search(entry)
+        return found if isinstance(found, Bundle) else None
+
+    @contextlib.contextmanager
+    def open_or_claim(self, entry: Entry) -> Iterator[Bundle | Turn | None]:
+        """The bundle, for the caller to release. Or else a turn, unless the client is read-only."""
+        while isinstance(found := self._search(entry), str):
+            if self.client.info.role is Role.READ_ONLY:
+                yield None
+                return
+            with _waiting.claim(self.client._connection, found, None) as claim:
+                if claim.granted:
+                    self._drop_superseded(entry)
+                    yield Turn(self, entry, found)
+                    return
+        yield found
+
+    def drop_if_unheld(self, info: BundleInfo) -> None:
+        with contextlib.suppress(UnknownBundleError):
+            if not self.client.describe_bundle(info.name).holders:
+                self._drop(info)
+
+    def undo(self) -> None:
+        """Unpublishes what was published."""
+        for info in self.published:
+            with contextlib.suppress(Error):
+                self.client.unpublish(info.name, expected_version=info.version)
+
+    def _search(self, entry: Entry) -> Bundle | str:
+        """The entry's bundle, or a free name for it.
+
+        A name that has other bytes, as when a trainer has pushed to it, is left as it is.
+        """
+        ending = f":{entry.key[:16]}"
+        names = [info.name for info in self.client.list(PREFIX)]
+        taken = [name for name in names if name.rstrip("+").endswith(ending)]
+        for name in taken:
+            with contextlib.suppress(UnknownBundleError):
+                bundle = self.client.open(name)
+                if bundle.metadata.get(_KEY) == entry.key and _is_of(bundle, entry.source):
+                    return self._settled(bundle, entry.source)
+                bundle.release()
+        free = entry.family + entry.tag + ending
+        while free in taken:
+            free += "+"
+        return free
+
+    def _settled(self, bundle: Bundle, source: Identity) -> Bundle:
+        """Once the files' stamps have become conclusive, spares later workers the digest."""
+        if _DIGEST in bundle.metadata and source.is_conclusive:
+            with contextlib.suppress(Error):  # The bundle is right as it is.
+                self.client.publish(
+                    bundle.info.name,
+                    bundle,
+                    metadata={k: v for k, v in bundle.metadata.items() if k != _DIGEST},
+                    files=bundle.files,
+                    expected_version=bundle.info.version,
+                )
+        return bundle
+
+    def _drop_superseded(self, entry: Entry) -> None:
+        """Unpublishes what was made from earlier bytes in the same place. Its holders keep it."""
+        source = entry.source
+        for info in self.client.list(entry.family) if source.place else ():
+            with contextlib.suppress(UnknownBundleError), self.client.open(info.name) as bundle:
+                same_folder = bundle.metadata.get(_CONTAINER) == source.container
+                is_here = bundle.metadata.get(_PLACE) == source.place
+                if (
+                    is_here
+                    and (same_folder or not info.holder_count)
+                    and not _is_of(bundle, source)
+                ):
+                    self._drop(info)
+
+    def _drop(self, info: BundleInfo) -> None:
+        with contextlib.suppress(UnknownBundleError, VersionMismatchError):
+            self.client.unpublish(info.name, expected_version=info.version)
+
+
+def _is_of(bundle: Bundle, source: Identity) -> bool:
+    digest = bundle.metadata.get(_DIGEST)
+    return bundle.metadata.get(_SOURCE) == source.key and (not digest or digest == source.digest())
