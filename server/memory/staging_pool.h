@@ -18,8 +18,9 @@ namespace gpumemd::server {
 // while waiting. At most half of the slots wait for clients, and at most 3/8 for files.
 class StagingPool : public std::enable_shared_from_this<StagingPool> {
  public:
-  static constexpr std::uint64_t kSlotBytes = 2 * kMiB;
-  static constexpr std::uint64_t kPoolBytes = 128 * kMiB;
+  // The bus idles for some microseconds between two copies, which at half this size costs 4%.
+  static constexpr std::uint64_t kSlotBytes = 4 * kMiB;
+  static constexpr std::uint64_t kPoolBytes = 256 * kMiB;
 
   // Goes back to the pool when destroyed.
   struct Slot {

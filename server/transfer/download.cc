@@ -36,7 +36,9 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
 }
 
 std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {
-  return std::min(source_.size() - offset, StagingPool::kSlotBytes);
+  constexpr std::uint64_t kPieceBytes = 2 * kMiB;  // Each is a message.
+  static_assert(kPieceBytes <= StagingPool::kSlotBytes);
+  return std::min(source_.size() - offset, kPieceBytes);
 }
 
 absl::StatusOr<Download::Slot> Download::Prefetch(std::uint64_t offset, Interrupt interrupt) {
