@@ -1,4 +1,4 @@
-"""Loading a checkpoint to the GPU, against safetensors, fastsafetensors, the bus and the disk.
+"""Loading a checkpoint to the GPU, against other loaders, the bus and the disk.
 
 The files take 11 GB in $TMPDIR, whose disk is the one that is measured.
 """
@@ -95,15 +95,32 @@ def with_fastsafetensors(files: list[Path], held: contextlib.ExitStack) -> Tenso
     return {name: buffers.get_tensor(name) for name in loader.get_keys()}
 
 
+def with_instanttensor(files: list[Path], backend: str | None) -> Tensors:
+    import instanttensor
+
+    chosen = backend and getattr(instanttensor.Backend, backend)
+    with instanttensor.safe_open([*map(str, files)], "pt", DEVICE, backend=chosen) as opened:
+        return dict(opened.tensors())
+
+
+def with_runai(files: list[Path]) -> Tensors:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_files([*map(str, files)], device=DEVICE)
+        return dict(streamer.get_tensors())
+
+
 def measure(
     expected: Tensors,
     load: Callable[[], Any],
     before: Callable[[], object] = lambda: None,
     read: Callable[[Any], Tensors] = lambda loaded: loaded,
+    runs: int = 5,
 ) -> float:
-    """The median GB/s of three loads, each verified."""
+    """The median GB/s of several loads, each verified."""
     times = []
-    for _ in range(3):
+    for _ in range(runs):
         before()
         start = time.perf_counter()
         loaded = load()
@@ -117,15 +134,34 @@ def measure(
     return sum(tensor.nbytes for tensor in expected.values()) / statistics.median(times) / 1e9
 
 
+def is_installed(peer: str) -> bool:
+    if (found := importlib.util.find_spec(peer)) is None:
+        print(f"{peer} is not installed, and is left out", file=sys.stderr)
+    return found is not None
+
+
+def streaming_peers(tensors: Tensors, files: list[Path], *, cold: bool) -> Iterator[Baseline]:
+    """By default both pass the cache by, so for cached files they are told to use it."""
+    timed = partial(measure, tensors, before=partial(evict, files), runs=3)
+    timed = timed if cold else partial(measure, tensors)
+    if DEVICE != "cpu" and is_installed("instanttensor"):
+        os.environ["INSTANTTENSOR_CACHE_BUFFER"] = "1"  # It keeps its pinned buffers, as we do.
+        load = partial(with_instanttensor, files, None if cold else "MMAP")
+        yield Baseline("InstantTensor", timed(load), target=1)
+    if is_installed("runai_model_streamer"):
+        os.environ.update({} if cold else {"RUNAI_STREAMER_FS_STRATEGY": "sync_buffered"})
+        yield Baseline("Run:ai Model Streamer", timed(partial(with_runai, files)), target=1)
+
+
 def cached_baselines(tensors: Tensors, files: list[Path]) -> Iterator[Baseline]:
-    yield Baseline("safetensors", measure(tensors, partial(with_safetensors, files)), target=7)
-    if importlib.util.find_spec("fastsafetensors"):
+    rate = measure(tensors, partial(with_safetensors, files), runs=3)
+    yield Baseline("safetensors", rate, target=7)
+    if is_installed("fastsafetensors"):
         os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # Or it would pass the cache by.
         with contextlib.ExitStack() as held:
             rate = measure(tensors, partial(with_fastsafetensors, files, held), held.close)
         yield Baseline("fastsafetensors", rate, target=1)
-    else:
-        print("fastsafetensors is not installed, and is left out", file=sys.stderr)
+    yield from streaming_peers(tensors, files, cold=False)
     if DEVICE != "cpu":
         import driver
 
@@ -135,22 +171,34 @@ def cached_baselines(tensors: Tensors, files: list[Path]) -> Iterator[Baseline]:
 def main(folder: Path) -> None:
     tensors, files = write_checkpoint(folder)
     with gpu_daemon(f"--model-root={folder}") as daemon, gpumemd.connect(daemon.unix) as client:
-        ours = partial(
-            measure,
-            tensors,
-            lambda: client.load("model", str(folder), force=True),
-            read=lambda _: gpumemd.torch.state_dict(client.open("model")),
-        )
+
+        def ours(before: Callable[[], object] = lambda: None, runs: int = 5) -> float:
+            def start_afresh() -> None:
+                """As for the peers, freeing the last load is not timed."""
+                for bundle in client.list():
+                    client.unpublish(bundle.name)
+                while client.usage().reserved_bytes:
+                    time.sleep(0.01)
+                before()
+
+            def read(_: object) -> Tensors:
+                return gpumemd.torch.state_dict(client.open("model"))
+
+            return measure(tensors, partial(client.load, "model", folder), start_afresh, read, runs)
+
+        # Cold comes first: pages that a peer has left mapped cannot be evicted.
+        best = max(disk_rate(files, *way) for way in [(1, 0), (4, 0), (16, os.O_DIRECT)])
+        disk = Baseline("the disk's best", best, target=0.8, ceiling=True)
+        cold = ours(before=partial(evict, files), runs=3)
+        report("Load, cache cold", cold, "GB/s", *streaming_peers(tensors, files, cold=True), disk)
+
+        disk_rate(files, 16, 0)  # Fills the cache.
         cached = ours()
         baselines = cached_baselines(tensors, files)
         report("Load, files cached", cached, "GB/s", *baselines, chart="Load a cached checkpoint")
         if DEVICE != "cpu":
             times = run_json(BIN / "map_time", daemon.unix, "model")
             report("Open and map it, C++", times["ms"], "ms", target=10)
-
-        best = max(disk_rate(files, *way) for way in [(1, 0), (4, 0), (16, os.O_DIRECT)])
-        disk = Baseline("the disk's best", best, target=0.8, ceiling=True)
-        report("Load, cache cold", ours(before=partial(evict, files)), "GB/s", disk)
 
 
 if __name__ == "__main__":

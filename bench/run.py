@@ -28,6 +28,7 @@ SUITES = (
     "remote",
     "calls",
     "attach",
+    "pretrained",
     "plans",
     "secure",
     "survival",
