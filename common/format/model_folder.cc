@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::string_view kPipelineIndex = "model_index.json";
 constexpr std::string_view kModuleList = "modules.json";
+// A router of sentence-transformers has modules of its own, in all of its subfolders.
+constexpr std::string_view kRouterConfig = "router_config.json";
 
 constexpr auto kSideFileEndings =
     std::to_array<std::string_view>({".bpe", ".codes", ".jinja", ".json", ".md", ".model", ".py",
@@ -57,8 +59,7 @@ Status AddSubfolders(const ListedFolder& parent, const FileNames& names,
     if (entry.ok() && !entry->is_folder()) continue;
     ASSIGN_OR_RETURN(ListedFolder folder, ListedFolder::List(parent.prefix + name + '/', entry));
     folders.push_back(folder);
-    // A router of sentence-transformers has modules of its own.
-    if (parent.prefix.empty() && folder.Has("router_config.json")) {
+    if (parent.prefix.empty() && folder.Has(kRouterConfig)) {
       RETURN_IF_ERROR(AddSubfolders(folder, folder.names, folders));
     }
   }
@@ -67,8 +68,10 @@ Status AddSubfolders(const ListedFolder& parent, const FileNames& names,
 
 // The subfolders that the folder's index gives to components.
 StatusOr<FileNames> ComponentNames(const ListedFolder& top) {
-  if (top.Has(kPipelineIndex))
+  if (top.Has(kPipelineIndex)) {
     return ParseFileIn(top.entry, kPipelineIndex, ReadPipelineComponents);
+  }
+  if (top.Has(kModuleList) && top.Has(kRouterConfig)) return top.names;
   if (top.Has(kModuleList)) return ParseFileIn(top.entry, kModuleList, ReadModulePaths);
   return FileNames();
 }
@@ -114,7 +117,7 @@ StatusOr<std::vector<Component>> FindComponents(const Entry& folder) {
               Quote(name), kPipelineIndex));
   }
   std::vector<ListedFolder> folders;
-  if (!is_pipeline) folders.push_back(top);
+  if (!is_pipeline && !top.Has(kRouterConfig)) folders.push_back(top);
   RETURN_IF_ERROR(AddSubfolders(top, names, folders));
 
   std::vector<Component> components;

@@ -80,14 +80,26 @@ PIPELINE = {
     "scheduler/scheduler_config.json": {},
 }
 
+ROUTER = {
+    "modules.json": [{"path": ""}],
+    "router_config.json": {},
+    "query_0/model.safetensors": {"w": [1]},
+    "text_0/model.safetensors": {"w": [2]},
+}
+
 
 @pytest.mark.parametrize(
-    ("files", "names"), [(MODEL, ["a", "b"]), (PIPELINE, ["text_encoder/w", "unet/w"])]
+    ("files", "names"),
+    [
+        (MODEL, ["a", "b"]),
+        (PIPELINE, ["text_encoder/w", "unet/w"]),
+        (ROUTER, ["query_0/w", "text_0/w"]),
+    ],
 )
 def test_a_folder_comes_back_whole(cpu_daemon, ctl, load, tmp_path, files, names):
     folder = write(cpu_daemon.models / "m", files)
     expected = read(folder)
-    write(folder, {"optimizer.pt": b"no part of the model", "onnx/config.json": {}})
+    write(folder, {"optimizer.pt": b"no part of the model", "onnx/model.onnx": b""})
     bundle = load(folder)
     assert (list(bundle), bundle.info.tensor_count) == (names, 2)
     assert bundle.files.keys() == files.keys()

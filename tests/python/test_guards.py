@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -12,7 +13,7 @@ torch = pytest.importorskip("torch")
 shared = pytest.importorskip("gpumemd.torch")
 nn = torch.nn
 
-from gpumemd.torch._guard import run_of  # noqa: E402
+from gpumemd.torch._guard import _cure, run_of  # noqa: E402
 
 pytestmark = [pytest.mark.gpumemd(allow_leaks=True), pytest.mark.usefixtures("device")]
 
@@ -189,3 +190,21 @@ def test_views_and_copies_of_shared_tensors_compile_into_one_graph(pair):
 
     compiled = torch.compile(compute, fullgraph=True, backend="aot_eager")
     assert compiled(pair[0]).equal(compute(pair[1]))
+
+
+def test_sending_a_tensor_to_another_process_leaves_it_shared(client, device, pair):
+    model, _ = pair
+    ForkingPickler.dumps(model.state_dict())
+    shared.push(client, "m", newer := Model().to(device).eval())
+    shared.weights_of(model).wake()
+    assert model().equal(newer())
+
+
+def test_backward_raises_while_asleep(pair):
+    if _cure is None:
+        pytest.skip("this PyTorch cannot make a storage raise for a while")
+    model, _ = pair
+    loss = model.requires_grad_()().sum()
+    shared.weights_of(model).sleep()
+    with pytest.raises(RuntimeError, match="asleep"):
+        loss.backward()

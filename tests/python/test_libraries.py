@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+import gpumemd
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -86,6 +88,10 @@ def test_a_diffusers_pipeline(workers, tmp_path, device, options):
             assert own(modules_in(pipeline)[name]) == []
     unet = from_pretrained(tmp_path, subfolder="unet", **options)
     assert_same_tensors(unet, expected.unet)
+    mixed = from_pretrained(tmp_path, unet=unet, vae=expected.vae, **options)
+    assert weights_of(mixed) is not weights_of(unet)
+    assert all(name.startswith("text_encoder.") for name in weights_of(mixed))
+    assert not any(map(is_shared, expected.vae.parameters()))
 
 
 def test_a_sentence_transformer_with_a_dense_layer(workers, tmp_path, device):
@@ -157,6 +163,11 @@ def test_adapters_share_their_base_and_merge_privately(
         assert model.peft_config["default"].base_model_name_or_path == "base"
     assert run(from_pretrained("one", transformers.AutoModelForCausalLM)).equal(run(models["one"]))
     assert len(client.list()) == (2 if named else 1)
+
+    if named:
+        client.load("one", "two", upload=True)
+        with pytest.raises(gpumemd.LayoutMismatchError, match="adapter 'one' has changed"):
+            weights_of(models["one"]).wake()
 
     merged = models["one"].merge_and_unload()
     assert run(merged).equal(run(expected["one"].merge_and_unload()))

@@ -12,6 +12,7 @@ from support import Program
 import gpumemd
 
 torch = pytest.importorskip("torch")
+safetensors = pytest.importorskip("safetensors.torch")
 transformers = pytest.importorskip("transformers")
 
 from models import assert_same, is_shared, run, saved, tiny  # noqa: E402
@@ -50,7 +51,9 @@ def test_a_hub_id_is_downloaded_and_shared_also_offline_and_across_caches(
     later = from_pretrained(name, cache_dir=tmp_path, revision=snapshot.name, local_files_only=True)
     assert run(later).equal(run(first))
     assert names(client) == [f"pretrained/{name}:cpu0"]
-    with pytest.raises(gpumemd.UnknownFileError, match="not cached"):
+    with pytest.raises(
+        gpumemd.UnknownFileError, match="no bundle has that name, and it may not be cached"
+    ):
         from_pretrained(name, revision="other", local_files_only=True)
 
 
@@ -267,3 +270,42 @@ def test_a_failure_names_its_cause_and_leaves_nothing(client, tmp_path):
 def test_the_library_is_unchanged_outside_a_call(client, tmp_path):
     from_pretrained(saved(tmp_path))
     assert not any(map(is_shared, Causal.from_pretrained(tmp_path).parameters()))
+
+
+def test_a_follower_notices_a_tie_that_is_undone_and_a_config_that_is_added(daemon, client):
+    folder = saved(daemon.model_root, tie_word_embeddings=True)
+    generation = (folder / "generation_config.json").rename(folder / "aside")
+    state = safetensors.load_file(folder / "model.safetensors")
+
+    def roll_out(head):
+        safetensors.save_file(state | {"lm_head.weight": head}, folder / "model.safetensors")
+        client.load("m", folder)
+
+    roll_out(state["model.embed_tokens.weight"].clone())
+    weights = weights_of(from_pretrained("m"))
+    roll_out(state["model.embed_tokens.weight"] + 1)
+    with pytest.raises(gpumemd.LayoutMismatchError, match="does not tie"):
+        weights.wake()
+    generation.rename(folder / "generation_config.json")
+    roll_out(state["model.embed_tokens.weight"].clone())
+    with pytest.raises(gpumemd.LayoutMismatchError, match=r"in generation_config\.json"):
+        weights.wake()
+
+
+def test_a_named_variant_with_its_own_code_is_converted_once(daemon, client, tmp_path):
+    folder = daemon.model_root
+    tiny().save_pretrained(folder, variant="fp16")
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaModel): pass")
+    settings = {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    client.load("m", folder)
+    for _ in range(2):
+        model = from_pretrained("m", trust_remote_code=True, dtype="bfloat16")
+        assert (type(model).__name__, len(client.list())) == ("Own", 2)
+
+
+def test_bare_weights_load_with_a_class_and_a_config(daemon, client):
+    expected = Causal.from_pretrained(saved(daemon.model_root))
+    client.load("m", "model.safetensors")
+    assert run(from_pretrained("m", Causal, config=expected.config)).equal(run(expected))

@@ -97,3 +97,23 @@ def test_a_push_rides_out_a_restart(daemon, client, tmp_path, threads, how):
     assert pushing.result().version == client.open("m").info.version
     weights_of(follower).wake()
     assert run(follower).equal(as_served(trainer, tmp_path, follower))
+
+
+def test_another_config_is_refused_but_not_what_trainers_change(daemon, client):
+    client.load("m", saved(daemon.model_root))
+    push(client, "m", tiny(use_cache=False, pad_token_id=3, attention_dropout=0.1))
+    for setting in ({"num_hidden_layers": 1}, {"rms_norm_eps": 0.5}):
+        with pytest.raises(gpumemd.LayoutMismatchError, match=f"another '{min(setting)}'"):
+            push(client, "m", tiny(**setting))
+    with pytest.raises(gpumemd.InvalidArgumentError, match="no tensors"):
+        push(client, "m", {})
+    (extended := tiny()).value_head = torch.nn.Linear(1, 1)
+    with pytest.raises(gpumemd.LayoutMismatchError, match="no 'value_head"):
+        push(client, "m", extended)
+
+
+def test_what_a_checkpoint_does_without_is_not_pushed(daemon, client):
+    client.load("m", saved(daemon.model_root, "marian"))
+    names = list(client.open("m"))
+    push(client, "m", tiny("marian"))
+    assert list(client.open("m")) == names

@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import json
+import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -16,6 +17,12 @@ from .._bundle import Bundle
 from ._guard import standing_for
 from ._slots import state_slots
 from ._storage import torch_dtype
+
+# Settings that trainers change, and that leave a model's weights meaning the same.
+_TRAINERS_OWN = re.compile(
+    "^_|^output_|architectures|_version|use_cache|return_dict|token_id|drop|dtype|label|_loss|"
+    "problem_type|quantization|transformers_weights|gradient_checkpointing"
+)
 
 
 def is_checkpoint(bundle: Bundle) -> bool:
@@ -104,6 +111,28 @@ def config_files(model: nn.Module) -> dict[str, bytes]:
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
     return files
+
+
+def own_names(model: nn.Module) -> frozenset[str]:
+    """Of the tensors that the model has by its class and config, and not by later additions."""
+    with torch.device("meta"):
+        return frozenset(type(model)(copy.deepcopy(model.config)).state_dict())
+
+
+def find_other_setting(model: nn.Module, stored: bytes) -> str | None:
+    """A setting that shapes the model's results, and that differs in the config.json `stored`."""
+
+    def settings(config: Mapping[str, object], path: str = "") -> Iterator[tuple[str, str]]:
+        for key, value in config.items():
+            if isinstance(value, Mapping) and not _TRAINERS_OWN.search(str(key)):
+                yield from settings(value, f"{path}{key}.")
+            elif value is not None and not _TRAINERS_OWN.search(str(key)):
+                yield f"{path}{key}", json.dumps(value, default=str)
+
+    theirs = type(model.config).from_dict(json.loads(stored))
+    ours = type(model.config).from_dict(json.loads(model.config.to_json_string()))
+    differing = set(settings(ours.to_dict())) ^ set(settings(theirs.to_dict()))
+    return min(differing)[0] if differing else None
 
 
 def take_generation_config(model: nn.Module, bundle: Bundle) -> None:

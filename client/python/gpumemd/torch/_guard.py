@@ -11,16 +11,22 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import nn
 from torch._functorch import config as compiler_config
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._errors import UnknownHandleError
 
 _DATA = torch.Tensor.data
+_poison = torch._C._set_storage_data_ptr_access_error_msg
+_cure = getattr(
+    torch._C, "_clear_storage_data_ptr_access_error_msg", None
+)  # Not in older releases.
 _RUN = "_gpumemd_run"  # An attribute of storages: libraries copy those of tensors.
 
 
@@ -49,21 +55,25 @@ class SharedRun:
         if tensors := self._members():
             _put_behind(tensors, tensors[0].untyped_storage().clone())
             for tensor in tensors:
-                _unguard(tensor)
+                unguard(tensor)
             self.copied = True
 
     def sleep(self) -> None:
-        """Puts a storage behind the tensors that raises when its address is asked for."""
+        """Makes the tensors' storage raise when its address is asked for."""
         if self._awake_storage is None and (tensors := self._members()):
             storage = self._awake_storage = tensors[0].untyped_storage()
             delattr(storage, _RUN)  # The two would keep each other alive.
             stand_in = storage[0 : storage.nbytes()]
             setattr(stand_in, _RUN, self)
             _put_behind(tensors, stand_in)
-            torch._C._set_storage_data_ptr_access_error_msg(stand_in._cdata, self._asleep_message())
+            _poison(stand_in._cdata, self._asleep_message())
+            if _cure:  # For views that the run has not seen, such as autograd's.
+                _poison(storage._cdata, self._asleep_message())
 
     def wake(self) -> None:
         if (storage := self._awake_storage) is not None:
+            if _cure:
+                _cure(storage._cdata)
             setattr(storage, _RUN, self)
             _put_behind(self._members(), storage)
             self._awake_storage = None
@@ -134,7 +144,7 @@ class _Guarded:
     def data(self: Any, value: torch.Tensor) -> None:
         _DATA.__set__(self, value)
         if run_of(guard(self)) is None:
-            _unguard(self)
+            unguard(self)
 
     @property
     def T(self: Any) -> torch.Tensor:
@@ -175,12 +185,16 @@ class SharedTensor(_Guarded, torch.Tensor):  # type: ignore[misc]
 
 @functools.cache
 def _guarded_type(plain: type) -> type:
-    if plain in (torch.Tensor, nn.Parameter):
-        return SharedTensor
-    return type(plain)(plain.__name__, (_Guarded, plain), {"__module__": plain.__module__})
+    guarded: type = SharedTensor
+    if plain not in (torch.Tensor, nn.Parameter):
+        guarded = type(plain.__name__, (_Guarded, plain), {"__module__": plain.__module__})
+    # Sending a tensor to another process would move its storage, for all that show it.
+    ForkingPickler.register(guarded, lambda tensor: reduce_tensor(copy.deepcopy(tensor)))
+    return guarded
 
 
-def _unguard(tensor: torch.Tensor) -> None:
+def unguard(tensor: torch.Tensor) -> None:
+    """Gives the tensor its own class back. It still sleeps with its run."""
     tensor.__class__ = plain = plain_type(tensor)
     if plain is nn.Parameter:
         vars(tensor).pop("_is_param", None)
@@ -189,7 +203,7 @@ def _unguard(tensor: torch.Tensor) -> None:
 def _plain_stand_in(old: torch.Tensor, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     new = torch.Tensor._make_subclass(plain_type(old), data, requires_grad)
     vars(new).update(vars(old))
-    _unguard(new)
+    unguard(new)
     return new
 
 
@@ -212,7 +226,7 @@ def _guard_views(views: Any) -> Any:
 def _writing(name: str) -> Callable[..., Any]:
     def write(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         make_private(self)
-        _unguard(self)
+        unguard(self)
         return getattr(self, name)(*args, **kwargs)
 
     return torch._disable_dynamo(write)  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import weakref
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -49,10 +50,13 @@ def push(
         metadata: Added to the current version's.
 
     Raises:
-        LayoutMismatchError: The current version has no place for one of the model's tensors.
+        LayoutMismatchError: The current version has another config, or no place for one of the
+            model's tensors.
     """
     while isinstance(model, nn.Module) and (inner := _wrapped(model)) is not None:
         model = inner
+    if not isinstance(model, nn.Module | Mapping):
+        raise TypeError(f"push takes a module or a state dict, not a {type(model).__name__}")
     connection = client._connection
     connection.expect_local()
     templates = _templates.setdefault(client, {})
@@ -66,6 +70,7 @@ def push(
         with staged(client, template.arrangement, tensors) as copies:
             info = client.publish(name, copies, metadata=template.metadata, files=template.files)
         template.version, templates[name] = info.version, template
+        template.maker = _mark_of(model)
         return info
 
     return connection.recovering(attempt)
@@ -79,6 +84,10 @@ class _Template:
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     version: int = ABSENT
+    maker: object = None
+    """Stands for the model that it was last filled by."""
+    unsaved: frozenset[str] = frozenset()
+    """Tensors of the model that checkpoints of its very class and config do without."""
     trace: _checkpoints.Trace | None = None
     """How transformers loads it, if it is a checkpoint for the model."""
     carried: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
@@ -103,7 +112,9 @@ class _Template:
         """A tensor for each place."""
         offered, places = self.offer(model), self.arrangement.places
         tensors = self.carried | offered
-        if unplaced := [key for key in offered if key not in places]:
+        if not offered:
+            raise InvalidArgumentError("the model has no tensors")
+        if unplaced := [key for key in offered if key not in places and key not in self.unsaved]:
             tied = {identity(tensor) for key, tensor in offered.items() if key in places}
             needed = (key for key in unplaced if not key.startswith(TRANSIENT))
             if faults := [key for key in needed if identity(offered[key]) not in tied]:
@@ -131,7 +142,7 @@ def _choose_template(
     client: Client, name: str, model: _Model, device: str | None, last: _Template | None
 ) -> _Template:
     version = _publish.current_version(client._connection, name)
-    if last and version == last.version:
+    if last and version == last.version and last.maker == _mark_of(model):
         return last
     if last and version == ABSENT:
         with contextlib.suppress(LayoutMismatchError):
@@ -154,6 +165,12 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
         stored = _checkpoints.meta_tensors(current)
         template.trace = _checkpoints.trace_loading(model, stored, casts=False)
     offered = template.offer(model)
+    if _checkpoints.is_transformers_model(model) and (config := template.files.get("config.json")):
+        if setting := _checkpoints.find_other_setting(model, config):
+            raise _misfit(current.info.name, f"its config has another {setting!r}")
+        is_same_class = json.loads(config).get("architectures") == [type(model).__name__]
+        if is_same_class and (lacking := frozenset(offered.keys() - current.keys())):
+            template.unsaved = lacking & _checkpoints.own_names(model)
     for name in current.keys() - offered.keys():
         layout = current[name]._layout
         span = torch.empty(len(layout.span), dtype=torch.uint8)
@@ -189,6 +206,10 @@ def _state_of(model: _Model, transients: bool = False) -> dict[str, torch.Tensor
         if not isinstance(tensor, torch.Tensor):
             raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
     return dict(model)
+
+
+def _mark_of(model: _Model) -> object:
+    return weakref.ref(model) if isinstance(model, nn.Module) else tuple(model)
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

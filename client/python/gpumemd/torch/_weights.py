@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections.abc
 import contextlib
 import fnmatch
+import itertools
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -124,7 +125,10 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         self._watched += [Watch(model, shared_slots(model))] if watches is None else watches
         for module in model.modules():
             guard_module(module)
-        _by_model[model] = self
+        self._belong_to(model)
+
+    def _belong_to(self, owner: object) -> None:
+        _by_model[owner] = self
 
     def _find_stale(self) -> list[str]:
         replaced = [name for watch in self._watched for name in watch.find_replaced()]
@@ -179,10 +183,10 @@ def weights_of(model: object) -> Weights:
 
     It may since have been wrapped, as by `torch.compile` or PEFT.
     """
-    for root in modules_in(model).values():
-        for module in root.modules():
-            if (weights := _by_model.get(module)) is not None:
-                return weights  # type: ignore[no-any-return]
+    modules = (module for root in modules_in(model).values() for module in root.modules())
+    for each in itertools.chain([model] if hasattr(model, "__weakref__") else [], modules):
+        if (weights := _by_model.get(each)) is not None:
+            return weights  # type: ignore[no-any-return]
     raise InvalidArgumentError(f"this {type(model).__name__} does not run on gpumemd's weights")
 
 

@@ -14,7 +14,7 @@ from ..._info import DeviceInfo
 from .._devices import daemons_device
 from .._guard import run_of
 from .._slots import state_slots
-from .._weights import choose, modules_in
+from .._weights import choose
 from .request import Request
 from .weights import PretrainedWeights
 
@@ -41,20 +41,19 @@ def from_pretrained(
         client: By default one from `connect()`, which lives as long as the model.
         device: As PyTorch names it. By default a named bundle's, or the daemon's default device. A
             `device_map` of one device means the same.
-        private: Names, or patterns such as "*.lm_head.*", of tensors to take writable copies of,
+        private: Names, or patterns such as "lm_head.*", of tensors to take writable copies of,
             which stay as they are when the model wakes to another version.
         options: Go to the library: `dtype`, `revision`, `subfolder`, `variant`, `token` and so on.
     """
+    if cls is not None and not hasattr(cls, "__name__"):
+        raise TypeError(f"the second argument is a class, such as AutoModel, and not {cls!r}")
     client = client or connect()
     client._connection.expect_local()
     target = _choose_device(client, device, options.pop("device_map", None))
     request = Request(client, os.fspath(source), cls, target, options)
     loaded = request.load()
-    result = loaded.model
-    if isinstance(result, tuple):  # With output_loading_info.
-        loaded.model = result[0]
     try:
-        _make_private(loaded.model, private)
+        _make_private(loaded.modules, private)
     except BaseException:
         loaded.session.cache.undo()
         raise
@@ -62,7 +61,7 @@ def from_pretrained(
         PretrainedWeights(request, loaded)
     if loaded.folders and not isinstance(loaded.model, dict):
         weakref.finalize(loaded.model, loaded.folders.clear)
-    return result
+    return loaded.result
 
 
 def _choose_device(client: Client, device: Any, device_map: Any) -> DeviceInfo | None:
@@ -85,10 +84,10 @@ def _choose_device(client: Client, device: Any, device_map: Any) -> DeviceInfo |
     return next(iter(found.values()), None)
 
 
-def _make_private(model: object, patterns: Iterable[str]) -> None:
+def _make_private(modules: dict[str, torch.nn.Module], patterns: Iterable[str]) -> None:
     tensors = {
         prefix + slot.name: slot.tensor
-        for prefix, module in (modules_in(model) if patterns else {}).items()
+        for prefix, module in (modules if patterns else {}).items()
         for slot in state_slots(module)
     }
     for name in choose(patterns, tensors):

@@ -1,6 +1,7 @@
 """A bundle as a temporary folder, in which a library finds a model's files."""
 
 import json
+import re
 import tempfile
 from pathlib import Path, PurePosixPath
 
@@ -21,7 +22,9 @@ class BundleFolder:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._directory = tempfile.TemporaryDirectory(prefix="gpumemd-")
-        self.path = Path(self._directory.name)
+        # transformers calls a model's own code after its folder.
+        self.path = Path(self._directory.name, re.sub(r"\W", "_", bundle.info.name)[-100:])
+        self.path.mkdir()
         self._weights: dict[str, Path] = {}  # By what their tensors' names begin with.
         for name, file in bundle.files.items():
             relative = PurePosixPath(name)
@@ -43,7 +46,9 @@ class BundleFolder:
 
     def prefix_at(self, file: str) -> str | None:
         """None unless it is one of the weight files here."""
-        return next((p for p, path in self._weights.items() if path == Path(file)), None)
+        return next(
+            (p for p, path in self._weights.items() if Path(file) in _spellings(path)), None
+        )
 
     def write_weights(self, *, is_hooked: bool) -> None:
         """Where a hook will give the loader its tensors, their file has only names and dtypes."""
@@ -60,6 +65,12 @@ class BundleFolder:
                 tensors = {own: shared[name].to("cpu", copy=True) for own, name in names.items()}
             metadata = {"format": "pt", **bundle.metadata}
             save_file({own: t.contiguous() for own, t in tensors.items()}, path, metadata)
+            for other in _spellings(path) - {path}:
+                other.symlink_to(path.name)
+
+    def remove_weights(self) -> None:
+        for path in self._weights.values():
+            path.unlink(missing_ok=True)
 
     def _divide_tensors(self) -> dict[str, dict[str, str]]:
         longest_first = sorted(self._weights, key=len, reverse=True)
@@ -71,11 +82,16 @@ class BundleFolder:
         return names
 
 
+def _spellings(weights: Path) -> set[Path]:
+    """A variant that was loaded is the bundle's only one, and so its default too."""
+    return {weights, weights.with_name(f"{weights.name.partition('.')[0]}.safetensors")}
+
+
 def _has_hooked_loader(weights: Path) -> bool:
     """Whether they are of transformers or diffusers, and not an adapter or another library's."""
     config = weights.with_name("config.json")
     if weights.name.startswith("adapter_"):
         return False
     if not config.exists():
-        return weights.name == _DEFAULT_WEIGHTS and not any(weights.parent.glob("*.json"))
+        return False
     return not {"model_type", "_class_name"}.isdisjoint(json.loads(config.read_bytes()))

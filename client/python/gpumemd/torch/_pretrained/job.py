@@ -22,6 +22,7 @@ PLAN_FORMAT = 1
 _FLAGS = {"_is_param", "_is_hf_initialized", "_weight_conversions"}
 _QUANTIZING_PACKAGES = ("bitsandbytes", "compressed_tensors", "gguf", "hqq", "torchao", "triton")
 HARMLESS_SETTINGS = {
+    "__version__",
     "_commit_hash",
     "_diffusers_version",
     "_name_or_path",

@@ -77,7 +77,7 @@ class Location:
             return self._class_in(config)
         if adapter := self.read("adapter_config.json"):
             return self._find("peft", _PEFT_CLASSES.get(adapter.get("task_type"), "AutoPeftModel"))
-        where = "" if self.is_folder else ", or it is not cached and the hub is out of reach"
+        where = "" if self.is_folder else "; no bundle has that name, and it may not be cached"
         raise UnknownFileError(f"{self.label!r} has no config.json that names a class{where}")
 
     def _class_in(self, config: dict[str, Any]) -> Any:

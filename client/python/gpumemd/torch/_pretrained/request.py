@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..._bundle import Bundle
 from ..._client import Client
@@ -22,12 +24,21 @@ from .sources import Origin
 
 @dataclasses.dataclass
 class Loaded:
-    model: Any
+    """Its bundles have been released."""
+
+    result: Any
+    modules: dict[str, nn.Module]
+    """Those that the library has made, as `modules_in` gives them."""
     session: session.Session
     origin: Bundle | None
-    """The bundle that the user named, or that is an adapter's base. It has been released."""
+    """The bundle that the user named, or that is an adapter's base."""
+    adapter: Bundle | None
     folders: list[BundleFolder]
     """They must outlive the model, whose tokenizer may go back to its files."""
+
+    @property
+    def model(self) -> Any:
+        return _model_in(self.result)
 
 
 @dataclasses.dataclass
@@ -42,41 +53,61 @@ class Request:
         """With `origin` in place of the current version of the bundle that the weights are in."""
         with contextlib.ExitStack() as held, torch.inference_mode(False):
             named = self._open(self.source, held, self.options.get("revision"))
-            if (
-                origin is not None
-                and named is not None
-                and "adapter_config.json" not in named.files
-            ):
+            adapter = named if named is not None and "adapter_config.json" in named.files else None
+            if named is not None and adapter is None and origin is not None:
                 named = origin
-            folders = [] if named is None else [BundleFolder(named)]
-            if named is not None and not named.files and "config" not in self.options:
-                raise UnknownFileError(
-                    f"the bundle {self.source!r} has no config.json; load the model's whole "
-                    "folder, or give from_pretrained a class and config=, or use attach"
-                )
+            folders = [] if named is None else [self._as_folder(named)]
             source = str(folders[0].path) if folders else self.source
             location = Location(source, self.options, self.source)
             cls = self.cls or location.named_class()
             library = libraries.library_of(cls)
-            for folder in folders:
-                folder.write_weights(is_hooked=library in libraries.HOOKED)
-
             if (base := self._open_base(location, library, held)) is not None:
                 named = base if origin is None else origin
                 folders.append(BundleFolder(named))
-                folders[-1].write_weights(is_hooked=True)
-                location = held.enter_context(libraries.with_base(location, folders[-1].path))
-            elif named is not None and "adapter_config.json" in named.files:
+            elif adapter is not None:
                 named = None
-            shown = None if named is None else Origin(self.client, named, folders[-1])
-            self.device = self.device or self._default_device(named)
-            active = session.Session(self.client, self.device, shown)
-            model = _run(active, cls, location)
-            if shown and shown.is_mapped and shown.mapped not in active.parts:
-                shown.leave(self.device)
-            if named is not None:
-                _rename(model, str(folders[-1].path), named.info.name)
-            return Loaded(model, active, named, folders)
+            for folder in folders:
+                held.callback(folder.remove_weights)
+                folder.write_weights(is_hooked=library in libraries.HOOKED)
+            if base is not None:
+                location = held.enter_context(libraries.with_base(location, folders[-1].path))
+            loaded = self._build(
+                cls, location, None if named is None else Origin(self.client, named, folders[-1])
+            )
+            if not folders and location.is_folder:  # The process may change its directory.
+                self.source = str(Path(self.source).absolute())
+            return dataclasses.replace(loaded, origin=named, adapter=adapter, folders=folders)
+
+    def _build(self, cls: Any, location: Location, origin: Origin | None) -> Loaded:
+        self.device = self.device or self._default_device(origin.bundle if origin else None)
+        foreign = [value for value in self.options.values() if isinstance(value, nn.Module)]
+        active = session.Session(self.client, self.device, origin, foreign)
+        token = session.current.set(active)
+        try:
+            result = libraries.build(active, cls, location)
+            active.finish()
+        except BaseException:
+            active.cache.undo()
+            raise
+        finally:
+            session.current.reset(token)
+        modules = {k: m for k, m in modules_in(_model_in(result)).items() if m not in foreign}
+        if origin is not None:
+            if origin.is_mapped and origin.mapped not in active.parts:
+                origin.leave(self.device)
+            _rename(modules.values(), str(origin.folder.path), origin.bundle.info.name)
+        return Loaded(result, modules, active, None, None, [])
+
+    def _as_folder(self, bundle: Bundle) -> BundleFolder:
+        folder = BundleFolder(bundle)
+        if not any(folder.path.glob("*.json")):
+            if not hasattr(self.options.get("config"), "save_pretrained"):
+                raise UnknownFileError(
+                    f"the bundle {self.source!r} has no config.json; load the model's whole "
+                    "folder, or give from_pretrained a class and config=, or use attach"
+                )
+            self.options["config"].save_pretrained(folder.path)
+        return folder
 
     def _open(self, name: str, held: contextlib.ExitStack, revision: object) -> Bundle | None:
         """A folder comes before a bundle of that name, and a bundle has no revisions."""
@@ -102,22 +133,13 @@ class Request:
         return self.client._connection.find_device(first.device if first else "")
 
 
-def _run(active: session.Session, cls: Any, location: Location) -> Any:
-    token = session.current.set(active)
-    try:
-        model = libraries.build(active, cls, location)
-        active.finish()
-        return model
-    except BaseException:
-        active.cache.undo()
-        raise
-    finally:
-        session.current.reset(token)
+def _model_in(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result  # With output_loading_info.
 
 
-def _rename(model: Any, folder: str, name: str) -> None:
+def _rename(roots: Iterable[nn.Module], folder: str, name: str) -> None:
     """Puts the bundle's name where the temporary folder's would be saved with an adapter."""
-    for module in (each for root in modules_in(model).values() for each in root.modules()):
+    for module in (each for root in roots for each in root.modules()):
         if vars(module).get("name_or_path") == folder:
             module.name_or_path = module.config.name_or_path = name
         for adapter in vars(module).get("peft_config", {}).values():

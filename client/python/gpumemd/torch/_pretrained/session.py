@@ -42,13 +42,18 @@ current: contextvars.ContextVar[Session | None] = contextvars.ContextVar("sessio
 class Session:
     """One call's device, and the bundles that it has put into models so far."""
 
-    def __init__(self, client: Client, device: DeviceInfo, origin: Origin | None) -> None:
+    def __init__(
+        self, client: Client, device: DeviceInfo, origin: Origin | None, foreign: list[nn.Module]
+    ) -> None:
+        """`foreign` are modules that the user gave the library, and which stay as they are."""
         self.cache = Cache(client)
         self.device = pytorchs_device(device)
         self.parts: list[MappedBundle] = []
         self.watches: list[Watch] = []
+        self.ties: list[tuple[str, str]] = []
+        """Tensors of a bundle that the library has tied, since they were equal."""
         self._target, self._origin = device, origin
-        self._filled: list[nn.Module] = []
+        self._filled = list(foreign)
         self._shared: list[tuple[Slot, torch.Tensor]] = []
         self._hardware = [device.id, device.uuid, torch.__version__]
 
@@ -91,7 +96,11 @@ class Session:
         while self._shared:
             slot, shared = self._shared.pop()
             own = getattr(slot.module, slot.key, None)
-            if isinstance(own, torch.Tensor) and run_of(own) is None and run_of(shared):
+            if not isinstance(own, torch.Tensor) or (loaded := run_of(shared)) is None:
+                continue
+            if (run := run_of(own)) is not None and run is not loaded:
+                self.ties.append((loaded.name, run.name))
+            elif run is None:
                 is_alike = (own.device, own.stride()) == (shared.device, shared.stride())
                 if is_alike and same_bytes(own, shared):
                     _show(own, shared)

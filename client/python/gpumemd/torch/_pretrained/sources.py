@@ -162,10 +162,12 @@ class Origin:
             by_last_name[name.rpartition("/")[2]] += [tensor] if tensor.device == device else []
         equals = {}
         for name, tensor in tensors.items():
-            for ending in (name, name.partition(".")[2]):
-                for candidate in by_last_name[ending]:
-                    if candidate.stride() == tensor.stride() and same_bytes(candidate, tensor):
-                        equals[name] = candidate
+            endings = dict.fromkeys((name, name.partition(".")[2]))
+            alike = (
+                t for end in endings for t in by_last_name[end] if t.stride() == tensor.stride()
+            )
+            if len(found := [each for each in alike if same_bytes(each, tensor)]) == 1:
+                equals[name] = found[0]  # Of several, the next version may change the wrong one.
         return equals
 
     def leave(self, device: DeviceInfo) -> None:

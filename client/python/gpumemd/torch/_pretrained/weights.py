@@ -2,31 +2,34 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 
 from ..._bundle import Bundle
 from ..._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleError
-from ..._info import BundleInfo
-from .._weights import Weights, modules_in, shared_slots
+from ..._info import ABSENT, BundleInfo
+from ..._publish import current_version
+from .._mapped import MappedBundle
+from .._weights import Weights, shared_slots
 from .job import HARMLESS_SETTINGS
 from .request import Loaded, Request
 
-_CONFIGS = ("config.json", "generation_config.json")
+_CONFIG = re.compile(r"(?!.*(tokenizer|processor)_config).*(config|model_index|modules)\.json")
 
 
 class PretrainedWeights(Weights):
     """To wake, it has the library load the model again where the bundles are gone or outdated."""
 
     def __init__(self, request: Request, loaded: Loaded) -> None:
-        modules = modules_in(loaded.model)
+        modules = loaded.modules
         tensors = {
             prefix + slot.name: slot.tensor.detach()
             for prefix, module in modules.items()
             for slot in shared_slots(module)
         }
         super().__init__(loaded.session.parts, tensors)
-        self._request = request
+        self._request, self._ties = request, loaded.session.ties
+        self._adapter = None if loaded.adapter is None else _Version(loaded.adapter)
         self._origin = self._next_origin = (
             None if loaded.origin is None else _Version(loaded.origin)
         )
@@ -35,15 +38,16 @@ class PretrainedWeights(Weights):
             self._configs = {p: _settings((root / p).read_bytes()) for p in _configs(loaded.origin)}
         for number, module in enumerate(modules.values()):
             self._bind(module, [] if number else loaded.session.watches)
+        self._belong_to(loaded.model)
 
     @property
     def info(self) -> BundleInfo:
         """Of the bundle that the user named, if any, even where the model runs on a conversion."""
-        return self._origin.info if self._origin else super().info
+        return named.info if (named := self._adapter or self._origin) else super().info
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        return self._origin.metadata if self._origin else super().metadata
+        return named.metadata if (named := self._adapter or self._origin) else super().metadata
 
     def wake(self, bundle: Bundle | None = None) -> None:
         super().wake(bundle)
@@ -51,9 +55,13 @@ class PretrainedWeights(Weights):
 
     def _open_successors(self, bundle: Bundle | None, held: contextlib.ExitStack) -> list[Bundle]:
         names = [mapping.info.name for mapping in self._mappings]
+        if self._adapter and (name := self._adapter.info.name):
+            version = current_version(self._mappings[0]._connection, name)
+            if version not in (ABSENT, self._adapter.info.version):
+                raise LayoutMismatchError(f"the adapter {name!r} has changed; load the model again")
         if self._origin is None:
             if bundle is None:
-                return self._open_all(names, held) or self._reload_unchanged(held)
+                return self._open_all(names, held) or self._reload(None, held)
             if len(names) > 1:
                 raise InvalidArgumentError(f"the model is in {len(names)} bundles, not in one")
             return [bundle]
@@ -63,6 +71,8 @@ class PretrainedWeights(Weights):
         is_same = (origin.info.name, origin.info.version) == (known.name, known.version)
         if not is_same:
             self._check_configs(origin)
+        if not is_same and known.name in names:
+            self._check_ties(origin)
         if names == [known.name]:
             return [origin]
         return (is_same and self._open_all(names, held, origin)) or self._reload(origin, held)
@@ -78,28 +88,36 @@ class PretrainedWeights(Weights):
             return []
 
     def _reload(self, origin: Bundle | None, held: contextlib.ExitStack) -> list[Bundle]:
-        names = [part.mapping.info.name for part in self._request.load(origin).session.parts]
-        if len(names) != len(self._parts) or not (bundles := self._open_all(names, held, origin)):
-            raise LayoutMismatchError(f"{self._request.source!r} has changed; load it again")
-        return bundles
-
-    def _reload_unchanged(self, held: contextlib.ExitStack) -> list[Bundle]:
-        bundles = self._reload(None, held)
-        if not all(part.shows(bundle) for part, bundle in zip(self._parts, bundles, strict=True)):
+        """Without an origin, nothing vouches for the config, so the files must be unchanged."""
+        session = self._request.load(origin).session
+        bundles = self._open_all([part.mapping.info.name for part in session.parts], held, origin)
+        is_same = all(map(MappedBundle.shows, self._parts, bundles))
+        if len(bundles) != len(self._parts) or (origin is None and not is_same):
+            session.cache.undo()
             raise LayoutMismatchError(
                 f"the files of {self._request.source!r} have changed; load the model again"
             )
         return bundles
 
     def _check_configs(self, origin: Bundle) -> None:
-        for path in _configs(origin):
-            old, new = self._configs.get(path), _settings(origin.read_file(path))
-            if old is not None and old != new:
-                key = min(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-                raise LayoutMismatchError(
-                    f"version {origin.info.version} of {origin.info.name!r} has another {key!r} in "
-                    f"{path}, which the model would not follow; load the model again"
-                )
+        configs = {path: _settings(origin.read_file(path)) for path in _configs(origin)}
+        for path in sorted(configs.keys() | self._configs.keys()) if configs else ():
+            old, new = self._configs.get(path, {}), configs.get(path, {})
+            if keys := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
+                raise _misfit(origin, f"has another {min(keys)!r} in {path}")
+
+    def _check_ties(self, origin: Bundle) -> None:
+        tensors = MappedBundle(origin).tensors if self._ties else {}
+        for first, second in self._ties:
+            if {first, second} <= tensors.keys() and not tensors[first].equal(tensors[second]):
+                raise _misfit(origin, f"does not tie {first!r} to {second!r}")
+
+
+def _misfit(origin: Bundle, fault: str) -> LayoutMismatchError:
+    return LayoutMismatchError(
+        f"version {origin.info.version} of {origin.info.name!r} {fault}, which the model would not "
+        "follow; load the model again"
+    )
 
 
 class _Version:
@@ -110,12 +128,12 @@ class _Version:
 
 
 def _configs(bundle: Bundle) -> list[str]:
-    return [path for path in bundle.files if PurePosixPath(path).name in _CONFIGS]
+    return [path for path in bundle.files if _CONFIG.fullmatch(path)]
 
 
 def _settings(text: bytes) -> dict[str, object]:
     def telling(items: list[tuple[str, object]]) -> dict[str, object]:
         return {k: v for k, v in items if k not in HARMLESS_SETTINGS and v is not None}
 
-    settings: dict[str, object] = json.loads(text, object_pairs_hook=telling)
-    return settings
+    settings = json.loads(text, object_pairs_hook=telling)
+    return settings if isinstance(settings, dict) else {"list": settings}
