@@ -122,6 +122,7 @@ def measure(
     times = []
     for _ in range(runs):
         before()
+        time.sleep(0.2)  # The driver frees the last load's memory in the background.
         start = time.perf_counter()
         loaded = load()
         if DEVICE != "cpu":
@@ -177,8 +178,6 @@ def main(folder: Path) -> None:
                 """As for the peers, freeing the last load is not timed."""
                 for bundle in client.list():
                     client.unpublish(bundle.name)
-                while client.usage().reserved_bytes:
-                    time.sleep(0.01)
                 before()
 
             def read(_: object) -> Tensors:

@@ -6,6 +6,7 @@ The model is a random Qwen3 of 8 GB, in a hub cache in $TMPDIR.
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import multiprocessing
 import statistics
@@ -89,6 +90,7 @@ def load(name: str, cache: Path, address: str | None) -> float:
             client = gpumemd.connect(address)
             Worker.model = gpumemd.torch.from_pretrained(name, client=client, **options)
 
+    gc.collect()  # Or the imports' garbage is collected during one load or another, by chance.
     return seconds(work)
 
 
@@ -145,7 +147,9 @@ def measure_pushing(client: gpumemd.Client, model: Any) -> None:
     report("Push", size / statistics.median(pushes) / 1e9, "GB/s", ceiling)
     report("A follower's wake", 1000 * statistics.median(wakes), "ms")
     with torch.no_grad():
-        measure_guards(follower, model)
+        measure_guards(
+            follower, gpumemd.torch.from_pretrained("policy", client=client, private="*")
+        )
 
 
 def measure_guards(guarded: Any, plain: Any) -> None:
@@ -155,7 +159,7 @@ def measure_guards(guarded: Any, plain: Any) -> None:
     times: list[list[float]] = [[], []]
     for model, past in models:
         model(tokens, past_key_values=past)
-    for _ in range(100):
+    for _ in range(150):
         for (model, past), own in zip(models, times, strict=True):
             own.append(seconds(partial(model, tokens[:, :1], past_key_values=past)))
             past.crop(-1)  # Attention plans its kernel anew for each length.

@@ -127,7 +127,7 @@ absl::StatusOr<std::unique_ptr<OutputFolder>> OutputFolder::Create(const std::st
 
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
-  for (auto path = made_.rbegin(); path != made_.rend(); ++path) fs::remove(*path, ignored);
+  for (; !made_.empty(); made_.pop_back()) fs::remove(made_.back(), ignored);
 }
 
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFolder::Add(const std::string& path) {

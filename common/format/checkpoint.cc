@@ -67,7 +67,7 @@ class Checkpoint::Contents {
   // `prefix` goes before the names of its tensors.
   StatusOr<FileKind> AddFile(const Entry& entry, const std::string& prefix) {
     ASSIGN_OR_RETURN(const OpenFile file, Keep(entry));
-    const auto kind = KindOf(*file);
+    auto kind = KindOf(*file);
     RETURN_IF_ERROR(file->About(kind.status()));
     if (*kind == FileKind::kShardIndex) RETURN_IF_ERROR(AddIndexed(entry, *file, prefix));
     if (*kind == FileKind::kGguf) RETURN_IF_ERROR(AddGguf(entry, *file, prefix));

@@ -94,7 +94,7 @@ class GgufCursor {
   StatusOr<T> Number() {
     ASSIGN_OR_RETURN(const std::string_view bytes, Take(sizeof(T)));
     T number;
-    std::memcpy(&number, bytes.data(), sizeof number);
+    std::memcpy(&number, bytes.data(), bytes.size());
     return number;
   }
 
@@ -199,9 +199,10 @@ StatusOr<StridedLayout> ReadGgufLayout(GgufCursor& cursor, const std::string& na
   ASSIGN_OR_RETURN(const auto rank, cursor.Number<std::uint32_t>());
   if (rank > StridedLayout::kMaxRank) return Error(Reason::kBadFile, "it has {} axes", rank);
   std::vector<std::int64_t> shape(rank);
-  for (auto extent = shape.rbegin(); extent != shape.rend(); ++extent) {
-    ASSIGN_OR_RETURN(*extent, ReadGgufSize(cursor));
+  for (std::int64_t& extent : shape) {
+    ASSIGN_OR_RETURN(extent, ReadGgufSize(cursor));
   }
+  std::ranges::reverse(shape);
   ASSIGN_OR_RETURN(const auto id, cursor.Number<std::uint32_t>());
   ASSIGN_OR_RETURN(const std::int64_t offset, ReadGgufSize(cursor));
   const auto* const type = std::ranges::find(kGgmlTypes, id, &GgmlType::id);

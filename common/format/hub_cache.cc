@@ -31,7 +31,7 @@ StatusOr<std::string> ReadRef(const Entry& ref) {
   ASSIGN_OR_RETURN(const File file, ref.Open());
   const auto text = ReadText(file);
   RETURN_IF_ERROR(file.About(text.status()));
-  const std::string commit(Trim(*text));
+  std::string commit(Trim(*text));
   if (commit.empty() || commit.size() > NAME_MAX || !std::ranges::all_of(commit, IsAlphanumeric)) {
     return file.About(Error(Reason::kBadFile, "it holds {}, not a revision", Quote(commit)));
   }

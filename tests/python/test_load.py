@@ -104,7 +104,7 @@ def test_all_that_the_format_allows_loads(root, load, metadata):
     bundle = load(root / "blob")
     assert list(bundle) == ["first", "none", "nothing", "packed", "unaligned"]
     assert (bundle["unaligned"].numpy(), bundle["packed"].dtype) == (257, Dtype.F6_E2M3)
-    assert bundle["packed"].buffer.download(offset=bundle["packed"].offset) == b"abc"
+    assert bundle["packed"].buffer.download(offset=bundle["packed"].offset, size=3) == b"abc"
     (root / "blob").write_bytes(safetensors({}))
     assert len(load(root / "blob")) == 0
 
