@@ -21,6 +21,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._errors import UnknownHandleError
+from ._storage import repoint
 
 _DATA = torch.Tensor.data
 _poison = torch._C._set_storage_data_ptr_access_error_msg
@@ -101,6 +102,12 @@ def guard(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, _Guarded):
             tensor.__class__ = _guarded_type(plain_type(tensor))
     return tensor
+
+
+def share(tensor: torch.Tensor, shared: torch.Tensor) -> None:
+    """Makes `tensor` itself show the elements of `shared`, and guards it."""
+    repoint(tensor, shared)
+    guard(tensor)
 
 
 def guard_module(module: nn.Module) -> None:
@@ -209,11 +216,7 @@ def _plain_stand_in(old: torch.Tensor, data: torch.Tensor, requires_grad: bool) 
 
 def _put_behind(tensors: list[torch.Tensor], storage: torch.UntypedStorage) -> None:
     for tensor in tensors:
-        # A tensor that was made in inference mode and one that was not cannot be mixed.
-        with torch.inference_mode(tensor.is_inference()):
-            like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            like.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-            _DATA.__set__(tensor, like)
+        repoint(tensor, tensor, storage)
 
 
 def _guard_views(views: Any) -> Any:

@@ -13,14 +13,13 @@ from .. import _mapping, _publish
 from .._buffer import Buffer, allocate
 from .._bundle import Bundle
 from .._client import Client
-from .._errors import InvalidArgumentError
 from .._layout import ALIGNMENT, Layout
 from .._memory import MIB, round_up
 from .._tensor import Tensor
 from ._devices import daemons_device
-from ._guard import guard, run_of
+from ._guard import run_of, share
 from ._mapped import MappedBundle
-from ._slots import slots_of
+from ._slots import tensors_of
 from ._storage import Run, as_bytes, find_runs, layout_of, repoint
 from ._weights import Weights, choose
 
@@ -55,13 +54,7 @@ def publish(
         private: As for `state_dict`. They are published too.
         metadata, expected_version: As for `Client.publish`.
     """
-    if isinstance(source, nn.Module):
-        tensors = {slot.published_name: slot.tensor for slot in slots_of(source)}
-    else:
-        tensors = dict(source)
-    for key, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
+    tensors = tensors_of(source, transients=True)
     chosen = choose(private, tensors)
     client._connection.expect_local()
     _publish.expect_version(client._connection, name, expected_version)
@@ -97,8 +90,7 @@ def move_in(
             mover.restore()
             raise
         for name, tensor in tensors.items():
-            repoint(tensor, mapped.tensors[name])
-            guard(tensor)
+            share(tensor, mapped.tensors[name])
     return mapped
 
 

@@ -20,7 +20,7 @@ from .._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleEr
 from .._info import ABSENT, BundleInfo
 from . import _checkpoints
 from ._devices import daemons_device
-from ._slots import TRANSIENT, slots_of, state_slots
+from ._slots import TRANSIENT, tensors_of
 from ._staging import Arrangement, staged
 from ._storage import PLAIN_FLOATS, check_viewable, layout_of, tensor_in, torch_dtype
 
@@ -96,10 +96,10 @@ class _Template:
         """The model's tensors, by the names that they have in such a version."""
         places = self.arrangement.places
         if self.trace is None or not _checkpoints.is_transformers_model(model):
-            return _state_of(model, any(name.startswith(TRANSIENT) for name in places))
+            return tensors_of(model, transients=any(name.startswith(TRANSIENT) for name in places))
         assert isinstance(model, nn.Module)
         if not self.trace.converted:
-            return {self.trace.sources.get(name, name): t for name, t in _state_of(model).items()}
+            return {self.trace.sources.get(name, name): t for name, t in tensors_of(model).items()}
         saved, prefix = _checkpoints.as_saved(model, self.trace), f"{model.base_model_prefix}."
 
         def stored(name: str) -> str:
@@ -185,7 +185,7 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
 def _first_template(client: Client, model: _Model, device: str | None) -> _Template:
     """A transformers model becomes what loading its saved folder would give."""
     is_whole = _checkpoints.is_transformers_model(model)
-    tensors = _checkpoints.as_saved(model) if is_whole else _state_of(model, transients=True)
+    tensors = _checkpoints.as_saved(model) if is_whole else tensors_of(model, transients=True)
     for name, tensor in tensors.items():
         layout_of(name, tensor)
     homes = {tensor.device for tensor in tensors.values()}
@@ -196,16 +196,6 @@ def _first_template(client: Client, model: _Model, device: str | None) -> _Templ
         template.trace = _checkpoints.trace_loading(model, stored, casts=False)
         template.files, template.metadata = _checkpoints.config_files(model), {"format": "pt"}
     return template
-
-
-def _state_of(model: _Model, transients: bool = False) -> dict[str, torch.Tensor]:
-    if isinstance(model, nn.Module):
-        slots = slots_of(model) if transients else state_slots(model)
-        return {s.published_name: s.tensor for s in slots if s.persistent or transients}
-    for key, tensor in model.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
-    return dict(model)
 
 
 def _mark_of(model: _Model) -> object:

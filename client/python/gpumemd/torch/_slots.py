@@ -1,12 +1,14 @@
 """The places where a model keeps tensors."""
 
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+from .._errors import InvalidArgumentError
 
 TRANSIENT = "non-persistent:"
 """Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
@@ -59,6 +61,20 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
             for steps in _find(value, (), barren) if key not in _MODULE_INTERNALS else ():
                 name = _join(path, key) + "".join(f"[{step}]" for step in steps)
                 yield Slot(name, module, key, False, steps)
+
+
+def tensors_of(
+    source: nn.Module | Mapping[str, torch.Tensor], *, transients: bool = False
+) -> dict[str, torch.Tensor]:
+    """A model's or a state dict's, by the names that a bundle has for them."""
+    if isinstance(source, nn.Module):
+        slots = slots_of(source) if transients else state_slots(source)
+        return {s.published_name: s.tensor for s in slots if s.persistent or transients}
+    tensors = dict(source)
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgumentError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
+    return tensors
 
 
 def _registered(path: str, module: nn.Module) -> Iterator[Slot]:

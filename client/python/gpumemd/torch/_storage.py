@@ -126,13 +126,15 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def repoint(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """Makes `tensor` show the elements of `data`, for all who refer to it."""
+def repoint(
+    tensor: torch.Tensor, data: torch.Tensor, storage: torch.UntypedStorage | None = None
+) -> None:
+    """Makes `tensor` itself show the elements of `data`, or those at their place in `storage`."""
+    storage = data.untyped_storage() if storage is None else storage
     # A tensor that was made in inference mode and one that was not cannot be mixed.
     with torch.inference_mode(tensor.is_inference()):
         like = torch.empty(0, dtype=data.dtype, device=data.device)
-        place = data.storage_offset(), data.shape, data.stride()
-        tensor.data = like.set_(data.untyped_storage(), *place)
+        tensor.data = like.set_(storage, data.storage_offset(), data.shape, data.stride())
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -120,15 +120,20 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         connection = self._mappings[0]._connection
         return connection.recovering(lambda: open_bundle(connection, name))
 
-    def _bind(self, model: nn.Module, watches: list[Watch] | None = None) -> None:
-        """For a model that has just been given these tensors, or since `watches` were made."""
-        self._watched += [Watch(model, shared_slots(model))] if watches is None else watches
-        for module in model.modules():
-            guard_module(module)
-        self._belong_to(model)
+    def _bind(self, model: nn.Module) -> None:
+        """For a model that has just been given these tensors."""
+        self._bind_modules(model, [model], [Watch(model, shared_slots(model))])
 
-    def _belong_to(self, owner: object) -> None:
+    def _bind_modules(
+        self, owner: object, roots: Iterable[nn.Module], watches: list[Watch]
+    ) -> None:
+        """`owner` is one of `roots`, or a pipeline of them."""
+        self._watched = watches
         _by_model[owner] = self
+        for root in roots:
+            _by_model[root] = self
+            for module in root.modules():
+                guard_module(module)
 
     def _find_stale(self) -> list[str]:
         replaced = [name for watch in self._watched for name in watch.find_replaced()]

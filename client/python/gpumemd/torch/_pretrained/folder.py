@@ -1,5 +1,6 @@
 """A bundle as a temporary folder, in which a library finds a model's files."""
 
+import functools
 import json
 import re
 import tempfile
@@ -55,13 +56,14 @@ class BundleFolder:
         from safetensors.torch import save_file
 
         bundle = self._bundle
+        map_once = functools.cache(lambda: MappedBundle(bundle).tensors)
         for prefix, path in self._weights.items():
             names = self.names[prefix]
             if is_hooked and _has_hooked_loader(path):
                 dtypes = {own: torch_dtype(bundle[name].dtype) for own, name in names.items()}
                 tensors = {own: torch.empty(0, dtype=dtype) for own, dtype in dtypes.items()}
             else:
-                shared = MappedBundle(bundle).tensors
+                shared = map_once()
                 tensors = {own: shared[name].to("cpu", copy=True) for own, name in names.items()}
             metadata = {"format": "pt", **bundle.metadata}
             save_file({own: t.contiguous() for own, t in tensors.items()}, path, metadata)
@@ -90,8 +92,6 @@ def _spellings(weights: Path) -> set[Path]:
 def _has_hooked_loader(weights: Path) -> bool:
     """Whether they are of transformers or diffusers, and not an adapter or another library's."""
     config = weights.with_name("config.json")
-    if weights.name.startswith("adapter_"):
-        return False
-    if not config.exists():
+    if weights.name.startswith("adapter_") or not config.exists():
         return False
     return not {"model_type", "_class_name"}.isdisjoint(json.loads(config.read_bytes()))

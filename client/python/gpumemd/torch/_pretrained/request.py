@@ -71,14 +71,15 @@ class Request:
                 folder.write_weights(is_hooked=library in libraries.HOOKED)
             if base is not None:
                 location = held.enter_context(libraries.with_base(location, folders[-1].path))
-            loaded = self._build(
-                cls, location, None if named is None else Origin(self.client, named, folders[-1])
-            )
+            shown = None if named is None else Origin(self.client, named, folders[-1])
+            result, modules, active = self._build(cls, location, shown)
             if not folders and location.is_folder:  # The process may change its directory.
                 self.source = str(Path(self.source).absolute())
-            return dataclasses.replace(loaded, origin=named, adapter=adapter, folders=folders)
+            return Loaded(result, modules, active, named, adapter, folders)
 
-    def _build(self, cls: Any, location: Location, origin: Origin | None) -> Loaded:
+    def _build(
+        self, cls: Any, location: Location, origin: Origin | None
+    ) -> tuple[Any, dict[str, nn.Module], session.Session]:
         self.device = self.device or self._default_device(origin.bundle if origin else None)
         foreign = [value for value in self.options.values() if isinstance(value, nn.Module)]
         active = session.Session(self.client, self.device, origin, foreign)
@@ -96,7 +97,7 @@ class Request:
             if origin.is_mapped and origin.mapped not in active.parts:
                 origin.leave(self.device)
             _rename(modules.values(), str(origin.folder.path), origin.bundle.info.name)
-        return Loaded(result, modules, active, None, None, [])
+        return result, modules, active
 
     def _as_folder(self, bundle: Bundle) -> BundleFolder:
         folder = BundleFolder(bundle)

@@ -24,12 +24,12 @@ from ..._errors import UnsupportedError, some
 from ..._identity import Identity, fingerprint
 from ..._info import DeviceInfo
 from .._devices import pytorchs_device
-from .._guard import guard, make_private, run_of
+from .._guard import guard, make_private, run_of, share
 from .._mapped import MappedBundle
 from .._publish import move_in
 from .._slots import Slot, state_slots
 from .._staging import Arrangement, staged
-from .._storage import packed_bytes, repoint, same_bytes
+from .._storage import packed_bytes, same_bytes
 from .._weights import Watch, shared_slots
 from .job import Job, Report, Snapshot, Tensors
 from .plan import Plan
@@ -86,7 +86,7 @@ class Session:
         if tensors and self._origin and (equals := self._origin.find_equal(tensors, self.device)):
             self._use(self._origin.mapped)
             for name, equal in equals.items():
-                _show(tensors.pop(name), equal)
+                share(tensors.pop(name), equal)
         if tensors:
             self._share_by_value(tensors, label, place)
         self.watches.append(Watch(model, shared_slots(model)))
@@ -103,7 +103,7 @@ class Session:
             elif run is None:
                 is_alike = (own.device, own.stride()) == (shared.device, shared.stride())
                 if is_alike and same_bytes(own, shared):
-                    _show(own, shared)
+                    share(own, shared)
 
     def _follow(self, job: Job, mapped: MappedBundle, plan: Plan) -> Report:
         plan.apply(job, self._use(mapped).tensors)
@@ -184,7 +184,7 @@ class Session:
                 with found:
                     shared = self._use(MappedBundle(found)).tensors
                 for name, tensor in tensors.items():
-                    _show(tensor, shared[name])
+                    share(tensor, shared[name])
 
     def _use(self, mapped: MappedBundle) -> MappedBundle:
         if mapped not in self.parts:
@@ -201,11 +201,6 @@ def skipped(function: Callable[..., None]) -> Callable[..., None]:
             function(*args, **kwargs)
 
     return unless_in_session
-
-
-def _show(tensor: torch.Tensor, shared: torch.Tensor) -> None:
-    repoint(tensor, shared)
-    guard(tensor)
 
 
 def _is_shared(tensor: torch.Tensor) -> bool:

@@ -36,9 +36,7 @@ class PretrainedWeights(Weights):
         if loaded.origin is not None:
             root = loaded.folders[-1].path
             self._configs = {p: _settings((root / p).read_bytes()) for p in _configs(loaded.origin)}
-        for number, module in enumerate(modules.values()):
-            self._bind(module, [] if number else loaded.session.watches)
-        self._belong_to(loaded.model)
+        self._bind_modules(loaded.model, modules.values(), loaded.session.watches)
 
     @property
     def info(self) -> BundleInfo:
