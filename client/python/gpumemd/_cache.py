@@ -26,6 +26,12 @@ _PLACE, _CONTAINER = "gpumemd.place", "gpumemd.container"
 _LONGEST_LABEL = 200
 
 
+def family_of(label: str) -> str:
+    """What the names of all bundles from one source begin with."""
+    label = re.sub(r"[^\w./@+-]", "_", label, flags=re.ASCII)
+    return f"{PREFIX}{label[-_LONGEST_LABEL:]}:"
+
+
 @dataclass(frozen=True)
 class Entry:
     """A bundle that can be made from a source."""
@@ -42,9 +48,7 @@ class Entry:
 
     @property
     def family(self) -> str:
-        """What the names of all bundles from that source begin with."""
-        label = re.sub(r"[^\w./@+-]", "_", self.source.label, flags=re.ASCII)
-        return f"{PREFIX}{label[-_LONGEST_LABEL:]}:"
+        return family_of(self.source.label)
 
 
 class Turn:
@@ -86,13 +90,15 @@ class Cache:
         return found if isinstance(found, Bundle) else None
 
     @contextlib.contextmanager
-    def open_or_claim(self, entry: Entry) -> Iterator[Bundle | Turn | None]:
+    def open_or_claim(
+        self, entry: Entry, timeout: float | None = None
+    ) -> Iterator[Bundle | Turn | None]:
         """The bundle, for the caller to release. Or else a turn, unless the client is read-only."""
         while isinstance(found := self._search(entry), str):
             if self.client.info.role is Role.READ_ONLY:
                 yield None
                 return
-            with _waiting.claim(self.client._connection, found, None) as claim:
+            with _waiting.claim(self.client._connection, found, timeout) as claim:
                 if claim.granted:
                     self._drop_superseded(entry)
                     yield Turn(self, entry, found)

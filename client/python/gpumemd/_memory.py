@@ -13,6 +13,7 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 
 _NOWHERE = 256  # For empty arrays, as NumPy takes a null address to mean "allocate".
 

@@ -58,9 +58,13 @@ class MappedBundle:
             for run in self.runs:
                 (run.wake if self.mapping.mapped else run.sleep)()
         if changes:
-            with torch.inference_mode():  # They may have been made in it.
-                for copy, original in self._transients:
-                    copy.copy_(original)
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Gives the transient tensors the values that are mapped."""
+        with torch.inference_mode():  # They may have been made in it.
+            for copy, original in self._transients:
+                copy.copy_(original)
 
     def _share_or_copy(
         self, storage: torch.UntypedStorage, names: Collection[str], private: Collection[str]

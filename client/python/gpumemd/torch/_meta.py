@@ -34,6 +34,11 @@ def meta_parameters() -> Iterator[None]:
         _state.replacements = outer
 
 
+def replaced_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """In `meta_parameters`: the originals that something still refers to, with their stand-ins."""
+    return list((_state.replacements or {}).items())
+
+
 def _to_meta(_: nn.Module, __: str, parameter: torch.Tensor) -> torch.Tensor | None:
     replacements = _state.replacements
     if replacements is None or parameter.is_meta:

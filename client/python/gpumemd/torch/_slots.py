@@ -14,7 +14,7 @@ TRANSIENT = "non-persistent:"
 """Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
 
 _DEEPEST = 4  # Containers within containers. Further in lie other programs' objects.
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _OPAQUE = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType)
 
 
@@ -58,7 +58,7 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
     for path, module in model.named_modules(remove_duplicate=False):
         yield from _registered(path, module)
         for key, value in vars(module).items():
-            for steps in _find(value, (), barren) if key not in _MODULE_INTERNALS else ():
+            for steps in _find(value, (), barren) if key not in MODULE_INTERNALS else ():
                 name = _join(path, key) + "".join(f"[{step}]" for step in steps)
                 yield Slot(name, module, key, False, steps)
 

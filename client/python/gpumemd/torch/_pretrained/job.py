@@ -1,16 +1,16 @@
 """What a library's loader is about to do, in terms that are the same for all libraries."""
 
 import dataclasses
-import enum
 import importlib.metadata
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from .._guard import plain_type
+from .._recipe import plain
 from .._slots import state_slots
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
@@ -21,19 +21,6 @@ PLAN_FORMAT = 1
 """Part of each job's key, so that no release follows a plan that it would misread."""
 _FLAGS = {"_is_param", "_is_hf_initialized", "_weight_conversions"}
 _QUANTIZING_PACKAGES = ("bitsandbytes", "compressed_tensors", "gguf", "hqq", "torchao", "triton")
-HARMLESS_SETTINGS = {
-    "__version__",
-    "_commit_hash",
-    "_diffusers_version",
-    "_name_or_path",
-    "_use_default_values",
-    "output_attentions",
-    "output_hidden_states",
-    "return_dict",
-    "transformers_version",
-    "use_cache",
-}
-"""Of a config: they change neither weights nor results."""
 
 
 @dataclasses.dataclass
@@ -68,7 +55,7 @@ class Job:
         )
         return [
             repr(slots),
-            _plain((PLAN_FORMAT, type(self.model), self.dtype, self.recipe, quantizing)),
+            plain((PLAN_FORMAT, type(self.model), self.dtype, self.recipe, quantizing)),
         ]
 
 
@@ -100,29 +87,3 @@ class Snapshot:
             and all(type(m).set_extra_state is nn.Module.set_extra_state for m in modules)
             and [vars(m).keys() - _FLAGS for m in modules] == [a - _FLAGS for a in self._attributes]
         )
-
-
-def _plain(value: Any, depth: int = 0) -> object:
-    """What cannot be described gives its repr. If that has an address, nothing matches it."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if (
-        depth > 12
-        or isinstance(value, enum.Enum)
-        or (callable(value) and hasattr(value, "__name__"))
-    ):
-        return repr(value)
-    if isinstance(value, Mapping):
-        kept = (item for item in value.items() if item[0] not in HARMLESS_SETTINGS)
-        return {str(key): _plain(item, depth + 1) for key, item in kept}
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
-    if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor):
-        # A quantizer refers to all manner of things, and is described by itself.
-        members = {key: item for key, item in vars(value).items() if "quantizer" not in key}
-        return [_plain(type(value)), _plain(members, depth + 1)]
-    return repr(value)

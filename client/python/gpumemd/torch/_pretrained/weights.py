@@ -1,7 +1,6 @@
 """The weights of a model from `from_pretrained`, which may lie in several bundles."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
 
@@ -10,8 +9,8 @@ from ..._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleE
 from ..._info import ABSENT, BundleInfo
 from ..._publish import current_version
 from .._mapped import MappedBundle
+from .._recipe import settings_in
 from .._weights import Weights, shared_slots
-from .job import HARMLESS_SETTINGS
 from .request import Loaded, Request
 
 _CONFIG = re.compile(r"(?!.*(tokenizer|processor)_config).*(config|model_index|modules)\.json")
@@ -35,7 +34,9 @@ class PretrainedWeights(Weights):
         )
         if loaded.origin is not None:
             root = loaded.folders[-1].path
-            self._configs = {p: _settings((root / p).read_bytes()) for p in _configs(loaded.origin)}
+            self._configs = {
+                p: settings_in((root / p).read_bytes()) for p in _configs(loaded.origin)
+            }
         self._bind_modules(loaded.model, modules.values(), loaded.session.watches)
 
     @property
@@ -98,7 +99,7 @@ class PretrainedWeights(Weights):
         return bundles
 
     def _check_configs(self, origin: Bundle) -> None:
-        configs = {path: _settings(origin.read_file(path)) for path in _configs(origin)}
+        configs = {path: settings_in(origin.read_file(path)) for path in _configs(origin)}
         for path in sorted(configs.keys() | self._configs.keys()) if configs else ():
             old, new = self._configs.get(path, {}), configs.get(path, {})
             if keys := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
@@ -127,11 +128,3 @@ class _Version:
 
 def _configs(bundle: Bundle) -> list[str]:
     return [path for path in bundle.files if _CONFIG.fullmatch(path)]
-
-
-def _settings(text: bytes) -> dict[str, object]:
-    def telling(items: list[tuple[str, object]]) -> dict[str, object]:
-        return {k: v for k, v in items if k not in HARMLESS_SETTINGS and v is not None}
-
-    settings = json.loads(text, object_pairs_hook=telling)
-    return settings if isinstance(settings, dict) else {"list": settings}

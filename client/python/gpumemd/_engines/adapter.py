@@ -1,0 +1,56 @@
+"""What gpumemd needs to know of an engine."""
+
+import abc
+import importlib.metadata
+import logging
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from .. import __version__
+from .checkpoint import Checkpoint
+from .ranks import Ranks
+
+
+class Adapter(abc.ABC):
+    """How an engine makes one model, on one rank."""
+
+    engine: str
+    """The name of its package."""
+    logger: logging.Logger
+    device: torch.device
+    ranks: Ranks
+    tag: str
+    """For people: the dtype, quantization and rank."""
+    recipe: object
+    """Plain data, with every setting of the engine that shapes the processed weights."""
+    loads_collectively: bool = False
+    """Whether `load` exchanges data between the ranks."""
+
+    @property
+    def versions(self) -> str:
+        engine = importlib.metadata.version(self.engine)
+        return f"{self.engine} {engine}, torch {torch.__version__}, gpumemd {__version__}"
+
+    @abc.abstractmethod
+    def find_checkpoint(self, model: str | None = None, revision: str | None = None) -> Checkpoint:
+        """The files of the engine's model, or of another, downloaded if need be."""
+
+    @abc.abstractmethod
+    def load(self, checkpoint: Checkpoint, constructed: Callable[[nn.Module], None]) -> nn.Module:
+        """Loads and processes a model that the engine will not hear of, with its default loader.
+
+        `constructed` is called with the model before anything is loaded into it.
+        """
+
+    @abc.abstractmethod
+    def construct(self) -> nn.Module:
+        """The model that is to serve, with nothing loaded."""
+
+    @abc.abstractmethod
+    def finish(self, model: nn.Module, attributes: Mapping[str, object]) -> None:
+        """Sets up the kernels of a model that has just been given processed tensors.
+
+        `attributes` are those that loading gave the model itself. They are set afterwards.
+        """

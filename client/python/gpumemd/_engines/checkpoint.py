@@ -1,0 +1,103 @@
+"""Weights as they were saved: files, or a bundle that an operator or a trainer published."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from .. import _core
+from .._bundle import Bundle
+from .._client import Client
+from .._errors import LayoutMismatchError, LimitExceededError, OutOfMemoryError, UnsupportedError
+from .._identity import Identity, of_bundle, of_files
+from .._info import ABSENT
+from .._load import staged
+from ..torch._devices import daemons_device
+from ..torch._recipe import settings_in
+from ..torch._weights import state_dict
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    identity: Identity
+    config: Mapping[str, object]
+    """The settings in its config.json, if it has one."""
+    model: str = ""
+    """For files: what the engine calls them."""
+    revision: str | None = None
+    files: tuple[Path, ...] = ()
+    bundle: Bundle | None = None
+
+    @classmethod
+    def of_files(
+        cls, model: str, revision: str | None, folder: str, files: list[str]
+    ) -> Checkpoint:
+        # Sentence-transformers keep further layers in numbered folders.
+        layers = (path for path in Path(folder).glob("[0-9]_*/*") if path.is_file())
+        paths = (*sorted(map(Path, files)), *sorted(layers))
+        identity = of_files(paths)
+        if not identity.place:  # In a hub's cache, the next commit of a branch supersedes it.
+            place = f"hub:{identity.label}@{revision or 'main'}"
+            identity = dataclasses.replace(identity, place=place, container=identity.key)
+        config = Path(folder, "config.json")
+        settings = settings_in(config.read_bytes()) if config.exists() else {}
+        return cls(identity, settings, model, revision, paths)
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle) -> Checkpoint:
+        has_config = "config.json" in bundle.files
+        settings = settings_in(bundle.read_file("config.json")) if has_config else {}
+        return cls(of_bundle(bundle.info), settings, bundle=bundle)
+
+    @property
+    def version(self) -> int:
+        return ABSENT if self.bundle is None else self.bundle.info.version
+
+    def expect_config(self, config: Mapping[str, object]) -> None:
+        """Raises if these weights are meant for a model with other settings."""
+        keys = (config.keys() | self.config.keys()) - {"dtype", "torch_dtype"}
+        others = [key for key in keys if config.get(key) != self.config.get(key)]
+        if config and self.config and others:
+            raise LayoutMismatchError(
+                f"{self.identity.label!r} has another {min(others)!r} in its config.json than the "
+                "engine's model; start an engine with that config"
+            )
+
+    def expect_files(self, files: Iterable[str]) -> None:
+        """Raises if the engine is about to read weights that the identity does not cover."""
+        if others := set(map(Path, files)) - set(self.files):
+            raise UnsupportedError(
+                f"this model cannot be shared: it also reads weights from {min(others)}, "
+                "and a change to those would go unnoticed"
+            )
+
+    def tensors(self) -> NamedTensors:
+        """Of a bundle."""
+        assert self.bundle is not None
+        with state_dict(self.bundle) as tensors:
+            yield from tensors.items()
+
+
+def read_shards(client: Client, device: torch.device, files: Iterable[str]) -> NamedTensors:
+    """Safetensors files by way of the daemon's memory on `device`, one file at a time."""
+    target = daemons_device(client, device).id
+    for file in sorted(files):
+        with contextlib.ExitStack() as held:
+            shard = held.enter_context(contextlib.closing(_core.Checkpoint(os.fsencode(file))))
+            try:
+                resident = held.enter_context(staged(client._connection, shard, target))
+            except (OutOfMemoryError, LimitExceededError):  # The model fits, but not this as well.
+                opened = held.enter_context(safe_open(file, "pt"))
+                yield from ((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118
+            else:
+                unnamed = Bundle._unnamed(client._connection, resident)
+                yield from held.enter_context(state_dict(unnamed)).items()
+        client._lease.tidy()

@@ -1,0 +1,199 @@
+"""One model of an engine, from its start through sleep and new weights."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from .._bundle import Bundle
+from .._client import Client
+from .._errors import (
+    BusyError,
+    Error,
+    LayoutMismatchError,
+    UnknownBundleError,
+    UnsupportedError,
+    VersionMismatchError,
+)
+from ..torch._mapped import MappedBundle
+from ..torch._meta import meta_parameters, replaced_parameters
+from .adapter import Adapter
+from .builder import RECORD, Builder
+from .checkpoint import Checkpoint
+from .record import Record, skeleton_of
+from .restore import restore
+
+IN_PLACE = (
+    "with --load-format gpumemd the weights are shared, and cannot be changed in place; "
+    "publish new ones under a name, or save them, and have the engine load that"
+)
+_T = TypeVar("_T")
+
+
+class SharedModel:
+    """All ranks call the same methods in the same order."""
+
+    def __init__(self, client: Client, adapter: Adapter, name: str | None = None) -> None:
+        """Maps the processed weights, which it first builds if no engine has.
+
+        Args:
+            name: A bundle to take the weights from if it exists, in place of the model's files.
+        """
+        start = time.perf_counter()
+        self._client, self._adapter = client, adapter
+        self._builder = Builder(client, adapter)
+        self.device = self._builder.device
+        self.checkpoint = adapter.ranks.together(adapter.find_checkpoint)
+        self._config = self.checkpoint.config
+        if name is not None:
+            with contextlib.suppress(UnknownBundleError):
+                self.checkpoint = self.open_checkpoint(name)
+        self._has_moved = False
+        self._staged: tuple[Checkpoint, Bundle] | None = None
+        self._asleep_on: Bundle | None = None  # Held, so that nobody takes it for unused.
+        self._map()
+        self._seconds = time.perf_counter() - start
+
+    @property
+    def device_bytes(self) -> int:
+        """What the daemon holds for it on its device."""
+        return self._mapped.mapping.info.resident_bytes.get(self.device.id, 0)
+
+    def was_resident_at(self, moment: datetime) -> bool:
+        return self._mapped.mapping.info.published < moment and not self._has_moved
+
+    @property
+    def is_mapped(self) -> bool:
+        return self._mapped.mapping.mapped
+
+    def attach(self) -> nn.Module:
+        """Constructs the model, over the mapped weights."""
+        start = time.perf_counter()
+        with meta_parameters():
+            model = self._adapter.construct()
+            originals = replaced_parameters()
+        skeleton = skeleton_of(model)
+        if any(self._adapter.ranks.gather(skeleton != self._record.skeleton)):
+            self._builder.variant = skeleton
+            self._mapped.mapping.unmap()
+            self._map()
+        restore(model, self._record, self._mapped, self._adapter.finish, originals)
+        model.load_weights = refuse_to_write
+        torch.cuda.empty_cache()
+        seconds = self._seconds + time.perf_counter() - start
+        self._adapter.logger.info("Attached %s in %.2f s", self._mapped.mapping.info.name, seconds)
+        return model.eval()
+
+    def sleep(self) -> None:
+        """Lets go of the weights. Unless another engine uses them, they move to host memory."""
+        info = self._mapped.mapping.info
+        self._mapped.mapping.unmap()
+        # If the daemon is away, waking finds the bundle or builds it again.
+        with contextlib.suppress(Error):
+            self._asleep_on = self._client.open(info.name)
+            self._client.move(info.name, "cpu", expected_version=info.version)
+
+    def wake(self, *, refresh: bool) -> None:
+        """`refresh` says that this process's own small tensors have lost their values."""
+        if not self.is_mapped:
+            self._remap(self._builder.open(self.checkpoint), refresh=refresh)
+            self._asleep_on = None
+
+    def open_checkpoint(self, name: str) -> Checkpoint:
+        """The current version of a bundle, the same on all ranks."""
+        ranks = self._adapter.ranks
+        while True:
+            bundle = ranks.together(lambda: self._client.open(name))
+            # Ranks on other hosts ask other daemons, whose versions are not comparable.
+            versions = set(ranks.gather((self._client.info.instance, bundle.info.version)))
+            if len(versions) == len(dict(versions)):
+                break
+        checkpoint = ranks.together(lambda: Checkpoint.of_bundle(bundle))
+        checkpoint.expect_config(self._config)
+        return checkpoint
+
+    def find_checkpoint(self, model: str, revision: str | None = None) -> Checkpoint:
+        adapter = self._adapter
+        checkpoint = adapter.ranks.together(lambda: adapter.find_checkpoint(model, revision))
+        checkpoint.expect_config(self._config)
+        return checkpoint
+
+    def stage(self, checkpoint: Checkpoint, timeout: float | None = None) -> None:
+        """Has other weights processed, for `commit`. The model stays as it is."""
+        self._staged = None
+        bundle = self._builder.open(checkpoint, timeout)
+
+        def check() -> None:
+            if Record.decode(bundle.read_file(RECORD)) != self._record:
+                raise LayoutMismatchError(
+                    f"{checkpoint.identity.label!r} changes more than the values of tensors, "
+                    "such as a scale that kernels have as a number; start a new engine with it"
+                )
+
+        self._adapter.ranks.together(check)
+        self._staged = checkpoint, bundle
+
+    def commit(self) -> None:
+        """Puts the staged weights at the old ones' addresses, on all ranks or on none."""
+        assert self._staged is not None
+        (checkpoint, bundle), self._staged = self._staged, None
+        if self.is_mapped:
+            try:
+                self._adapter.ranks.together(lambda: self._remap(bundle))
+            except Error:
+                if any(self._adapter.ranks.gather(self._mapped.shows(bundle))):
+                    self._remap(self._builder.open(self.checkpoint))
+                raise
+        else:
+            self._asleep_on = bundle
+        self.checkpoint = checkpoint
+
+    def _map(self) -> None:
+        bundle = self._builder.open(self.checkpoint)
+        self._record = Record.decode(bundle.read_file(RECORD))
+
+        def map_it(bundle: Bundle) -> MappedBundle:
+            mapped = MappedBundle(bundle)
+            if self._is_moved(bundle):
+                raise LayoutMismatchError("it was moved before it was mapped")
+            return mapped
+
+        self._mapped = self._at_home(bundle, map_it)
+
+    def _remap(self, bundle: Bundle, *, refresh: bool = False) -> None:
+        refresh |= not self._mapped.shows(bundle)
+        self._at_home(bundle, self._mapped.mapping.remap)
+        if refresh:
+            self._mapped.refresh()
+            if self._adapter.device.type == "cuda":
+                torch.cuda.synchronize(self._adapter.device)
+
+    def _is_moved(self, bundle: Bundle) -> bool:
+        with contextlib.suppress(UnknownBundleError):
+            info = self._client.describe_bundle(bundle.info.name).bundle
+            return info.moved and info.version == bundle.info.version
+        return False
+
+    def _at_home(self, bundle: Bundle, use: Callable[[Bundle], _T]) -> _T:
+        """Brings back a bundle that a sleeping engine has moved, also just before `use`."""
+        name, version = bundle.info.name, bundle.info.version
+        for _ in range(50):
+            if self._is_moved(bundle):
+                with contextlib.suppress(BusyError, UnknownBundleError, VersionMismatchError):
+                    self._client.move(name, expected_version=version)
+                bundle, self._has_moved = self._client.open(name), True
+            try:
+                return use(bundle)
+            except LayoutMismatchError:
+                if not self._is_moved(bundle):
+                    raise
+            time.sleep(0.1)
+        raise BusyError(f"{name!r} stays in host memory, where another process has it mapped")
+
+
+def refuse_to_write(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(IN_PLACE)

@@ -1,0 +1,52 @@
+"""The model loader of `--load-format gpumemd`."""
+
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.model_loader import BaseModelLoader, bind_model_loader
+from vllm.model_executor.model_loader.reload import inplace
+
+from ..shared_model import refuse_to_write
+from .worker import Rank
+
+
+class Loader(BaseModelLoader):  # type: ignore[misc]
+    _has_discarded = False
+
+    def get_external_weight_memory(self, vllm_config: Any) -> int:
+        """Asked on a GPU before vLLM measures the free memory, and outside its memory pools.
+
+        So this is where the weights are built. The first start then counts memory as later ones do.
+        """
+        return Rank.of(vllm_config).count_resident_bytes()
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        self._rank, self._path = Rank.of(vllm_config), model_config.model
+        self._shared, model = self._rank.attach(vllm_config, model_config, prefix)
+        bind_model_loader(model, self)
+        # It would take the model apart before it came to `load_weights`.
+        inplace.reload_weights_from_iterator = refuse_to_write
+        return model
+
+    def reload_model(self, vllm_config: Any, model_config: Any, *_: Any, **__: Any) -> None:
+        """For `reload_weights`, which has put any new path in `model_config`."""
+        shared, followed = self._shared, self._rank.followed
+        if followed and shared is self._rank.target and model_config.model == self._path:
+            shared.stage(shared.open_checkpoint(followed))
+        else:
+            shared.stage(shared.find_checkpoint(model_config.model, model_config.revision))
+        shared.commit()
+
+    def on_sleep(self, level: int) -> None:
+        self._has_discarded = level == 2
+        for shared in self._rank.attached:  # vLLM tells only the target's loader.
+            shared.sleep()
+
+    def on_wake_up(self, tags: list[str] | None) -> None:
+        for shared in self._rank.attached if tags is None or "weights" in tags else ():
+            shared.wake(refresh=self._has_discarded)
+
+    def download_model(self, model_config: Any) -> None:
+        """Left to `load_model`."""
+
+    load_weights = refuse_to_write
