@@ -29,6 +29,7 @@ SUITES = (
     "calls",
     "attach",
     "pretrained",
+    "vllm_starts",
     "plans",
     "secure",
     "survival",

@@ -75,3 +75,12 @@ def test_the_gpu_file_gives_daemon_and_workers_the_same_gpus():
     assert daemon["resources"] == worker["resources"]
     assert daemon["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
     assert worker["replicas"] == 2
+
+
+def test_the_engines_share_the_daemons_socket_and_gpus(monkeypatch):
+    monkeypatch.setenv("MODEL", "tiny")
+    described = services("compose.yaml", "gpu.yaml", "../engines/compose.yaml")
+    for engine in (described["vllm"], described["sglang"]):
+        assert engine["deploy"]["resources"] == described["daemon"]["deploy"]["resources"]
+        assert described["worker"]["volumes"][0] in engine["volumes"]
+        assert engine["build"]["context"] == str(ROOT)

@@ -128,3 +128,18 @@ def test_the_images_kernel_cache_is_writable_under_a_read_only_root():
     pod = pod_templates("gpu")["gpumemd"]["spec"]
     mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
     assert {"name": mounts[cache], "emptyDir": {}} in pod["volumes"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_engines_examples_reach_the_daemon_without_privileges(engine):
+    service = yaml.safe_load((DEPLOY / "engines/compose.yaml").read_text())["services"][engine]
+    deployment, _ = yaml.safe_load_all((DEPLOY / f"engines/{engine}.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    worker = pod_templates("base")["worker"]["spec"]
+    assert container["securityContext"] == worker["containers"][0]["securityContext"]
+    assert all(volume in pod["volumes"] for volume in worker["volumes"])
+    assert service["group_add"] == [str(pod["securityContext"]["fsGroup"])]
+    assert pod["securityContext"]["fsGroup"] == worker["securityContext"]["runAsGroup"]
+    assert service["entrypoint"] == container["command"]
+    assert "--load-format=gpumemd" in set(service["command"]) & set(container["args"])

@@ -38,9 +38,11 @@ def _connect_anew(daemon):
 def engine(model, load_format="gpumemd", **settings):
     try:
         llm = vllm.LLM(model, load_format=load_format, **VLLM_SETTINGS | settings)
-        yield llm
-        llm.llm_engine.engine_core.shutdown()
-        del llm.llm_engine
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            del llm.llm_engine
     finally:
         cleanup_dist_env_and_memory()
         gc.collect()
@@ -84,6 +86,8 @@ def forbid_reading(monkeypatch):
 def test_starts_give_the_default_loaders_tokens(
     kind, sizes, settings, client, tmp_path, monkeypatch
 ):
+    if ON_GPU and sizes is EXPERTS:
+        pytest.importorskip("cutlass", reason="vLLM's router needs CUTLASS")
     model = save(tmp_path / "tiny", kind, **sizes)
     expected = tokens_from(model, "auto", **settings)
     assert tokens_from(model, **settings) == expected
@@ -191,7 +195,7 @@ def test_sleep_gives_the_weights_memory_back_and_keeps_graphs(level, client, tmp
         expected = tokens(llm)
         llm.sleep(level)
         (bundle,) = weights_in(client).values()
-        assert set(bundle.resident_bytes) == {"cpu"}
+        assert set(bundle.resident_bytes) == {"cpu:0"}
         llm.wake_up()
         assert tokens(llm) == expected
 

@@ -80,7 +80,7 @@ def test_each_rank_has_a_bundle(parallelism, client, tmp_path):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="nothing is compiled without a GPU")
-def test_a_new_container_compiles_nothing(tmp_path):
+def test_a_new_container_compiles_nothing(daemon, tmp_path):
     model, caches = save(tmp_path / "tiny"), tmp_path / "caches"
     names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
     environment = {name: str(caches / name) for name in names}

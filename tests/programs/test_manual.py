@@ -21,6 +21,7 @@ PAGES = [
 PAGES_RUN_WHOLE = {
     "docs/architecture.md": "by hand; needs a GPU",
     "docs/cpp.md": "tests/conformance",
+    "docs/engines.md": "tests/engines, with tiny models; not the containers",
     "docs/performance.md": "by hand; needs a GPU",
     "docs/plans.md": "tests/python",
     "docs/protocol.md": "test_the_grpcurl_walk_through",

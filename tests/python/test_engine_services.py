@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import Program
+from support import Program, run
 
 from gpumemd._engines import caches
 from gpumemd._engines.caches import Caches
@@ -93,8 +93,8 @@ def candidate(daemon, group="pair"):
 
 
 def wins(program, timeout):
-    print(timeout, file=program.process.stdin, flush=True)
-    return program.process.stdout.readline() == "True\n"
+    program.tell(timeout)
+    return {"True": True, "False": False}[program.read()]
 
 
 @pytest.mark.parametrize("folder_is_new", [False, True])
@@ -125,5 +125,4 @@ def test_the_plugins_import_nothing_until_they_are_asked_for():
             importlib.metadata.entry_points(group=group)["gpumemd"].load()
         print(*sorted(name for name in sys.modules if name.startswith(("gpumemd", "torch"))))
     """
-    with Program(source) as program:
-        assert program.process.stdout.read() == "gpumemd_plugins gpumemd_plugins.imports\n"
+    assert run(source) == "gpumemd_plugins gpumemd_plugins.imports"
