@@ -93,7 +93,7 @@ def await_active(servers: list[Server]) -> Server:
 
 
 def request_until_dead(server: Server) -> list[list[int]]:
-    return list(iter(lambda: server.tokens(NEW_TOKENS), None))  # type: ignore[arg-type]
+    return list(iter(lambda: server.tokens(NEW_TOKENS), None))
 
 
 def measure(

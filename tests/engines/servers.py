@@ -81,7 +81,7 @@ class Server:
     def call(self, path, body=None):
         """The status, and the answer."""
         data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "Authorization": "Bearer admin"}
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers)
         try:
             with urllib.request.urlopen(request, timeout=120) as reply:
@@ -120,6 +120,7 @@ class Sglang(Server):
     def __init__(self, model, **settings):
         own = {
             "model_path": model,
+            "admin_api_key": "admin",
             "attention_backend": "torch_native",
             "context_length": 128,
             "device": "cpu",

@@ -4,16 +4,14 @@ import contextlib
 import gc
 import importlib.metadata
 import json
-import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 import vllm
 from safetensors.torch import save_file
 from servers import VLLM_SETTINGS
-from tiny_models import EXPERTS, NEW_TOKENS, ON_GPU, PROMPT, greedy_tokens, save, weights_in
+from tiny_models import EXPERTS, NEW_TOKENS, ON_GPU, PROMPT, greedy_tokens, make, save, weights_in
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
 
@@ -185,6 +183,7 @@ def test_reloading_remaps_and_writing_in_place_is_refused(client, tmp_path):
         assert tokens(llm) == greedy_tokens(old)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": new})
         assert tokens(llm) == greedy_tokens(new)
+        assert [name.split(":")[0] for name in weights_in(client)] == ["pretrained/new"]
 
 
 @needs_gpu
@@ -201,9 +200,11 @@ def test_sleep_gives_the_weights_memory_back_and_keeps_graphs(level, client, tmp
 
 
 def test_a_model_that_lacks_a_tensor_is_not_published(client, tmp_path):
-    model = save(tmp_path / "tiny", num_hidden_layers=1)
-    shutil.copy(Path(save(tmp_path / "deeper"), "config.json"), model)
-    with pytest.raises(ValueError, match="not initialized"):
+    trained, model = make(), str(tmp_path / "tiny")
+    partial = trained.state_dict()
+    del partial["model.layers.1.mlp.up_proj.weight"]
+    trained.save_pretrained(model, state_dict=partial)
+    with pytest.raises(gpumemd.BadFileError, match=r"lacks values for .model\.layers\.1\.mlp"):
         tokens_from(model)
     assert not weights_in(client)
 

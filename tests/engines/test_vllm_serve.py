@@ -31,7 +31,7 @@ def test_a_pair_builds_once_follows_a_trainer_and_fails_over(daemon, client, tmp
         assert (active.is_ready(), standby.is_ready()) == (True, False)
         assert active.tokens() == greedy_tokens(model)
         assert (count("Published", *pair), count("Attached", *pair)) == (1, 2)
-        assert standby.complete()[0] != 200
+        assert standby.complete()[0] == 503
         standby.call("/resume", {})
         standby.call("/wake_up", {})
         assert not standby.is_ready()
@@ -43,9 +43,12 @@ def test_a_pair_builds_once_follows_a_trainer_and_fails_over(daemon, client, tmp
             wait_until(lambda pushed=pushed: all(has_version(each, pushed) for each in pair))
             assert active.tokens() == greedy_tokens(trained)
         assert count("Published", *pair) == 3
-        assert sum(name.startswith("pretrained/policy:") for name in weights_in(client)) == 1
 
-        client.publish("policy", {"model.norm.weight": trained.model.norm.weight.detach()})
+        assert len(weights_in(client)) == 1
+        assert active.call("/weight_checker", {"action": "reset"})[0] == 500
+        partial = trained.state_dict()
+        del partial["model.layers.1.self_attn.k_proj.weight"]
+        client.publish("policy", partial)
         wait_until(lambda: count("Cannot follow policy", *pair) == 2)
         assert active.tokens() == greedy_tokens(trained)
 
@@ -79,15 +82,20 @@ def test_each_rank_has_a_bundle(parallelism, client, tmp_path):
         assert {len(request.result()) for request in requests} == {8}
 
 
-@pytest.mark.skipif(not ON_GPU, reason="nothing is compiled without a GPU")
+@pytest.mark.skipif(not ON_GPU and "CI" in os.environ, reason="compiling is too slow without a GPU")
 def test_a_new_container_compiles_nothing(daemon, tmp_path):
     model, caches = save(tmp_path / "tiny"), tmp_path / "caches"
     names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
     environment = {name: str(caches / name) for name in names}
+
+    def kernels():
+        built = (path for path in caches.rglob("*") if path.suffix in (".cubin", ".so"))
+        return {path: round(path.stat().st_mtime, 3) for path in built}
+
     with Vllm(model, environment, enforce_eager=False) as first:
         assert first.await_health().tokens() == greedy_tokens(model)
-        assert "Compiling a graph" in first.log()
+    assert (compiled := kernels())
     shutil.rmtree(caches)
     with Vllm(model, environment, enforce_eager=False) as second:
         assert second.await_health().tokens() == greedy_tokens(model)
-        assert "Compiling a graph" not in second.log()
+    assert kernels() == compiled

@@ -59,9 +59,9 @@ class Engine(Adapter):
         folder = model or self.folder
         return Checkpoint.of_files(folder, None, folder, [f"{folder}/model.safetensors"])
 
-    def load(self, checkpoint, constructed):
+    def load(self, checkpoint, watch):
         self.loads += 1
-        constructed(model := self.construct())
+        model = watch(self.construct)
         files = read_shards(self.client, self.device, checkpoint.files)
         for name, tensor in files if checkpoint.bundle is None else checkpoint.tensors():
             parameter = model.get_parameter(name)
@@ -155,6 +155,29 @@ def test_new_weights_reach_derived_tensors_or_are_refused(client, tmp_path):
     assert model(X).equal(expected(old))
     shared.commit()
     assert model(X).equal(expected(new))
+    assert [info.name.split(":")[0] for info in client.list()] == ["pretrained/new"]
+
+
+def test_a_sleeper_whose_folder_was_saved_again_wakes_on_the_replicas_copy(client, tmp_path):
+    engine = Engine(client, save(tmp_path))
+    sleeper = SharedModel(client, engine)
+    model = sleeper.attach()
+    sleeper.sleep()
+    save(tmp_path, seed=1)
+    SharedModel(client, engine).attach()
+    sleeper.wake(refresh=False)
+    assert model(X).equal(expected(tmp_path))
+    assert (engine.loads, len(client.list())) == (2, 1)
+
+
+def test_sleep_does_not_drop_the_only_copy(client, tmp_path):
+    shared = SharedModel(client, Engine(client, save(tmp_path)))
+    model, before = shared.attach(), expected(tmp_path)
+    client.unpublish(client.list()[0].name)
+    shared.sleep()
+    save(tmp_path, seed=1)
+    shared.wake(refresh=True)
+    assert model(X).equal(before)
 
 
 def test_a_sleeper_wakes_though_the_daemon_has_lost_its_weights(daemon, client, tmp_path):

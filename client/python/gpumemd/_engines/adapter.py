@@ -12,6 +12,8 @@ from .. import __version__
 from .checkpoint import Checkpoint
 from .ranks import Ranks
 
+Watch = Callable[[Callable[[], nn.Module]], nn.Module]
+
 
 class Adapter(abc.ABC):
     """How an engine makes one model, on one rank."""
@@ -25,6 +27,8 @@ class Adapter(abc.ABC):
     """For people: the dtype, quantization and rank."""
     recipe: object
     """Plain data, with every setting of the engine that shapes the processed weights."""
+    is_draft: bool = False
+    """A draft may leave tensors unloaded, for which the engine later gives it the target's."""
     loads_collectively: bool = False
     """Whether `load` exchanges data between the ranks."""
 
@@ -38,10 +42,10 @@ class Adapter(abc.ABC):
         """The files of the engine's model, or of another, downloaded if need be."""
 
     @abc.abstractmethod
-    def load(self, checkpoint: Checkpoint, constructed: Callable[[nn.Module], None]) -> nn.Module:
+    def load(self, checkpoint: Checkpoint, watch: Watch) -> nn.Module:
         """Loads and processes a model that the engine will not hear of, with its default loader.
 
-        `constructed` is called with the model before anything is loaded into it.
+        The model is constructed through `watch`.
         """
 
     @abc.abstractmethod

@@ -6,19 +6,18 @@ import gc
 import time
 
 import torch
-from torch import nn
 
 from .._bundle import Bundle
 from .._cache import Cache, Entry, Turn
 from .._client import Client
-from .._errors import PermissionDeniedError, UnknownBundleError
+from .._errors import BadFileError, PermissionDeniedError, UnknownBundleError, some
 from .._identity import fingerprint
 from ..torch._devices import daemons_device
 from ..torch._publish import move_in
 from .adapter import Adapter
 from .caches import VERSIONS
 from .checkpoint import Checkpoint
-from .record import Recorder
+from .record import Recorder, find_unloaded
 
 RECORD = "record.json"
 _LINEAGE = "gpumemd.lineage"  # Equal for bundles that only an upgrade of the engine tells apart.
@@ -67,7 +66,7 @@ class Builder:
             if isinstance(found, Turn):
                 self._build(entry, checkpoint, found)
             elif self.adapter.loads_collectively:
-                self.adapter.load(checkpoint, lambda _: None)
+                self.adapter.load(checkpoint, lambda construct: construct())
         finally:
             gc.collect()
             torch.cuda.empty_cache()
@@ -81,9 +80,13 @@ class Builder:
             _LINEAGE: fingerprint(source.place, entry.tag, self.device.uuid),
         }
         self._drop_other_versions(entry, metadata)
-        recorders: list[Recorder] = []
-        model: nn.Module = self.adapter.load(checkpoint, lambda m: recorders.append(Recorder(m)))
-        record, tensors = recorders.pop().finish(model)
+        recorder = Recorder()
+        model = self.adapter.load(checkpoint, recorder.watch)
+        if not self.adapter.is_draft and (unloaded := find_unloaded(model)):
+            raise BadFileError(
+                f"{source.label!r} lacks values for {some(unloaded)}, or has NaN there"
+            )
+        record, tensors = recorder.finish(model)
         files = {RECORD: record.encode()}
         mapped = move_in(self.client, tensors, None, lambda t: turn.publish(t, files, **metadata))
         # Something in the engine may hold on to the model, and so would to the memory.

@@ -105,18 +105,19 @@ def _extract(packed: bytes, folder: Path) -> set[Path]:
     paths = set()
     with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as archive:
         for entry in archive:
+            paths.add(path := folder / entry.name.lstrip("/"))
+            if path.exists():
+                continue
             member = tarfile.data_filter(entry, str(folder))  # Raises if it leads outside.
             if not member.isfile() or (content := archive.extractfile(member)) is None:
                 raise tarfile.TarError(f"{member.name!r} is not a regular file")
-            paths.add(path := folder / member.name)
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
-                with os.fdopen(descriptor, "wb") as file:
-                    file.write(content.read())
-                    os.fchmod(descriptor, member.mode)
-                os.utime(draft, (member.mtime, member.mtime))  # Build tools compare them.
-                Path(draft).replace(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content.read())
+                os.fchmod(descriptor, member.mode)
+            os.utime(draft, (member.mtime, member.mtime))  # Build tools compare them.
+            Path(draft).replace(path)
     return paths
 
 

@@ -31,9 +31,10 @@ class Checkpoint:
     config: Mapping[str, object]
     """The settings in its config.json, if it has one."""
     model: str = ""
-    """For files: what the engine calls them."""
+    """What the engine calls the files, or the bundle's name."""
     revision: str | None = None
     files: tuple[Path, ...] = ()
+    version: int = ABSENT
     bundle: Bundle | None = None
 
     @classmethod
@@ -55,11 +56,9 @@ class Checkpoint:
     def of_bundle(cls, bundle: Bundle) -> Checkpoint:
         has_config = "config.json" in bundle.files
         settings = settings_in(bundle.read_file("config.json")) if has_config else {}
-        return cls(of_bundle(bundle.info), settings, bundle=bundle)
-
-    @property
-    def version(self) -> int:
-        return ABSENT if self.bundle is None else self.bundle.info.version
+        return cls(
+            of_bundle(info := bundle.info), settings, info.name, version=info.version, bundle=bundle
+        )
 
     def expect_config(self, config: Mapping[str, object]) -> None:
         """Raises if these weights are meant for a model with other settings."""

@@ -15,7 +15,8 @@ class Ranks:
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._size, self._rank = (1, 0) if group is None else (group.size(), group.rank())
+        self._size: int = 1 if group is None else group.size()
+        self._rank: int = 0 if group is None else group.rank()
 
     def gather(self, value: _T) -> list[_T]:
         values = [value] * self._size

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from .._identity import fingerprint
 from .._memory import KIB, MIB
 from ..torch._slots import TRANSIENT, Slot, slots_of, state_slots
-from ..torch._storage import same_bytes
+from ..torch._storage import PLAIN_FLOATS, same_bytes
 from .attributes import ABSENT, CONTAINER, TENSOR, encode, holders, is_plain, members
 
 # Engines write to scales and counters while they run, so each process gets its own small tensors.
@@ -47,9 +49,11 @@ def skeleton_of(model: nn.Module) -> str:
 
 
 class Recorder:
-    """Made before a model is loaded, and asked afterwards."""
+    """Watches a model being constructed, and is asked after it has been loaded."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def watch(self, construct: Callable[[], nn.Module]) -> nn.Module:
+        with _nan_for_uninitialized():
+            model = construct()
         self._skeleton = skeleton_of(model)
         self._attributes = _attributes_of(model)
         loaded = _storages_of_parameters(model)
@@ -60,6 +64,7 @@ class Recorder:
                 if id(tensor) not in copies:
                     copies[id(tensor)] = _Copy(tensor)
                 self._copies[slot.name] = copies[id(tensor)]
+        return model
 
     def finish(self, model: nn.Module) -> tuple[Record, dict[str, torch.Tensor]]:
         """The record, and the tensors that go with it."""
@@ -105,6 +110,24 @@ class _Copy:
     def equals(self, tensor: torch.Tensor) -> bool:
         is_untouched = self._original() is tensor and self._version == _version(tensor)
         return is_untouched and same_bytes(self._values, tensor)
+
+
+@contextlib.contextmanager
+def _nan_for_uninitialized() -> Iterator[None]:
+    """In deterministic mode, PyTorch fills what `torch.empty` gives."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def find_unloaded(model: nn.Module) -> list[str]:
+    """Parameters of a watched model that are not wholly loaded. Engines check only some."""
+    floats = {n: p for n, p in model.named_parameters() if p.dtype in PLAIN_FLOATS and p.numel()}
+    return [name for name, p in floats.items() if not p.is_meta and p.detach().amax().isnan()]
 
 
 def _attributes_of(model: nn.Module) -> dict[str, dict[str, Any]]:

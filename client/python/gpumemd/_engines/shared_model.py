@@ -1,6 +1,7 @@
 """One model of an engine, from its start through sleep and new weights."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from .._bundle import Bundle
+from .._cache import Cache
 from .._client import Client
 from .._errors import (
     BusyError,
@@ -19,6 +21,7 @@ from .._errors import (
     UnsupportedError,
     VersionMismatchError,
 )
+from .._info import ABSENT, BundleInfo
 from ..torch._mapped import MappedBundle
 from ..torch._meta import meta_parameters, replaced_parameters
 from .adapter import Adapter
@@ -54,7 +57,6 @@ class SharedModel:
                 self.checkpoint = self.open_checkpoint(name)
         self._has_moved = False
         self._staged: tuple[Checkpoint, Bundle] | None = None
-        self._asleep_on: Bundle | None = None  # Held, so that nobody takes it for unused.
         self._map()
         self._seconds = time.perf_counter() - start
 
@@ -82,8 +84,8 @@ class SharedModel:
             self._mapped.mapping.unmap()
             self._map()
         restore(model, self._record, self._mapped, self._adapter.finish, originals)
+        self._adopt(self.checkpoint)
         model.load_weights = refuse_to_write
-        torch.cuda.empty_cache()
         seconds = self._seconds + time.perf_counter() - start
         self._adapter.logger.info("Attached %s in %.2f s", self._mapped.mapping.info.name, seconds)
         return model.eval()
@@ -91,17 +93,34 @@ class SharedModel:
     def sleep(self) -> None:
         """Lets go of the weights. Unless another engine uses them, they move to host memory."""
         info = self._mapped.mapping.info
+        try:
+            is_published = self._client.describe_bundle(info.name).bundle.version == info.version
+        except Error:
+            is_published = False
+        if not is_published:
+            self._adapter.logger.warning("Keeping %s mapped, as no daemon has it", info.name)
+            return
         self._mapped.mapping.unmap()
-        # If the daemon is away, waking finds the bundle or builds it again.
         with contextlib.suppress(Error):
-            self._asleep_on = self._client.open(info.name)
             self._client.move(info.name, "cpu", expected_version=info.version)
 
     def wake(self, *, refresh: bool) -> None:
-        """`refresh` says that this process's own small tensors have lost their values."""
-        if not self.is_mapped:
-            self._remap(self._builder.open(self.checkpoint), refresh=refresh)
-            self._asleep_on = None
+        """If the weights are gone by now, their source is processed as it is now.
+
+        `refresh` says that this process's own small tensors have lost their values.
+        """
+        old, ranks = self.checkpoint, self._adapter.ranks
+        bundle = ranks.together(lambda: None if self.is_mapped else self._builder.find(old))
+        if not all(ranks.gather(self.is_mapped or bundle is not None)):
+            self._adapter.logger.warning("Loading %s again, as its weights are gone", old.model)
+            self.stage(self._find_again(old))
+            assert self._staged is not None
+            (checkpoint, bundle), self._staged = self._staged, None
+            self._adopt(checkpoint)
+        if bundle is not None:
+            self._remap(bundle)
+        if refresh:
+            self._refresh()
 
     def open_checkpoint(self, name: str) -> Checkpoint:
         """The current version of a bundle, the same on all ranks."""
@@ -134,23 +153,45 @@ class SharedModel:
                     "such as a scale that kernels have as a number; start a new engine with it"
                 )
 
-        self._adapter.ranks.together(check)
+        try:
+            self._adapter.ranks.together(check)
+        except LayoutMismatchError:
+            bundle.release()
+            self._drop_if_unheld(bundle.info)
+            raise
         self._staged = checkpoint, bundle
 
     def commit(self) -> None:
         """Puts the staged weights at the old ones' addresses, on all ranks or on none."""
         assert self._staged is not None
         (checkpoint, bundle), self._staged = self._staged, None
+        previous = self._mapped.mapping.info
         if self.is_mapped:
             try:
                 self._adapter.ranks.together(lambda: self._remap(bundle))
             except Error:
-                if any(self._adapter.ranks.gather(self._mapped.shows(bundle))):
-                    self._remap(self._builder.open(self.checkpoint))
+                # Another rank failed. If this one cannot go back, it must not serve.
+                if self._mapped.mapping.info != previous:
+                    self._mapped.mapping.unmap()
+                    self._remap(self._client.open(previous.name))
                 raise
-        else:
-            self._asleep_on = bundle
-        self.checkpoint = checkpoint
+        self._adopt(checkpoint)
+        if previous.name != bundle.info.name:
+            self._drop_if_unheld(previous)
+
+    def _adopt(self, checkpoint: Checkpoint) -> None:
+        """Without its bundle, which would take memory for as long as the engine runs."""
+        self.checkpoint = dataclasses.replace(checkpoint, bundle=None)
+
+    def _find_again(self, old: Checkpoint) -> Checkpoint:
+        if old.version == ABSENT:
+            return self.find_checkpoint(old.model, old.revision)
+        return self.open_checkpoint(old.model)
+
+    def _drop_if_unheld(self, info: BundleInfo) -> None:
+        """The last replica to leave a bundle frees it."""
+        with contextlib.suppress(Error):
+            Cache(self._client).drop_if_unheld(info)
 
     def _map(self) -> None:
         bundle = self._builder.open(self.checkpoint)
@@ -164,13 +205,16 @@ class SharedModel:
 
         self._mapped = self._at_home(bundle, map_it)
 
-    def _remap(self, bundle: Bundle, *, refresh: bool = False) -> None:
-        refresh |= not self._mapped.shows(bundle)
+    def _remap(self, bundle: Bundle) -> None:
+        changes = not self._mapped.shows(bundle)
         self._at_home(bundle, self._mapped.mapping.remap)
-        if refresh:
-            self._mapped.refresh()
-            if self._adapter.device.type == "cuda":
-                torch.cuda.synchronize(self._adapter.device)
+        if changes:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        self._mapped.refresh()
+        if self._adapter.device.type == "cuda":
+            torch.cuda.synchronize(self._adapter.device)
 
     def _is_moved(self, bundle: Bundle) -> bool:
         with contextlib.suppress(UnknownBundleError):

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch import nn
 
 from ..._errors import UnsupportedError
 from ...torch._recipe import plain
-from ..adapter import Adapter
+from ..adapter import Adapter, Watch
 from ..checkpoint import Checkpoint, NamedTensors, read_shards
 from ..daemon import process_client
 from ..ranks import Ranks
@@ -41,10 +41,11 @@ class SglangAdapter(Adapter):
         self._load_config = dataclasses.replace(load_config, load_format=LoadFormat.AUTO)
         self._model_config, self._unused = model_config, copy.deepcopy(model_config)
         self.device = torch.empty(0, device=device_config.device).device
-        world, is_draft = get_parallel().world_group, model_config.is_draft_model
-        self.ranks = Ranks(None if is_draft else world.cpu_group)
+        world, self.is_draft = get_parallel().world_group, model_config.is_draft_model
+        # Pipeline stages handle a request one after another, and so cannot wait for each other.
+        self.ranks = Ranks(None if self.is_draft else get_parallel().tp_group.cpu_group)
         tags = [
-            "draft" if is_draft else None,
+            "draft" if self.is_draft else None,
             str(model_config.dtype).removeprefix("torch."),
             model_config.quantization,
             f"rank{world.rank_in_group}of{world.world_size}" if world.world_size > 1 else None,
@@ -76,12 +77,11 @@ class SglangAdapter(Adapter):
         )
         return Checkpoint.of_files(model, revision, folder, files)
 
-    def load(self, checkpoint: Checkpoint, constructed: Callable[[nn.Module], None]) -> nn.Module:
+    def load(self, checkpoint: Checkpoint, watch: Watch) -> nn.Module:
         config = copy.deepcopy(self._unused)
         if checkpoint.bundle is None:
             config.model_path, config.revision = checkpoint.model, checkpoint.revision
-        model = self._construct(config)
-        constructed(model)
+        model = watch(lambda: self._construct(config))
         loader = _ScratchLoader(self._load_config, self.device, checkpoint)
         with set_default_torch_dtype(config.dtype):
             tensors = loader._get_all_weights(config, model)

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..._errors import UnsupportedError
 from ...torch._recipe import plain
-from ..adapter import Adapter
+from ..adapter import Adapter, Watch
 from ..checkpoint import Checkpoint, NamedTensors, read_shards
 from ..daemon import process_client
 from ..ranks import Ranks
@@ -40,7 +41,7 @@ class VllmAdapter(Adapter):
         self.config, self.model_config, self.prefix = config, model_config, prefix
         self._unused = _copy_configs(config, model_config)
         self.device = torch.empty(0, device=config.device_config.device).device
-        is_draft = draft_recipe is not None
+        self.is_draft = is_draft = draft_recipe is not None
         self.ranks = Ranks(None if is_draft else get_world_group().cpu_group)
         self.recipe = draft_recipe if is_draft else _recipe_of(config)
         parallel = config.parallel_config
@@ -64,11 +65,11 @@ class VllmAdapter(Adapter):
         folder, files, *_ = loader._prepare_weights(model, None, revision, True, None)
         return Checkpoint.of_files(model, revision, folder, files)
 
-    def load(self, checkpoint: Checkpoint, constructed: Callable[[nn.Module], None]) -> nn.Module:
+    def load(self, checkpoint: Checkpoint, watch: Watch) -> nn.Module:
         config, model_config = _copy_configs(*self._unused)
         if checkpoint.bundle is None:
             model_config.model, model_config.revision = checkpoint.model, checkpoint.revision
-        loader = _ScratchLoader(config, self.device, checkpoint, constructed)
+        loader = _ScratchLoader(config, self.device, checkpoint, watch)
         with set_current_vllm_config(config):
             model = loader.load_model(config, model_config, self.prefix)
         for key in _FOR_RELOADING_IN_PLACE:
@@ -97,18 +98,17 @@ class _ScratchLoader(DefaultModelLoader):  # type: ignore[misc]
         config: Any,
         device: torch.device,
         checkpoint: Checkpoint,
-        constructed: Callable[[nn.Module], None],
+        watch: Watch,
     ) -> None:
         super().__init__(_default_load_config(config))
-        self._device, self._checkpoint, self._constructed = device, checkpoint, constructed
+        self._device, self._checkpoint, self._watch = device, checkpoint, watch
 
     def create_model(self, *args: Any, **kwargs: Any) -> nn.Module:
-        model = super().create_model(*args, **kwargs)
+        model = self._watch(functools.partial(super().create_model, *args, **kwargs))
         for name, module in model.named_modules():
             method = getattr(module, "quant_method", None)
             if not getattr(method, "supports_pre_processed_weights", True):
                 _refuse(name, f"vLLM's {type(method).__name__} cannot start from processed weights")
-        self._constructed(model)
         return model
 
     def _get_weights_iterator(self, source: Any) -> NamedTensors:

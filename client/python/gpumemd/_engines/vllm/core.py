@@ -1,5 +1,6 @@
 """What runs in vLLM's engine core: keeping caches, following a name, and standing by."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -20,11 +21,12 @@ from .config import Options, logger
 
 Job = Callable[[], object]
 _JOB = object()  # A kind of request in the core's queue.
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 0.2
 
 
 def initialize_kv_caches(core: Any, run: Job) -> object:
-    """Stands around the method that ends with all kernels compiled and tuned."""
+    """Stands around the method that compiles and tunes all kernels."""
+    core.collective_rpc(worker.restore_caches)
     result = run()
     core.collective_rpc(worker.save_caches)
     return result
@@ -66,7 +68,7 @@ class _Follower:
     """Serves each new version of a bundle. A paused engine catches up before it resumes."""
 
     def __init__(self, core: Any, name: str) -> None:
-        self._core, self._name = core, name
+        self._core, self._name, self._client = core, name, connect_engine()
         self._pause, self._resume = core.pause_scheduler, core.resume_scheduler
         self._is_pausing = False  # On our own account.
         self._is_wanted_paused = False
@@ -76,14 +78,21 @@ class _Follower:
         _in_background(self._watch)
 
     def _watch(self) -> None:
-        client, seen = connect_engine(), ABSENT
+        seen = ABSENT
         while True:
             try:
-                seen = client.wait_for_version(self._name, after_version=seen).version
+                seen = self._client.wait_for_version(self._name, after_version=seen).version
                 _post(self._core, self._update)
             except Error as error:
                 logger.warning("Cannot watch %s: %s", self._name, error)
                 time.sleep(5)
+
+    def _retry(self) -> None:
+        """Not while the daemon is away, as the engine would stand still to wait for it."""
+        time.sleep(_RETRY_SECONDS)
+        with contextlib.suppress(Error):
+            self._client.wait_for_version(self._name)
+        _post(self._core, self._update)
 
     def _update(self) -> None:
         core = self._core
@@ -92,23 +101,19 @@ class _Follower:
         is_draining = core.is_scheduler_paused() and core.has_work()
         outcome = worker.Staging.BUSY if self._is_pausing or is_draining else self._stage(0)
         if outcome is worker.Staging.BUSY:
-            timer = threading.Timer(_RETRY_SECONDS, _post, (core, self._update))
-            timer.daemon = True
-            timer.start()
+            _in_background(self._retry)
         elif outcome is worker.Staging.READY and core.is_scheduler_paused():
             self._commit()
         elif outcome is worker.Staging.READY:
             self._is_pausing, self._is_wanted_paused = True, False
-            if (paused := self._pause("keep", clear_cache=False)) is None:
-                self._commit_and_resume()
-            else:  # The callback's exceptions would be lost.
-                paused.add_done_callback(lambda _: _post(core, self._commit_and_resume))
+            self._commit_when_idle()
 
-    def _commit_and_resume(self) -> None:
-        self._is_pausing = False
-        if self._core.has_work() or "weights" in self._core.model_executor.sleeping_tags:
-            self._update()  # A client has resumed it, or put it to sleep.
+    def _commit_when_idle(self) -> None:
+        if (idle := self._pause("keep", clear_cache=False)) is not None:
+            # Not in the callback, whose exceptions would be lost.
+            idle.add_done_callback(lambda _: _post(self._core, self._commit_when_idle))
             return
+        self._is_pausing = False
         self._commit()
         if not self._is_wanted_paused:
             self._resume()
@@ -120,8 +125,10 @@ class _Follower:
         self._is_wanted_paused = False
         if self._is_pausing or self._core.has_work():
             _post(self._core, self._update)
-        elif self._stage(None) is worker.Staging.READY:
+        elif (outcome := self._stage(None)) is worker.Staging.READY:
             self._commit()
+        elif outcome is worker.Staging.BUSY:
+            _in_background(self._retry)
 
     def _stage(self, timeout: float | None) -> worker.Staging:
         return self._core.collective_rpc(worker.stage_new_version, args=(timeout,))[0]  # type: ignore[no-any-return]
@@ -148,7 +155,7 @@ class _Standby:
         if not self._is_waiting:
             logger.info("Active in %s", group)
             return
-        core.pause_scheduler("abort")
+        core.pause_generation("abort")
         if current_platform.is_cuda():
             core.collective_rpc(worker.measure_kv_cache)
             core.release_kv_cache_memory()

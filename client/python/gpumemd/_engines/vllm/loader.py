@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, bind_model_loader
 from vllm.model_executor.model_loader.reload import inplace
+from vllm.v1.worker import gpu_worker
 
 from ..shared_model import refuse_to_write
 from .worker import Rank
@@ -24,8 +25,8 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         self._rank, self._path = Rank.of(vllm_config), model_config.model
         self._shared, model = self._rank.attach(vllm_config, model_config, prefix)
         bind_model_loader(model, self)
-        # It would take the model apart before it came to `load_weights`.
-        inplace.reload_weights_from_iterator = refuse_to_write
+        # These write without `load_weights`, or take the model apart before they come to it.
+        inplace.reload_weights_from_iterator = gpu_worker.zero_weights = refuse_to_write
         return model
 
     def reload_model(self, vllm_config: Any, model_config: Any, *_: Any, **__: Any) -> None:

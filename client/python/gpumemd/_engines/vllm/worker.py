@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import threading
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +14,14 @@ from vllm import envs
 from vllm.distributed import get_world_group
 
 from ..._cache import family_of
-from ..._errors import TimeoutError, UnknownBundleError
+from ..._errors import (
+    OtherDaemonError,
+    PermissionDeniedError,
+    ShuttingDownError,
+    TimeoutError,
+    UnknownBundleError,
+    UnreachableError,
+)
 from ..._info import ABSENT
 from ..builder import Builder
 from ..caches import Caches, compiler_folders
@@ -25,6 +32,7 @@ from .config import Options, logger
 
 _OWN_CACHES = "deep_gemm", "dummy_cache", "flashinfer_autotune_cache", "torch_compile_cache"
 _LONGEST_MEMORY_WAIT = 30.0
+_DAEMON_TROUBLE = OtherDaemonError, ShuttingDownError, TimeoutError, UnreachableError
 
 
 class Rank:
@@ -33,6 +41,8 @@ class Rank:
     def __init__(self, config: Any) -> None:
         self._config, self._client = config, process_client()
         self._adapter = adapter = VllmAdapter(config, config.model_config)
+        if adapter.device.type == "cuda":
+            threading.Thread(target=_load_rotary_kernels, args=(adapter.device,)).start()
         self.followed = Options.of(config.load_config.model_loader_extra_config).follow
         self.target = SharedModel(self._client, adapter, self.followed)
         self.attached: list[SharedModel] = []
@@ -42,12 +52,12 @@ class Rank:
         self._draft_recipe = self._draft_config and draft_recipe_of(config, adapter.recipe)
         self.caches: Caches | None = None
         if get_world_group().local_rank == 0:  # The ranks of a host share the folders.
-            folders = [*(Path(envs.VLLM_CACHE_ROOT, n) for n in _OWN_CACHES), *compiler_folders()]
+            folders = [
+                f"{envs.VLLM_CACHE_ROOT}/{name}" for name in _OWN_CACHES
+            ] + compiler_folders()
             stem = family_of(self.target.checkpoint.identity.label) + "vllm-caches"
             recipe = adapter.recipe, self.target.device.name
             self.caches = Caches(folders, stem, adapter.versions, recipe, logger)
-            self.caches.restore(self._client)
-        adapter.ranks.gather(None)
 
     @classmethod
     def of(cls, config: Any) -> Rank:
@@ -78,6 +88,13 @@ class Rank:
         return shared, shared.attach()
 
 
+def _load_rotary_kernels(device: torch.device) -> None:
+    """Constructing a model computes its rotary table. CUDA loads each kernel at its first use."""
+    steps = torch.arange(0, 8, 2, dtype=torch.float, device=device)
+    angles = torch.einsum("i,j->ij", steps, 1.0 / 2 ** (steps / 8))
+    torch.cat((angles.cos(), angles.sin()), dim=-1).bfloat16()
+
+
 _ranks: weakref.WeakValueDictionary[int, Rank] = weakref.WeakValueDictionary()
 _unattached: set[Rank] = set()  # Afterwards a model's loader keeps its rank alive.
 
@@ -86,7 +103,7 @@ class Staging(enum.Enum):
     READY = enum.auto()
     NOTHING_NEW = enum.auto()
     BUSY = enum.auto()
-    """Another engine is processing the version."""
+    """Another engine is processing the version, or the daemon is away."""
 
 
 def served_version(worker: Any) -> int:
@@ -105,7 +122,7 @@ def stage_new_version(worker: Any, timeout: float | None) -> Staging:
         rank.target.stage(checkpoint, timeout)
     except UnknownBundleError:
         return Staging.NOTHING_NEW
-    except TimeoutError:
+    except (PermissionDeniedError, *_DAEMON_TROUBLE):  # Read-only replicas wait for another.
         return Staging.BUSY
     except Exception:
         rank.refused_version = version
@@ -125,6 +142,11 @@ def commit_new_version(worker: Any) -> int:
         logger.exception("Cannot follow %s, and goes on with the earlier weights", rank.followed)
     worker.model_runner.on_target_weights_replaced()
     return served_version(worker)
+
+
+def restore_caches(worker: Any) -> None:
+    if caches := Rank.of(worker.vllm_config).caches:
+        caches.restore(process_client())
 
 
 def save_caches(worker: Any) -> None:
