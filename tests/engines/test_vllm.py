@@ -202,7 +202,7 @@ def test_sleep_gives_the_weights_memory_back_and_keeps_graphs(level, client, tmp
 def test_a_model_that_lacks_a_tensor_is_not_published(client, tmp_path):
     trained, model = make(), str(tmp_path / "tiny")
     partial = trained.state_dict()
-    del partial["model.layers.1.mlp.up_proj.weight"]
+    del partial["model.layers.1.mlp.down_proj.weight"]
     trained.save_pretrained(model, state_dict=partial)
     with pytest.raises(gpumemd.BadFileError, match=r"lacks values for .model\.layers\.1\.mlp"):
         tokens_from(model)
