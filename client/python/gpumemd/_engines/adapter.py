@@ -4,6 +4,7 @@ import abc
 import importlib.metadata
 import logging
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,6 +37,15 @@ class Adapter(abc.ABC):
     def versions(self) -> str:
         engine = importlib.metadata.version(self.engine)
         return f"{self.engine} {engine}, torch {torch.__version__}, gpumemd {__version__}"
+
+    def _tag_of(self, model_config: Any, rank: int, ranks: int) -> str:
+        parts = [
+            "draft" if self.is_draft else None,
+            str(model_config.dtype).removeprefix("torch."),
+            model_config.quantization,
+            f"rank{rank}of{ranks}" if ranks > 1 else None,
+        ]
+        return "-".join(filter(None, parts))
 
     @abc.abstractmethod
     def find_checkpoint(self, model: str | None = None, revision: str | None = None) -> Checkpoint:

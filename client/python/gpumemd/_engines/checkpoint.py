@@ -14,13 +14,14 @@ from safetensors import safe_open
 from .. import _core
 from .._bundle import Bundle
 from .._client import Client
-from .._errors import LayoutMismatchError, LimitExceededError, OutOfMemoryError, UnsupportedError
+from .._errors import LayoutMismatchError, LimitExceededError, OutOfMemoryError
 from .._identity import Identity, of_bundle, of_files
 from .._info import ABSENT
 from .._load import staged
 from ..torch._devices import daemons_device
 from ..torch._recipe import settings_in
 from ..torch._weights import state_dict
+from .refusals import refuse_model
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -73,10 +74,7 @@ class Checkpoint:
     def expect_files(self, files: Iterable[str]) -> None:
         """Raises if the engine is about to read weights that the identity does not cover."""
         if others := set(map(Path, files)) - set(self.files):
-            raise UnsupportedError(
-                f"this model cannot be shared: it also reads weights from {min(others)}, "
-                "and a change to those would go unnoticed"
-            )
+            refuse_model(f"it also reads {min(others)}, where a change would go unnoticed")
 
     def tensors(self) -> NamedTensors:
         """Of a bundle."""

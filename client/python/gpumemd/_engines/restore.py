@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._errors import UnsupportedError, some
+from .._errors import some
 from ..torch._guard import guard, unguard
 from ..torch._mapped import MappedBundle
 from ..torch._slots import Slot, slots_of
 from ..torch._storage import repoint
 from .attributes import ABSENT, decode, encode, holders, is_plain, members
 from .record import Record
+from .refusals import refuse_model
 
 
 def restore(
@@ -41,7 +42,7 @@ def restore(
     mapped.refresh()
     _apply_changes(model, record)
     if empty := [slot.name for slot in slots_of(model) if slot.tensor.is_meta]:
-        _refuse(f"{some(empty)} would be left without values")
+        refuse_model(f"{some(empty)} would be left without values")
 
 
 class _Placer:
@@ -73,7 +74,7 @@ class _Placer:
             if tensor is None and steps and name in self._parameters:
                 continue  # Loading only kept an index of the parameters.
             if slot is None or (tensor is None and steps):
-                _refuse(f"loading makes a tensor within {path}.{key}")
+                refuse_model(f"loading makes a tensor within {path}.{key}")
             value = self.values[name]
             fits = tensor is not None and tensor.device == value.device
             if tensor is None or not fits or owners.setdefault(id(tensor), name) != name:
@@ -122,21 +123,15 @@ def _apply_changes(model: nn.Module, record: Record) -> None:
     found = dict(holders(model))
     for path, changes in record.changes.items():
         if (holder := found.get(path)) is None:
-            _refuse(f"loading adds {path}")
+            refuse_model(f"loading adds {path}")
         present = members(holder)
         for key, value in changes.items():
             now = encode(present[key]) if key in present else ABSENT
             if now == value:
                 continue
             if value != ABSENT and not is_plain(value):
-                _refuse(f"loading sets {path}.{key} to {value['object']}")
+                refuse_model(f"loading sets {path}.{key} to {value['object']}")
             if key in present:
                 delattr(holder, key)
             if value != ABSENT:
                 setattr(holder, key, decode(value))
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise UnsupportedError(
-        f"this model cannot be shared: {reason}; use the engine's default load format"
-    )

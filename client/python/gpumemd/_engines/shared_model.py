@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._bundle import Bundle
-from .._cache import Cache
+from .._cache import Cache, family_of
 from .._client import Client
 from .._errors import (
     BusyError,
@@ -22,10 +22,12 @@ from .._errors import (
     VersionMismatchError,
 )
 from .._info import ABSENT, BundleInfo
+from .._publish import current_version
 from ..torch._mapped import MappedBundle
 from ..torch._meta import meta_parameters, replaced_parameters
 from .adapter import Adapter
 from .builder import RECORD, Builder
+from .caches import Caches, compiler_folders
 from .checkpoint import Checkpoint
 from .record import Record, skeleton_of
 from .restore import restore
@@ -72,6 +74,13 @@ class SharedModel:
     def is_mapped(self) -> bool:
         return self._mapped.mapping.mapped
 
+    def caches_in(self, folders: Iterable[str]) -> Caches:
+        """The engine's own `folders` and the compilers', for any weights that fit this model."""
+        adapter = self._adapter
+        stem = f"{family_of(self.checkpoint.identity.label)}{adapter.engine}-caches"
+        folders, recipe = [*folders, *compiler_folders()], (adapter.recipe, self.device.name)
+        return Caches(folders, stem, adapter.versions, recipe, adapter.logger)
+
     def attach(self) -> nn.Module:
         """Constructs the model, over the mapped weights."""
         start = time.perf_counter()
@@ -94,7 +103,7 @@ class SharedModel:
         """Lets go of the weights. Unless another engine uses them, they move to host memory."""
         info = self._mapped.mapping.info
         try:
-            is_published = self._client.describe_bundle(info.name).bundle.version == info.version
+            is_published = current_version(self._client._connection, info.name) == info.version
         except Error:
             is_published = False
         if not is_published:

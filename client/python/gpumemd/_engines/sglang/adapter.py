@@ -16,12 +16,12 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import nn
 
-from ..._errors import UnsupportedError
 from ...torch._recipe import plain
 from ..adapter import Adapter, Watch
 from ..checkpoint import Checkpoint, NamedTensors, read_shards
 from ..daemon import process_client
 from ..ranks import Ranks
+from ..refusals import refuse_settings
 
 # SGLang has hundreds of settings, and no list of those that shape weights. These take in too many
 # rather than too few, which costs only a second copy.
@@ -44,13 +44,7 @@ class SglangAdapter(Adapter):
         world, self.is_draft = get_parallel().world_group, model_config.is_draft_model
         # Pipeline stages handle a request one after another, and so cannot wait for each other.
         self.ranks = Ranks(None if self.is_draft else get_parallel().tp_group.cpu_group)
-        tags = [
-            "draft" if self.is_draft else None,
-            str(model_config.dtype).removeprefix("torch."),
-            model_config.quantization,
-            f"rank{world.rank_in_group}of{world.world_size}" if world.world_size > 1 else None,
-        ]
-        self.tag = "-".join(filter(None, tags))
+        self.tag = self._tag_of(model_config, world.rank_in_group, world.world_size)
         arguments = get_server_args()
         names = filter(_SHAPING_ARGUMENTS.search, arguments.__struct_fields__)
         variables = (name for name in os.environ if name.startswith(("SGLANG_", "SGL_")))
@@ -135,6 +129,4 @@ def _check_arguments(model_config: Any) -> None:
             getattr(model_config, "modelopt_quant", None)
         ),
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise UnsupportedError(f"--load-format gpumemd does not work with {reason}")
+    refuse_settings(refusals)

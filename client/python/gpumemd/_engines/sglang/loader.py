@@ -15,8 +15,6 @@ from sglang.srt.model_loader.loader import BaseModelLoader
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
-from ..._cache import family_of
-from ..caches import Caches, compiler_folders
 from ..daemon import process_client
 from ..shared_model import IN_PLACE, SharedModel
 from .adapter import SglangAdapter
@@ -43,11 +41,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         if get_parallel().world_group.local_rank == 0 and not model_config.is_draft_model:
             tvm = os.environ.get("TVM_FFI_CACHE_DIR", "~/.cache/tvm-ffi")
             folders = envs.SGLANG_CACHE_DIR.get(), envs.SGLANG_DG_CACHE_DIR.get(), tvm
-            stem = family_of(self.shared.checkpoint.identity.label) + "sglang-caches"
-            recipe = adapter.recipe, self.shared.device.name
-            self.caches = Caches(
-                [*folders, *compiler_folders()], stem, adapter.versions, recipe, adapter.logger
-            )
+            self.caches = self.shared.caches_in(folders)
             self.caches.restore(client)
         _models.append(self.shared)
         _hook_scheduler()

@@ -20,12 +20,12 @@ from vllm.model_executor.utils import weights_already_processed
 from vllm.preload.utils import EXPORTED_MODEL_ATTRS, build_weight_cache_key
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from ..._errors import UnsupportedError
 from ...torch._recipe import plain
 from ..adapter import Adapter, Watch
 from ..checkpoint import Checkpoint, NamedTensors, read_shards
 from ..daemon import process_client
 from ..ranks import Ranks
+from ..refusals import refuse_model
 from .config import logger
 
 _FOR_RELOADING_IN_PLACE = "_ckpt_modules", "_ckpt_owner", "_ckpt_param_names", "load_weights"
@@ -45,13 +45,7 @@ class VllmAdapter(Adapter):
         self.ranks = Ranks(None if is_draft else get_world_group().cpu_group)
         self.recipe = draft_recipe if is_draft else _recipe_of(config)
         parallel = config.parallel_config
-        tags = [
-            "draft" if is_draft else None,
-            str(model_config.dtype).removeprefix("torch."),
-            model_config.quantization,
-            f"rank{parallel.rank}of{parallel.world_size}" if parallel.world_size > 1 else None,
-        ]
-        self.tag = "-".join(filter(None, tags))
+        self.tag = self._tag_of(model_config, parallel.rank, parallel.world_size)
         # Quantizing while loading takes each tensor's maximum over all ranks.
         is_saved_so = getattr(model_config.hf_config, "quantization_config", None)
         self.loads_collectively = bool(
@@ -76,7 +70,7 @@ class VllmAdapter(Adapter):
             vars(model).pop(key, None)
         for name, module in model.named_modules():
             if hasattr(module, "cpu_linear") and not module.weight.numel():
-                _refuse(name, "its CPU kernel keeps the packed weights to itself")
+                refuse_model(f"the CPU kernel of {name} keeps the packed weights to itself")
         return model
 
     def construct(self) -> nn.Module:
@@ -108,7 +102,9 @@ class _ScratchLoader(DefaultModelLoader):  # type: ignore[misc]
         for name, module in model.named_modules():
             method = getattr(module, "quant_method", None)
             if not getattr(method, "supports_pre_processed_weights", True):
-                _refuse(name, f"vLLM's {type(method).__name__} cannot start from processed weights")
+                refuse_model(
+                    f"{name}'s {type(method).__name__} cannot start from processed weights"
+                )
         return model
 
     def _get_weights_iterator(self, source: Any) -> NamedTensors:
@@ -182,9 +178,3 @@ def _copy_configs(config: Any, model_config: Any) -> tuple[Any, Any]:
 
 def _default_load_config(config: Any) -> Any:
     return dataclasses.replace(config.load_config, load_format="auto", model_loader_extra_config={})
-
-
-def _refuse(layer: str, reason: str) -> None:
-    raise UnsupportedError(
-        f"{layer} cannot be shared: {reason}; use the engine's default load format"
-    )

@@ -11,9 +11,10 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from ..._cache import family_of
-from ..._errors import InvalidArgumentError, UnsupportedError
+from ..._errors import InvalidArgumentError
 from ..caches import Caches
 from ..daemon import connect_engine
+from ..refusals import refuse_settings
 
 logger = logging.getLogger("vllm.gpumemd")
 
@@ -78,6 +79,4 @@ def check_config(config: Any, options: Options) -> None:
         ),
         '"standby" and --data-parallel-size': options.standby and parallel.data_parallel_size > 1,
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise UnsupportedError(f"--load-format gpumemd does not work with {reason}")
+    refuse_settings(refusals)

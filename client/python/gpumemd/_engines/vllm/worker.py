@@ -13,7 +13,6 @@ from torch import nn
 from vllm import envs
 from vllm.distributed import get_world_group
 
-from ..._cache import family_of
 from ..._errors import (
     OtherDaemonError,
     PermissionDeniedError,
@@ -24,7 +23,7 @@ from ..._errors import (
 )
 from ..._info import ABSENT
 from ..builder import Builder
-from ..caches import Caches, compiler_folders
+from ..caches import Caches
 from ..daemon import process_client
 from ..shared_model import SharedModel
 from .adapter import VllmAdapter, draft_recipe_of
@@ -40,7 +39,7 @@ class Rank:
 
     def __init__(self, config: Any) -> None:
         self._config, self._client = config, process_client()
-        self._adapter = adapter = VllmAdapter(config, config.model_config)
+        adapter = VllmAdapter(config, config.model_config)
         if adapter.device.type == "cuda":
             threading.Thread(target=_load_rotary_kernels, args=(adapter.device,)).start()
         self.followed = Options.of(config.load_config.model_loader_extra_config).follow
@@ -52,12 +51,7 @@ class Rank:
         self._draft_recipe = self._draft_config and draft_recipe_of(config, adapter.recipe)
         self.caches: Caches | None = None
         if get_world_group().local_rank == 0:  # The ranks of a host share the folders.
-            folders = [
-                f"{envs.VLLM_CACHE_ROOT}/{name}" for name in _OWN_CACHES
-            ] + compiler_folders()
-            stem = family_of(self.target.checkpoint.identity.label) + "vllm-caches"
-            recipe = adapter.recipe, self.target.device.name
-            self.caches = Caches(folders, stem, adapter.versions, recipe, logger)
+            self.caches = self.target.caches_in(f"{envs.VLLM_CACHE_ROOT}/{n}" for n in _OWN_CACHES)
 
     @classmethod
     def of(cls, config: Any) -> Rank:
