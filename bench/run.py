@@ -30,6 +30,7 @@ SUITES = (
     "attach",
     "pretrained",
     "vllm_starts",
+    "tiers",
     "plans",
     "secure",
     "survival",

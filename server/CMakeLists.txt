@@ -1,6 +1,7 @@
 find_package(OpenSSL 3 REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(tomlplusplus CONFIG REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 add_subdirectory(keeper)
 
@@ -19,21 +20,30 @@ target_link_libraries(gpumemd_memory PUBLIC gpumemd_device)
 
 add_library(gpumemd_state STATIC
   leases/export.cc leases/holder.cc leases/id.cc leases/lease.cc leases/lease_objects.cc
-  leases/lease_table.cc leases/open_writes.cc leases/sequencer.cc
-  catalogue/bundle.cc catalogue/bundle_table.cc
-  persistence/descriptor_quota.cc persistence/inherited_mappings.cc persistence/keeper_link.cc
-  persistence/keeper_sync.cc persistence/mapping_log.cc persistence/own_keeper.cc
-  persistence/record.cc persistence/record_descriptors.cc)
+  leases/lease_table.cc leases/offers.cc leases/open_writes.cc leases/sequencer.cc
+  catalogue/activity.cc catalogue/bundle.cc catalogue/bundle_table.cc catalogue/copies.cc
+  catalogue/footprint.cc
+  persistence/bundle_store.cc persistence/checksum.cc persistence/descriptor_quota.cc
+  persistence/disk_accounts.cc persistence/file_io.cc persistence/inherited_mappings.cc
+  persistence/keeper_link.cc persistence/keeper_sync.cc persistence/mapping_log.cc
+  persistence/own_keeper.cc persistence/record.cc persistence/record_descriptors.cc
+  persistence/state_folder.cc persistence/stored_files.cc)
+set_source_files_properties(persistence/checksum.cc PROPERTIES
+  INCLUDE_DIRECTORIES ${XXHASH_INCLUDE_DIR} COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_state PUBLIC gpumemd_keeper gpumemd_memory PRIVATE gpumemd_format)
 
 add_library(gpumemd_engine STATIC
   transfer/copy_and_memset.cc transfer/download.cc transfer/staging_pipeline.cc transfer/upload.cc
   plan/copy_plan.cc plan/layout.cc plan/mover.cc plan/overlap.cc plan/pieces.cc plan/placement.cc
   plan/relay.cc plan/schedule.cc
+  tiers/chunks.cc tiers/cpu_packer.cc tiers/demotion.cc tiers/disk_tier.cc tiers/evictor.cc
+  tiers/gpu_packer.cc tiers/host_tier.cc tiers/packer.cc tiers/survey.cc tiers/waker.cc
+  tiers/write_behind.cc
   engine/caller.cc engine/engine.cc
   operations/buffers.cc operations/bundles.cc operations/checkpoint_io.cc operations/copies.cc
   operations/exports.cc operations/file_task.cc operations/listing.cc operations/load.cc
-  operations/move.cc operations/plans.cc operations/publish.cc operations/streams.cc
+  operations/move.cc operations/plans.cc operations/preloader.cc operations/publish.cc
+  operations/residency.cc operations/streams.cc
   dispatch/call.cc dispatch/dispatcher.cc)
 target_link_libraries(gpumemd_engine PUBLIC gpumemd_state PRIVATE gpumemd_format)
 
@@ -47,7 +57,7 @@ add_library(gpumemd_transport STATIC
   transport/grpc/anonymous_calls.cc transport/grpc/bundle_calls.cc transport/grpc/byte_streams.cc
   transport/grpc/context.cc transport/grpc/credentials.cc transport/grpc/daemon_calls.cc
   transport/grpc/grpc_log.cc transport/grpc/handlers.cc transport/grpc/health.cc
-  transport/grpc/service.cc
+  transport/grpc/service.cc transport/grpc/tier_calls.cc
   transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc
   transport/socket/transfer_requests.cc)
 # It sets a macro that must come before the first header of OpenSSL.
@@ -61,7 +71,8 @@ if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65) # For grpc_log.cc.
     PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
 endif()
 
-add_executable(gpumemd config/config_file.cc config/flag_values.cc config/options.cc main.cc)
+add_executable(gpumemd
+  config/config_file.cc config/flag_values.cc config/models.cc config/options.cc main.cc)
 target_link_libraries(gpumemd
   PRIVATE gpumemd_cli gpumemd_transport tomlplusplus::tomlplusplus)
 gpumemd_install_documents(gpumemd 8)

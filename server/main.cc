@@ -6,14 +6,17 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <thread>
 
 #include "common/process.h"
 #include "common/status.h"
+#include "server/config/models.h"
 #include "server/config/options.h"
 #include "server/log/log.h"
 #include "server/metrics/metrics.h"
 #include "server/metrics/metrics_listener.h"
+#include "server/operations/preloader.h"
 #include "server/persistence/own_keeper.h"
 #include "server/transport/server.h"
 
@@ -31,8 +34,8 @@ void Notify(std::string_view state) {
   }
 }
 
-// Keeps the certificates and tenants up to date meanwhile. Returns the status to exit with.
-int WaitForEnd(Engine& engine, Authenticator& authenticator, const sigset_t& signals) {
+// Keeps up with the watched files meanwhile. Returns the status to exit with.
+int WaitForEnd(Engine& engine, const std::vector<WatchedFiles*>& watched, const sigset_t& signals) {
   const timespec interval{.tv_nsec = 500'000'000};
   while (engine.status().ok()) {
     const int signal = ::sigtimedwait(&signals, nullptr, &interval);
@@ -40,7 +43,7 @@ int WaitForEnd(Engine& engine, Authenticator& authenticator, const sigset_t& sig
       Log(Level::kInfo, "stopping on SIG{}", ::sigabbrev_np(signal));
       return EXIT_SUCCESS;
     }
-    for (const auto& files : authenticator.files())
+    for (WatchedFiles* files : watched)
       signal == SIGHUP ? files->Reload() : files->Poll();
     // Notices the loss of a device that nobody is using.
     engine.pools().ListDevices().IgnoreError();
@@ -110,6 +113,20 @@ absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options, OwnK
   return Engine::Create(std::move(backend), engine);
 }
 
+// Null without a configuration file that can be read again, unlike a pipe.
+absl::StatusOr<std::unique_ptr<WatchedFiles>> WatchModels(const Options& options, Preloader& preloader) {
+  if (options.config.empty()) return nullptr;
+  const auto apply = [&](const WatchedFiles::Contents& contents) -> absl::Status {
+    ASSIGN_OR_RETURN(auto models, ParseModels(contents.front(), options.config, options.auth.model_roots));
+    return preloader.Declare(std::move(models));
+  };
+  if (std::filesystem::is_regular_file(options.config)) {
+    return WatchedFiles::Open("models", {options.config}, apply);
+  }
+  RETURN_IF_ERROR(apply({options.config_text}));
+  return nullptr;
+}
+
 void AnnounceReady(const Listeners& listeners, const MetricsListener* metrics) {
   std::string line = "ready";
   for (const auto& listener : listeners.service) line += " " + listener->address().ToString();
@@ -127,10 +144,16 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   ASSIGN_OR_RETURN(const auto own_keeper, PrepareOwnKeeper(options, listeners));
   ASSIGN_OR_RETURN(const auto engine, StartEngine(options, own_keeper.get()));
   ASSIGN_OR_RETURN(const auto authenticator, Authenticator::Open(options.auth, *engine));
+  Preloader preloader(*engine);
+  ASSIGN_OR_RETURN(const auto models, WatchModels(options, preloader));
+  std::vector<WatchedFiles*> watched;
+  for (const auto& files : authenticator->files()) watched.push_back(files.get());
+  if (models) watched.push_back(models.get());
+  RETURN_IF_ERROR(preloader.Start());
   std::shared_ptr<Metrics> metrics;
   std::unique_ptr<MetricsListener> metrics_listener;
   if (!options.metrics_address.empty()) {
-    metrics = std::make_shared<Metrics>(*engine, *authenticator);
+    metrics = std::make_shared<Metrics>(*engine, *authenticator, watched);
     ASSIGN_OR_RETURN(metrics_listener, MetricsListener::Open(options.metrics_address,
                                                              options.metrics_listen, metrics));
   }
@@ -138,7 +161,7 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
                    Server::Start(*engine, listeners, *authenticator, metrics.get()));
   AnnounceReady(listeners, metrics_listener.get());
 
-  const int status = WaitForEnd(*engine, *authenticator, signals);
+  const int status = WaitForEnd(*engine, watched, signals);
   Notify("STOPPING=1");
   ExitByDeadline(status);
   // Whoever stops the daemon wants the memory back. After a lost device it is for the next daemon.

@@ -54,6 +54,8 @@ absl::Status Put(const Context& context, const Change& change, const std::string
 absl::Status Load(const Context& context, const Change& change, const std::string& path,
                   LoadOptions options);
 absl::Status Move(const Context& context, const Change& change);
+absl::Status Lock(const Context& context, const std::string& name, bool locked);
+absl::Status Demote(const Context& context, const Change& change, bool to_disk);
 absl::Status Remove(const Context& context, const Change& change);
 
 struct WaitArguments {

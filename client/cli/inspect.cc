@@ -22,10 +22,13 @@ std::string Features(const DeviceInfo& device) {
   return fmt::format("{}", fmt::join(features, " "));
 }
 
-Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
+// `opened` is null for one that is not resident.
+Json BundleToJson(const BundleDescription& description, const Bundle* opened) {
   Json json = ToJson(description.bundle);
   json["holders"] = ToJson(description.holders);
-  json["metadata"] = bundle.metadata();
+  json["metadata"] = description.metadata;
+  if (opened == nullptr) return json;
+  const Bundle& bundle = *opened;
   Json& files = json["files"] = Json::array();
   for (const auto& [path, file] : bundle.files()) {
     files.push_back({{"path", path}, {"size_bytes", file.layout.size_bytes()}});
@@ -43,20 +46,23 @@ Json BundleToJson(const Bundle& bundle, const BundleDescription& description) {
   return json;
 }
 
-void PrintBundle(const Bundle& bundle, const BundleDescription& description) {
+void PrintDescription(const BundleDescription& description) {
   PrintTable(BundleTable({description.bundle}));
-  if (!bundle.info().source_path.empty()) {
-    PrintTable({{}, {"Loaded from " + bundle.info().source_path}});
+  if (!description.bundle.source_path.empty()) {
+    PrintTable({{}, {"Loaded from " + description.bundle.source_path}});
   }
   if (!description.holders.empty()) {
     PrintLine("");
     PrintTable(LeaseTable(description.holders));
   }
-  if (!bundle.metadata().empty()) {
+  if (!description.metadata.empty()) {
     Rows metadata = {{}, {"KEY", "VALUE"}};
-    for (const auto& [key, value] : bundle.metadata()) metadata.push_back({key, value});
+    for (const auto& [key, value] : description.metadata) metadata.push_back({key, value});
     PrintTable(metadata);
   }
+}
+
+void PrintContents(const Bundle& bundle) {
   if (!bundle.files().empty()) {
     Rows files = {{}, {"FILE", "SIZE"}};
     for (const auto& [path, file] : bundle.files()) {
@@ -113,9 +119,20 @@ absl::Status List(const Context& context, const std::string& prefix, bool only_n
 absl::Status Show(const Context& context, const std::string& name) {
   // Described before it is opened, so that this command is not among the holders.
   ASSIGN_OR_RETURN(BundleDescription description, context.client.DescribeBundle(name));
-  ASSIGN_OR_RETURN(const Bundle bundle, context.client.Open(name));
-  if (description.bundle.version != bundle.info().version) description = {bundle.info()};
-  context.json ? PrintJson(BundleToJson(bundle, description)) : PrintBundle(bundle, description);
+  std::optional<Bundle> bundle;
+  if (description.bundle.tier == Tier::kDevice) {  // Opening another would wake it.
+    ASSIGN_OR_RETURN(bundle, context.client.Open(name));
+    if (description.bundle.version != bundle->info().version) {
+      description = {bundle->info(), {}, bundle->metadata()};
+    }
+  }
+  if (context.json) {
+    PrintJson(BundleToJson(description, bundle ? &*bundle : nullptr));
+    return absl::OkStatus();
+  }
+  PrintDescription(description);
+  bundle ? PrintContents(*bundle)
+         : PrintTable({{}, {"Its tensors are listed while it is resident."}});
   return absl::OkStatus();
 }
 

@@ -60,7 +60,10 @@ Json ToJson(const BundleInfo& plain) {
   Json json;
   GPUMEMD_BUNDLE_FIELDS(JSON_FIELD)
   json["resident_bytes"] = plain.resident_bytes;
+  json["device_bytes"] = plain.device_bytes;
+  json["tier"] = TierName(plain.tier);
   json["published_unix_ms"] = UnixMilliseconds(plain.published);
+  json["last_used_unix_ms"] = UnixMilliseconds(plain.last_used);
   return json;
 }
 

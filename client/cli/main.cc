@@ -223,6 +223,16 @@ class CommandLine {
     move.add_option("DEVICE", change_.device, "Such as cpu (default: where it was published)");
     AddExpectedVersion(move);
 
+    AddNamed("lock", "Wake a bundle, and keep it on its device",
+             [this](const Context& context) { return Lock(context, change_.name, true); });
+    AddNamed("unlock", "Let a locked bundle be evicted again",
+             [this](const Context& context) { return Lock(context, change_.name, false); });
+    CLI::App& demote =
+        AddNamed("demote", "Evict a bundle that nobody uses now",
+                 [this](const Context& context) { return Demote(context, change_, to_disk_); });
+    demote.add_flag("--disk", to_disk_, "Leave host memory too");
+    AddExpectedVersion(demote);
+
     CLI::App& wait = AddNamed("wait", "Wait until a bundle exists", [this](const Context& context) {
       wait_.timeout = timeout_;
       return Wait(context, change_.name, wait_);
@@ -298,6 +308,7 @@ class CommandLine {
   std::string path_;
   bool only_names_ = false;
   bool await_health_ = false;
+  bool to_disk_ = false;
   LoadOptions load_;
   GetArguments get_;
   WaitArguments wait_;

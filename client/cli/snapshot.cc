@@ -20,7 +20,7 @@ Rows DeviceTable(const Usage& usage) {
 }
 
 Rows StrandedTable(const Usage& usage) {
-  Rows rows = {{"STRANDED", "TENANT", "WHY IT IS ONLY IN THE KEEPER"}};
+  Rows rows = {{"STRANDED", "TENANT", "WHY IT CANNOT BE OPENED"}};
   for (const auto& [tenant, name, cause] : usage.stranded_bundles) {
     rows.push_back({name, tenant, cause});
   }
@@ -51,6 +51,10 @@ Rows TenantTable(const Snapshot& now, const Snapshot* before) {
       };
       add(device.reserved_bytes - device.pinned_bytes, device.limit_bytes, "on " + id);
       add(device.pinned_bytes, device.pinned_limit_bytes, "pinned on " + id);
+    }
+    if (tenant.disk_bytes > 0) {
+      reserved += fmt::format("{}{} of {} on disk", reserved.empty() ? "" : ", ",
+                              FormatSize(tenant.disk_bytes), FormatSize(tenant.disk_limit_bytes));
     }
     rows.push_back({name, FormatSize(tenant.used_bytes),
                     fmt::format("{} ({})", tenant.bundles, FormatSize(tenant.bundle_bytes)),
@@ -96,7 +100,7 @@ std::string FormatCounts(const Usage& usage) {
 
 Lines FormatSnapshot(Snapshot now, const Snapshot* before, std::size_t most) {
   std::ranges::sort(now.bundles, std::greater(), [](const BundleInfo& info) {
-    return std::pair(Total(info.resident_bytes), info.version);
+    return std::tuple(Total(info.resident_bytes), info.last_used, info.version);
   });
   Lines lines;
   for (Rows rows : {DeviceTable(now.usage), TenantTable(now, before), BundleTable(now.bundles),

@@ -1,4 +1,4 @@
-// The commands that make, move, await and remove bundles.
+// The commands that make, move, lock, await and remove bundles.
 
 #include <unistd.h>
 
@@ -58,7 +58,7 @@ absl::Status Put(const Context& context, const Change& change, const std::string
                                           {.metadata = {{kKindKey, kFileKind}},
                                            .expected_version = change.expected_version}));
   const std::string rate = bar.Finish(buffer.size());
-  PrintChange(context, info.kept, ToJson(info),
+  PrintChange(context, info.kept || info.durable, ToJson(info),
               fmt::format("published {} as version {}: {}{}", Quote(info.name), info.version,
                           FormatByDevice({{buffer.device(), buffer.size()}}), rate));
   return absl::OkStatus();
@@ -84,15 +84,31 @@ absl::Status Load(const Context& context, const Change& change, const std::strin
                         info.version, info.tensor_count, FormatByDevice(info.resident_bytes), rate);
   Json json = ToJson(info);
   json["reused"] = loaded->reused;
-  PrintChange(context, info.kept, json, line);
+  PrintChange(context, info.kept || info.durable, json, line);
   return absl::OkStatus();
 }
 
 absl::Status Move(const Context& context, const Change& change) {
   ASSIGN_OR_RETURN(const BundleInfo info,
                    context.client.Move(change.name, change.device, {change.expected_version}));
-  PrintChange(context, info.kept, ToJson(info),
+  PrintChange(context, info.kept || info.durable, ToJson(info),
               fmt::format("{} now has {}", Quote(info.name), FormatByDevice(info.resident_bytes)));
+  return absl::OkStatus();
+}
+
+absl::Status Lock(const Context& context, const std::string& name, bool locked) {
+  ASSIGN_OR_RETURN(const BundleInfo info,
+                   locked ? context.client.Lock(name) : context.client.Unlock(name));
+  PrintChange(context, info.kept || info.durable, ToJson(info),
+              fmt::format("{} {}", locked ? "locked" : "unlocked", Quote(info.name)));
+  return absl::OkStatus();
+}
+
+absl::Status Demote(const Context& context, const Change& change, bool to_disk) {
+  ASSIGN_OR_RETURN(const BundleInfo info,
+                   context.client.Demote(change.name, {to_disk, change.expected_version}));
+  PrintChange(context, info.kept || info.durable, ToJson(info),
+              fmt::format("{} is in the {} tier", Quote(info.name), TierName(info.tier)));
   return absl::OkStatus();
 }
 

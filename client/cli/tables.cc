@@ -17,6 +17,16 @@ std::string FormatTime(std::chrono::system_clock::time_point time) {
   return fmt::format("{:%Y-%m-%d %H:%M:%S}", local);
 }
 
+// "now", "45s", "12m", "3h" or "9d".
+std::string FormatAge(std::chrono::system_clock::time_point time) {
+  const auto age =
+      std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now() - time).count();
+  for (const auto& [seconds, unit] : {std::pair(86400, 'd'), {3600, 'h'}, {60, 'm'}, {1, 's'}}) {
+    if (age >= seconds) return fmt::format("{}{}", age / seconds, unit);
+  }
+  return "now";
+}
+
 std::string List(const std::vector<std::string>& items, std::string_view separator) {
   return items.empty() ? "-" : fmt::format("{}", fmt::join(items, separator));
 }
@@ -38,7 +48,7 @@ std::string FormatByDevice(const BytesByName& bytes) {
 
 std::string DescribeKeeper(const Usage& usage) {
   std::string text(KeeperStateName(usage.keeper));
-  if (usage.keeper == KeeperState::kNone) return text + "; bundles end with the daemon";
+  if (usage.keeper == KeeperState::kNone) return text + "; bundles in memory end with the daemon";
   if (usage.keeper == KeeperState::kAway || usage.unkept_bundles > 0) {
     text +=
         fmt::format("; {} unkept bundle(s) would be lost with the daemon", usage.unkept_bundles);
@@ -47,15 +57,23 @@ std::string DescribeKeeper(const Usage& usage) {
 }
 
 Rows BundleTable(const std::vector<BundleInfo>& bundles) {
-  Rows rows = {{"NAME", "VERSION", "SIZE", "DEVICE", "HOLDERS", "TENSORS", "KEPT", "PUBLISHED"}};
+  Rows rows = {{"NAME", "VERSION", "SIZE", "DEVICE", "HOLDERS", "TENSORS", "KEPT", "TIER", "USED",
+                "HITS", "EVICTIONS", "WAKE", "PUBLISHED"}};
   for (const BundleInfo& info : bundles) {
     std::vector<std::string> devices;
-    devices.reserve(info.resident_bytes.size());
-    for (const auto& [device, bytes] : info.resident_bytes) devices.push_back(device);
-    rows.push_back({info.name, std::to_string(info.version), FormatSize(Total(info.resident_bytes)),
+    devices.reserve(info.device_bytes.size());
+    for (const auto& [device, bytes] : info.device_bytes) devices.push_back(device);
+    const std::string kept = info.durable ? "disk" : info.kept ? "yes" : "no";
+    const std::string mean_wake =
+        info.wakes == 0 ? "-"
+                        : fmt::format("{:.3f}s", static_cast<double>(info.wake_us) / 1e6 /
+                                                     static_cast<double>(info.wakes));
+    rows.push_back({info.name, std::to_string(info.version), FormatSize(Total(info.device_bytes)),
                     List(devices, ",") + (info.moved ? " (moved)" : ""),
-                    std::to_string(info.holder_count), std::to_string(info.tensor_count),
-                    info.kept ? "yes" : "no", FormatTime(info.published)});
+                    std::to_string(info.holder_count), std::to_string(info.tensor_count), kept,
+                    std::string(TierName(info.tier)) + (info.locked ? " (locked)" : ""),
+                    FormatAge(info.last_used), std::to_string(info.hits),
+                    std::to_string(info.evictions), mean_wake, FormatTime(info.published)});
   }
   return rows;
 }

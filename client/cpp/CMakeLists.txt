@@ -7,7 +7,8 @@ add_library(gpumemd_client STATIC
   objects/reference.cc objects/requests.cc objects/stream.cc objects/typed_buffer.cc
   transfer/grpc_transfer.cc transfer/multi_call_write.cc transfer/pinned_ranges.cc
   transfer/transfer.cc
-  bundles/bundle.cc bundles/bundle_mapping.cc bundles/load.cc bundles/manifest.cc bundles/waits.cc
+  bundles/bundle.cc bundles/bundle_mapping.cc bundles/load.cc bundles/manifest.cc
+  bundles/residency.cc bundles/waits.cc
   tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)
 add_library(gpumemd::client ALIAS gpumemd_client)
 target_include_directories(gpumemd_client PUBLIC

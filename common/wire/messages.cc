@@ -168,6 +168,7 @@ v1::DescribeBundleResponse ToProto(const BundleDescription& description) {
   v1::DescribeBundleResponse message;
   *message.mutable_bundle() = ToProto(description.bundle);
   for (const LeaseInfo& holder : description.holders) *message.add_holders() = ToProto(holder);
+  CopyMap(description.metadata, *message.mutable_metadata());
   return message;
 }
 
@@ -177,6 +178,7 @@ BundleDescription FromProto(const v1::DescribeBundleResponse& message) {
   for (const v1::LeaseInfo& holder : message.holders()) {
     description.holders.push_back(FromProto(holder));
   }
+  CopyMap(message.metadata(), description.metadata);
   return description;
 }
 
@@ -187,7 +189,10 @@ BufferInfo FromProto(const v1::Buffer& message) { return ReadAs<BufferInfo>(mess
 v1::BundleInfo ToProto(const BundleInfo& info) {
   auto message = Written<v1::BundleInfo>(info);
   CopyMap(info.resident_bytes, *message.mutable_resident_bytes());
+  CopyMap(info.device_bytes, *message.mutable_device_bytes());
   message.set_published_unix_ms(UnixMs(info.published));
+  message.set_last_used_unix_ms(UnixMs(info.last_used));
+  message.set_tier(static_cast<v1::Tier>(info.tier));
   return message;
 }
 
@@ -195,6 +200,9 @@ BundleInfo FromProto(const v1::BundleInfo& message) {
   auto info = ReadAs<BundleInfo>(message);
   CopyMap(message.resident_bytes(), info.resident_bytes);
   info.published += std::chrono::milliseconds(message.published_unix_ms());
+  CopyMap(message.device_bytes(), info.device_bytes);
+  info.last_used += std::chrono::milliseconds(message.last_used_unix_ms());
+  if (message.tier() != v1::TIER_UNSPECIFIED) info.tier = static_cast<Tier>(message.tier());
   return info;
 }
 

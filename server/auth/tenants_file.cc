@@ -150,7 +150,7 @@ absl::Status AddCredential(const Json& json, Principal principal, Tenants& tenan
 
 absl::Status AddTenant(const Json& json, Principal principal, TenantsFile& file) {
   RETURN_IF_ERROR(ExpectObject(
-      json, {"name", "credentials", "role", "quota", "pinned_quota", "model_roots", "may_map"}));
+      json, {"name", "credentials", "role", "quota", "pinned_quota", "disk_quota", "model_roots", "may_map"}));
   if (!json.contains("name")) return Mistake("it has no name");
   Quota quota;
   RETURN_IF_ERROR(ReadKey(json, "name", ReadTenantName, principal.tenant));
@@ -159,6 +159,7 @@ absl::Status AddTenant(const Json& json, Principal principal, TenantsFile& file)
   RETURN_IF_ERROR(ReadKey(json, "may_map", ReadBool, principal.may_map));
   RETURN_IF_ERROR(ReadKey(json, "quota", ReadDeviceSizes, quota.device_bytes));
   RETURN_IF_ERROR(ReadKey(json, "pinned_quota", ReadSize, quota.pinned_bytes));
+  RETURN_IF_ERROR(ReadKey(json, "disk_quota", ReadSize, quota.disk_bytes));
   if (!file.quotas.emplace(principal.tenant, quota).second) return Mistake("it is listed twice");
 
   const Json credentials = json.value("credentials", Json());

@@ -24,24 +24,74 @@ std::uint64_t Manifest::CountTensors() const {
 }
 
 void Bundle::SetBuffers(const std::vector<View>& views) {
+  DropBuffers();
+  residence = std::make_shared<char>();
+  for (const View& view : views) {
+    if (homes.size() == buffers.size()) homes.push_back(view.storage()->pool());
+    buffers.push_back(view.ReadOnly());
+    storages.insert(view.storage().get());
+  }
+  SetFootprint(Footprint::Of(views, MovableBuffers(views.size())));
+  info.resident_bytes = info.device_bytes;
+}
+
+void Bundle::SetFootprint(Footprint shape) {
+  info.device_bytes.clear();
+  for (const Footprint::Storage& storage : shape.storages) {
+    info.device_bytes[storage.pool->device().info().id] += storage.size;
+  }
+  info.moved = false;
+  for (std::size_t i = 0; i < homes.size(); ++i) {
+    info.moved |= &homes[i]->device() != &shape.storages[shape.buffers[i].storage].pool->device();
+  }
+  footprint = std::make_shared<Footprint>(std::move(shape));
+}
+
+void Bundle::DropBuffers() {
+  activity->Touch(last_use());
   buffers.clear();
   storages.clear();
+  residence = nullptr;
   info.resident_bytes.clear();
-  info.moved = false;
-  for (const View& view : views) {
-    const Storage& storage = *view.storage();
-    if (homes.size() == buffers.size()) homes.push_back(storage.pool());
-    info.moved |= &homes[buffers.size()]->device() != &storage.device();
-    buffers.push_back(view.ReadOnly());
-    if (storages.insert(&storage).second) {
-      info.resident_bytes[storage.device().info().id] += storage.size();
-    }
+}
+
+std::vector<bool> Bundle::MovableBuffers(std::size_t count) const {
+  std::vector<bool> movable(count);
+  if (count > 0) movable[0] = true;
+  for (const Manifest::Tensor& tensor : manifest->tensors) {
+    if (!tensor.is_file) movable[tensor.buffer] = true;
   }
+  return movable;
+}
+
+Tier Bundle::tier() const {
+  if (resident()) return Tier::kDevice;
+  if (host) return Tier::kHost;
+  return disk ? Tier::kDisk : Tier::kSource;
+}
+
+bool Bundle::in_use() const { return std::ranges::any_of(storages, &Storage::in_use); }
+
+Activity::Clock::time_point Bundle::last_use() const {
+  Activity::Clock::time_point last = activity->last_use();
+  for (const Storage* storage : storages) last = std::max(last, storage->released());
+  return last;
 }
 
 BundleInfo Bundle::CurrentInfo() const {
   BundleInfo current = info;
-  current.kept = *kept;
+  current.tier = tier();
+  current.kept = *kept && (resident() || host);
+  current.durable = disk != nullptr;
+  current.host_bytes = host ? host->size() : 0;
+  current.disk_bytes = disk ? disk->size : 0;
+  current.last_used = std::chrono::system_clock::now();
+  if (!in_use()) current.last_used -= Activity::Clock::now() - last_use();
+  const TierCounters& counters = activity->counters();
+  current.hits = counters.hits;
+  current.evictions = counters.evictions;
+  current.wakes = counters.wakes;
+  current.wake_us = counters.wake_us;
   return current;
 }
 
@@ -52,7 +102,7 @@ std::uint64_t Bundle::BookkeepingBytes() const {
   for (const auto& [key, value] : manifest->metadata) content += key.size() + value.size();
   for (const Manifest::Tensor& tensor : manifest->tensors) content += ContentBytes(tensor);
   const std::uint64_t entries =
-      manifest->metadata.size() + manifest->tensors.size() + buffers.size();
+      manifest->metadata.size() + manifest->tensors.size() + homes.size();
   return kBundleBytes + (kEntryBytes * entries) + (2 * content);
 }
 

@@ -8,6 +8,8 @@
 
 #include "gpumemd/info.h"
 #include "gpumemd/tensor_layout.h"
+#include "server/catalogue/activity.h"
+#include "server/catalogue/copies.h"
 #include "server/leases/holder.h"
 
 namespace gpumemd::server {
@@ -32,16 +34,31 @@ struct Manifest {
   mutable Charge outdated = {};
 };
 
-// One version of a name, in one place. Immutable once it is in the table.
+// One version of a name, with the memory and the copies that it has at one time. Immutable once it
+// is in the table.
 struct Bundle {
   // Sets the buffers, which are of sealed storage, and all that follows from them. Their first
   // place is their home.
   void SetBuffers(const std::vector<View>& views);
+  // For one that is not resident, and has its homes.
+  void SetFootprint(Footprint shape);
+  // Lets go of the buffers.
+  void DropBuffers();
+  // For each buffer, whether Move takes it along: all do but those that have only files.
+  std::vector<bool> MovableBuffers(std::size_t count) const;
+
+  // One without buffers is always so.
+  bool resident() const { return buffers.size() == footprint->buffers.size(); }
+  Tier tier() const;
+  // Whether a client has a handle to some of it, or a mapping.
+  bool in_use() const;
+  // When it was last published, opened or let go of.
+  Activity::Clock::time_point last_use() const;
+
   // Counts those of `candidates` that hold some of it, and describes the first `listed`.
   BundleDescription Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
                              std::size_t listed) const;
-
-  // With `kept` as it is now.
+  // With all that changes as it is now.
   BundleInfo CurrentInfo() const;
   // About what it takes of the heap, and of the keeper's record.
   std::uint64_t BookkeepingBytes() const;
@@ -50,12 +67,23 @@ struct Bundle {
   std::shared_ptr<const Manifest> manifest;
   // Of the files that it was loaded from, if it was.
   std::string fingerprint = {};
+  // Its publisher wants it on disk only if it has to leave memory.
+  bool transient = false;
 
-  std::vector<View> buffers = {};                      // Read-only.
+  std::shared_ptr<const Footprint> footprint = std::make_shared<Footprint>();
   std::vector<std::shared_ptr<BlockPool>> homes = {};  // One for each buffer.
+  // These three are empty while it is demoted. The first expires when no copy of this structure
+  // has the other two any more.
+  std::shared_ptr<void> residence = nullptr;
+  std::vector<View> buffers = {};  // Read-only.
   StorageSet storages = {};
-  // The one thing that changes: it follows the keeper's comings and goings.
+  // Either may be null. They stay when it wakes, so that its next demotion copies nothing.
+  std::shared_ptr<const HostCopy> host = nullptr;
+  std::shared_ptr<const DiskCopy> disk = nullptr;
+
+  // These two change. The first says whether the keeper's record is up to date.
   std::shared_ptr<std::atomic<bool>> kept = std::make_shared<std::atomic<bool>>();
+  std::shared_ptr<Activity> activity = std::make_shared<Activity>();
 };
 
 absl::Status ValidateBundleName(std::string_view name);

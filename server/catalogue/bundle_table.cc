@@ -20,10 +20,14 @@ std::uint64_t VersionOf(const BundleTable::Entry& entry) {
   return entry ? entry->info.version : kAbsent;
 }
 
-std::uint64_t BytesOf(const Bundle& bundle) {
-  std::uint64_t sum = 0;
-  for (const auto& [device, bytes] : bundle.info.resident_bytes) sum += bytes;
-  return sum;
+// Adds a bundle to the totals if `sign` is 1, or takes it out if it is -1.
+void Count(BundleTable::Totals& totals, const Bundle& bundle, std::int64_t sign) {
+  totals.bundles += sign;
+  for (const auto& [device, bytes] : bundle.info.resident_bytes) totals.bytes += sign * bytes;
+  if (bundle.host) totals.host_bytes += sign * bundle.host->size();
+  if (*bundle.kept) return;
+  totals.unkept += sign;
+  if (!bundle.disk && bundle.tier() != Tier::kSource) totals.at_risk += sign;
 }
 
 bool HasPassed(BundleTable::Deadline deadline) {
@@ -42,9 +46,11 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
   info.tensor_count = bundle.manifest->CountTensors();
   info.published = std::chrono::system_clock::now();
   info.version = NextVersion(info.published);
+  if (const auto current = Get(key); current.ok()) info.locked = (*current)->info.locked;
+  bundle.activity->Touch(Activity::Clock::now());
 
   const auto entry = std::make_shared<const Bundle>(std::move(bundle));
-  RETURN_IF_ERROR(Commit(key, entry, old));
+  RETURN_IF_ERROR(Commit(key, entry, old, store_));
   return entry->CurrentInfo();
 }
 
@@ -77,43 +83,87 @@ absl::Status BundleTable::Expect(const Key& key, std::optional<std::uint64_t> ex
       most < limit_ ? "bundles in a keeper that may open no more files (ulimit -n)" : "bundles");
 }
 
-absl::StatusOr<BundleInfo> BundleTable::Replace(const Key& key, Bundle bundle) {
+absl::StatusOr<BundleTable::Entry> BundleTable::Update(
+    const Key& key, std::uint64_t version, absl::FunctionRef<absl::Status(Bundle&)> change) {
   Entry old;
   const std::lock_guard commit(commit_mutex_);
-  RETURN_IF_ERROR(Expect(key, bundle.info.version));
-  const auto entry = std::make_shared<const Bundle>(std::move(bundle));
-  RETURN_IF_ERROR(Commit(key, entry, old));
-  return entry->CurrentInfo();
+  ASSIGN_OR_RETURN(old, Get(key, version));
+  const auto entry = std::make_shared<Bundle>(*old);
+  RETURN_IF_ERROR(change(*entry));
+  // So a bundle can change tiers while the disk is full, and without waiting for it.
+  const auto stored = [](const Bundle& bundle) {
+    return std::tie(bundle.disk, bundle.fingerprint, bundle.info.locked, bundle.info.device_bytes);
+  };
+  RETURN_IF_ERROR(Commit(key, entry, old, stored(*entry) == stored(*old) ? nullptr : store_));
+  return entry;
 }
 
 absl::StatusOr<bool> BundleTable::Remove(const Key& key, std::optional<std::uint64_t> expected) {
   Entry old;
   const std::lock_guard commit(commit_mutex_);
   const absl::Status found = Get(key, expected).status();
+  const auto has_it = [&key](const Journal* journal) { return journal && journal->Has(key); };
   const bool stranded =
-      ReasonOf(found) == Reason::kUnknownBundle && journal_ != nullptr && journal_->Has(key);
+      ReasonOf(found) == Reason::kUnknownBundle && (has_it(keeper_) || has_it(store_));
   if (!stranded) RETURN_IF_ERROR(found);
-  return Commit(key, nullptr, old);
+  return Commit(key, nullptr, old, store_);
 }
 
-void BundleTable::SetJournal(Journal* journal) {
+absl::Status BundleTable::Forget(const Key& key, std::uint64_t version) {
+  Entry old;
   const std::lock_guard commit(commit_mutex_);
-  journal_ = journal;
+  RETURN_IF_ERROR(Get(key, version));
+  return Commit(key, nullptr, old, /*store=*/nullptr).status();
+}
+
+void BundleTable::SetKeeper(Journal* keeper) {
+  const std::lock_guard commit(commit_mutex_);
+  keeper_ = keeper;
+}
+
+void BundleTable::SetStore(Journal* store) {
+  const std::lock_guard commit(commit_mutex_);
+  store_ = store;
+}
+
+void BundleTable::NoteAdopted(const Bundle& bundle) {
+  last_version_adopted_ |= bundle.info.version > last_version_;
+  last_version_ = std::max(last_version_, bundle.info.version);
+  // The best guess, which also orders them as they were published.
+  const auto age = std::chrono::system_clock::now() - bundle.info.published;
+  bundle.activity->Touch(Activity::Clock::now() - std::max(age, decltype(age)::zero()));
 }
 
 void BundleTable::Adopt(const Key& key, Bundle bundle) {
   const std::scoped_lock locks(commit_mutex_, mutex_);
-  last_version_adopted_ |= bundle.info.version > last_version_;
-  last_version_ = std::max(last_version_, bundle.info.version);
+  NoteAdopted(bundle);
   if (Find(key)) return;
   ChargeOf(key.tenant).Force(bundle.BookkeepingBytes());
   Exchange(key, std::make_shared<const Bundle>(std::move(bundle)), /*kept=*/false);
 }
 
+void BundleTable::AdoptStored(const Key& key, Bundle bundle) {
+  Entry old;
+  const std::scoped_lock locks(commit_mutex_, mutex_);
+  NoteAdopted(bundle);
+  old = Find(key);
+  if (VersionOf(old) > bundle.info.version) return;
+  // The keeper needs no record of one that is only on disk, but must lose that of an older version.
+  bool kept = !old;
+  if (VersionOf(old) == bundle.info.version) {
+    bundle.disk = std::exchange(bundle, *old).disk;
+    kept = *old->kept;
+  }
+  Charge& charge = ChargeOf(key.tenant);
+  charge.Force(bundle.BookkeepingBytes());
+  if (old) charge.Refund(old->BookkeepingBytes());
+  Exchange(key, std::make_shared<const Bundle>(std::move(bundle)), kept);
+}
+
 absl::Status BundleTable::Rewrite(const Key& key) {
   Entry old;
   const std::lock_guard commit(commit_mutex_);
-  return Commit(key, Get(key).value_or(nullptr), old).status();
+  return Commit(key, Get(key).value_or(nullptr), old, /*store=*/nullptr).status();
 }
 
 std::vector<BundleTable::Key> BundleTable::MarkAllUnkept() {
@@ -121,29 +171,44 @@ std::vector<BundleTable::Key> BundleTable::MarkAllUnkept() {
   std::vector<Key> keys;
   keys.reserve(bundles_.size());
   for (const auto& [key, entry] : bundles_) {
+    Count(totals_[key.tenant], *entry, -1);
     *entry->kept = false;
+    Count(totals_[key.tenant], *entry, 1);
     keys.push_back(key);
   }
-  for (auto& [tenant, totals] : totals_) totals.unkept = totals.bundles;
   return keys;
 }
 
-absl::StatusOr<bool> BundleTable::Commit(const Key& key, const Entry& entry, Entry& old) {
+absl::StatusOr<bool> BundleTable::WriteJournals(const Key& key, const Bundle* bundle,
+                                                const Bundle* before, Journal* store) {
+  ASSIGN_OR_RETURN(const bool kept,
+                   keeper_ != nullptr ? keeper_->Write(key, bundle) : absl::StatusOr<bool>(false));
+  const absl::Status stored = store != nullptr ? store->Write(key, bundle).status() : absl::OkStatus();
+  if (stored.ok()) return kept;
+  // If these fail too, a later daemon may find the change made, as after any call without a reply.
+  store->Write(key, before).IgnoreError();
+  if (keeper_ != nullptr) keeper_->Write(key, before).IgnoreError();
+  return stored;
+}
+
+absl::StatusOr<bool> BundleTable::Commit(const Key& key, const Entry& entry, Entry& old,
+                                         Journal* store) {
   const auto cost = [](const Entry& bundle) { return bundle ? bundle->BookkeepingBytes() : 0; };
-  const std::uint64_t before = cost(Get(key).value_or(nullptr));
+  old = Get(key).value_or(nullptr);
+  const std::uint64_t before = cost(old);
   const std::uint64_t after = cost(entry);
   const std::uint64_t higher = std::max(before, after);
   Charge& charge = ChargeOf(key.tenant);
   if (after > before) RETURN_IF_ERROR(charge.Add(after - before));
 
-  absl::StatusOr<bool> kept = journal_ != nullptr ? journal_->Write(key, entry.get()) : false;
+  absl::StatusOr<bool> kept = WriteJournals(key, entry.get(), old.get(), store);
   charge.Refund(higher - (kept.ok() ? after : before));
   RETURN_IF_ERROR(kept);
   if (entry) {
     for (const View& buffer : entry->buffers) buffer.storage()->ChargeTo(charge);
   }
   const std::lock_guard lock(mutex_);
-  old = Exchange(key, entry, *kept);
+  Exchange(key, entry, *kept);
   if (old && (!entry || entry->manifest != old->manifest)) {
     old->manifest->outdated = Charge(budgets_.Of(key.tenant));
     old->manifest->outdated.Force(before);
@@ -227,25 +292,19 @@ absl::Status BundleTable::CheckVersion(const Key& key,
                Quote(key.name), DescribeVersion(version));
 }
 
-BundleTable::Entry BundleTable::Exchange(const Key& key, const Entry& entry, bool kept) {
-  Entry old = Find(key);
+void BundleTable::Exchange(const Key& key, const Entry& entry, bool kept) {
   Totals& totals = totals_[key.tenant];
-  if (old) {
-    --totals.bundles;
-    totals.bytes -= BytesOf(*old);
-    totals.unkept -= *old->kept ? 0 : 1;
+  if (const Entry old = Find(key)) {
+    Count(totals, *old, -1);
     bundles_.erase(key);
   }
   if (entry) {
     *entry->kept = kept;
-    ++totals.bundles;
-    totals.bytes += BytesOf(*entry);
-    totals.unkept += kept ? 0 : 1;
+    Count(totals, *entry, 1);
     bundles_.emplace(key, entry);
     claims_.erase(key);
   }
   changed_.notify_all();
-  return old;
 }
 
 std::shared_ptr<void> BundleTable::Grant(Turns& turns, const Key& key) {

@@ -34,7 +34,9 @@ class BundleTable {
   struct Totals {
     std::uint64_t bundles = 0;
     std::uint64_t bytes = 0;
-    std::uint64_t unkept = 0;
+    std::uint64_t host_bytes = 0;
+    std::uint64_t unkept = 0;   // The keeper's record is not up to date.
+    std::uint64_t at_risk = 0;  // Nor is it on disk.
   };
 
   // Hears of each change, one at a time, before it takes effect.
@@ -53,26 +55,35 @@ class BundleTable {
 
   // How many names a tenant may have.
   std::uint64_t limit() const { return std::min(limit_, capacity_.load()); }
-  // Says how many the journal has room for.
+  // Says how many the keeper has room for.
   void SetCapacity(std::uint64_t bundles) { capacity_ = bundles; }
 
-  // Gives the bundle its name and a new version, and makes it current.
+  // Gives the bundle its name and a new version, and makes it current. A lock stays on the name.
   absl::StatusOr<BundleInfo> Put(const Key& key, Bundle bundle,
                                  std::optional<std::uint64_t> expected);
   // Whether Put would be refused now.
   absl::Status Expect(const Key& key, std::optional<std::uint64_t> expected) const;
-  // Puts the current version, in another place, in its own stead.
-  absl::StatusOr<BundleInfo> Replace(const Key& key, Bundle bundle);
+  // Replaces a bundle with what `change` makes of it, and keeps its version, which must be current.
+  // `change` must not call the table; an error from it refuses the change.
+  absl::StatusOr<Entry> Update(const Key& key, std::uint64_t version,
+                               absl::FunctionRef<absl::Status(Bundle&)> change);
   // Returns whether the removal is kept.
   absl::StatusOr<bool> Remove(const Key& key, std::optional<std::uint64_t> expected);
+  // Removes a version whose files are damaged, and leaves those where they are.
+  absl::Status Forget(const Key& key, std::uint64_t version);
 
-  // `journal` may be null, and must live until it is replaced.
-  void SetJournal(Journal* journal);
+  // The two journals: the keeper and the state folder. Each may be null, and must live until it is
+  // replaced.
+  void SetKeeper(Journal* keeper);
+  void SetStore(Journal* store);
   // Adds a bundle of an earlier daemon with the version that it has, unless the name exists.
   void Adopt(const Key& key, Bundle bundle);
-  // Tells the journal again what a name is now.
+  // The same for one from the state folder. It replaces an older version, and adds its disk copy to
+  // the same one.
+  void AdoptStored(const Key& key, Bundle bundle);
+  // Tells the keeper again what a name is now.
   absl::Status Rewrite(const Key& key);
-  // Says that the journal has lost everything, and returns all names.
+  // Says that the keeper has lost everything, and returns all names.
   std::vector<Key> MarkAllUnkept();
 
   absl::StatusOr<Entry> Get(const Key& key, std::optional<std::uint64_t> expected = {}) const;
@@ -98,23 +109,27 @@ class BundleTable {
 
   // These are called with commit_mutex_ held.
   // `entry` may be null. The old one goes to `old`, to be dropped after the locks.
-  absl::StatusOr<bool> Commit(const Key& key, const Entry& entry, Entry& old);
+  absl::StatusOr<bool> Commit(const Key& key, const Entry& entry, Entry& old, Journal* store);
+  absl::StatusOr<bool> WriteJournals(const Key& key, const Bundle* bundle, const Bundle* before,
+                                     Journal* store);
+  void NoteAdopted(const Bundle& bundle);
   std::uint64_t NextVersion(std::chrono::system_clock::time_point now);
   Charge& ChargeOf(const std::string& tenant);
 
   // These are called with mutex_ held.
   Entry Find(const Key& key) const;
   absl::Status CheckVersion(const Key& key, std::optional<std::uint64_t> expected) const;
-  Entry Exchange(const Key& key, const Entry& entry, bool kept);
+  void Exchange(const Key& key, const Entry& entry, bool kept);
   std::shared_ptr<void> Grant(Turns& turns, const Key& key);
 
   const std::uint64_t limit_;
   std::atomic<std::uint64_t> capacity_ = UINT64_MAX;
   TenantBudgets& budgets_;
 
-  // Held throughout a change, so that readers need not wait for the journal. Guards what follows.
+  // Held throughout a change, so that readers need not wait for journals. Guards what follows.
   std::mutex commit_mutex_;
-  Journal* journal_ = nullptr;
+  Journal* keeper_ = nullptr;
+  Journal* store_ = nullptr;
   std::uint64_t last_version_ = 0;
   bool last_version_adopted_ = false;
   std::map<std::string, Charge> charges_;  // By tenant.

@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "common/spelling.h"
 #include "common/status.h"
+#include "server/config/models.h"
 
 namespace gpumemd::server {
 namespace {
@@ -37,20 +38,24 @@ void Apply(CLI::Option& flag, const std::vector<std::string>& values, const std:
   }
 }
 
-// CLI11 has a reader of its own, which misreads arrays of several lines and strings with a "#".
-toml::table ReadToml(const std::string& path) {
+std::string ReadText(const std::string& path) {
   std::ifstream file(path);
   std::string text;
   std::getline(file, text, '\0');
   if (!file.is_open() || file.bad()) {
     throw CLI::FileError(MessageOf(SystemError("cannot read " + path)));
   }
-  try {
-    return toml::parse(text);
-  } catch (const toml::parse_error& error) {
-    throw CLI::ValidationError(fmt::format("{}:{}", path, error.source().begin.line),
-                               std::string(error.description()));
+  return text;
+}
+
+// CLI11 has a reader of its own, which misreads arrays of several lines and strings with a "#".
+toml::table ParseSettings(const std::string& text, const std::string& path) {
+  if (const auto models = ParseModels(text, path, {}); !models.ok()) {
+    throw CLI::ValidationError(MessageOf(models.status()));
   }
+  toml::table settings = toml::parse(text);
+  settings.erase("model");
+  return settings;
 }
 
 // As it would be written on the command line.
@@ -98,17 +103,19 @@ std::vector<std::string> ApplyEnvironment(CLI::App& app) {
   return warnings;
 }
 
-void ApplyConfigFile(CLI::App& app, const std::string& path) {
+std::string ApplyConfigFile(CLI::App& app, const std::string& path) {
+  std::string text = ReadText(path);
   Flags flags = SettingsOf(app);
   flags.erase("config");
   std::set<std::string> seen;
-  for (const auto& [key, value] : ReadToml(path)) {
+  for (const auto& [key, value] : ParseSettings(text, path)) {
     const std::string source = fmt::format("{}:{}", path, key.source().begin.line);
     const std::string name = absl::StrReplaceAll(std::string(key.str()), {{"_", "-"}});
     if (!flags.contains(name)) throw CLI::ValidationError(source, UnknownKey(key, KeysOf(flags)));
     if (!seen.insert(name).second) throw CLI::ValidationError(source, name + " is set twice");
     Apply(*flags[name], ToTexts(value, source), source);
   }
+  return text;
 }
 
 }  // namespace gpumemd::server

@@ -16,7 +16,8 @@ namespace gpumemd::server {
 // misspelling: others' variables share the prefix, so an unknown one cannot be an error.
 std::vector<std::string> ApplyEnvironment(CLI::App& app);
 
-// Reads --some-flag from the key some-flag or some_flag of a TOML file.
-void ApplyConfigFile(CLI::App& app, const std::string& path);
+// Reads --some-flag from the key some-flag or some_flag of a TOML file. Checks its models, and
+// returns its text.
+std::string ApplyConfigFile(CLI::App& app, const std::string& path);
 
 }  // namespace gpumemd::server

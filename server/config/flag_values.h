@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 
@@ -14,6 +15,8 @@ namespace gpumemd::server {
 
 // A size of at least one block.
 absl::StatusOr<std::uint64_t> ParseBlocks(const std::string& text);
+// A whole number.
+absl::StatusOr<std::chrono::seconds> ParseSeconds(const std::string& text);
 // In octal.
 absl::StatusOr<mode_t> ParseMode(const std::string& text);
 // By name or number.

@@ -17,7 +17,6 @@ constexpr int kUsageError = 2;
 
 // The flags that only steer how the Options are made.
 struct Steering {
-  std::string config;
   bool insecure = false;
   bool insecure_metrics = false;
 };
@@ -97,7 +96,16 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
   Add(app, "--cpu-memory", "SIZE", ParseBlocks, backend.cpu_bytes,
       "What the CPU devices have, together (default: half of the host's or cgroup's)");
   Add(app, "--pinned-limit", "SIZE", ParseSize, memory.pinned_bytes,
-      "The most pinned memory for clients, besides that (default: a quarter)");
+      "The most pinned memory, for clients and demoted bundles, besides that (default: a quarter)");
+}
+
+void AddTiers(CLI::App& app, EngineOptions& engine) {
+  Add(app, "--state-dir", "DIR", ParsePath, engine.store.state_dir,
+      "A folder where bundles outlive a reboot, and go when memory is full (default: none)");
+  Add(app, "--state-limit", "SIZE", ParseSize, engine.store.limit,
+      "The most to store there (default: three quarters of its file system)");
+  Add(app, "--eviction-grace", "SECONDS", ParseSeconds, engine.eviction_grace,
+      "How long after its last use a bundle is safe from other tenants (default: 60)");
 }
 
 void AddLimits(CLI::App& app, Limits& limits) {
@@ -134,7 +142,7 @@ cli::Manual MakeManual() {
           .sections = {
               {"Signals",
                "SIGTERM, SIGINT\tEnd the daemon within 5 seconds.\n"
-               "SIGHUP\tReloads the certificates and the tenants file at once."},
+               "SIGHUP\tReloads the certificates, the tenants file and the declared models at once."},
               {"Exit status",
                "0\tIt was asked to stop.\n"
                "1\tIt could not start.\n"
@@ -147,13 +155,14 @@ cli::Manual MakeManual() {
 void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
   cli::AddGenerateFlag(app, MakeManual());
-  Add(app, "--config", "FILE", ParsePath, steering.config, "A TOML file of flags and their values");
+  Add(app, "--config", "FILE", ParsePath, options.config, "A TOML file of flags and their values, and of [[model]] tables");
   app.option_defaults()->group("Listening");
   AddListening(app, options);
   app.option_defaults()->group("Security");
   AddSecurity(app, options.auth, steering);
   app.option_defaults()->group("Memory");
   AddMemory(app, options.backend, options.engine.memory);
+  AddTiers(app, options.engine);
   AddLimits(app, options.engine.limits);
   Add(app, "--keeper", "PATH|none", ParsePath, options.keeper,
       "The socket of a gpumemd-keeper, so that bundles outlive a stop too; none loses them in a "
@@ -170,6 +179,8 @@ void CheckCombination(const Options& options) {
   const TlsOptions& tls = auth.tls;
   expect(options.backend.cpu_bytes / options.backend.cpu_devices >= kBlockBytes,
          "--cpu-memory must give each of --cpu-devices at least one block of 2 MiB");
+  expect(!options.engine.store.limit || !options.engine.store.state_dir.empty(),
+         "--state-limit needs --state-dir");
   expect(tls.cert.empty() == tls.key.empty(), "--tls-cert and --tls-key need each other");
   expect(!tls.mutual() || tls.enabled(), "--tls-client-ca needs --tls-cert and --tls-key");
   expect(!tls.client_optional || (tls.mutual() && !auth.tenants_file.empty()),
@@ -197,7 +208,7 @@ void Complete(Options& options, const Steering& steering) {
   }
   if (!steering.insecure_metrics) {
     options.metrics_listen.loopback_only =
-        "anyone who reached it could read the tenants' names and usage; pass --insecure-metrics to "
+        "anyone who reached it could read the names of tenants and bundles, and their usage; pass --insecure-metrics to "
         "accept that";
   }
 }
@@ -215,7 +226,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   try {
     app.parse(argc, argv);
     options.warnings = ApplyEnvironment(app);
-    if (!steering.config.empty()) ApplyConfigFile(app, steering.config);
+    if (!options.config.empty()) options.config_text = ApplyConfigFile(app, options.config);
     CheckCombination(options);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;

@@ -18,6 +18,9 @@ namespace gpumemd::server {
 inline constexpr std::string_view kNoKeeper = "none";
 
 struct Options {
+  // The file with the declared models; empty for none.
+  std::string config;
+  std::string config_text;
   std::vector<std::string> addresses;
   ListenOptions listen;
   // Both are empty for none.

@@ -1,10 +1,13 @@
 add_library(gpumemd_device STATIC
   backend.cc device.cc gpu_presence.cc strided_copy.cc
-  cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/strided.cc)
+  cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/packing.cc cpu/strided.cc)
+# It counts on the compiler to vectorize its loops.
+set_source_files_properties(cpu/packing.cc PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_device PUBLIC gpumemd_common)
 if(GPUMEMD_HAS_CUDA)
   target_sources(gpumemd_device PRIVATE
-    cuda/block.cc cuda/context.cc cuda/copy_kernels.cc cuda/cuda_device.cc cuda/stream.cc
+    cuda/block.cc cuda/context.cc cuda/kernel_module.cc cuda/cuda_device.cc cuda/stream.cc
     cuda/kernels/image.cc cuda/kernels/launch.cc cuda/kernels/tiling.cc)
   target_link_libraries(gpumemd_device PRIVATE gpumemd_cuda)
   gpumemd_embed_kernels(cuda/kernels/kernels.cu cuda/kernels/image.cc)

@@ -42,7 +42,7 @@ absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
         "or map its memory; {}",
         gpu.id, kExclusiveModeRemedy);
   }
-  if (const absl::Status kernels = (*device)->CanCopyStrided(); !kernels.ok()) {
+  if (const absl::Status kernels = (*device)->CanRunKernels(); !kernels.ok()) {
     WriteLog(Level::kWarning, MessageOf(kernels));
   }
   backend.devices.push_back(*std::move(device));

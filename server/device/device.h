@@ -10,6 +10,7 @@
 #include "common/base/unique_fd.h"
 #include "common/size.h"
 #include "gpumemd/info.h"
+#include "server/device/packing.h"
 #include "server/device/strided_copy.h"
 
 namespace gpumemd::server {
@@ -54,6 +55,8 @@ class Stream {
   // bytes between the source's elements, and up to 15 around them, but never outside their block.
   // After an error, no earlier work is still running.
   virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
+  // Only on a GPU: a CPU packs by server/device/cpu/packing.h.
+  virtual absl::Status RunPacking(const packing::KernelCall& call) = 0;
   // After an error, no earlier work is still running.
   virtual absl::StatusOr<std::shared_ptr<Event>> Record() = 0;
 };
@@ -78,8 +81,8 @@ class Device {
   virtual bool Reach(Block& block) = 0;
   // Whether its strided copies can use the memory of `other`, once that is Reached.
   virtual bool IsPeer(const Device& other) const = 0;
-  // Why its streams cannot run strided copies, if they cannot.
-  virtual absl::Status CanCopyStrided() const = 0;
+  // Why its streams cannot run strided copies or packing, if they cannot.
+  virtual absl::Status CanRunKernels() const = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
 

@@ -31,17 +31,24 @@ absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view dev
   }
   ASSIGN_OR_RETURN(auto arena, lease_.objects().ArenaFor(pool, options.for_bundle));
   if (options.dedicated) arena = std::make_shared<Arena>(pool, lease_.objects().account());
-  const auto create = [&] {
-    return Storage::Create(arena, size, options.staging, lease_.budget(),
-                           *lease_.default_timeline(), interrupt_);
+  std::shared_ptr<Storage> storage;
+  const auto create = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(storage, Storage::Create(arena, size, options.staging, lease_.budget(),
+                                              *lease_.default_timeline(), interrupt_));
+    return absl::OkStatus();
   };
-  auto storage = create();
-  if (ReasonOf(storage.status()) == Reason::kOutOfMemory &&
-      engine_.inherited_mappings().DropEnded()) {
-    storage = create();
+  absl::Status status;
+  // Transfers find a slower way without pinned staging, and readers may have only so much.
+  if (options.staging && (options.pinned || lease_.options().read_only)) {
+    status = create();
+    if (ReasonOf(status) == Reason::kOutOfMemory && engine_.inherited_mappings().DropEnded()) {
+      status = create();
+    }
+  } else {
+    status = engine_.evictor().MakeRoom({lease_.options().tenant}, {pool, size}, create, interrupt_);
   }
-  RETURN_IF_ERROR(storage);
-  return View(*std::move(storage));
+  RETURN_IF_ERROR(status);
+  return View(std::move(storage));
 }
 
 absl::Status Caller::Abandon(std::uint64_t call) {

@@ -64,6 +64,7 @@ class Caller {
   // Empty text means the default streams, which have no device.
   absl::StatusOr<UserStream> FindStream(std::string_view stream) const;
 
+  // Evicts bundles if the device lacks room.
   absl::StatusOr<View> NewStorage(std::uint64_t size, std::string_view device,
                                   StorageOptions options = {});
 

@@ -9,12 +9,15 @@
 #include "common/lender.h"
 #include "gpumemd/info.h"
 #include "server/catalogue/bundle_table.h"
+#include "server/catalogue/declared_models.h"
 #include "server/device/backend.h"
 #include "server/leases/lease_table.h"
 #include "server/memory/pools.h"
 #include "server/memory/staging_pool.h"
 #include "server/persistence/keeper_sync.h"
 #include "server/tenancy/principal.h"
+#include "server/tiers/waker.h"
+#include "server/tiers/write_behind.h"
 
 namespace gpumemd::server {
 
@@ -22,12 +25,16 @@ struct EngineOptions {
   MemoryLimits memory;
   Limits limits = kLimits;
   std::optional<KeeperOptions> keeper = {};
+  // Without a folder, there is no store.
+  StoreOptions store = {};
+  // As in TierContext.
+  std::chrono::milliseconds eviction_grace = std::chrono::seconds(60);
 };
 
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
 class Engine {
  public:
-  // Adopts what the keeper has.
+  // Adopts what the keeper and the state folder have.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(Backend backend,
                                                         const EngineOptions& options);
 
@@ -47,9 +54,7 @@ class Engine {
   // Of one tenant, or of all that have had a lease or a bundle.
   Usage GetUsage(const std::optional<std::string>& tenant = {}) const;
   // By tenant. See Pools::SetQuotas.
-  absl::Status SetQuotas(const std::map<std::string, Quota>& quotas) {
-    return pools_.SetQuotas(quotas);
-  }
+  absl::Status SetQuotas(const std::map<std::string, Quota>& quotas);
 
   const Limits& limits() const { return limits_; }
 
@@ -60,6 +65,12 @@ class Engine {
   // For memory that others may hold after their call has ended.
   const Lender& lender() const { return lender_; }
   BundleTable& bundles() { return bundles_; }
+  DeclaredModels& declared_models() { return declared_models_; }
+  // Null without a state folder.
+  BundleStore* store() { return store_.get(); }
+  Evictor& evictor() { return evictor_; }
+  Waker& waker() { return waker_; }
+  WriteBehind& write_behind() { return write_behind_; }
   LeaseTable& leases() { return leases_; }
   InheritedMappings& inherited_mappings() { return inherited_mappings_; }
   // Null without a keeper.
@@ -68,7 +79,8 @@ class Engine {
   std::vector<std::shared_ptr<const Holder>> Holders(const std::optional<std::string>& tenant);
 
  private:
-  Engine(Backend backend, std::shared_ptr<StagingPool> staging, const EngineOptions& options);
+  Engine(Backend backend, std::shared_ptr<StagingPool> staging, std::unique_ptr<BundleStore> store,
+ const EngineOptions& options);
 
   // Destroyed from the last to the first, which is the order of shutdown.
   const Limits limits_;
@@ -76,11 +88,17 @@ class Engine {
   const std::shared_ptr<StagingPool> staging_;
   Pools pools_;
   TenantBudgets budgets_;
+  const std::unique_ptr<BundleStore> store_;
   BundleTable bundles_;
+  DeclaredModels declared_models_;
   Executor executor_;
   LeaseTable leases_;
   mutable InheritedMappings inherited_mappings_{leases_};
   std::unique_ptr<KeeperSync> keeper_sync_;
+  const TierContext tiers_;
+  Evictor evictor_{tiers_};
+  Waker waker_{tiers_, evictor_};
+  WriteBehind write_behind_{tiers_};
   const Lender lender_;
 };
 

@@ -6,7 +6,10 @@ void Holder::Add(By by, const Storage& storage) {
   const std::lock_guard lock(mutex_);
   Holdings& held = holdings(by);
   ++held.total_count;
-  if (++held.counts[&storage] == 1) held.bytes[&storage.device()] += storage.size();
+  if (++held.counts[&storage] == 1) {
+    held.bytes[&storage.device()] += storage.size();
+    storage.AddUser();
+  }
 }
 
 void Holder::Remove(By by, const Storage& storage) {
@@ -16,11 +19,13 @@ void Holder::Remove(By by, const Storage& storage) {
   if (const auto entry = held.counts.find(&storage); --entry->second == 0) {
     held.counts.erase(entry);
     held.bytes[&storage.device()] -= storage.size();
+    storage.RemoveUser();
   }
 }
 
 void Holder::EndLease() {
   const std::lock_guard lock(mutex_);
+  for (const auto& [storage, count] : handles_.counts) storage->RemoveUser();
   handles_ = {};
   ended_ = true;
 }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "server/leases/lease_objects.h"
+#include "server/leases/offers.h"
 #include "server/leases/open_writes.h"
 #include "server/leases/sequencer.h"
 #include "server/sync/error_latch.h"
@@ -47,6 +48,7 @@ class Lease {
   LeaseObjects& objects() { return objects_; }
   BoundedCounter& transfer_connections() { return transfer_connections_; }
   OpenWrites& writes() { return writes_; }
+  Offers& offers() { return offers_; }
   Sequencer& sequencer() { return sequencer_; }
   const std::shared_ptr<Timeline>& default_timeline() const { return default_timeline_; }
 
@@ -82,6 +84,7 @@ class Lease {
   LeaseObjects objects_;
   Sequencer sequencer_;
   OpenWrites writes_{budget_};
+  Offers offers_{limits_.exports, budget_};
   ErrorLatch end_;
   std::atomic<Clock::time_point> renewed_ = Clock::now();
   std::atomic<int> holds_ = 0;

@@ -34,6 +34,15 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, 
   return TryAllocate(size, timeline, interrupt);
 }
 
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateBlock(std::uint64_t size,
+                                                                 Timeline& timeline,
+                                                                 Interrupt interrupt) {
+  ASSIGN_OR_RETURN(auto whole, Allocate(RoundUp(size, kBlockBytes), timeline, interrupt));
+  const std::lock_guard lock(mutex_);
+  whole->slab_.closed = true;
+  return whole;
+}
+
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t size,
                                                                Timeline& timeline,
                                                                Interrupt interrupt) {
@@ -161,6 +170,11 @@ std::shared_ptr<Allocation> Allocation::AdoptRange(std::uint64_t offset, std::ui
 std::uint64_t Allocation::block_name() const {
   const std::lock_guard lock(arena_->mutex_);
   return slab_.name;
+}
+
+std::uint64_t Allocation::allocations_in_block() const {
+  const std::lock_guard lock(arena_->mutex_);
+  return slab_.allocations;
 }
 
 Allocation::~Allocation() {

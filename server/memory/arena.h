@@ -32,6 +32,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // use. Waits for pending frees before it reports that memory has run out.
   absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
                                                        Interrupt interrupt);
+  // As Allocate, for a whole block, of which Allocation::AdoptRange then hands out the ranges.
+  absl::StatusOr<std::shared_ptr<Allocation>> AllocateBlock(std::uint64_t size, Timeline& timeline,
+                                                            Interrupt interrupt);
   // Takes over a block that the pool has adopted, with its name. The result holds the block but
   // none of its bytes: see Allocation::AdoptRange.
   std::shared_ptr<Allocation> Adopt(std::unique_ptr<Block> block, std::uint64_t block_name);
@@ -45,7 +48,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     Fence zeroed;
     std::uint64_t allocations = 0;
     bool exported = false;
-    bool closed = false;                          // Another lease can reach it, so it has no gaps.
+    bool closed = false;                          // Nothing new is placed in it: it has no gaps.
     std::uint64_t name = 0;                       // Once it is exported.
     std::uint64_t never_used_from = 0;            // Bytes from here on are still zero.
     std::map<std::uint64_t, std::uint64_t> gaps;  // Sizes by offset.
@@ -112,7 +115,10 @@ class Allocation {
   // Random, and always the same. Zero until the block has been mapped or kept.
   std::uint64_t block_name() const;
 
-  // Owns a range of the same block, which was adopted, with the bytes that it has.
+  // How many allocations its block has, with this one.
+  std::uint64_t allocations_in_block() const;
+
+  // Owns a range of the same block, from Adopt or AllocateBlock, with the bytes that it has.
   std::shared_ptr<Allocation> AdoptRange(std::uint64_t offset, std::uint64_t size);
   const std::shared_ptr<Arena>& arena() const { return arena_; }
   // Says that only queued work holds it now.

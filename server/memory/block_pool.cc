@@ -154,6 +154,25 @@ absl::StatusOr<std::uint64_t> BlockPool::FreeBytes() const {
   return std::min(free, total - std::min(accounts_.reserved(), total));
 }
 
+absl::StatusOr<BlockPool::Shortfall> BlockPool::ShortfallFor(std::uint64_t size,
+                                                             const std::string& tenant) const {
+  ASSIGN_OR_RETURN(const std::uint64_t free, FreeBytes());
+  const std::lock_guard lock(mutex_);
+  size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
+  const std::uint64_t available = std::min(free + cache_.held_bytes(), accounts_.unreserved());
+  return Shortfall{size - std::min(size, accounts_.QuotaLeftOf(tenant)),
+                   size - std::min(size, available)};
+}
+
+absl::Status BlockPool::ExpectRoom(std::uint64_t size, const std::string& tenant) {
+  ASSIGN_OR_RETURN(const Shortfall shortfall, ShortfallFor(size, tenant));
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(
+      accounts_.Admit({tenant}, RoundUp(std::min(size, limit_ + 1), kBlockBytes), size));
+  lock.unlock();
+  return shortfall.of_pool > 0 ? OutOfMemory(size) : absl::OkStatus();
+}
+
 absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
   ASSIGN_OR_RETURN(std::uint64_t free, FreeBytes());
   const std::lock_guard lock(mutex_);

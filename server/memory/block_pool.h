@@ -26,6 +26,12 @@ class BlockPool {
     std::uint64_t cached_bytes = 0;
   };
 
+  // How many bytes would have to be freed for an allocation to succeed.
+  struct Shortfall {
+    std::uint64_t of_tenant = 0;  // By the tenant itself, for its quota.
+    std::uint64_t of_pool = 0;    // By anyone.
+  };
+
   // With a `pinner`, that device pins each block.
   BlockPool(std::shared_ptr<Device> device, std::shared_ptr<Device> pinner, std::uint64_t limit);
 
@@ -62,6 +68,9 @@ class BlockPool {
   Report report() const;
   // What could still be allocated if there were no limit.
   absl::StatusOr<std::uint64_t> FreeBytes() const;
+  absl::StatusOr<Shortfall> ShortfallFor(std::uint64_t size, const std::string& tenant) const;
+  // The error that Take gives if there is a shortfall.
+  absl::Status ExpectRoom(std::uint64_t size, const std::string& tenant);
 
  private:
   absl::StatusOr<Taken> Allocate(std::uint64_t size);

@@ -10,9 +10,8 @@ absl::Status PoolAccounts::Admit(const Account& account, std::uint64_t block_siz
   const std::string& tenant = account.tenant;
   if (account.read_only) RETURN_IF_ERROR(AdmitReader(tenant, block_size));
   const std::uint64_t quota = QuotaOf(tenant);
-  const std::uint64_t taken = std::min(quota, tenants_[tenant].reserved_bytes);
-  if (quota == limit_ || taken + block_size <= quota) return absl::OkStatus();
-  const std::uint64_t free = (quota - taken) / kBlockBytes * kBlockBytes;
+  if (block_size <= QuotaLeftOf(tenant)) return absl::OkStatus();
+  const std::uint64_t free = QuotaLeftOf(tenant) / kBlockBytes * kBlockBytes;
   return Error(Reason::kOutOfMemory,
                "tenant {} is out of its quota of {}memory on {}: requested {} bytes ({}), free {} "
                "({}), limit {} ({})",
@@ -23,6 +22,13 @@ absl::Status PoolAccounts::Admit(const Account& account, std::uint64_t block_siz
 std::uint64_t PoolAccounts::QuotaOf(const std::string& tenant) const {
   const auto found = quotas_.find(tenant);
   return found == quotas_.end() ? limit_ : std::min(found->second, limit_);
+}
+
+std::uint64_t PoolAccounts::QuotaLeftOf(const std::string& tenant) const {
+  const std::uint64_t quota = QuotaOf(tenant);
+  if (quota == limit_) return UINT64_MAX;
+  const auto found = tenants_.find(tenant);
+  return found == tenants_.end() ? quota : quota - std::min(quota, found->second.reserved_bytes);
 }
 
 absl::Status PoolAccounts::AdmitReader(const std::string& tenant, std::uint64_t block_size) {

@@ -25,6 +25,8 @@ struct Quota {
   std::map<std::string, std::uint64_t> device_bytes;
   // Split evenly between the CPU devices. Without it, each has as much again as its own quota.
   std::optional<std::uint64_t> pinned_bytes;
+  // Of the state folder.
+  std::optional<std::uint64_t> disk_bytes;
 };
 
 // The devices, each with its pool; CPU devices have a second one for pinned memory. Thread-safe.

@@ -122,6 +122,11 @@ bool Storage::sealed() const {
   return seals_ > 0;
 }
 
+void Storage::RemoveUser() const {
+  released_ = std::chrono::steady_clock::now();
+  --users_;
+}
+
 void Storage::ChargeTo(const Charge& owner) {
   const std::lock_guard lock(mutex_);
   charge_.MoveToBudgetOf(owner);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -58,6 +60,13 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void Unseal();
   bool sealed() const;
 
+  // Count the clients that have a handle to it or a mapping of it.
+  void AddUser() const { ++users_; }
+  void RemoveUser() const;
+  bool in_use() const { return users_ > 0; }
+  // When a user last let go.
+  std::chrono::steady_clock::time_point released() const { return released_; }
+
   // Charges the storage's own bookkeeping to the budget of `owner` from now on.
   void ChargeTo(const Charge& owner);
 
@@ -82,6 +91,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   const std::shared_ptr<Allocation> allocation_;
   const std::uint64_t size_;
   const bool staging_;
+  mutable std::atomic<std::uint32_t> users_ = 0;
+  mutable std::atomic<std::chrono::steady_clock::time_point> released_{
+      std::chrono::steady_clock::time_point::min()};
 
   mutable std::mutex mutex_;  // Guards what follows.
   Charge charge_;

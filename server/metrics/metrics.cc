@@ -13,7 +13,7 @@ using prometheus::MetricFamily;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 struct Metric {
-  const char* name;
+  std::string name;
   const char* help;
 };
 
@@ -22,7 +22,7 @@ class Samples {
  public:
   // A metric whose name ends in "_total" is a counter, and any other a gauge.
   void Add(const Metric& metric, const Labels& labels, auto value) {
-    const std::string name = std::string("gpumemd_") + metric.name;
+    const std::string name = "gpumemd_" + metric.name;
     auto family = std::ranges::find(families_, name, &MetricFamily::name);
     if (family == families_.end()) {
       using Type = prometheus::MetricType;
@@ -56,12 +56,41 @@ void AddDevice(Samples& samples, const std::string& device, const DeviceUsage& u
   add("device_pinned_limit_bytes", "The most that may be pinned.", usage.pinned_limit_bytes);
 }
 
+void AddTierCounters(Samples& samples, const std::string& of, const Labels& labels, const auto& counts) {
+  samples.Add({of + "_hits_total", "Opens that found a bundle resident."}, labels, counts.hits);
+  samples.Add({of + "_evictions_total", "Demotions from a device."}, labels, counts.evictions);
+  samples.Add({of + "_wakes_total", "Returns to a device."}, labels, counts.wakes);
+  samples.Add({of + "_wake_seconds_total", "The time that those took."}, labels,
+              static_cast<double>(counts.wake_us) / 1e6);
+}
+
+void AddBundles(Samples& samples, Engine& engine) {
+  std::size_t left = 1000;  // Each has several series.
+  for (const std::string& tenant : engine.bundles().Tenants()) {
+    for (const BundleTable::Entry& bundle : engine.bundles().List(tenant, {}, {}, left)) {
+      --left;
+      const BundleInfo info = bundle->CurrentInfo();
+      Labels labels = {{"bundle", info.name}, {"tenant", tenant}};
+      samples.Add({"bundle_last_used_timestamp_seconds", "When it was last in use."}, labels,
+                  std::chrono::duration<double>(info.last_used.time_since_epoch()).count());
+      AddTierCounters(samples, "bundle", labels, info);
+      labels.push_back({"tier", std::string(TierName(info.tier))});
+      samples.Add({"bundle_tier", "1 for the tier that it is in."}, labels, 1);
+    }
+  }
+}
+
 void AddTenant(Samples& samples, const std::string& tenant, const TenantUsage& total) {
   const Labels labels = {{"tenant", tenant}};
   samples.Add({"tenant_leases", "Open leases."}, labels, total.leases);
   samples.Add({"tenant_bundles", "Published bundles."}, labels, total.bundles);
   samples.Add({"tenant_bundle_bytes", "The resident bytes of published bundles."}, labels,
               total.bundle_bytes);
+  samples.Add({"tenant_host_bytes", "Bundles' copies in host memory."}, labels, total.host_bytes);
+  samples.Add({"tenant_disk_bytes", "What it has of the state folder."}, labels, total.disk_bytes);
+  samples.Add({"tenant_disk_limit_bytes", "Its quota there, or the folder's limit if less."}, labels,
+              total.disk_limit_bytes);
+  AddTierCounters(samples, "tenant", labels, total);
   for (const auto& [operation, bytes] : total.transferred_bytes) {
     samples.Add(
         {"tenant_transferred_bytes_total", "Bytes moved, by the operation that moved them."},
@@ -92,7 +121,7 @@ void AddEngine(Samples& samples, const Engine& engine) {
   samples.Add({"bundles", "Published bundles."}, {}, usage.bundles);
   samples.Add({"unkept_bundles", "Bundles that would be lost with the daemon."}, {},
               usage.unkept_bundles);
-  samples.Add({"stranded_bundles", "Bundles in the keeper that could not be adopted."}, {},
+  samples.Add({"stranded_bundles", "Bundles in the keeper or on disk that cannot be opened."}, {},
               usage.stranded_bundles.size());
   if (usage.keeper != KeeperState::kNone) {
     samples.Add({"keeper_attached", "0 while the keeper is away."}, {},
@@ -108,11 +137,14 @@ void AddEngine(Samples& samples, const Engine& engine) {
   }
 }
 
-void AddAuthenticator(Samples& samples, Authenticator& authenticator) {
-  for (const auto& files : authenticator.files()) {
+void AddWatchedFiles(Samples& samples, const std::vector<WatchedFiles*>& watched) {
+  for (const WatchedFiles* files : watched) {
     samples.Add({"reload_successful", "0 while the files are bad and earlier ones are in force."},
                 {{"files", files->name()}}, files->current());
   }
+}
+
+void AddAuthenticator(Samples& samples, Authenticator& authenticator) {
   if (const auto certificates = authenticator.certificates().Get()) {
     samples.Add({"certificate_expiry_timestamp_seconds", "When the served certificate expires."},
                 {}, std::chrono::system_clock::to_time_t(certificates->expiry));
@@ -123,9 +155,10 @@ void AddAuthenticator(Samples& samples, Authenticator& authenticator) {
 
 }  // namespace
 
-Metrics::Metrics(Engine& engine, Authenticator& authenticator)
+Metrics::Metrics(Engine& engine, Authenticator& authenticator, std::vector<WatchedFiles*> watched)
     : engine_(engine),
       authenticator_(authenticator),
+ watched_(std::move(watched)),
       durations_("gpumemd_call_duration_seconds", "How long calls took, failed ones too.", {}),
       errors_("gpumemd_call_errors_total", "Calls that failed.", {}) {}
 
@@ -140,6 +173,8 @@ void Metrics::Observe(std::string_view method, const absl::Status& status,
 std::vector<MetricFamily> Metrics::Collect() const {
   Samples samples;
   AddEngine(samples, engine_);
+  AddBundles(samples, engine_);
+  AddWatchedFiles(samples, watched_);
   AddAuthenticator(samples, authenticator_);
   samples.Add(durations_.Collect());
   samples.Add(errors_.Collect());

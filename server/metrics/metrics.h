@@ -20,7 +20,7 @@ namespace gpumemd::server {
 class Metrics final : public prometheus::Collectable {
  public:
   // Both must outlive this.
-  Metrics(Engine& engine, Authenticator& authenticator);
+  Metrics(Engine& engine, Authenticator& authenticator, std::vector<WatchedFiles*> watched);
 
   void Observe(std::string_view method, const absl::Status& status,
                std::chrono::duration<double> duration);
@@ -32,6 +32,7 @@ class Metrics final : public prometheus::Collectable {
 
   Engine& engine_;
   Authenticator& authenticator_;
+  const std::vector<WatchedFiles*> watched_;
   prometheus::Family<prometheus::Histogram> durations_;
   prometheus::Family<prometheus::Counter> errors_;
   std::mutex mutex_;

@@ -4,8 +4,14 @@
 
 namespace gpumemd::server {
 
-absl::StatusOr<OpenedBundle> Open(Caller& caller, const std::string& name) {
-  ASSIGN_OR_RETURN(const auto bundle, caller.engine().bundles().Get(caller.KeyOf(name)));
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order) {
+  ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, order));
+  const BundleTable::Entry& bundle = resident.bundle;
+  bundle->activity->Touch(Activity::Clock::now());
+  if (!resident.was_demoted) {
+    ++bundle->activity->counters().hits;
+    ++caller.lease().tenant().tiers.hits;
+  }
   OpenedBundle opened{bundle->CurrentInfo(), bundle->manifest};
   constexpr std::uint64_t kBufferInfoBytes = 192;
   opened.charge = std::make_shared<Charge>(caller.lease().budget());

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "server/engine/caller.h"
+#include "server/operations/residency.h"
 
 namespace gpumemd::server {
 
@@ -21,7 +21,7 @@ struct OpenedBundle {
 // A claim's id, or the bundle that makes one needless, or neither.
 using Claimed = std::variant<std::monostate, std::string, BundleInfo>;
 
-absl::StatusOr<OpenedBundle> Open(Caller& caller, const std::string& name);
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order);
 absl::StatusOr<Claimed> TakeClaim(Caller& caller, const std::string& name,
                                   BundleTable::Deadline deadline);
 absl::StatusOr<std::optional<BundleInfo>> WaitForVersion(Caller& caller, const std::string& name,

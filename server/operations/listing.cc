@@ -52,7 +52,9 @@ Page<BundleInfo> ListBundles(Engine& engine, const std::string& tenant, const st
 
 absl::StatusOr<BundleDescription> DescribeBundle(Engine& engine, const BundleTable::Key& key) {
   ASSIGN_OR_RETURN(const auto bundle, engine.bundles().Get(key));
-  return bundle->Describe(engine.Holders(key.tenant), kLargestPage);
+  BundleDescription description = bundle->Describe(engine.Holders(key.tenant), kLargestPage);
+  description.metadata = bundle->manifest->metadata;
+  return description;
 }
 
 }  // namespace gpumemd::server

@@ -1,8 +1,10 @@
 #include "server/operations/load.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "common/format/file.h"
 #include "common/format/file_tree.h"
 #include "common/status.h"
+#include "server/log/log.h"
 #include "server/operations/checkpoint_io.h"
 #include "server/operations/file_task.h"
 
@@ -41,10 +43,9 @@ class Loader {
     RETURN_IF_ERROR(Open());
     ASSIGN_OR_RETURN(Manifest manifest, MakeManifest());
 
-    if (const auto current = bundles_.Get(key_, order_.expected_version);
-        current.ok() && !order_.force) {
-      ASSIGN_OR_RETURN(const bool same, IsLoaded(**current, manifest, *device));
-      if (same) return Loaded{(*current)->CurrentInfo(), progress_.total_bytes, /*reused=*/true};
+    if (!order_.force) {
+      ASSIGN_OR_RETURN(auto current, FindLoaded(manifest, *device));
+      if (current) return Loaded{*std::move(current), progress_.total_bytes, /*reused=*/true};
     }
 
     RETURN_IF_ERROR(ReadSideFiles());
@@ -55,16 +56,32 @@ class Loader {
       ASSIGN_OR_RETURN(View files, StoreSideFiles(manifest));
       buffers.push_back(std::move(files));
     }
-    Bundle bundle{.info = {.source_path = order_.path},
-                  .manifest = std::make_shared<Manifest>(std::move(manifest)),
-                  .fingerprint = Fingerprint(files_.stamps)};
-    bundle.SetBuffers(buffers);
-    ASSIGN_OR_RETURN(BundleInfo info,
-                     bundles_.Put(key_, std::move(bundle), order_.expected_version));
+    ASSIGN_OR_RETURN(BundleInfo info, Commit(std::move(manifest), buffers));
+    caller_.engine().write_behind().Add(key_);
+    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(key_.name), Quote(key_.tenant),
+        Quote(order_.path), FormatSize(progress_.total_bytes));
     return Loaded{std::move(info), progress_.total_bytes};
   }
 
  private:
+  absl::StatusOr<BundleInfo> Commit(Manifest manifest, const std::vector<View>& buffers) {
+    if (lost_version_ != kAbsent) {
+      const auto restore = [&](Bundle& bundle) {
+        if (bundle.resident() || bundle.host) return absl::OkStatus();
+        bundle.SetBuffers(buffers);
+        bundle.disk = nullptr;
+        return absl::OkStatus();
+      };
+      ASSIGN_OR_RETURN(const auto restored, bundles_.Update(key_, lost_version_, restore));
+      return restored->CurrentInfo();
+    }
+    Bundle bundle{.info = {.source_path = order_.path},
+                  .manifest = std::make_shared<Manifest>(std::move(manifest)),
+                  .fingerprint = Fingerprint(files_.stamps)};
+    bundle.SetBuffers(buffers);
+    return bundles_.Put(key_, std::move(bundle), order_.expected_version);
+  }
+
   absl::Status Open() {
     const auto opened = std::make_shared<OpenFiles>();
     const auto open = [opened, roots = order_.model_roots,
@@ -140,32 +157,68 @@ class Loader {
                        stamps == Stamps::kReliable ? kReliableMark : "");
   }
 
-  // Whether `bundle` is what this load would make.
-  absl::StatusOr<bool> IsLoaded(const Bundle& bundle, const Manifest& manifest,
-                                const Device& device) {
-    if (bundle.manifest->metadata != manifest.metadata || bundle.info.moved ||
-        bundle.buffers.empty() || &bundle.buffers.front().device() != &device) {
-      return false;
+  // The current version, if it is what this load would make. If it would be, but has lost its
+  // bytes, sets `lost_version_`.
+  absl::StatusOr<std::optional<BundleInfo>> FindLoaded(const Manifest& manifest, const Device& device) {
+    using enum LoadOrder::IfDemoted;
+    BundleTable::Entry bundle = bundles_.Get(key_, order_.expected_version).value_or(nullptr);
+    if (!bundle || bundle->manifest->metadata != manifest.metadata ||
+        (bundle->info.moved && order_.if_demoted != kReadAgain) || bundle->homes.empty() ||
+        &bundle->footprint->storages.front().pool->device() != &device) {
+      return std::nullopt;
     }
-    if (bundle.fingerprint == Fingerprint(Stamps::kReliable)) return true;
-    if (bundle.fingerprint != Fingerprint(Stamps::kUnreliable)) return false;
+    const bool reliable = bundle->fingerprint == Fingerprint(Stamps::kReliable);
+    if (!reliable && bundle->fingerprint != Fingerprint(Stamps::kUnreliable)) return std::nullopt;
+    if (reliable && (bundle->resident() || order_.if_demoted == kLeave)) {
+      if (order_.if_demoted == kWake) bundle->activity->Touch(Activity::Clock::now());
+      return bundle->CurrentInfo();
+    }
+
+    const std::uint64_t version = std::exchange(bundle, nullptr)->info.version;
+    const auto mode = order_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
+    const auto current = WhileWaiting(
+        [&] { return caller_.engine().waker().Wake({key_.tenant}, key_.name, mode, interrupt_); });
+    if (const Reason reason = ReasonOf(current.status());
+        reason == Reason::kBadFile || reason == Reason::kBusy || reason == Reason::kUnknownBundle) {
+      if (reliable && reason != Reason::kUnknownBundle) lost_version_ = version;
+      return std::nullopt;
+    }
+    RETURN_IF_ERROR(current);
+    if (current->bundle->info.version != version) return std::nullopt;
+    ASSIGN_OR_RETURN(const bool same, reliable ? true : HasTheBytes(*current->bundle, manifest));
+    return same ? std::optional(current->bundle->CurrentInfo()) : std::nullopt;
+  }
+
+  // For what makes no progress of the load's own.
+  template <typename Work>
+  std::invoke_result_t<Work> WhileWaiting(Work work) {
+    progress_.waiting = true;
+    const absl::Cleanup done = [this] { progress_.waiting = false; };
+    return work();
+  }
+
+  // For a resident bundle of files whose stamps do not tell whether they have changed.
+  absl::StatusOr<bool> HasTheBytes(const Bundle& bundle, const Manifest& manifest) {
     ASSIGN_OR_RETURN(const bool alike, HasLayoutAndFiles(bundle, manifest));
     if (!alike) return false;
     ASSIGN_OR_RETURN(const bool same,
                      EqualsMemory(caller_, PassOver(bundle.buffers.front()), interrupt_));
     if (same && files_.stamps == Stamps::kReliable) {
-      Bundle checked = bundle;
-      checked.fingerprint = Fingerprint(Stamps::kReliable);
-      bundles_.Replace(key_, std::move(checked))
-          .IgnoreError();  // It only saves the next load time.
+      const auto mark = [this](Bundle& checked) {
+        checked.fingerprint = Fingerprint(Stamps::kReliable);
+        return absl::OkStatus();
+      };
+      bundles_.Update(key_, bundle.info.version, mark).IgnoreError();  // It only saves time.
     }
     return same;
   }
 
   absl::StatusOr<View> Read(const Device& device) {
     RETURN_IF_ERROR(Report());
-    ASSIGN_OR_RETURN(View image, caller_.NewStorage(progress_.total_bytes, device.info().id,
-                                                    {.for_bundle = true}));
+    ASSIGN_OR_RETURN(View image, WhileWaiting([&] {
+      return Caller(caller_.engine(), caller_.lease(), interrupt_)
+          .NewStorage(progress_.total_bytes, device.info().id, {.for_bundle = true});
+    }));
     RETURN_IF_ERROR(ReadIntoMemory(caller_, PassOver(image), interrupt_));
     if (files_.stamps == Stamps::kOpenForWriting) {
       ASSIGN_OR_RETURN(const bool same, EqualsMemory(caller_, PassOver(image), interrupt_));
@@ -205,6 +258,7 @@ class Loader {
   const std::function<absl::Status()> interrupt_ = [this] { return ReportIfDue(); };
 
   OpenFiles files_;
+  std::uint64_t lost_version_ = kAbsent;
   const std::shared_ptr<format::FileContents> side_files_ =
       std::make_shared<format::FileContents>();
   const std::shared_ptr<ByteCounter> done_ = std::make_shared<ByteCounter>(0);
@@ -217,6 +271,15 @@ class Loader {
 
 absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer) {
   return Loader(caller, order, observer).Run();
+}
+
+absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadOrder& order,
+                          Interrupt interrupt) {
+  ASSIGN_OR_RETURN(const auto lease, engine.leases().Open({.tenant = tenant, .label = "gpumemd"}));
+  lease->Hold();
+  const absl::Cleanup end = [&] { engine.leases().End(lease, "its load has ended"); };
+  Caller caller(engine, *lease, interrupt);
+  return Load(caller, order, [](const LoadProgress&) { return absl::OkStatus(); }).status();
 }
 
 }  // namespace gpumemd::server

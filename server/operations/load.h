@@ -17,6 +17,8 @@ struct LoadOrder {
   std::optional<std::uint64_t> expected_version = {};
   Metadata metadata = {};
   bool force = false;
+  // What to do if the current version is of these files, and is demoted.
+  enum class IfDemoted : std::uint8_t { kWake, kLeave, kReadAgain } if_demoted = IfDemoted::kWake;
 };
 
 struct Loaded {
@@ -37,5 +39,9 @@ using LoadObserver = absl::FunctionRef<absl::Status(const LoadProgress&)>;
 
 // The core of the Load RPC.
 absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer);
+
+// A load that no client's lease makes, and that nobody watches.
+absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadOrder& order,
+                          Interrupt interrupt);
 
 }  // namespace gpumemd::server

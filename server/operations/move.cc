@@ -34,13 +34,10 @@ std::vector<BlockMove> PlanBlockMoves(const Bundle& bundle,
                                       const std::shared_ptr<BlockPool>& target) {
   std::vector<BlockMove> block_moves;
   absl::flat_hash_map<const void*, std::size_t> by_block;
-  std::vector<bool> has_tensors(bundle.buffers.size());
-  for (const Manifest::Tensor& tensor : bundle.manifest->tensors) {
-    if (!tensor.is_file) has_tensors[tensor.buffer] = true;
-  }
+  const std::vector<bool> movable = bundle.MovableBuffers(bundle.buffers.size());
   StorageSet seen;
   for (std::size_t i = 0; i < bundle.buffers.size(); ++i) {
-    if (!has_tensors[i] && i > 0) continue;
+    if (!movable[i]) continue;
     const std::shared_ptr<Storage>& storage = bundle.buffers[i].storage();
     const std::shared_ptr<BlockPool>& pool = target ? target : bundle.homes[i];
     if (&pool->device() == &storage->device() || !seen.insert(storage.get()).second) continue;
@@ -132,7 +129,7 @@ absl::StatusOr<std::vector<std::shared_ptr<void>>> BeginMoves(
   return moves;
 }
 
-absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key, Bundle bundle,
+absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key, const Bundle& bundle,
                                       const std::vector<BlockMove>& block_moves) {
   absl::flat_hash_map<const Storage*, const BlockMove*> move_of;
   for (const BlockMove& block_move : block_moves) {
@@ -145,32 +142,44 @@ absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& ke
     const std::uint64_t offset = OffsetInBlock(*buffer.storage()) + buffer.offset();
     ASSIGN_OR_RETURN(buffer, View(found->second->successor).Slice(offset, buffer.size(), "move"));
   }
-  bundle.SetBuffers(buffers);
 
   Engine& engine = caller.engine();
   ASSIGN_OR_RETURN(const auto moves, BeginMoves(block_moves, caller.interrupt()));
   RETURN_IF_ERROR(ExpectMovable(engine, key, block_moves));
-  ASSIGN_OR_RETURN(BundleInfo info, engine.bundles().Replace(key, std::move(bundle)));
+  const auto change_over = [&](Bundle& current) {
+    current.SetBuffers(buffers);
+    // What is in host memory has no tier between that and the disk.
+    if (!current.footprint->on_gpu()) current.host = nullptr;
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(const auto moved, engine.bundles().Update(key, bundle.info.version, change_over));
   for (const BlockMove& block_move : block_moves) {
     for (const auto& storage : block_move.storages) {
       storage->MoveTo(block_move.successor, OffsetInBlock(*storage));
     }
   }
-  return info;
+  return moved->CurrentInfo();
 }
 
 }  // namespace
 
-absl::StatusOr<BundleInfo> Move(Caller& caller, const std::string& name, std::string_view device,
+absl::StatusOr<BundleInfo> Move(Caller& caller, const WakeOrder& order, std::string_view device,
                                 std::optional<std::uint64_t> expected_version) {
   Engine& engine = caller.engine();
-  const BundleTable::Key key = caller.KeyOf(name);
+  const BundleTable::Key key = caller.KeyOf(order.name);
   std::shared_ptr<BlockPool> target;
   if (!device.empty()) {
     ASSIGN_OR_RETURN(target, engine.pools().FindPool(device, /*pinned=*/false));
   }
+  if (expected_version) RETURN_IF_ERROR(engine.bundles().Get(key, expected_version));
+  // It may have to be loaded, which needs the lock on the name.
+  ASSIGN_OR_RETURN(Resident resident, MakeResident(caller, order));
+  resident.bundle.reset();
   ASSIGN_OR_RETURN(const auto turn, engine.bundles().LockName(key, caller.interrupt()));
+  ASSIGN_OR_RETURN(resident, engine.waker().Wake({key.tenant}, key.name, Waker::Mode::kAtOnce, caller.interrupt()));
+  resident.bundle.reset();
   ASSIGN_OR_RETURN(auto bundle, engine.bundles().Get(key, expected_version));
+  if (!bundle->resident()) return Error(Reason::kVersionMismatch, "{} was replaced", Quote(key.name));
   std::vector<BlockMove> block_moves = PlanBlockMoves(*bundle, target);
   if (block_moves.empty()) return bundle->CurrentInfo();
   RETURN_IF_ERROR(ExpectMovable(engine, key, block_moves));

@@ -4,12 +4,12 @@
 #include <string>
 #include <string_view>
 
-#include "server/engine/caller.h"
+#include "server/operations/residency.h"
 
 namespace gpumemd::server {
 
-// The core of the Move RPC. After a failure the bundle is where it was.
-absl::StatusOr<BundleInfo> Move(Caller& caller, const std::string& name, std::string_view device,
+// The core of the Move RPC. After a failure the bundle is where it was, or has been woken.
+absl::StatusOr<BundleInfo> Move(Caller& caller, const WakeOrder& order, std::string_view device,
                                 std::optional<std::uint64_t> expected_version);
 
 }  // namespace gpumemd::server

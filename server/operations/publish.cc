@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "server/operations/copies.h"
 #include "server/operations/streams.h"
+#include "server/tiers/disk_tier.h"
 
 namespace gpumemd::server {
 namespace {
@@ -190,11 +191,19 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   for (View& buffer : draft.buffers) {
     ASSIGN_OR_RETURN(anchors.emplace_back(), buffer.Anchor(caller.interrupt()));
   }
-  Bundle bundle{.manifest = std::make_shared<Manifest>(std::move(draft.manifest))};
+  Bundle bundle{.manifest = std::make_shared<Manifest>(std::move(draft.manifest)),
+                .transient = publication.durability == Durability::kNone};
   bundle.SetBuffers(draft.buffers);
+  Engine& engine = caller.engine();
+  if (engine.store() != nullptr && publication.durability == Durability::kNow) {
+    auto copy = WriteDiskCopy(*engine.store(), key, bundle, engine.staging().get(), caller.interrupt());
+    RETURN_IF_ERROR(Annotate(copy.status(), "cannot store " + Quote(key.name)));
+    bundle.disk = *std::move(copy);
+  }
   ASSIGN_OR_RETURN(BundleInfo info,
                    bundles.Put(key, std::move(bundle), publication.expected_version));
   std::move(unseal).Cancel();
+  if (publication.durability == Durability::kLater) engine.write_behind().Add(key);
   return info;
 }
 

@@ -22,6 +22,7 @@ struct Publication {
   std::optional<std::uint64_t> expected_version;
   bool copy = false;
   bool dedicated = false;
+  Durability durability = Durability::kNow;
   std::vector<Tensor> tensors;
   Charge charge = {};  // For all of the above.
 };

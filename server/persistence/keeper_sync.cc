@@ -54,7 +54,7 @@ absl::StatusOr<std::unique_ptr<KeeperSync>> KeeperSync::Start(KeeperOptions keep
                                                               InheritedMappings& inherited) {
   std::unique_ptr<KeeperSync> keeper_sync(
       new KeeperSync(std::move(keeper), table, pools, inherited));
-  table.SetJournal(keeper_sync.get());
+  table.SetKeeper(keeper_sync.get());
 
   const auto deadline = std::chrono::steady_clock::now() + kAttachTimeout;
   absl::Status status = keeper_sync->Attach();
@@ -80,7 +80,7 @@ KeeperSync::KeeperSync(KeeperOptions keeper, BundleTable& table, const Pools& po
 
 KeeperSync::~KeeperSync() {
   watcher_ = {};
-  table_.SetJournal(nullptr);
+  table_.SetKeeper(nullptr);
 }
 
 void KeeperSync::StopWatching() { watcher_ = {}; }

@@ -1,22 +1,23 @@
 #include "server/persistence/record.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "common/base/range.h"
 #include "common/status.h"
+#include "server/persistence/encoding.h"
 
 namespace gpumemd::server {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
+using std::chrono::microseconds;
 
 constexpr std::string_view kMagic = "gpumemd\n";
-constexpr std::uint64_t kFormat = 2;
+constexpr std::uint64_t kFormat = 3;
 
 // A tensor as it is stored, before its layout has been checked.
 struct StoredTensor {
+  static void Fields(auto& io, auto& t) { io(t.name, t.buffer, t.dtype, t.shape, t.strides, t.offset); }
+
   std::string name;
   std::uint64_t buffer = 0;
   std::uint64_t dtype = 0;
@@ -31,88 +32,16 @@ struct StoredManifest {
   std::vector<StoredTensor> files;  // Since format 2.
 };
 
-// Gives `io` the fields of a structure in their stored order, for writing and reading alike.
-template <typename Structure>
-void Fields(auto& io, Structure& s) {
-  using T = std::remove_const_t<Structure>;
-  if constexpr (std::is_same_v<T, Record>) {
-    io(s.version, s.published_unix_us, s.source_path, s.fingerprint, s.blocks, s.storages,
-       s.buffers);
-  } else if constexpr (std::is_same_v<T, Record::PoolId>) {
-    io(s.device_uuid, s.pinned);
-  } else if constexpr (std::is_same_v<T, Record::Block>) {
-    io(s.name, s.size);
-  } else if constexpr (std::is_same_v<T, Record::Storage>) {
-    io(s.place, s.block, s.offset, s.size);
-  } else if constexpr (std::is_same_v<T, Record::Buffer>) {
-    io(s.storage, s.offset, s.size, s.home);
-  } else if constexpr (std::is_same_v<T, StoredTensor>) {
-    io(s.name, s.buffer, s.dtype, s.shape, s.strides, s.offset);
-  } else {
-    io(s.first, s.second);
-  }
+// What comes before the manifest, and since format 3 after it.
+void FirstFields(auto& io, auto& r) {
+  io(r.version, r.published_unix_us, r.source_path, r.fingerprint, r.blocks, r.storages, r.buffers);
 }
+void LastFields(auto& io, auto& r) { io(r.locked, r.transient, r.resident, r.segments); }
 
-class Writer {
- public:
-  void operator()(const auto&... values) { (Write(values), ...); }
-  std::string Take() { return std::move(bytes_); }
-
- private:
-  template <typename T>
-  void Write(const T& value) {
-    if constexpr (std::is_integral_v<T>) {
-      const auto word = std::bit_cast<std::array<char, 8>>(static_cast<std::uint64_t>(value));
-      bytes_.append(word.data(), word.size());
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      Write(value.size());
-      bytes_ += value;
-    } else if constexpr (std::ranges::range<T>) {
-      Write(value.size());
-      for (const auto& element : value) Write(element);
-    } else {
-      Fields(*this, value);
-    }
-  }
-
-  std::string bytes_{kMagic};
-};
-
-// Once the bytes have run out, all that it reads is zero or empty.
-class Reader {
- public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
-
-  void operator()(auto&... values) { (Read(values), ...); }
-  bool ended_exactly() const { return !overrun_ && rest_.empty(); }
-
- private:
-  std::string_view Take(std::uint64_t size) {
-    overrun_ |= size > rest_.size();
-    if (overrun_) return "";
-    return std::exchange(rest_, rest_.substr(size)).substr(0, size);
-  }
-
-  template <typename T>
-  void Read(T& value) {
-    std::uint64_t word = 0;
-    if constexpr (std::is_integral_v<T>) {
-      const std::string_view bytes = Take(sizeof word);
-      std::memcpy(&word, bytes.data(), bytes.size());
-      value = static_cast<T>(word);
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      Read(word);
-      value = Take(word);
-    } else if constexpr (std::ranges::range<T>) {
-      for (Read(word); word > 0 && !overrun_; --word) Read(value.emplace_back());
-    } else {
-      Fields(*this, value);
-    }
-  }
-
-  std::string_view rest_;
-  bool overrun_ = false;
-};
+absl::Status CheckBlock(const Record::Block& block) {
+  if (block.size > 0 && block.size % kBlockBytes == 0) return absl::OkStatus();
+  return Error(Reason::kOutOfRange, "a block has {} bytes", block.size);
+}
 
 absl::Status CheckInside(const auto& wholes, std::uint64_t index, std::uint64_t offset,
                          std::uint64_t size, std::string_view part) {
@@ -131,10 +60,10 @@ absl::StatusOr<Manifest::Tensor> CheckTensor(const Record& record, StoredTensor 
 }
 
 absl::Status Complete(Record& record, StoredManifest stored) {
-  for (const Record::Block& block : record.blocks) {
-    if (block.size == 0 || block.size % kBlockBytes != 0) {
-      return Error(Reason::kOutOfRange, "a block has {} bytes", block.size);
-    }
+  for (const Record::Block& block : record.blocks) RETURN_IF_ERROR(CheckBlock(block));
+  for (const Record::Segment& segment : record.segments) {
+    RETURN_IF_ERROR(CheckBlock(segment.block));
+    RETURN_IF_ERROR(Range::Within(segment.block.size, 0, segment.size, "a segment"));
   }
   for (const Record::Storage& storage : record.storages) {
     if (storage.size == 0) continue;
@@ -160,9 +89,69 @@ absl::Status Complete(Record& record, StoredManifest stored) {
 
 }  // namespace
 
+absl::StatusOr<std::shared_ptr<BlockPool>> Record::PoolId::FindIn(const Pools& pools) const {
+  // An empty name would stand for the default device.
+  return pools.FindPool(device_uuid.empty() ? "?" : device_uuid, pinned);
+}
+
+Record Record::Of(const Bundle& bundle) {
+  const auto published = std::chrono::floor<microseconds>(bundle.info.published);
+  Record record{
+      .version = bundle.info.version,
+      .published_unix_us = static_cast<std::uint64_t>(published.time_since_epoch().count()),
+      .source_path = bundle.info.source_path,
+      .fingerprint = bundle.fingerprint,
+      .manifest = bundle.manifest,
+      .locked = bundle.info.locked,
+      .transient = bundle.transient,
+      .resident = false};
+  const Footprint& footprint = *bundle.footprint;
+  for (const Footprint::Block& block : footprint.blocks) record.blocks.push_back({0, block.size});
+  for (const auto& [pool, block, offset, size] : footprint.storages) {
+    record.storages.push_back({PoolId::Of(*pool), block, offset, size});
+  }
+  for (const auto& [storage, offset, size] : footprint.buffers) {
+    const BlockPool& home = *bundle.homes[record.buffers.size()];
+    record.buffers.push_back({storage, offset, size, PoolId::Of(home)});
+  }
+  return record;
+}
+
+absl::StatusOr<Bundle> Record::ToBundle(const std::string& name, const Pools& pools) const {
+  Bundle bundle{.info = {.name = name,
+                         .version = version,
+                         .tensor_count = manifest->CountTensors(),
+                         .source_path = source_path,
+                         .locked = locked},
+                .manifest = manifest,
+                .fingerprint = fingerprint,
+                .transient = transient};
+  bundle.info.published += microseconds(published_unix_us);
+  Footprint footprint{.blocks = std::vector<Footprint::Block>(blocks.size())};
+  for (const auto& [place, block, offset, size] : storages) {
+    auto pool = place.FindIn(pools);
+    if (!pool.ok()) pool = pools.FindPool(place.device_uuid.starts_with("CPU") ? "cpu" : "", place.pinned);
+    RETURN_IF_ERROR(pool);
+    footprint.storages.push_back({*pool, block, offset, size});
+    if (size > 0) footprint.blocks[block] = {*pool, blocks[block].size};
+  }
+  if (!std::ranges::all_of(footprint.blocks, &Footprint::Block::size)) {
+    return Error(Reason::kBadFile, "its record has a block without storage");
+  }
+  for (const auto& [storage, offset, size, home] : buffers) {
+    footprint.buffers.push_back({storage, offset, size});
+    // One that was moved off a GPU that has gone is at home where it is.
+    bundle.homes.push_back(home.FindIn(pools).value_or(footprint.storages[storage].pool));
+  }
+  bundle.SetFootprint(std::move(footprint));
+  return bundle;
+}
+
 std::string Record::Encode() const {
-  Writer write;
-  write(kFormat, *this, manifest->metadata);
+  Encoder write(kMagic);
+  write(kFormat);
+  FirstFields(write, *this);
+  write(manifest->metadata);
   for (const bool files : {false, true}) {
     write(std::ranges::count(manifest->tensors, files, &Manifest::Tensor::is_file));
     for (const auto& [name, buffer, layout, is_file] : manifest->tensors) {
@@ -171,12 +160,13 @@ std::string Record::Encode() const {
                          layout.strides(), layout.offset_bytes()});
     }
   }
+  LastFields(write, *this);
   return write.Take();
 }
 
 absl::StatusOr<Record> Record::Decode(std::string_view bytes) {
-  if (!bytes.starts_with(kMagic)) return Error(Reason::kBadFile, "it is no record of gpumemd's");
-  Reader read(bytes.substr(kMagic.size()));
+  Decoder read(bytes);
+  if (!read.Skip(kMagic)) return Error(Reason::kBadFile, "it is no record of gpumemd's");
   std::uint64_t format = 0;
   read(format);
   if (format == 0 || format > kFormat) {
@@ -185,8 +175,10 @@ absl::StatusOr<Record> Record::Decode(std::string_view bytes) {
   }
   Record record;
   StoredManifest manifest;
-  read(record, manifest.metadata, manifest.tensors);
+  FirstFields(read, record);
+  read(manifest.metadata, manifest.tensors);
   if (format >= 2) read(manifest.files);
+  if (format >= 3) LastFields(read, record);
   if (!read.ended_exactly()) return Error(Reason::kBadFile, "its record has the wrong length");
   RETURN_IF_ERROR(Annotate(Complete(record, std::move(manifest)), "its record is damaged"));
   return record;

@@ -12,10 +12,11 @@
 
 namespace gpumemd::server {
 
-// A record's file, and then its blocks.
+// A sealed memfd with a record, then its blocks if it is resident, and then its segments.
 using RecordDescriptors = std::vector<UniqueFd>;
 
-// From then on nothing new takes the place of the bundle's storage: see Allocation::MarkKept.
+// From then on nothing new takes the place of the bundle's storage: see Allocation::MarkKept. Empty
+// for a bundle that is not in memory.
 absl::StatusOr<RecordDescriptors> Pack(const Bundle& bundle);
 
 // Where a storage lay in an earlier daemon. It is not empty.
@@ -47,7 +48,11 @@ class Unpacker {
     std::map<std::uint64_t, std::weak_ptr<Storage>> storages;  // By offset.
   };
 
-  absl::StatusOr<std::shared_ptr<BlockPool>> PoolAt(const Record::PoolId& place) const;
+  absl::Status AdoptBuffers(const std::string& tenant, const Record& record,
+                            RecordDescriptors& descriptors, Bundle& bundle);
+  // Their descriptors are the last.
+  absl::Status AdoptSegments(const std::string& tenant, const Record& record,
+                             RecordDescriptors& descriptors, Bundle& bundle);
   absl::StatusOr<std::shared_ptr<Storage>> Adopt(const std::string& tenant, const Record& record,
                                                  const Record::Storage& stored,
                                                  RecordDescriptors& descriptors);

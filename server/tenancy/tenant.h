@@ -25,6 +25,14 @@ inline constexpr auto kTransferNames = std::to_array<std::string_view>(
 
 using ByteCounter = std::atomic<std::uint64_t>;
 
+// How bundles have fared since the daemon started. BundleInfo documents them. Thread-safe.
+struct TierCounters {
+  std::atomic<std::uint64_t> hits = 0;
+  std::atomic<std::uint64_t> evictions = 0;
+  std::atomic<std::uint64_t> wakes = 0;
+  std::atomic<std::uint64_t> wake_us = 0;
+};
+
 // What a tenant has going on, memory apart, which the pools count. Thread-safe.
 struct Tenant {
   ByteCounter& transferred(Transfer kind) {
@@ -38,6 +46,7 @@ struct Tenant {
   // Work on files that its call has given up, and that has not ended.
   BoundedCounter stuck_loads;
   std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};
+  TierCounters tiers;
 };
 
 }  // namespace gpumemd::server

@@ -49,7 +49,7 @@ class DriverFailureTest : public testing::Test {
   }
 
   absl::Status CheckBundle(Caller& caller, const std::string& name) const {
-    ASSIGN_OR_RETURN(const OpenedBundle opened, Open(caller, name));
+    ASSIGN_OR_RETURN(const OpenedBundle opened, Open(caller, {name}));
     return Check(caller, opened.buffers.at(0).handle);
   }
 
@@ -89,8 +89,8 @@ class DriverFailureTest : public testing::Test {
     RETURN_IF_ERROR(CheckBundle(caller, "x"));
     const auto ignore = [](const LoadProgress&) { return absl::OkStatus(); };
     RETURN_IF_ERROR(Load(caller, {"x", "m.safetensors", {folder_}}, ignore));
-    RETURN_IF_ERROR(Move(caller, "x", "cpu", {}));
-    RETURN_IF_ERROR(Move(caller, "x", "", {}));
+    RETURN_IF_ERROR(Move(caller, {"x"}, "cpu", {}));
+    RETURN_IF_ERROR(Move(caller, {"x"}, "", {}));
     RETURN_IF_ERROR(CheckBundle(caller, "x"));
 
     Engine& engine = caller.engine();

@@ -122,20 +122,20 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
     Actor actor(*engine_);
     while (moves < 20) {
       if (thread < 2) {
-        const auto moved = Move(actor.caller, "x", thread == 0 ? "cpu:1" : "", {});
+        const auto moved = Move(actor.caller, {"x"}, thread == 0 ? "cpu:1" : "", {});
         if (!moved.ok()) {
           EXPECT_FAILS(kBusy, "mapped", moved);
         }
         moves += moved.ok() && moved->moved ? 1 : 0;
         continue;
       }
-      const std::string opened = Must(Open(actor.caller, "x")).buffers.at(0).handle;
+      const std::string opened = Must(Open(actor.caller, {"x"})).buffers.at(0).handle;
       EXPECT_OK(engine_->leases().Redeem(Must(IssueTicket(actor.caller, {{opened}})).id));
       EXPECT_TRUE(SameBytes(Must(Read(actor.caller, {opened})), data));
       EXPECT_OK(actor.caller.Remove<View>(opened));
     }
   });
-  EXPECT_OK(Move(owner.caller, "x", "cpu:1", {}));
+  EXPECT_OK(Move(owner.caller, {"x"}, "cpu:1", {}));
   EXPECT_EQ(engine_->GetUsage().used_bytes, data.size());
   EXPECT_EQ(Must(Describe(owner.caller, handle)).device, "cpu:1");
   EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));

@@ -1,10 +1,13 @@
 #include "tests/fake_cuda/kernels.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <span>
 
 #include "server/device/cuda/kernels/direct.h"
+#include "server/device/cuda/kernels/packing.h"
 #include "server/device/cuda/kernels/tiled.h"
 #include "tests/fake_cuda/machine.h"
 
@@ -33,6 +36,7 @@ class CheckedBlock {
     for (std::uint32_t thread = 0; thread < grid_.threads; ++thread) work(thread);
   }
   void Synchronize() { ++phase_; }
+  static std::uint32_t CountBits(std::uint32_t word) { return std::popcount(word); }
 
   template <typename T>
   T Load(std::uint64_t address) {
@@ -75,6 +79,7 @@ class CheckedBlock {
  private:
   static constexpr std::uint32_t kInFlight = -1;
   static constexpr std::uint64_t kPageBytes = 4096;
+  static constexpr std::size_t kCachedPages = 61;
 
   // The last phases in which a byte was used.
   struct Use {
@@ -82,7 +87,7 @@ class CheckedBlock {
     std::uint32_t written = 0;
   };
 
-  // The last page that was translated.
+  // A page that was translated.
   struct Page {
     std::uint64_t address = 0;
     std::byte* data = nullptr;
@@ -94,7 +99,7 @@ class CheckedBlock {
 
   std::byte* Global(std::uint64_t address, std::size_t size, bool write) {
     Check(address % size == 0, "a kernel makes a misaligned access");
-    Page& page = write ? written_page_ : read_page_;
+    Page& page = (write ? written_pages_ : read_pages_)[address / kPageBytes % kCachedPages];
     if (page.data == nullptr || address - page.address >= kPageBytes) {
       page.address = address / kPageBytes * kPageBytes;
       int owner = 0;
@@ -126,8 +131,8 @@ class CheckedBlock {
   std::vector<std::byte> shared_;
   std::vector<Use> uses_;
   std::vector<std::uint32_t> in_flight_;
-  Page read_page_;
-  Page written_page_;
+  std::array<Page, kCachedPages> read_pages_;
+  std::array<Page, kCachedPages> written_pages_;
 };
 
 template <typename Arguments, void (*kKernel)(const Arguments&, CheckedBlock&)>
@@ -149,9 +154,11 @@ const std::map<std::string, Binder>& Binders() {
 #define FAKE_CUDA_KERNELS(bytes, Word)                                              \
   {"CopyDirect" #bytes, Bind<kernels::DirectArguments, kernels::CopyDirect<Word>>}, \
       {"CopyTiled" #bytes, Bind<kernels::TiledArguments, kernels::CopyTiled<Word>>},
+#define FAKE_CUDA_PACKING_KERNEL(name, function) \
+  {#name, Bind<gpumemd::packing::KernelCall, kernels::function>},
   // NOLINTEND(bugprone-macro-parentheses)
-  static const auto& binders =
-      *new std::map<std::string, Binder>{GPUMEMD_KERNEL_WORDS(FAKE_CUDA_KERNELS)};
+  static const auto& binders = *new std::map<std::string, Binder>{
+      GPUMEMD_KERNEL_WORDS(FAKE_CUDA_KERNELS) GPUMEMD_PACKING_KERNELS(FAKE_CUDA_PACKING_KERNEL)};
   return binders;
 }
 

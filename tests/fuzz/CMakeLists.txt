@@ -35,8 +35,9 @@ add_subject(server/device backend.cc device.cc gpu_presence.cc strided_copy.cc c
             cuda/not_built.cc ../sync/*.cc)
 add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
 add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
-add_subject(server/operations buffers.cc bundles.cc copies.cc exports.cc move.cc publish.cc
-            streams.cc ../dispatch/*.cc ../engine/*.cc ../transfer/*.cc ../transport/socket/*.cc)
+add_subject(server/operations buffers.cc bundles.cc checkpoint_io.cc copies.cc exports.cc
+            file_task.cc load.cc move.cc publish.cc residency.cc streams.cc ../dispatch/*.cc
+            ../engine/*.cc ../tiers/*.cc ../transfer/*.cc ../transport/socket/*.cc)
 
 foreach(target chunk descriptors gguf json keeper npy record requests safetensors shard_index)
   add_executable(${target} ${target}.cc)

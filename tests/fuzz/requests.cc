@@ -198,7 +198,7 @@ class Run {
 
   void Open() {
     const BundleTable::Key key = caller().KeyOf(Pick(kNames));
-    const auto opened = server::Open(caller(), key.name);
+    const auto opened = server::Open(caller(), {key.name});
     if (!Expect(bundles_.contains(key) && HasRoom(), opened.status())) return;
     // A copy may begin with padding, which the model lacks.
     Handle handle{bundles_.at(key), opened->buffers.at(0).handle, who_};
@@ -214,7 +214,7 @@ class Run {
 
   void Move() {
     const BundleTable::Key key = caller().KeyOf(Pick(kNames));
-    const auto moved = server::Move(caller(), key.name, Flip() ? "" : Pick(kDevices), {});
+    const auto moved = server::Move(caller(), {key.name}, Flip() ? "" : Pick(kDevices), {});
     // Only storage that is in two bundles may refuse.
     if (ReasonOf(moved.status()) == Reason::kBusy) {
       Require(SharedEngine().bundles().List(key.tenant).size() > 1);

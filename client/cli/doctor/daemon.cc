@@ -58,8 +58,8 @@ void CheckKeeper(const Usage& usage, Findings& findings) {
   for (const auto& [tenant, name, cause] : usage.stranded_bundles) {
     findings.push_back(Finding::Warning(
         "keeper", fmt::format("{} of tenant {} is stranded: {}", Quote(name), Quote(tenant), cause),
-        "Restart the daemon so that it can adopt it, or free its memory with `gpumemctl rm` as "
-        "that tenant."));
+        "Mend the cause and restart the daemon, publish it again, or free what it takes with "
+        "`gpumemctl rm` as that tenant."));
   }
 }
 

@@ -59,12 +59,19 @@ absl::StatusOr<Bundle> internal::OpenOnce(const std::shared_ptr<Connection>& con
   v1::OpenRequest request;
   request.set_name(std::string(name));
   v1::OpenResponse whole;
-  RETURN_IF_ERROR(connection->calls().Streaming(request, [&](Attempt& attempt) {
+  const auto receive = [&](Attempt& attempt) {
     whole.Clear();
     const auto reader = attempt.Reader<v1::OpenResponse>("/gpumemd.v1.DaemonService/Open", request);
     for (v1::OpenResponse part; reader->Read(&part);) whole.MergeFrom(part);
     return reader->Finish();
-  }));
+  };
+  request.set_resident_only(true);
+  absl::Status status = connection->calls().Streaming(request, receive);
+  if (ReasonOf(status) == Reason::kBusy) {
+    request.set_resident_only(false);
+    status = connection->calls().Streaming(request, receive, {.extra = std::nullopt});
+  }
+  RETURN_IF_ERROR(status);
 
   const auto contents = PrivateAccess::NewContents<Bundle>();
   contents->connection = connection;

@@ -31,6 +31,7 @@ absl::StatusOr<Manifest> Manifest::Start(std::string_view name, const PublishOpt
   if (options.expected_version) header.set_expected_version(*options.expected_version);
   header.set_copy(options.copy);
   header.set_dedicated(options.copy && options.dedicated);
+  header.set_durability(static_cast<v1::Durability>(options.durability));
   for (const auto& [path, file] : options.files) RETURN_IF_ERROR(manifest.AddFile(path, file));
   return manifest;
 }
@@ -72,7 +73,12 @@ absl::Status Manifest::Add(const std::string& name, const Buffer& buffer,
 
 absl::StatusOr<BundleInfo> Manifest::Publish(Connection& connection) const {
   v1::PublishResponse response;
-  RETURN_IF_ERROR(connection.calls().Streaming(messages_.front(), [&](Attempt& attempt) {
+  CallOptions options;
+  if (connection.info().has_state_dir &&
+      messages_.front().header().durability() == v1::DURABILITY_UNSPECIFIED) {
+    options.extra = std::nullopt;
+  }
+  const auto send = [&](Attempt& attempt) {
     const auto writer =
         attempt.Writer<v1::PublishRequest>("/gpumemd.v1.DaemonService/Publish", response);
     for (const v1::PublishRequest& message : messages_) {
@@ -80,7 +86,8 @@ absl::StatusOr<BundleInfo> Manifest::Publish(Connection& connection) const {
     }
     writer->WritesDone();
     return writer->Finish();
-  }));
+  };
+  RETURN_IF_ERROR(connection.calls().Streaming(messages_.front(), send, options));
   return wire::FromProto(response.bundle());
 }
 

@@ -128,10 +128,13 @@ absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
       // Opening comes first: it is the usual case, and read-only credentials may do it.
       const absl::StatusOr<Bundle> bundle = OpenAndRemember(connection_, name);
       if (bundle.ok()) return *bundle;
-      if (ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
+      // A damaged bundle without a source has lost its name, so it is built again.
+      const bool damaged = ReasonOf(bundle.status()) == Reason::kBadFile;
+      if (!damaged && ReasonOf(bundle.status()) != Reason::kUnknownBundle) return bundle.status();
       ASSIGN_OR_RETURN(const auto claim, PollClaim(connection_, name, time, wait.stop));
       if (!claim) return std::nullopt;
       if (claim->granted()) return *claim;
+      if (damaged) return bundle.status();
     }
   };
   ASSIGN_OR_RETURN(const Outcome outcome, AwaitTurn<Outcome>(connection_, name, wait, poll));

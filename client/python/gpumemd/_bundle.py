@@ -6,6 +6,7 @@ import collections.abc
 import threading
 import types
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from ._buffer import Buffer
 from ._connection import Connection
@@ -14,6 +15,7 @@ from ._info import BundleInfo, bundle_info
 from ._interrupts import defers_ctrl_c
 from ._layout import Dtype, Layout
 from ._mapping import Mapping
+from ._offer import DEFAULT_TIMEOUT, Offer
 from ._protocol import Message, message
 from ._regions import Region, Reservation, Tensors, map_tensors
 from ._resource import Resource
@@ -102,6 +104,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
 
     def __init__(self, bundle: Bundle) -> None:
         self._lock = threading.RLock()
+        self._offer = Offer(self, open_bundle)
         self._describe(bundle)
         tensors = bundle._described()
         reservation, regions = map_tensors(bundle._connection, tensors, writable=False)
@@ -137,6 +140,21 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         reservation = self._reservation
         return reservation is not None and reservation.native.mapped
 
+    def use(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> AbstractContextManager[None]:
+        """Keeps it mapped during a `with` block, and lets the daemon have it unmapped afterwards.
+
+        If it is unmapped, this first does as `remap`. From the first block on, use the memory only
+        inside one. It is never evicted while its `Bundle` is held.
+
+        Args:
+            timeout: How many seconds to wait for room that other workers have in use.
+
+        Raises:
+            OutOfMemoryError: There is no room, or was none in time.
+            BusyError: In a block within another: two workers would have waited for each other.
+        """
+        return self._offer.use(timeout)
+
     def unmap(self) -> None:
         """Waits for this process's kernels, and lets go of the memory but not of its addresses.
 
@@ -161,12 +179,11 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
                 in memory.
         """
         if bundle is None:
-            connection, name = self._connection, self._info.name
-            with connection.recovering(lambda: open_bundle(connection, name)) as current:
+            with self._offer.undisturbed(), self._offer.open(self._info.name) as current:
                 self.remap(current)
             return
         self._await_kernels()
-        with self._lock:
+        with self._offer.undisturbed(), self._lock:
             reservation, connection = self._live_reservation(), bundle._connection
             try:
                 connection.recovering(lambda: reservation.remap(connection, bundle._described()))
@@ -181,6 +198,15 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
             self._places, self._reservation = {}, None
         self._connection.lease.tidy()
 
+    def _offered(self) -> list[BundleMapping]:
+        return [self] if self._reservation else []
+
+    def _let_go(self) -> None:
+        self.unmap()
+
+    def _take_back(self) -> None:
+        self.remap()
+
     def _await_kernels(self) -> None:
         """The core waits for them too, but is deaf to Ctrl-C."""
         self._connection.lease.transport.check_not_inherited()
@@ -189,6 +215,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
 
     def _describe(self, bundle: Bundle) -> None:
         self._connection = bundle._connection
+        self._generation = self._connection.lease.generation
         self._info, self._metadata = bundle.info, bundle.metadata
 
     def _live_reservation(self) -> Reservation:
@@ -201,7 +228,9 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         return self._places
 
 
-def open_bundle(connection: Connection, name: str) -> Bundle:
+def open_bundle(connection: Connection, name: str, **waiting: object) -> Bundle:
+    """`waiting` is as for `Connection.open`."""
+
     def adopt(parts: list[Message]) -> Bundle:
         info = bundle_info(parts[0].bundle)
         buffers = {each.handle: Buffer(connection, each) for part in parts for each in part.buffers}
@@ -220,7 +249,7 @@ def open_bundle(connection: Connection, name: str) -> Bundle:
         connection.remember(name, info.version, [each._reference for each in buffers.values()])
         return Bundle(connection, info, parts[0].metadata, tensors, files)
 
-    return connection.open(name, adopt)
+    return connection.open(name, adopt, **waiting)
 
 
 def _layout_of(tensor: Message) -> Layout:

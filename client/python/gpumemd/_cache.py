@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from . import _waiting
 from ._bundle import Bundle
 from ._client import Client
-from ._errors import Error, UnknownBundleError, VersionMismatchError
+from ._errors import BadFileError, Error, UnknownBundleError, VersionMismatchError
 from ._identity import Identity, fingerprint
 from ._info import BundleInfo, Role
 from ._tensor import Tensor
@@ -73,7 +73,7 @@ class Turn:
             _CONTAINER: source.container,
         }
         metadata = {key: value for key, value in metadata.items() if value}
-        info = client.publish(self._name, tensors, metadata=metadata, files=files)
+        info = client.publish(self._name, tensors, metadata=metadata, files=files, durable="later")
         self._cache.published.append(info)
         return Bundle(client._connection, info, metadata, tensors, {})
 
@@ -123,13 +123,17 @@ class Cache:
         """
         ending = f":{entry.key[:16]}"
         names = [info.name for info in self.client.list(PREFIX)]
-        taken = [name for name in names if name.rstrip("+").endswith(ending)]
-        for name in taken:
-            with contextlib.suppress(UnknownBundleError):
-                bundle = self.client.open(name)
-                if bundle.metadata.get(_KEY) == entry.key and _is_of(bundle, entry.source):
-                    return self._settled(bundle, entry.source)
-                bundle.release()
+        taken = []
+        for name in (name for name in names if name.rstrip("+").endswith(ending)):
+            with contextlib.suppress(UnknownBundleError, BadFileError):
+                described = self.client.describe_bundle(name)  # Opening another's would wake it.
+                metadata = described.metadata
+                if metadata.get(_KEY) == entry.key and _is_of(metadata, entry.source):
+                    bundle = self.client.open(name)
+                    if bundle.metadata.get(CONTENT) == metadata.get(CONTENT):
+                        return self._settled(bundle, entry.source)
+                    bundle.release()
+                taken.append(name)
         free = entry.family + entry.tag + ending
         while free in taken:
             free += "+"
@@ -145,6 +149,7 @@ class Cache:
                     metadata={k: v for k, v in bundle.metadata.items() if k != _DIGEST},
                     files=bundle.files,
                     expected_version=bundle.info.version,
+                    durable="later",
                 )
         return bundle
 
@@ -152,13 +157,14 @@ class Cache:
         """Unpublishes what was made from earlier bytes in the same place. Its holders keep it."""
         source = entry.source
         for info in self.client.list(entry.family) if source.place else ():
-            with contextlib.suppress(UnknownBundleError), self.client.open(info.name) as bundle:
-                same_folder = bundle.metadata.get(_CONTAINER) == source.container
-                is_here = bundle.metadata.get(_PLACE) == source.place
+            with contextlib.suppress(UnknownBundleError):
+                metadata = self.client.describe_bundle(info.name).metadata
+                same_folder = metadata.get(_CONTAINER) == source.container
+                is_here = metadata.get(_PLACE) == source.place
                 if (
                     is_here
                     and (same_folder or not info.holder_count)
-                    and not _is_of(bundle, source)
+                    and not _is_of(metadata, source)
                 ):
                     self._drop(info)
 
@@ -167,6 +173,6 @@ class Cache:
             self.client.unpublish(info.name, expected_version=info.version)
 
 
-def _is_of(bundle: Bundle, source: Identity) -> bool:
-    digest = bundle.metadata.get(_DIGEST)
-    return bundle.metadata.get(_SOURCE) == source.key and (not digest or digest == source.digest())
+def _is_of(metadata: Mapping[str, str], source: Identity) -> bool:
+    digest = metadata.get(_DIGEST)
+    return metadata.get(_SOURCE) == source.key and (not digest or digest == source.digest())

@@ -242,6 +242,7 @@ class Client:
         expected_version: int | None = None,
         copy: bool = False,
         dedicated: bool = False,
+        durable: _publish.Durable = True,
     ) -> BundleInfo:
         """Synchronizes, makes the tensors read-only for everyone, and names them, all or nothing.
 
@@ -261,6 +262,9 @@ class Client:
                 of them raises `BusyError`.
             dedicated: As for `allocate`, of what is uploaded or copied. Without it, this client's
                 small bundles share 2 MiB blocks with each other.
+            durable: For a daemon with a state folder. True returns once the bundle is on disk,
+                whatever the client's timeout, and "later" has it written in the background. With
+                False it is written only if it must leave memory.
         """
         return _publish.publish(
             self._connection,
@@ -272,6 +276,7 @@ class Client:
             expected_version=expected_version,
             copy=copy,
             dedicated=dedicated,
+            durable=durable,
         )
 
     def load(
@@ -318,7 +323,10 @@ class Client:
         return _load.load(self._lease, request, progress)
 
     def open(self, name: str) -> Bundle:
-        """The current version of a published name."""
+        """The current version of a published name. It stays resident while it is held.
+
+        A demoted bundle is woken first, and a declared model loaded, whatever the client's timeout.
+        """
         return self._connection.recovering(lambda: open_bundle(self._connection, name))
 
     def claim(self, name: str, *, timeout: float | None = None) -> Claim:
@@ -401,8 +409,42 @@ class Client:
         finally:
             self._connection.moves += 1
 
+    def lock(self, name: str) -> BundleInfo:
+        """Wakes a bundle, and keeps it and its later versions resident until `unlock`."""
+        reply = self._connection.call_slowly(message("LockRequest", name=name))
+        return _info.bundle_info(reply.bundle)
+
+    def unlock(self, name: str) -> BundleInfo:
+        """Lets a bundle be evicted again. Repeating it is harmless."""
+        return _info.bundle_info(self._connection.call(message("UnlockRequest", name=name)).bundle)
+
+    def demote(
+        self, name: str, *, to_disk: bool = False, expected_version: int | None = None
+    ) -> BundleInfo:
+        """Evicts a bundle now. Raises `BusyError` while it is locked or in use.
+
+        Args:
+            to_disk: Leave host memory too. Otherwise it goes to disk only if that has no room.
+        """
+        request = message(
+            "DemoteRequest", name=name, to_disk=to_disk, expected_version=expected_version
+        )
+        return _info.bundle_info(self._connection.call_slowly(request).bundle)
+
+    def make_room(self, size: int, *, device: str | None = None, partial: bool = False) -> int:
+        """Evicts bundles until a device has `size` bytes free, and returns how many it has.
+
+        It is for memory that this process allocates by itself. Nothing keeps others from taking it.
+
+        Args:
+            partial: If that cannot be had, evict all that can be. Otherwise this evicts nothing,
+                and raises `OutOfMemoryError`.
+        """
+        request = message("MakeRoomRequest", device=device, size_bytes=size, partial=partial)
+        return int(self._connection.call_slowly(request).free_bytes)
+
     def describe_bundle(self, name: str) -> BundleDescription:
-        """The current version of a name, and who holds it."""
+        """The current version of a name, and who holds it. It wakes nothing."""
         self._lease.tidy()
         reply = self._connection.call(message("DescribeBundleRequest", name=name))
         return _info.bundle_description(reply)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 import threading
 import time
 import weakref
@@ -13,6 +16,7 @@ from . import _errors as errors
 from ._info import DeviceInfo, from_message
 from ._lease import Kind, Lease
 from ._protocol import Message, message, parse
+from ._recalls import Recalls
 from ._resource import Reference
 from ._stop import cancelling
 from ._transfers import Transfers
@@ -26,6 +30,7 @@ class Connection:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.transfers = Transfers(lease)
+        self.recalls = Recalls(lease, weakref.WeakMethod(self.reconnect))
         self.moves = 0
         """Changes when this client moves or reopens a bundle, whose buffers may be elsewhere."""
         self.long_polls = threading.Semaphore(min(128, lease.info.limits.calls_in_flight // 16))
@@ -77,16 +82,32 @@ class Connection:
         if _core.has_mapped_gpus():
             self.lease.cleanup.run(_core.wait_for_kernels)
 
-    def open(self, name: str, adopt: Callable[[list[Message]], _T]) -> _T:
-        """The Open call. Unless `adopt` returns, the handles are given back."""
-        request = message("OpenRequest", name=name).SerializeToString()
+    def call_slowly(self, request: Message) -> Message:
+        """As `call`, for one that may wake or evict bundles, and so has no deadline."""
+        self.lease.tidy()
+        self.recover_first()
+        return self.recovering(lambda: self.lease.call(request, timeout=math.inf))
 
-        def receive(stub: Any, **options: object) -> list[Message]:
-            call = stub(request, **options)
+    def open(self, name: str, adopt: Callable[[list[Message]], _T], **waiting: object) -> _T:
+        """The Open call. Unless `adopt` returns, the handles are given back.
+
+        `waiting` are the request's fields for a worker that waits for room.
+        """
+
+        def receive(request: Message, stub: Any, **options: object) -> list[Message]:
+            call = stub(request.SerializeToString(), **options)
             with cancelling(call):
                 return [parse("OpenResponse", part) for part in call]
 
-        return self.lease.make_by("Open", receive, adopt)
+        def send(timeout: float | None, **fields: object) -> _T:
+            ask = functools.partial(receive, message("OpenRequest", name=name, **fields))
+            return self.lease.make_by("Open", ask, adopt, timeout=timeout)
+
+        if not waiting:
+            with contextlib.suppress(errors.BusyError):
+                return send(None, resident_only=True)
+        self.lease.tidy()  # What was let go of may be what has to make room.
+        return send(math.inf, **waiting)
 
     def remember(self, name: str, version: int, buffers: list[Reference]) -> None:
         """Notes a bundle's buffers, in the daemon's order, so that they can be reopened."""

@@ -60,6 +60,7 @@ class DaemonInfo:
     role: Role
     may_map: bool
     model_roots: list[str]
+    has_state_dir: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +122,13 @@ class TenantUsage(MemoryUsage):
     bundles: int
     bundle_bytes: int
     transferred_bytes: dict[str, int]
+    host_bytes: int
+    disk_bytes: int
+    disk_limit_bytes: int
+    hits: int
+    evictions: int
+    wakes: int
+    wake_us: int
 
 
 class KeeperState(enum.Enum):
@@ -133,7 +141,7 @@ class KeeperState(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class StrandedBundle:
-    """A bundle that the keeper holds, and that this daemon could not adopt."""
+    """A bundle in the keeper or the state folder that this daemon cannot open."""
 
     tenant: str
     name: str
@@ -168,6 +176,15 @@ class BufferInfo:
     pinned: bool
 
 
+class Tier(enum.Enum):
+    """The highest place that has a bundle's bytes."""
+
+    DEVICE = 1
+    HOST = 2
+    DISK = 3
+    SOURCE = 4
+
+
 @dataclass(frozen=True, kw_only=True)
 class BundleInfo:
     """One version of a published name."""
@@ -182,6 +199,18 @@ class BundleInfo:
     source_path: str
     moved: bool
     kept: bool = field(compare=False)
+    tier: Tier
+    device_bytes: dict[str, int]
+    """What `resident_bytes` is while it is resident."""
+    host_bytes: int = field(compare=False)
+    disk_bytes: int = field(compare=False)
+    locked: bool = field(compare=False)
+    durable: bool = field(compare=False)
+    last_used: datetime = field(compare=False)
+    hits: int = field(compare=False)
+    evictions: int = field(compare=False)
+    wakes: int = field(compare=False)
+    wake_us: int = field(compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +251,7 @@ class BundleDescription:
 
     bundle: BundleInfo
     holders: list[LeaseInfo]
+    metadata: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,7 +314,13 @@ def usage(reply: Message) -> Usage:
 
 
 def bundle_info(source: Message) -> BundleInfo:
-    return from_message(BundleInfo, source, published=_time(source.published_unix_ms))
+    return from_message(
+        BundleInfo,
+        source,
+        published=_time(source.published_unix_ms),
+        last_used=_time(source.last_used_unix_ms),
+        tier=next((tier for tier in Tier if tier.value == source.tier), Tier.DEVICE),
+    )
 
 
 def lease_info(source: Message) -> LeaseInfo:
@@ -293,7 +329,9 @@ def lease_info(source: Message) -> LeaseInfo:
 
 def bundle_description(reply: Message) -> BundleDescription:
     holders = [lease_info(holder) for holder in reply.holders]
-    return BundleDescription(bundle=bundle_info(reply.bundle), holders=holders)
+    return BundleDescription(
+        bundle=bundle_info(reply.bundle), holders=holders, metadata=dict(reply.metadata)
+    )
 
 
 @functools.cache

@@ -136,10 +136,15 @@ class Lease:
 
     @defers_ctrl_c
     def make_by(
-        self, method: str, send: Callable[..., _Reply], adopt: Callable[[_Reply], _T]
+        self,
+        method: str,
+        send: Callable[..., _Reply],
+        adopt: Callable[[_Reply], _T],
+        *,
+        timeout: float | None = None,
     ) -> _T:
         """Like `make`, for any method. `send` is as for `exchange`."""
-        deadline, number = self._begin(None), 0
+        deadline, number = self._begin(timeout), 0
         try:
             with self._numbered(deadline) as (number, entry):
                 reply = self._send(method, send, entry, deadline, None)

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -18,6 +20,13 @@ from ._pinned import PinnedBuffer
 from ._protocol import Message, message, parse
 from ._tensor import Tensor
 
+Durable: TypeAlias = bool | Literal["later"]
+
+_DURABILITIES = {
+    True: "DURABILITY_UNSPECIFIED",
+    "later": "DURABILITY_LATER",
+    False: "DURABILITY_NONE",
+}
 _GATHER_BYTES = 16 * MIB  # Small arrays are uploaded together, about this much at a time.
 _MESSAGE_BYTES = 256 * KIB  # A manifest's messages are sent once they have grown to this.
 
@@ -33,8 +42,11 @@ def publish(
     device: str | None = None,
     copy: bool = False,
     dedicated: bool = False,
+    durable: Durable = True,
 ) -> BundleInfo:
     """As documented by `Client.publish`."""
+    if durable not in _DURABILITIES:
+        raise InvalidArgumentError(f'durable must be True, False or "later", not {durable!r}')
     header = message(
         "PublishHeader",
         name=name,
@@ -44,6 +56,7 @@ def publish(
         expected_version=expected_version,
         copy=copy,
         dedicated=copy and dedicated,
+        durability=_DURABILITIES[durable],
     )
     if not values:  # Otherwise allocating does this, or there are handles to tell of a restart.
         connection.recover_first()
@@ -56,8 +69,11 @@ def publish(
         parts = _manifest(header, tensors, resident_files)
         connection.await_own_kernels()
         connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
+        waits_for_disk = durable is True and connection.lease.info.has_state_dir
         reply = connection.lease.exchange(
-            "Publish", lambda stub, **options: stub(iter(parts), **options)
+            "Publish",
+            lambda stub, **options: stub(iter(parts), **options),
+            timeout=math.inf if waits_for_disk else None,
         )
     return bundle_info(parse("PublishResponse", reply).bundle)
 

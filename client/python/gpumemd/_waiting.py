@@ -1,6 +1,5 @@
 """Waiting for a name: for another version, or for the turn to build it."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from typing import TypeVar
 
 from ._bundle import Bundle, open_bundle
 from ._connection import Connection
-from ._errors import InvalidArgumentError, TimeoutError, UnknownBundleError
+from ._errors import BadFileError, InvalidArgumentError, TimeoutError, UnknownBundleError
 from ._info import BundleInfo, bundle_info
 from ._interrupts import defers_ctrl_c
 from ._protocol import Message, message
@@ -66,10 +65,15 @@ def open_or_claim(connection: Connection, name: str, timeout: float | None) -> B
     """The bundle, or a granted claim. Opening comes first, as read-only credentials may do it."""
     deadline = _deadline(timeout)
     while True:
-        with contextlib.suppress(UnknownBundleError):
+        try:
             return connection.recovering(lambda: open_bundle(connection, name), deadline)
+        except (UnknownBundleError, BadFileError) as error:
+            # A damaged bundle without a source has lost its name, so it is built again.
+            damage = error if isinstance(error, BadFileError) else None
         if turn := claim(connection, name, timeout):
             return turn
+        if damage:
+            raise damage
 
 
 def wait_for_version(

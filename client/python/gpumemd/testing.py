@@ -44,6 +44,7 @@ class Daemon:
             "testing" is added, whose token is `token`.
         keeper: Run gpumemd-keeper too, from beside the program, so that bundles survive `restart`.
             Otherwise it has no keeper.
+        state: Give it a state folder, `state_dir`, so that bundles survive `restart` on disk.
         arguments: More flags for gpumemd.
         environment: Added to this process's, of which it gets no GPUMEMD_ variable.
         binary: The program. By default $GPUMEMD_BINARY, or else gpumemd on the PATH, or that of
@@ -55,6 +56,8 @@ class Daemon:
     tcp_address: str
     model_root: Path
     """An empty folder that it can load from."""
+    state_dir: Path
+    """Its --state-dir, if it has one."""
     token: str
     """An admin's; empty unless there are tenants."""
 
@@ -66,6 +69,7 @@ class Daemon:
         model_roots: Sequence[str | os.PathLike[str]] = (),
         tenants: Sequence[Mapping[str, Any]] | None = None,
         keeper: bool = False,
+        state: bool = False,
         arguments: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         binary: str | os.PathLike[str] | None = None,
@@ -81,6 +85,7 @@ class Daemon:
         self.address = f"unix:{self._directory}/gpumemd.sock"
         self.tcp_address = "127.0.0.1:0"
         self.model_root = self._directory / "models"
+        self.state_dir = self._directory / "state"
         self.token = "" if tenants is None else secrets.token_urlsafe()
         try:
             self.model_root.mkdir()
@@ -91,6 +96,7 @@ class Daemon:
                 *([] if memory_limit is None else [f"--memory-limit={memory_limit}"]),
                 *(f"--model-root={root}" for root in roots),
                 *([] if tenants is None else [f"--tenants={self._write_tenants(tenants, roots)}"]),
+                *([f"--state-dir={self.state_dir}"] if state else []),
                 *arguments,
             ]
             if keeper:

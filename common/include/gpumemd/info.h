@@ -50,6 +50,7 @@ struct DaemonInfo {
   Role role = Role::kReadOnly;
   bool may_map = false;
   std::vector<std::string> model_roots;
+  bool has_state_dir = false;
 };
 
 struct DeviceInfo {
@@ -113,6 +114,13 @@ struct TenantUsage : MemoryUsage {
   std::uint64_t bundles = 0;
   std::uint64_t bundle_bytes = 0;
   std::map<std::string, std::uint64_t> transferred_bytes;
+  std::uint64_t host_bytes = 0;
+  std::uint64_t disk_bytes = 0;
+  std::uint64_t disk_limit_bytes = 0;
+  std::uint64_t hits = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t wakes = 0;
+  std::uint64_t wake_us = 0;
 };
 
 struct Usage : MemoryUsage {
@@ -146,6 +154,20 @@ struct BufferInfo {
   bool pinned = false;
 };
 
+// The values are those of the protocol's Tier.
+enum class Tier : std::uint8_t { kDevice = 1, kHost, kDisk, kSource };
+
+// "device", "host", "disk" or "source".
+constexpr std::string_view TierName(Tier tier) {
+  if (tier == Tier::kDevice) return "device";
+  if (tier == Tier::kHost) return "host";
+  return tier == Tier::kDisk ? "disk" : "source";
+}
+
+// When a new version is written to the daemon's state folder, if it has one. The values are those
+// of the protocol's Durability.
+enum class Durability : std::uint8_t { kNow, kLater, kNone };
+
 struct BundleInfo {
   std::string name;
   std::uint64_t version = 0;
@@ -156,14 +178,26 @@ struct BundleInfo {
   std::string source_path;
   bool moved = false;
   bool kept = false;
+  Tier tier = Tier::kDevice;
+  std::map<std::string, std::uint64_t> device_bytes;
+  std::uint64_t host_bytes = 0;
+  std::uint64_t disk_bytes = 0;
+  bool locked = false;
+  bool durable = false;
+  std::chrono::system_clock::time_point last_used;
+  std::uint64_t hits = 0;
+  std::uint64_t evictions = 0;
+  std::uint64_t wakes = 0;
+  std::uint64_t wake_us = 0;
 };
+
+using Metadata = std::map<std::string, std::string>;
 
 struct BundleDescription {
   BundleInfo bundle;
   std::vector<LeaseInfo> holders;
+  Metadata metadata;
 };
-
-using Metadata = std::map<std::string, std::string>;
 
 // As an expected version: the name must not exist.
 inline constexpr std::uint64_t kAbsent = 0;

@@ -50,6 +50,10 @@ class CpuStream final : public Stream {
     return absl::OkStatus();
   }
 
+  absl::Status RunPacking(const packing::KernelCall& /*call*/) override {
+    return Error(Reason::kUnsupported, "a CPU runs no kernels");
+  }
+
   absl::StatusOr<std::shared_ptr<Event>> Record() override { return past_; }
 
  private:
@@ -77,7 +81,7 @@ class CpuDevice final : public Device {
   }
   bool Reach(Block& block) override { return block.on_host(); }
   bool IsPeer(const Device& other) const override { return other.is_cpu(); }
-  absl::Status CanCopyStrided() const override { return absl::OkStatus(); }
+  absl::Status CanRunKernels() const override { return absl::OkStatus(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return std::make_unique<CpuStream>(std::min(info_.multiprocessors, kMaxCopyThreads));

@@ -5,8 +5,10 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "common/status.h"
+#include "server/sync/parallel.h"
 
 namespace gpumemd::server {
 namespace {
@@ -27,26 +29,79 @@ void AdviseInSteps(std::byte* data, std::uint64_t size, int advice) {
   }
 }
 
+constexpr std::uint64_t kHugePageBytes = kBlockBytes;
+constexpr std::uint64_t kPieceBytes = 16 * kMiB;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which the C library may not name yet.
+
+bool Reserve(const UniqueFd& file, std::uint64_t offset, std::uint64_t size) {
+  return TEMP_FAILURE_RETRY(
+             ::fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(size))) == 0;
+}
+
+// The kernel takes a lock of the file for each page that it adds, so threads gain nothing with small
+// pages. Most hosts give shared memory huge pages only in this way: around a page that exists.
+bool TryHugePages(const UniqueFd& file, std::byte* data, std::uint64_t offset, std::uint64_t size) {
+  for (std::uint64_t page = 0; page < size; page += kHugePageBytes) {
+    if (!Reserve(file, offset + page, 1)) return false;
+  }
+  return ::madvise(data + offset, size, kCollapse) == 0;
+}
+
+// At an address that huge pages can have. Null after a failure.
+std::byte* MapAligned(const UniqueFd& file, std::uint64_t size) {
+  void* room = ::mmap(nullptr, size + kHugePageBytes, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return nullptr;
+  const auto address = reinterpret_cast<std::uintptr_t>(room);
+  const std::uint64_t before = RoundUp(address, kHugePageBytes) - address;
+  std::byte* data = static_cast<std::byte*>(room) + before;
+  if (::mmap(data, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) != data) {
+    ::munmap(room, size + kHugePageBytes);
+    return nullptr;
+  }
+  if (before > 0) ::munmap(room, before);
+  ::munmap(data + size, kHugePageBytes - before);
+  return data;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size,
                                                          HostMemoryLimiter& limiter) {
-  UniqueFd file(::memfd_create("gpumemd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file) return AllocationError("creating host memory");
-  RETURN_IF_ERROR(limiter.Commit(size, [&file](std::uint64_t offset, std::uint64_t length) {
-    const int result = TEMP_FAILURE_RETRY(
-        ::fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(length)));
-    return result == 0 ? absl::OkStatus() : AllocationError("committing host memory");
-  }));
+  UniqueFd created(::memfd_create("gpumemd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   // The mode keeps another user from reopening a read-only descriptor for writing, through /proc.
-  if (::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
-      ::fchmod(file.get(), S_IRUSR) != 0) {
-    return AllocationError("sealing host memory");
+  if (!created || ::ftruncate(created.get(), static_cast<off_t>(size)) != 0 ||
+      ::fcntl(created.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0 ||
+      ::fchmod(created.get(), S_IRUSR) != 0) {
+    return AllocationError("creating host memory");
   }
-  ASSIGN_OR_RETURN(auto block, Import(std::move(file), size));
-  // Only saves page faults later, so a kernel that lacks it is no error.
-  AdviseInSteps(block->data(), size, MADV_POPULATE_WRITE);
+  ASSIGN_OR_RETURN(auto block, Import(std::move(created), size));
+  RETURN_IF_ERROR(static_cast<HostBlock&>(*block).Commit(limiter));
   return block;
+}
+
+absl::Status HostBlock::Commit(HostMemoryLimiter& limiter) {
+  std::atomic<bool> huge = size_ >= 2 * kPieceBytes;
+  const auto commit = [&](std::uint64_t offset, std::uint64_t size) {
+    if (huge && !TryHugePages(file_, data_, offset, size)) huge = false;
+    if (!Reserve(file_, offset, size)) return AllocationError("committing host memory");
+    // Only saves page faults later, so a kernel that lacks it is no error.
+    AdviseInSteps(data_ + offset, size, MADV_POPULATE_WRITE);
+    return absl::OkStatus();
+  };
+  constexpr std::uint64_t kBytesPerThread = 128 * kMiB;
+  if (size_ < 2 * kBytesPerThread) return limiter.Commit(size_, commit);
+
+  const auto threads = std::min<std::uint64_t>({size_ / kBytesPerThread, AvailableCpus(), 16});
+  const auto commit_step = [&](std::uint64_t offset, std::uint64_t size) {
+    const auto commit_piece = [&](int, std::uint64_t piece, Interrupt) {
+      const std::uint64_t done = piece * kPieceBytes;
+      return commit(offset + done, std::min(kPieceBytes, size - done));
+    };
+    return InParallel(static_cast<int>(threads), RoundUp(size, kPieceBytes) / kPieceBytes,
+                      commit_piece, Uninterrupted);
+  };
+  return limiter.Commit(size_, commit_step, threads);
 }
 
 absl::StatusOr<std::unique_ptr<Block>> HostBlock::Import(UniqueFd file, std::uint64_t size) {
@@ -55,10 +110,9 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Import(UniqueFd file, std::uin
     return Error(Reason::kInvalidArgument, "the descriptor is not of {} bytes of host memory",
                  size);
   }
-  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (data == MAP_FAILED) return AllocationError("mapping host memory");
-  return std::unique_ptr<Block>(
-      new HostBlock(std::move(file), static_cast<std::byte*>(data), size));
+  std::byte* data = MapAligned(file, size);
+  if (data == nullptr) return AllocationError("mapping host memory");
+  return std::unique_ptr<Block>(new HostBlock(std::move(file), data, size));
 }
 
 absl::StatusOr<UniqueFd> HostBlock::Export(bool writable) const {

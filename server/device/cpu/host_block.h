@@ -29,6 +29,8 @@ class HostBlock final : public Block {
   HostBlock(UniqueFd file, std::byte* data, std::uint64_t size)
       : file_(std::move(file)), data_(data), size_(size) {}
 
+  absl::Status Commit(HostMemoryLimiter& limiter);
+
   UniqueFd file_;
   std::byte* data_;
   std::uint64_t size_;

@@ -8,7 +8,8 @@ namespace gpumemd::server {
 
 absl::Status HostMemoryLimiter::Commit(
     std::uint64_t size,
-    absl::FunctionRef<absl::Status(std::uint64_t offset, std::uint64_t length)> commit) {
+    absl::FunctionRef<absl::Status(std::uint64_t offset, std::uint64_t length)> commit,
+    std::uint64_t threads) {
   std::unique_lock lock(mutex_);
   for (std::uint64_t done = 0; done < size;) {
     const std::uint64_t rest = size - done;
@@ -19,7 +20,7 @@ absl::Status HostMemoryLimiter::Commit(
                    available_.scope, size, FormatSize(size), free, FormatSize(free));
     }
     // The lock is held between two steps, so no other call sees the reservation lapse.
-    const std::uint64_t step = std::min(rest, kStepBytes);
+    const std::uint64_t step = std::min(rest, threads * kStepBytes);
     reserved_bytes_ += rest;
     lock.unlock();
     const absl::Status status = commit(done, step);

@@ -29,9 +29,11 @@ class HostMemoryLimiter {
 
   // Reserves `size` bytes, and has `commit` take them from the kernel one step at a time. Fails
   // with kOutOfMemory at once if they are not available, or later if other processes take them.
+  // A step has kStepBytes for each of the `threads` that `commit` uses.
   absl::Status Commit(
       std::uint64_t size,
-      absl::FunctionRef<absl::Status(std::uint64_t offset, std::uint64_t length)> commit);
+      absl::FunctionRef<absl::Status(std::uint64_t offset, std::uint64_t length)> commit,
+      std::uint64_t threads = 1);
 
   // The most that Commit would accept now.
   std::uint64_t AvailableBytes();

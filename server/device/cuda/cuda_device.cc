@@ -2,7 +2,7 @@
 
 #include "common/status.h"
 #include "server/device/cuda/block.h"
-#include "server/device/cuda/copy_kernels.h"
+#include "server/device/cuda/kernel_module.h"
 #include "server/device/cuda/stream.h"
 
 namespace gpumemd::server {
@@ -72,7 +72,7 @@ class CudaDevice final : public Device {
       : info_(std::move(info)),
         features_(features),
         context_(std::move(context)),
-        kernels_(CopyKernels::Load(context_, info_.compute_capability_major)) {}
+        kernels_(KernelModule::Load(context_, info_.compute_capability_major)) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -111,7 +111,7 @@ class CudaDevice final : public Device {
     return can_access != 0;
   }
 
-  absl::Status CanCopyStrided() const override { return kernels_->status(); }
+  absl::Status CanRunKernels() const override { return kernels_->status(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return MakeCudaStream(context_, kernels_);
@@ -121,7 +121,7 @@ class CudaDevice final : public Device {
   const DeviceInfo info_;
   const cuda::MemoryFeatures features_;
   const std::shared_ptr<CudaContext> context_;
-  const std::shared_ptr<const CopyKernels> kernels_;
+  const std::shared_ptr<const KernelModule> kernels_;
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ class CudaEvent final : public Event {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(std::shared_ptr<CudaContext> context, std::shared_ptr<const CopyKernels> kernels,
+  CudaStream(std::shared_ptr<CudaContext> context, std::shared_ptr<const KernelModule> kernels,
              CUstream stream)
       : context_(std::move(context)), kernels_(std::move(kernels)), stream_(stream) {}
   CudaStream(const CudaStream&) = delete;
@@ -74,6 +74,10 @@ class CudaStream final : public Stream {
                                            : kernels_->Launch(copy, stream_));
   }
 
+  absl::Status RunPacking(const packing::KernelCall& call) override {
+    return kernels_->Launch(call, stream_);
+  }
+
   absl::StatusOr<std::shared_ptr<Event>> Record() override {
     auto event = TryRecord();
     RETURN_IF_ERROR(DrainIfFailed(*context_, stream_, event.status()));
@@ -91,14 +95,14 @@ class CudaStream final : public Stream {
   }
 
   std::shared_ptr<CudaContext> context_;
-  std::shared_ptr<const CopyKernels> kernels_;
+  std::shared_ptr<const KernelModule> kernels_;
   CUstream stream_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context,
-                                                       std::shared_ptr<const CopyKernels> kernels) {
+                                                       std::shared_ptr<const KernelModule> kernels) {
   ASSIGN_OR_RETURN(CUstream stream, context->TakeStream());
   return std::make_unique<CudaStream>(std::move(context), std::move(kernels), stream);
 }

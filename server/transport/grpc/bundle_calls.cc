@@ -11,6 +11,7 @@
 #include "server/operations/load.h"
 #include "server/operations/move.h"
 #include "server/operations/publish.h"
+#include "server/transport/grpc/request_fields.h"
 
 namespace gpumemd::server {
 namespace {
@@ -20,28 +21,21 @@ constexpr std::size_t kResponseBytes = 256 * kKiB;
 // What a tensor or a metadata entry takes of the heap beside its contents, until it is published.
 constexpr std::size_t kPendingEntryBytes = 192;
 
-std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
-  if (!request.has_expected_version()) return std::nullopt;
-  return request.expected_version();
-}
-
-BundleTable::Deadline DeadlineOf(const auto& request) {
-  constexpr std::uint64_t kLongestMs = 60'000;
-  const std::chrono::milliseconds wait(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
-  return std::chrono::steady_clock::now() + wait;
-}
-
 absl::StatusOr<Publication> ReadPublication(Call& call,
                                             grpc::ServerReader<v1::PublishRequest>& reader) {
   v1::PublishRequest message;
   const auto read = [&] { return call.Exchange([&] { return reader.Read(&message); }); };
   if (!read()) return Error(Reason::kIncompleteUpload, "the manifest ended before its header");
   const v1::PublishHeader header = message.header();
+  if (!v1::Durability_IsValid(header.durability())) {
+    return Error(Reason::kInvalidArgument, "the durability {} is unknown", static_cast<int>(header.durability()));
+  }
   Publication publication{.name = header.name(),
                           .metadata = {header.metadata().begin(), header.metadata().end()},
                           .expected_version = ExpectedVersion(header),
                           .copy = header.copy(),
                           .dedicated = header.dedicated(),
+                          .durability = static_cast<Durability>(header.durability()),
                           .charge = Charge(call.caller().lease().budget())};
 
   const std::uint64_t declared = header.tensor_count() + header.file_count();
@@ -97,8 +91,14 @@ absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& re
 
 absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer) {
+  constexpr std::uint64_t kLongestMs = std::uint64_t{365} * 24 * 3600 * 1000;
+  WakeOrder order = WakeOrderOf(call, request);
+  order.resident_only = request.resident_only();
+  order.wait = std::chrono::milliseconds(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
+  order.holding.assign(request.holding().begin(), request.holding().end());
+  if (request.wait_ms() > 0) call.EndWithConnection();
   ASSIGN_OR_RETURN(const OpenedBundle opened,
-                   call.Once<OpenedBundle>([&] { return Open(call.caller(), request.name()); }));
+                   call.Once<OpenedBundle>([&] { return Open(call.caller(), order); }));
   call.LeaveSequence();
   const Manifest& manifest = *opened.manifest;
   v1::OpenResponse message;
@@ -186,7 +186,7 @@ absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& re
 
 absl::Status ServeMove(Call& call, const v1::MoveRequest& request, v1::MoveResponse& response) {
   ASSIGN_OR_RETURN(const BundleInfo bundle,
-                   Move(call.caller(), request.name(), request.device(), ExpectedVersion(request)));
+                   Move(call.caller(), WakeOrderOf(call, request), request.device(), ExpectedVersion(request)));
   *response.mutable_bundle() = wire::ToProto(bundle);
   return absl::OkStatus();
 }
@@ -214,7 +214,7 @@ absl::Status ServeUnpublish(const AuthenticatedCall& authenticated,
                             const v1::UnpublishRequest& request, v1::UnpublishResponse& response) {
   const BundleTable::Key key{authenticated.principal.tenant, request.name()};
   ASSIGN_OR_RETURN(const bool updated,
-                   authenticated.engine.bundles().Remove(key, ExpectedVersion(request)));
+                   Unpublish(authenticated.engine, key, ExpectedVersion(request)));
   response.set_keeper_updated(updated);
   return absl::OkStatus();
 }

@@ -9,6 +9,7 @@
 #include "server/transport/grpc/context.h"
 #include "server/transport/grpc/daemon_calls.h"
 #include "server/transport/grpc/handlers.h"
+#include "server/transport/grpc/tier_calls.h"
 
 namespace gpumemd::server {
 namespace {
@@ -63,6 +64,13 @@ class Service final : public v1::DaemonService::Service {
   GPUMEMD_METHOD(WaitForVersion, kReadOnly, Unary, ServeWaitForVersion)
   GPUMEMD_METHOD(Claim, kReadWrite, Unary, ServeClaim)
   GPUMEMD_METHOD(Move, kReadWrite, Unary, ServeMove)
+
+  GPUMEMD_METHOD(Lock, kReadWrite, Unary, ServeLock)
+  GPUMEMD_METHOD(Unlock, kReadWrite, Unary, ServeUnlock)
+  GPUMEMD_METHOD(Demote, kReadWrite, Unary, ServeDemote)
+  GPUMEMD_METHOD(MakeRoom, kReadOnly, Unary, ServeMakeRoom)
+  GPUMEMD_METHOD(Offer, kReadOnly, Unary, ServeOffer)
+  GPUMEMD_METHOD(AwaitRecall, kReadOnly, Unary, ServeAwaitRecall)
 
   GPUMEMD_METHOD(Export, kReadOnly, Unary, ServeExport)
   GPUMEMD_METHOD(Batch, kReadOnly, Unary, ServeOperation)

@@ -29,6 +29,8 @@ struct PublishOptions {
   bool dedicated = false;
   // To keep beside the tensors, by their paths in the model's folder. Each is a row of kU8.
   Tensors files = {};
+  // With kNow, a daemon that has a state folder takes as long as its disk does, without a deadline.
+  Durability durability = Durability::kNow;
 };
 
 struct MoveOptions {
@@ -36,6 +38,19 @@ struct MoveOptions {
   std::optional<std::uint64_t> expected_version = {};
   // Ends the wait with Reason::kCancelled. The move may still take place.
   std::stop_token stop = {};
+};
+
+struct DemoteOptions {
+  // Leave host memory too.
+  bool to_disk = false;
+  // As in PublishOptions.
+  std::optional<std::uint64_t> expected_version = {};
+};
+
+struct MakeRoomOptions {
+  std::string device = {};
+  // If the room cannot be had, evict all that can be, and succeed.
+  bool partial = false;
 };
 
 struct UnpublishOptions {

@@ -142,6 +142,7 @@ class Client {
   // inside one. After a failure the name is as it was.
   absl::StatusOr<LoadResult> Load(std::string_view name, std::string_view path,
                                   const LoadOptions& options = {}) const;
+  // A demoted bundle is woken first, without a deadline. It stays resident while it is held.
   absl::StatusOr<Bundle> Open(std::string_view name) const;
   // Waits until the name exists, or until it is this client's turn to build it.
   absl::StatusOr<gpumemd::Claim> Claim(std::string_view name,
@@ -170,6 +171,17 @@ class Client {
   // Frees the name. Those who have the bundle open or mapped keep it until they let go.
   absl::StatusOr<UnpublishResult> Unpublish(std::string_view name,
                                             const UnpublishOptions& options = {}) const;
+
+  // None of these four has a deadline.
+  // Wakes a bundle, and keeps it and its later versions resident until Unlock.
+  absl::StatusOr<BundleInfo> Lock(std::string_view name) const;
+  absl::StatusOr<BundleInfo> Unlock(std::string_view name) const;
+  // Evicts a bundle now. Fails with Reason::kBusy while it is locked or in use.
+  absl::StatusOr<BundleInfo> Demote(std::string_view name, const DemoteOptions& options = {}) const;
+  // Evicts bundles until a device has `size` bytes free for memory that this process allocates by
+  // itself, and returns how many it has. Nothing keeps others from taking them.
+  absl::StatusOr<std::uint64_t> MakeRoom(std::uint64_t size,
+                                         const MakeRoomOptions& options = {}) const;
 
   // Goes on after the daemon has restarted or the lease has ended, and otherwise does nothing.
   // Waits for the daemon, by default for the options' reconnect_timeout, and takes a new lease.

@@ -80,6 +80,9 @@ class Builder:
             _LINEAGE: fingerprint(source.place, entry.tag, self.device.uuid),
         }
         self._drop_other_versions(entry, metadata)
+        if not self.device.is_cpu:  # The engine loads into memory of its own, with some to spare.
+            size = checkpoint.size // self.adapter.ranks.count * 5 // 4
+            self.client.make_room(size, device=self.device.id, partial=True)
         recorder = Recorder()
         model = self.adapter.load(checkpoint, recorder.watch)
         if not self.adapter.is_draft and (unloaded := find_unloaded(model)):
@@ -97,8 +100,7 @@ class Builder:
     def _drop_other_versions(self, entry: Entry, metadata: dict[str, str]) -> None:
         for info in self.client.list(entry.family):
             with contextlib.suppress(UnknownBundleError):
-                with self.client.open(info.name) as bundle:
-                    theirs = bundle.metadata
+                theirs = self.client.describe_bundle(info.name).metadata
                 is_kin = theirs.get(_LINEAGE) == metadata[_LINEAGE]
                 if is_kin and theirs[VERSIONS] != metadata[VERSIONS]:
                     Cache(self.client).drop_if_unheld(info)

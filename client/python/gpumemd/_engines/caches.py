@@ -68,7 +68,9 @@ class Caches:
                     str(number): held.enter_context(client.upload(self._pack(folder), device="cpu"))
                     for number, folder in enumerate(self._folders)
                 }
-                client.publish(self._name, archives, metadata={VERSIONS: self._versions})
+                client.publish(
+                    self._name, archives, metadata={VERSIONS: self._versions}, durable="later"
+                )
             self._logger.info("Kept %d cached files in %s", len(self._kept), self._name)
             self._drop_other_versions(client)
         except (Error, OSError) as error:
@@ -95,8 +97,8 @@ class Caches:
 
     def _drop_other_versions(self, client: Client) -> None:
         for info in client.list(self._stem):
-            with contextlib.suppress(UnknownBundleError), client.open(info.name) as bundle:
-                if bundle.metadata.get(VERSIONS) != self._versions:
+            with contextlib.suppress(UnknownBundleError):
+                if client.describe_bundle(info.name).metadata.get(VERSIONS) != self._versions:
                     client.unpublish(info.name)
 
 

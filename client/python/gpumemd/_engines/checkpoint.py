@@ -61,6 +61,12 @@ class Checkpoint:
             of_bundle(info := bundle.info), settings, info.name, version=info.version, bundle=bundle
         )
 
+    @property
+    def size(self) -> int:
+        if self.bundle is not None:
+            return sum(self.bundle.info.device_bytes.values())
+        return sum(path.stat().st_size for path in self.files)
+
     def expect_config(self, config: Mapping[str, object]) -> None:
         """Raises if these weights are meant for a model with other settings."""
         keys = (config.keys() | self.config.keys()) - {"dtype", "torch_dtype"}

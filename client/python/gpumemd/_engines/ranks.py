@@ -15,12 +15,12 @@ class Ranks:
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._size: int = 1 if group is None else group.size()
+        self.count: int = 1 if group is None else group.size()
         self._rank: int = 0 if group is None else group.rank()
 
     def gather(self, value: _T) -> list[_T]:
-        values = [value] * self._size
-        if self._size > 1:
+        values = [value] * self.count
+        if self.count > 1:
             torch.distributed.all_gather_object(values, value, group=self._group)
         return values
 
@@ -41,6 +41,6 @@ class Ranks:
         for _ in range(self._rank):
             self.together(lambda: None)
         result = self.together(step)
-        for _ in range(self._rank + 1, self._size):
+        for _ in range(self._rank + 1, self.count):
             self.together(lambda: None)
         return result

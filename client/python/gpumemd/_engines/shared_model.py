@@ -3,25 +3,23 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
-from datetime import datetime
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from .._bundle import Bundle
-from .._cache import Cache, family_of
+from .._cache import PREFIX, Cache, family_of
 from .._client import Client
 from .._errors import (
-    BusyError,
+    BadFileError,
     Error,
     LayoutMismatchError,
     UnknownBundleError,
     UnsupportedError,
-    VersionMismatchError,
 )
-from .._info import ABSENT, BundleInfo
+from .._info import ABSENT, BundleInfo, Tier
 from .._publish import current_version
 from ..torch._mapped import MappedBundle
 from ..torch._meta import meta_parameters, replaced_parameters
@@ -36,7 +34,6 @@ IN_PLACE = (
     "with --load-format gpumemd the weights are shared, and cannot be changed in place; "
     "publish new ones under a name, or save them, and have the engine load that"
 )
-_T = TypeVar("_T")
 
 
 class SharedModel:
@@ -57,7 +54,8 @@ class SharedModel:
         if name is not None:
             with contextlib.suppress(UnknownBundleError):
                 self.checkpoint = self.open_checkpoint(name)
-        self._has_moved = False
+        at_start = (info for info in client.list(PREFIX) if info.tier is Tier.DEVICE)
+        self._resident_at_start = {info.version for info in at_start if not info.moved}
         self._staged: tuple[Checkpoint, Bundle] | None = None
         self._map()
         self._seconds = time.perf_counter() - start
@@ -65,10 +63,12 @@ class SharedModel:
     @property
     def device_bytes(self) -> int:
         """What the daemon holds for it on its device."""
-        return self._mapped.mapping.info.resident_bytes.get(self.device.id, 0)
+        return self._mapped.mapping.info.device_bytes.get(self.device.id, 0)
 
-    def was_resident_at(self, moment: datetime) -> bool:
-        return self._mapped.mapping.info.published < moment and not self._has_moved
+    @property
+    def was_resident(self) -> bool:
+        """Whether its weights took their room before it was made."""
+        return self._mapped.mapping.info.version in self._resident_at_start
 
     @property
     def is_mapped(self) -> bool:
@@ -100,7 +100,7 @@ class SharedModel:
         return model.eval()
 
     def sleep(self) -> None:
-        """Lets go of the weights. Unless another engine uses them, they move to host memory."""
+        """Lets go of the weights. Unless another engine uses them, they are demoted."""
         info = self._mapped.mapping.info
         try:
             is_published = current_version(self._client._connection, info.name) == info.version
@@ -111,7 +111,19 @@ class SharedModel:
             return
         self._mapped.mapping.unmap()
         with contextlib.suppress(Error):
-            self._client.move(info.name, "cpu", expected_version=info.version)
+            self._client.demote(info.name, expected_version=info.version)
+
+    def hold(self) -> contextlib.AbstractContextManager[object]:
+        """Has the daemon wake the weights, and keeps them resident during a `with` block."""
+        with contextlib.suppress(UnknownBundleError, BadFileError):  # `wake` loads them again.
+            return self._client.open(self._mapped.mapping.info.name)
+        return contextlib.nullcontext()
+
+    def make_room(self, size: int) -> None:
+        """For memory that the engine allocates by itself. It reports any lack of it."""
+        if size > 0:
+            with contextlib.suppress(Error):
+                self._client.make_room(size, device=self.device.id, partial=True)
 
     def wake(self, *, refresh: bool) -> None:
         """If the weights are gone by now, their source is processed as it is now.
@@ -205,18 +217,11 @@ class SharedModel:
     def _map(self) -> None:
         bundle = self._builder.open(self.checkpoint)
         self._record = Record.decode(bundle.read_file(RECORD))
-
-        def map_it(bundle: Bundle) -> MappedBundle:
-            mapped = MappedBundle(bundle)
-            if self._is_moved(bundle):
-                raise LayoutMismatchError("it was moved before it was mapped")
-            return mapped
-
-        self._mapped = self._at_home(bundle, map_it)
+        self._mapped = MappedBundle(self._at_home(bundle))
 
     def _remap(self, bundle: Bundle) -> None:
         changes = not self._mapped.shows(bundle)
-        self._at_home(bundle, self._mapped.mapping.remap)
+        self._mapped.mapping.remap(self._at_home(bundle))
         if changes:
             self._refresh()
 
@@ -225,27 +230,12 @@ class SharedModel:
         if self._adapter.device.type == "cuda":
             torch.cuda.synchronize(self._adapter.device)
 
-    def _is_moved(self, bundle: Bundle) -> bool:
-        with contextlib.suppress(UnknownBundleError):
-            info = self._client.describe_bundle(bundle.info.name).bundle
-            return info.moved and info.version == bundle.info.version
-        return False
-
-    def _at_home(self, bundle: Bundle, use: Callable[[Bundle], _T]) -> _T:
-        """Brings back a bundle that a sleeping engine has moved, also just before `use`."""
-        name, version = bundle.info.name, bundle.info.version
-        for _ in range(50):
-            if self._is_moved(bundle):
-                with contextlib.suppress(BusyError, UnknownBundleError, VersionMismatchError):
-                    self._client.move(name, expected_version=version)
-                bundle, self._has_moved = self._client.open(name), True
-            try:
-                return use(bundle)
-            except LayoutMismatchError:
-                if not self._is_moved(bundle):
-                    raise
-            time.sleep(0.1)
-        raise BusyError(f"{name!r} stays in host memory, where another process has it mapped")
+    def _at_home(self, bundle: Bundle) -> Bundle:
+        """Brings back a bundle that an operator has moved to another device."""
+        if not bundle.info.moved:
+            return bundle
+        self._client.move(bundle.info.name, expected_version=bundle.info.version)
+        return self._client.open(bundle.info.name)
 
 
 def refuse_to_write(*_: Any, **__: Any) -> NoReturn:

@@ -83,7 +83,9 @@ class SharedRun:
         return [tensor for tensor in self._tensors.values() if run_of(tensor) is self]
 
     def _asleep_message(self) -> str:
-        return f"the tensor {self.name!r} is asleep; call wake() on its gpumemd weights first"
+        return (
+            f"the tensor {self.name!r} is asleep; call wake() on its gpumemd weights, or use() them"
+        )
 
 
 def run_of(tensor: torch.Tensor) -> SharedRun | None:

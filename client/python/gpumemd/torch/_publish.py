@@ -36,6 +36,7 @@ def publish(
     private: Iterable[str] = (),
     metadata: Mapping[str, str] | None = None,
     expected_version: int | None = None,
+    durable: _publish.Durable = True,
 ) -> Weights:
     """Publishes a model's or a state dict's tensors, and leaves them showing the published memory.
 
@@ -52,7 +53,7 @@ def publish(
     Args:
         device: The daemon's name for where they should go. By default each stays where it is.
         private: As for `state_dict`. They are published too.
-        metadata, expected_version: As for `Client.publish`.
+        metadata, expected_version, durable: As for `Client.publish`.
     """
     tensors = tensors_of(source, transients=True)
     chosen = choose(private, tensors)
@@ -60,7 +61,9 @@ def publish(
     _publish.expect_version(client._connection, name, expected_version)
 
     def name_them(resident: dict[str, Tensor]) -> Bundle:
-        info = client.publish(name, resident, metadata=metadata, expected_version=expected_version)
+        info = client.publish(
+            name, resident, metadata=metadata, expected_version=expected_version, durable=durable
+        )
         # Not by opening the name, which may by now be another's version.
         return Bundle(client._connection, info, metadata or {}, resident, {})
 

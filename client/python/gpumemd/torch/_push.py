@@ -18,6 +18,7 @@ from .._client import Client
 from .._data import identity
 from .._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleError, some
 from .._info import ABSENT, BundleInfo
+from .._publish import Durable
 from . import _checkpoints
 from ._devices import daemons_device
 from ._slots import TRANSIENT, tensors_of
@@ -37,6 +38,7 @@ def push(
     *,
     device: str | None = None,
     metadata: Mapping[str, str] | None = None,
+    durable: Durable = True,
 ) -> BundleInfo:
     """Publishes a copy of a model or state dict, and leaves it, its gradients and its mode alone.
 
@@ -48,6 +50,7 @@ def push(
     Args:
         device: The daemon's name for where a new name goes. By default the model's device.
         metadata: Added to the current version's.
+        durable: As for `Client.publish`. A trainer that pushes often passes False.
 
     Raises:
         LayoutMismatchError: The current version has another config, or no place for one of the
@@ -68,7 +71,9 @@ def push(
             torch.cuda.synchronize(gpu)  # An optimizer may have stepped on another stream.
         template.metadata |= metadata or {}
         with staged(client, template.arrangement, tensors) as copies:
-            info = client.publish(name, copies, metadata=template.metadata, files=template.files)
+            info = client.publish(
+                name, copies, metadata=template.metadata, files=template.files, durable=durable
+            )
         template.version, templates[name] = info.version, template
         template.maker = _mark_of(model)
         return info

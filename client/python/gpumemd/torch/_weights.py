@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._bundle import Bundle, open_bundle
+from .._bundle import Bundle, BundleMapping, open_bundle
 from .._errors import InvalidArgumentError, LayoutMismatchError, UnknownHandleError, some
 from .._info import BundleInfo
+from .._offer import DEFAULT_TIMEOUT, Offer
 from .._resource import Resource
 from ._guard import guard_module, run_of
 from ._mapped import MappedBundle
@@ -41,6 +42,7 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
             name: tensor for name, tensor in tensors.items() if not name.startswith(TRANSIENT)
         }
         self._watched: list[Watch] = []
+        self._offer = Offer(self, open_bundle)
 
     def __repr__(self) -> str:
         state = ", asleep" if self.asleep else ""
@@ -69,13 +71,24 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
     def asleep(self) -> bool:
         return not all(mapping.mapped for mapping in self._mappings)
 
+    def use(
+        self, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> contextlib.AbstractContextManager[None]:
+        """Keeps the weights awake in a `with` block. Afterwards the daemon may put them to sleep.
+
+        If they are asleep, this first does as `wake`. From the first block on, use the tensors only
+        inside one. Any number of threads may be. The rest is as for `BundleMapping.use`.
+        """
+        return self._offer.use(timeout)
+
     def sleep(self) -> None:
         """Waits for this process's kernels, and lets go of the memory behind the shared tensors.
 
         Until `wake`, using one raises. Replaying a CUDA graph that uses one kills the context.
         """
-        for part in self._parts:
-            part.sleep()
+        with self._offer.undisturbed():
+            for part in self._parts:
+                part.sleep()
 
     def wake(self, bundle: Bundle | None = None) -> None:
         """Puts the name's current version, or `bundle`, behind the same tensors, asleep or not.
@@ -89,7 +102,7 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         """
         if not self._parts:
             raise UnknownHandleError("the weights were released")
-        with contextlib.ExitStack() as held:
+        with self._offer.undisturbed(), contextlib.ExitStack() as held:
             successors = self._open_successors(bundle, held)
             changes = not all(map(MappedBundle.shows, self._parts, successors))
             if changes and (stale := self._find_stale()):
@@ -117,8 +130,16 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         return [held.enter_context(self._open(self.info.name)) if bundle is None else bundle]
 
     def _open(self, name: str) -> Bundle:
-        connection = self._mappings[0]._connection
-        return connection.recovering(lambda: open_bundle(connection, name))
+        return self._offer.open(name)
+
+    def _offered(self) -> list[BundleMapping]:
+        return self._mappings if self._parts else []
+
+    def _let_go(self) -> None:
+        self.sleep()
+
+    def _take_back(self) -> None:
+        self.wake()
 
     def _bind(self, model: nn.Module) -> None:
         """For a model that has just been given these tensors."""

@@ -1,6 +1,7 @@
 // The kernels' entry points, and what a `Block` is on a GPU.
 
 #include "server/device/cuda/kernels/direct.h"
+#include "server/device/cuda/kernels/packing.h"
 #include "server/device/cuda/kernels/tiled.h"
 
 // PTX always has cp.async: cmake/PortablePtx.cmake replaces it for the GPUs that lack it.
@@ -20,6 +21,7 @@ struct GpuBlock {
     work(threadIdx.x);
   }
   __device__ void Synchronize() const { __syncthreads(); }
+  __device__ std::uint32_t CountBits(std::uint32_t word) const { return __popc(word); }
 
   // Global memory, by address.
   template <typename T>
@@ -83,5 +85,13 @@ struct GpuBlock {
 #define GPUMEMD_DEFINE_KERNELS(bytes, Word) \
   GPUMEMD_DEFINE_KERNEL(Direct, bytes, Word) GPUMEMD_DEFINE_KERNEL(Tiled, bytes, Word)
 GPUMEMD_KERNEL_WORDS(GPUMEMD_DEFINE_KERNELS)
+
+#define GPUMEMD_DEFINE_PACKING_KERNEL(name, function)         \
+  extern "C" __global__ void __launch_bounds__(kThreads)      \
+      name(const GPUMEMD_IN_PLACE packing::KernelCall call) { \
+    GpuBlock block;                                           \
+    function(call, block);                                    \
+  }
+GPUMEMD_PACKING_KERNELS(GPUMEMD_DEFINE_PACKING_KERNEL)
 
 }  // namespace gpumemd::kernels

@@ -3,9 +3,9 @@
 import functools
 import os
 from collections.abc import Callable
-from datetime import datetime, timezone
 from typing import Any
 
+import torch
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES, GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.environ import envs
 from sglang.srt.managers import io_struct
@@ -26,16 +26,17 @@ BY_NAME = "gpumemd:"
 _WRITING = """BeginWeightUpdate CheckWeights PluginWeightUpdate UpdateWeightsFromDistributed
     UpdateWeightsFromIPC UpdateWeightsFromTensor"""
 _models: list[SharedModel] = []  # The target, and any drafts.
+_released_bytes: list[int] = []  # Of the memory that SGLang allocates by itself.
 
 
 class Loader(BaseModelLoader):  # type: ignore[misc]
     has_shared_weights = True
 
     def load_model(self, *, model_config: Any, device_config: Any) -> nn.Module:
-        client, start = process_client(), datetime.now(timezone.utc)
+        client = process_client()
         adapter = SglangAdapter(self.load_config, model_config, device_config)
         self.shared = SharedModel(client, adapter)
-        if self.shared.was_resident_at(start):  # Or else SGLang sees the free memory fall.
+        if self.shared.was_resident:  # Or else SGLang sees the free memory fall.
             self.preloaded_weights_bytes = self.shared.device_bytes
         self.caches = None
         if get_parallel().world_group.local_rank == 0 and not model_config.is_draft_model:
@@ -83,7 +84,9 @@ def _refuse_writes(handle: Callable[[Any], Any], output: Any, request: Any) -> A
 
 def _release_memory(handle: Callable[[Any], Any], request: Any) -> Any:
     has_weights = _take_weights_out_of(request)
+    free = _free_bytes()
     output = handle(request)
+    _released_bytes.append(_free_bytes() - free)
     for model in _models if has_weights and getattr(output, "success", True) else ():
         model.sleep()
     return output
@@ -92,7 +95,15 @@ def _release_memory(handle: Callable[[Any], Any], request: Any) -> Any:
 def _resume_memory(handle: Callable[[Any], Any], request: Any) -> Any:
     for model in _models if _take_weights_out_of(request) else ():
         model.wake(refresh=False)
-    return handle(request)
+    _models[0].make_room(sum(_released_bytes))
+    free = _free_bytes()
+    output = handle(request)
+    _released_bytes[:] = [max(sum(_released_bytes) - (free - _free_bytes()), 0)]
+    return output
+
+
+def _free_bytes() -> int:
+    return 0 if _models[0].device.is_cpu else torch.cuda.mem_get_info()[0]
 
 
 def _take_weights_out_of(request: Any) -> bool:

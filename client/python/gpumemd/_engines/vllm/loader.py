@@ -1,8 +1,12 @@
 """The model loader of `--load-format gpumemd`."""
 
+import contextlib
+import functools
+import math
 from typing import Any
 
 from torch import nn
+from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.model_loader import BaseModelLoader, bind_model_loader
 from vllm.model_executor.model_loader.reload import inplace
 from vllm.v1.worker import gpu_worker
@@ -19,7 +23,11 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
 
         So this is where the weights are built. The first start then counts memory as later ones do.
         """
-        return Rank.of(vllm_config).count_resident_bytes()
+        rank = Rank.of(vllm_config)
+        resident = rank.count_resident_bytes()
+        share = vllm_config.cache_config.resolved_gpu_memory_utilization
+        rank.target.make_room(math.ceil(share * rank.target.device.total_bytes) - resident)
+        return resident
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         self._rank, self._path = Rank.of(vllm_config), model_config.model
@@ -27,6 +35,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         bind_model_loader(model, self)
         # These write without `load_weights`, or take the model apart before they come to it.
         inplace.reload_weights_from_iterator = gpu_worker.zero_weights = refuse_to_write
+        _hook_wake_up()
         return model
 
     def reload_model(self, vllm_config: Any, model_config: Any, *_: Any, **__: Any) -> None:
@@ -51,3 +60,31 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         """Left to `load_model`."""
 
     load_weights = refuse_to_write
+
+
+@functools.cache
+def _hook_wake_up() -> None:
+    """vLLM maps its KV cache again before it tells the loader, which is too late to make room."""
+    wake_up = gpu_worker.Worker.wake_up
+
+    @functools.wraps(wake_up)
+    def make_room_and_wake_up(worker: Any, tags: list[str] | None = None) -> None:
+        with contextlib.ExitStack() as held:
+            if worker.vllm_config.load_config.load_format == "gpumemd":
+                rank = Rank.of(worker.vllm_config)
+                for shared in rank.attached if tags is None or "weights" in tags else ():
+                    held.enter_context(shared.hold())  # Or they might be what makes the room.
+                rank.target.make_room(_sleeping_bytes(worker, tags))
+            wake_up(worker, tags)
+
+    gpu_worker.Worker.wake_up = make_room_and_wake_up
+
+
+def _sleeping_bytes(worker: Any, tags: list[str] | None) -> int:
+    """What waking `tags` will allocate."""
+    allocations = getattr(CuMemAllocator.instance, "pointer_to_data", {}).values()
+    size = sum(a.handle[1] for a in allocations if a.is_asleep and (tags is None or a.tag in tags))
+    cache = getattr(worker.model_runner, "extensible_kv_cache", None)
+    if cache is not None and (tags is None or "kv_cache" in tags):
+        size += cache.physical_bytes_for(cache.num_committed_blocks) - cache.physical_bytes
+    return int(size)

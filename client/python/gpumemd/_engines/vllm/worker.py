@@ -68,7 +68,7 @@ class Rank:
         if self._draft_config:
             adapter = VllmAdapter(self._config, self._draft_config, "", self._draft_recipe)
             if draft := Builder(self._client, adapter).find(adapter.find_checkpoint()):
-                total += draft.info.resident_bytes.get(self.target.device.id, 0)
+                total += draft.info.device_bytes.get(self.target.device.id, 0)
         return total
 
     def attach(self, config: Any, model_config: Any, prefix: str) -> tuple[SharedModel, nn.Module]:

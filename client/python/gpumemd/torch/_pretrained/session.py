@@ -33,7 +33,7 @@ from .._storage import packed_bytes, same_bytes
 from .._weights import Watch, shared_slots
 from .job import Job, Report, Snapshot, Tensors
 from .plan import Plan
-from .sources import FileSource, Origin, Source
+from .sources import FileSource, Origin, Source, guess_converted_bytes
 
 current: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
 """The libraries' hooks act only within a call of `from_pretrained`."""
@@ -113,6 +113,7 @@ class Session:
         before = Snapshot(job.model)
         tensors = source.provide(job)
         stored = {identity(tensor): name for name, tensor in (tensors or {}).items()}
+        self._make_room_for(job, tensors)
         report = job.load(tensors)
         del tensors
         loaded = before.loaded()
@@ -137,6 +138,12 @@ class Session:
             del loaded
             self._publish_serialized(job, turn, Plan(key, report))
         return report
+
+    def _make_room_for(self, job: Job, tensors: Tensors | None) -> None:
+        """For what the library will allocate by itself, as it cannot take `tensors` as they are."""
+        kinds = {(tensor.dtype, tuple(tensor.shape)) for tensor in (tensors or {}).values()}
+        if not self._target.is_cpu and (size := guess_converted_bytes(job, kinds)):
+            self.cache.client.make_room(size * 5 // 4, device=self._target.id, partial=True)
 
     def _move_in(self, tensors: Tensors, turn: Turn, plan: Plan | None = None) -> None:
         files = plan.as_files() if plan else None

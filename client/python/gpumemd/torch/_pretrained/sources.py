@@ -7,7 +7,7 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
 import torch
@@ -26,7 +26,6 @@ from ..._errors import (
 )
 from ..._identity import Identity
 from ..._info import BundleInfo, DeviceInfo
-from ..._layout import Layout
 from ..._tensor import Tensor
 from .._mapped import MappedBundle
 from .._storage import same_bytes, torch_dtype
@@ -120,10 +119,14 @@ class FileSource:
     def _stage(self, job: Job, turn: Turn) -> None:
         connection, device = self._cache.client._connection, self._device
         with contextlib.closing(_core.Checkpoint([*map(os.fsencode, self._files)])) as checkpoint:
-            converted = _guess_converted_bytes(job, _load.layouts_in(checkpoint).values())
+            layouts = _load.layouts_in(checkpoint).values()
+            converted = guess_converted_bytes(
+                job, {(torch_dtype(t.dtype), t.shape) for t in layouts}
+            )
             if converted:  # Staging is then only a faster way to the GPU, if there is room for it.
-                free = connection.find_device(device.id).free_bytes
-                if device.is_cpu or checkpoint.size + 1.25 * converted > free:
+                needed = checkpoint.size + converted * 5 // 4
+                make_room = functools.partial(self._cache.client.make_room, device=device.id)
+                if device.is_cpu or make_room(converted * 5 // 4, partial=True) < needed:
                     return
             with contextlib.suppress(*([OutOfMemoryError] if converted else [])):
                 tensors = self._held.enter_context(_load.staged(connection, checkpoint, device.id))
@@ -204,9 +207,8 @@ class _Part:
         pass
 
 
-def _guess_converted_bytes(job: Job, stored: Iterable[Layout]) -> int:
+def guess_converted_bytes(job: Job, kinds: Collection[tuple[torch.dtype, tuple[int, ...]]]) -> int:
     """The size of the parameters whose like the checkpoint lacks, if they are a good part."""
-    kinds = {(torch_dtype(layout.dtype), layout.shape) for layout in stored}
     parameters = list(job.model.parameters())
     unlike = sum(p.nbytes for p in parameters if (p.dtype, tuple(p.shape)) not in kinds)
     # Fewer may be a new head, or be tied to others.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from ..._bundle import Bundle
-from ..._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleError
+from ..._errors import BadFileError, InvalidArgumentError, LayoutMismatchError, UnknownBundleError
 from ..._info import ABSENT, BundleInfo
 from ..._publish import current_version
 from .._mapped import MappedBundle
@@ -65,6 +65,11 @@ class PretrainedWeights(Weights):
                 raise InvalidArgumentError(f"the model is in {len(names)} bundles, not in one")
             return [bundle]
         known = self._origin.info
+        if bundle is None and known.name not in names:  # Opening it would wake it for nothing.
+            version = current_version(self._mappings[0]._connection, known.name)
+            if version == known.version and (converted := self._open_all(names, held)):
+                self._next_origin = self._origin
+                return converted
         origin = held.enter_context(self._open(known.name)) if bundle is None else bundle
         self._next_origin = _Version(origin)
         is_same = (origin.info.name, origin.info.version) == (known.name, known.version)
@@ -83,7 +88,7 @@ class PretrainedWeights(Weights):
         given = {} if origin is None else {origin.info.name: origin}
         try:
             return [given.get(name) or held.enter_context(self._open(name)) for name in names]
-        except UnknownBundleError:
+        except (UnknownBundleError, BadFileError):
             return []
 
     def _reload(self, origin: Bundle | None, held: contextlib.ExitStack) -> list[Bundle]:

@@ -1,16 +1,18 @@
-#include "server/device/cuda/copy_kernels.h"
+#include "server/device/cuda/kernel_module.h"
 
 #include <bit>
 
+#include "common/base/bytes.h"
 #include "common/status.h"
 #include "server/device/cuda/kernels/image.h"
 #include "server/device/cuda/kernels/launch.h"
+#include "server/device/cuda/kernels/packing.h"
 
 namespace gpumemd::server {
 
-std::shared_ptr<const CopyKernels> CopyKernels::Load(std::shared_ptr<CudaContext> context,
+std::shared_ptr<const KernelModule> KernelModule::Load(std::shared_ptr<CudaContext> context,
                                                      std::uint32_t compute_capability_major) {
-  std::shared_ptr<CopyKernels> loaded(new CopyKernels(std::move(context)));
+  std::shared_ptr<KernelModule> loaded(new KernelModule(std::move(context)));
   if (const absl::Status status = loaded->LoadBestImage(compute_capability_major); !status.ok()) {
     loaded->status_ = Error(Reason::kUnsupported, "cuda:{} cannot run copy plans: {}",
                             loaded->context_->device(), MessageOf(status));
@@ -18,7 +20,7 @@ std::shared_ptr<const CopyKernels> CopyKernels::Load(std::shared_ptr<CudaContext
   return loaded;
 }
 
-absl::Status CopyKernels::LoadBestImage(std::uint32_t compute_capability_major) {
+absl::Status KernelModule::LoadBestImage(std::uint32_t compute_capability_major) {
   const char* ptx = kernels::Ptx(compute_capability_major);
   if (ptx == nullptr) return Error(Reason::kUnsupported, "this gpumemd was built without nvcc");
   int version = 0;
@@ -38,30 +40,38 @@ absl::Status CopyKernels::LoadBestImage(std::uint32_t compute_capability_major) 
                MessageOf(status), cuda::kOldestDriver, version / 1000, version % 1000 / 10);
 }
 
-absl::Status CopyKernels::LoadImage(const void* image) {
+absl::Status KernelModule::LoadImage(const void* image) {
   RETURN_IF_ERROR(context_->Call("loading the kernels", [&](const cuda::Driver& driver) {
     return driver.ModuleLoadData(&module_, image);
   }));
   constexpr std::array kKinds = {"Direct", "Tiled"};  // As in Launch::arguments.
   for (std::size_t kind = 0; kind < kKinds.size(); ++kind) {
     for (std::size_t word = 0; word < functions_[kind].size(); ++word) {
-      const std::string name = fmt::format("Copy{}{}", kKinds[kind], 1 << word);
-      RETURN_IF_ERROR(context_->Call("loading " + name, [&](const cuda::Driver& driver) {
-        return driver.ModuleGetFunction(&functions_[kind][word], module_, name.c_str());
-      }));
+      RETURN_IF_ERROR(
+          Find(fmt::format("Copy{}{}", kKinds[kind], 1 << word), functions_[kind][word]));
     }
   }
+  packing_functions_.clear();
+#define GPUMEMD_FIND(name, function) RETURN_IF_ERROR(Find(#name, packing_functions_.emplace_back()));
+  GPUMEMD_PACKING_KERNELS(GPUMEMD_FIND)
+#undef GPUMEMD_FIND
   return absl::OkStatus();
 }
 
-void CopyKernels::Unload() {
+absl::Status KernelModule::Find(const std::string& name, CUfunction& function) {
+  return context_->Call("loading " + name, [&](const cuda::Driver& driver) {
+    return driver.ModuleGetFunction(&function, module_, name.c_str());
+  });
+}
+
+void KernelModule::Unload() {
   if (module_ == nullptr) return;
   const auto unload = [this](const cuda::Driver& driver) { return driver.ModuleUnload(module_); };
   context_->Call("unloading the kernels", unload).IgnoreError();
   module_ = nullptr;
 }
 
-absl::Status CopyKernels::Launch(const StridedCopy& copy, CUstream stream) const {
+absl::Status KernelModule::Launch(const StridedCopy& copy, CUstream stream) const {
   RETURN_IF_ERROR(status_);
   const auto launch_part = [&](const StridedCopy& part) {
     kernels::Launch launch = kernels::ChooseLaunch(part);
@@ -76,6 +86,20 @@ absl::Status CopyKernels::Launch(const StridedCopy& copy, CUstream stream) const
   // A part's words are never narrower than the whole's.
   return copy.Split(kernels::kMaxWords * kernels::WordBytes(copy),
                     StridedCopy::OutermostInDestination, launch_part);
+}
+
+absl::Status KernelModule::Launch(const packing::KernelCall& call, CUstream stream) const {
+  RETURN_IF_ERROR(status_);
+  CUfunction function = call.step == packing::KernelCall::Step::kCompare
+                            ? packing_functions_.back()
+                            : packing_functions_[std::countr_zero(call.format.bytes)];
+  const auto blocks = RoundUp(kernels::ThreadsOf(call), kernels::kThreads) / kernels::kThreads;
+  packing::KernelCall copy = call;
+  void* arguments = &copy;
+  return context_->Call("launching a packing kernel", [&](const cuda::Driver& driver) {
+    return driver.LaunchKernel(function, blocks, 1, 1, kernels::kThreads, 1, 1, 0, stream,
+                               &arguments, nullptr);
+  });
 }
 
 }  // namespace gpumemd::server

@@ -1,0 +1,269 @@
+"""`use`: mappings that are resident inside a block, and that the daemon may recall outside it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from . import _errors as errors
+from ._connection import Connection
+from ._info import BundleInfo
+from ._publish import current_version
+from ._recalls import Recallable
+from ._resource import Resource
+
+DEFAULT_TIMEOUT = 300.0
+_LONGEST_WAIT = 365 * 86400.0
+_threads = threading.local()  # Its `uses` are the blocks that the thread has entered.
+
+
+_Bundle = TypeVar("_Bundle", bound=Resource)
+
+
+class Mapped(Protocol):
+    """A `BundleMapping`."""
+
+    _connection: Connection
+    _generation: int
+
+    @property
+    def info(self) -> BundleInfo: ...
+
+    @property
+    def mapped(self) -> bool: ...
+
+
+class Owner(Protocol):
+    """What sleeps and wakes as one."""
+
+    def _offered(self) -> Sequence[Mapped]: ...
+
+    def _let_go(self) -> None: ...
+
+    def _take_back(self) -> None:
+        """Opens its bundles by `Offer.open`."""
+
+
+class Offer(Generic[_Bundle]):
+    """One owner's dealings with the daemon. Thread-safe.
+
+    A recall is answered when the last user has left. Until then no new one enters, or a busy model
+    would starve the others; except for a thread that is inside another block, which must not wait.
+    """
+
+    def __init__(self, owner: Owner, open_bundle: Callable[..., _Bundle]) -> None:
+        self._owner, self._open_bundle = weakref.ref(owner), open_bundle
+        self._changed = threading.Condition()  # Guards the next three.
+        self._users = 0
+        self._is_recalled = False
+        self._is_changing = False  # A thread has the rest to itself.
+        self._standing: _Standing | None = None
+        self._names: set[str] = set()
+        self._is_announced = False  # As being in use.
+        self._waits = threading.local()
+
+    @contextlib.contextmanager
+    def use(self, timeout: float | None) -> Iterator[None]:
+        if timeout is not None and not timeout >= 0:
+            raise errors.InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
+        deadline = time.monotonic() + min(math.inf if timeout is None else timeout, _LONGEST_WAIT)
+        self._connection.lease.transport.check_not_inherited()
+        # A list that is this thread's, as another may be the one to leave the block.
+        uses: list[Offer[_Bundle]] = vars(_threads).setdefault("uses", [])
+        holding = [mapping.info.name for outer in list(uses) for mapping in outer._mappings]
+        with contextlib.ExitStack() as block:
+            with contextlib.ExitStack() as pins:
+                if holding and self._is_changing and not self._is_mapped:
+                    # The thread that is waking it may be in line behind one that waits for ours.
+                    for name in [mapping.info.name for mapping in self._mappings]:
+                        pins.enter_context(self._open_waiting(name, deadline, holding))
+                self._enter(block, deadline, holding)
+            uses.append(self)
+            block.callback(uses.remove, self)
+            yield
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Puts off recalls, for a change that the program makes itself."""
+        if self._standing is None or self._is_mine:
+            yield
+            return
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_changing)
+            self._users += 1
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def open(self, name: str) -> _Bundle:
+        """Within `use`, it waits for room."""
+        if (wait := getattr(self._waits, "taking_back", None)) is None:
+            connection = self._connection
+            return connection.recovering(lambda: self._open_bundle(connection, name))
+        deadline, holding = wait
+        bundle = self._open_waiting(name, deadline, holding, announces=True)
+        holding.append(name)
+        return bundle
+
+    def recall(self) -> None:
+        with self._changed:
+            self._is_recalled = True
+            if self._users or self._is_changing:
+                return
+            self._is_changing = True
+        self._settle()
+
+    @property
+    def _mappings(self) -> Sequence[Mapped]:
+        return () if (owner := self._owner()) is None else owner._offered()
+
+    @property
+    def _connection(self) -> Connection:
+        if not (mappings := self._mappings):
+            raise errors.UnknownHandleError("the mapping was released")
+        return mappings[0]._connection
+
+    @property
+    def _is_mapped(self) -> bool:
+        return all(mapping.mapped for mapping in self._mappings)
+
+    @property
+    def _is_mine(self) -> bool:
+        """Whether this thread is the one that is changing it."""
+        return bool(getattr(self._waits, "is_changing", False))
+
+    def _enter(self, block: contextlib.ExitStack, deadline: float, holding: list[str]) -> None:
+        def may_enter() -> bool:
+            return not self._is_changing and (bool(holding) or not self._is_recalled)
+
+        with self._changed:
+            if not self._changed.wait_for(may_enter, max(deadline - time.monotonic(), 0)):
+                raise errors.TimeoutError(
+                    f"other threads did not finish with {self._mappings[0].info.name!r} in time"
+                )
+            self._users += 1
+            block.callback(self._leave)
+            if self._is_announced and self._is_mapped:
+                return
+            self._is_changing = True
+        try:
+            self._waits.is_changing = True
+            self._announce(in_use=True)
+            if not self._is_mapped:
+                self._take_back(deadline, holding)
+        finally:
+            self._waits.is_changing = False
+            with self._changed:
+                self._is_changing = False
+                self._changed.notify_all()
+
+    def _take_back(self, deadline: float, holding: list[str]) -> None:
+        while owner := self._owner():
+            self._waits.taking_back = deadline, list(holding)
+            try:
+                owner._take_back()
+                self._announce(in_use=True)  # Its bundles may have other names now.
+                return
+            except errors.BusyError:
+                # Two that each had a part waited for each other. This one has let go of its own.
+                if holding or time.monotonic() >= deadline:
+                    raise
+            finally:
+                self._waits.taking_back = None
+            time.sleep(random.uniform(0.01, 0.1))
+
+    def _open_waiting(
+        self, name: str, deadline: float, holding: list[str], *, announces: bool = False
+    ) -> _Bundle:
+        def attempt() -> _Bundle:
+            if announces:
+                self._announce(in_use=True, also=name)
+            wait_ms = max(math.ceil(1000 * (deadline - time.monotonic())), 1)
+            return self._open_bundle(connection, name, wait_ms=wait_ms, holding=holding)
+
+        connection = self._connection
+        return connection.recovering(attempt)
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._users -= 1
+            if self._users:
+                return
+            self._is_changing = True
+        self._settle()
+
+    def _settle(self) -> None:
+        """With no user left: tells the daemon so, or answers its recall."""
+        self._waits.is_changing = True
+        try:
+            if not self._is_recalled and self._is_mapped and not self._is_stale:
+                self._announce(in_use=False)
+                with self._changed:
+                    if not self._is_recalled:
+                        self._is_changing = self._waits.is_changing = False
+                        self._changed.notify_all()
+                        return
+            if (owner := self._owner()) is not None and self._can_come_back():
+                owner._let_go()
+        finally:
+            if self._is_mine:
+                self._waits.is_changing = False
+                self._withdraw()
+                with self._changed:
+                    self._is_recalled = self._is_changing = False
+                    self._changed.notify_all()
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether it was mapped under an earlier lease, which the daemon cannot ask to let go."""
+        return not self._mappings or any(
+            mapping._generation != mapping._connection.lease.generation
+            for mapping in self._mappings
+        )
+
+    def _can_come_back(self) -> bool:
+        """A mapping may be all that is left of its version."""
+        try:
+            return all(
+                current_version(mapping._connection, mapping.info.name) == mapping.info.version
+                for mapping in self._mappings
+            )
+        except errors.Error:
+            return False
+
+    def _announce(self, *, in_use: bool, also: str | None = None) -> None:
+        connection = self._connection
+        if self._standing and self._standing.recalls is not connection.recalls:
+            self._withdraw()
+        self._standing = standing = self._standing or _Standing(self, connection)
+        names = {mapping.info.name for mapping in self._mappings} | ({also} if also else set())
+        names |= self._names if also else set()
+        told = names, in_use, connection.lease.generation
+        if standing.told != told:
+            standing.recalls.tell(standing.id, sorted(names), in_use=in_use)
+        standing.told, self._names, self._is_announced = told, names, in_use
+
+    def _withdraw(self) -> None:
+        standing, self._standing, self._is_announced = self._standing, None, False
+        if standing is not None:
+            standing.forget()
+            standing.recalls.withdraw(standing.id)
+
+
+class _Standing:
+    """An offer as one client's daemon knows it. It is withdrawn when the offer is collected."""
+
+    def __init__(self, offer: Recallable, connection: Connection) -> None:
+        self.recalls = connection.recalls
+        self.id = self.recalls.add(offer)
+        self.told: object = None
+        withdraw = functools.partial(self.recalls.withdraw, self.id)
+        self.forget = connection.lease.cleanup.watch(offer, withdraw)

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+#include "absl/status/statusor.h"
+#include "server/sync/wait.h"
+#include "server/tenancy/tenant.h"
+
+namespace gpumemd::server {
+
+// What is going on with one version of a bundle, whatever tier it is in. Thread-safe.
+class Activity : public std::enable_shared_from_this<Activity> {
+ public:
+  using Clock = std::chrono::steady_clock;
+  // Each of these lasts while its result lives.
+  using Guard = std::shared_ptr<void>;
+
+  // Keeps the bundle from leaving its tier for a lower one.
+  Guard Pin();
+  bool pinned() const { return pins_ > 0; }
+  // Calls `demote` unless the bundle is pinned, and keeps it from being pinned meanwhile.
+  absl::Status UnlessPinned(absl::FunctionRef<absl::Status()> demote);
+
+  // Waits until no other thread is waking the bundle.
+  absl::StatusOr<Guard> BeginWake(Interrupt interrupt);
+
+  // Says that somebody waits for its workers to let go of it.
+  Guard MarkRecalled() { return Counting(recalls_); }
+  bool recalled() const { return recalls_ > 0; }
+  // Says that it has its memory, and is waking.
+  Guard MarkFilling() { return Counting(fills_); }
+  bool filling() const { return fills_ > 0; }
+
+  void Touch(Clock::time_point when) { last_use_ = std::max(last_use_.load(), when); }
+  Clock::time_point last_use() const { return last_use_; }
+  TierCounters& counters() { return counters_; }
+
+ private:
+  Guard Counting(std::atomic<int>& count);
+
+  std::atomic<int> pins_ = 0;
+  std::atomic<int> recalls_ = 0;
+  std::atomic<int> fills_ = 0;
+  std::atomic<Clock::time_point> last_use_{Clock::time_point::min()};  // Until the table has it.
+  TierCounters counters_;
+
+  std::mutex demotion_mutex_;  // Held to add a pin, and during UnlessPinned.
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable wake_ended_;
+  bool waking_ = false;
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,42 @@
+// The cores of the calls that bring a bundle to its device, keep it there, or evict it.
+
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine/caller.h"
+
+namespace gpumemd::server {
+
+// OpenRequest documents these.
+struct WakeOrder {
+  std::string name;
+  // The caller's, for a bundle that must be loaded again.
+  std::vector<std::string> model_roots = {};
+  bool resident_only = false;
+  std::chrono::milliseconds wait = {};
+  std::vector<std::string> holding = {};
+};
+
+// Wakes the name's current version. Loads it if it is a declared model, or has lost its bytes.
+absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order);
+
+absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake, Interrupt interrupt);
+
+absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeOrder& order);
+// Changes only the mark: the bundle stays where it is.
+absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked);
+
+absl::StatusOr<BundleInfo> Demote(Caller& caller, const std::string& name, bool to_disk,
+                                  std::optional<std::uint64_t> expected_version);
+// Returns the device's free bytes.
+absl::StatusOr<std::uint64_t> MakeRoom(Caller& caller, std::string_view device, std::uint64_t size,
+                                       bool partial);
+
+// Returns whether the keeper has confirmed it.
+absl::StatusOr<bool> Unpublish(Engine& engine, const BundleTable::Key& key,
+                               std::optional<std::uint64_t> expected_version);
+
+}  // namespace gpumemd::server

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/catalogue/bundle_table.h"
+#include "server/memory/pools.h"
+#include "server/persistence/disk_accounts.h"
+#include "server/persistence/stored_files.h"
+
+namespace gpumemd::server {
+
+struct StoreOptions {
+  std::string state_dir;
+  // By default three quarters of its file system.
+  std::optional<std::uint64_t> limit;
+};
+
+// Keeps the state folder's records equal to a table's bundles, as far as they have a disk copy or a
+// source. Thread-safe. It must outlive the bundles.
+class BundleStore final : public BundleTable::Journal {
+ public:
+  using Key = BundleTable::Key;
+
+  static absl::StatusOr<std::unique_ptr<BundleStore>> Open(const StoreOptions& options);
+  ~BundleStore() override { Close(); }
+
+  // Gives the table all that is stored, and deletes what earlier daemons left unfinished. It reads
+  // no bundle's bytes. Call it once, before any change.
+  absl::Status Restore(BundleTable& table, const Pools& pools);
+  // No data file is deleted from now on, as the bundles will be destroyed.
+  void Close() { closed_ = true; }
+
+  const StateFolder& folder() const { return folder_; }
+  DiskAccounts& accounts() { return accounts_; }
+  // Names a data file. Its size is refunded to the tenant, and the file deleted, when it goes.
+  std::shared_ptr<DiskCopy> NewCopy(const Key& key);
+
+  // The files of a damaged bundle stay until its name is published or unpublished.
+  void MarkDamaged(const Key& key, const absl::Status& cause);
+  absl::Status DamageOf(const Key& key) const;
+  // The first `limit`, of one tenant or of all. One whose name is unreadable has that of its file.
+  std::vector<StrandedBundle> Damaged(const std::optional<std::string>& tenant,
+                                      std::size_t limit) const;
+
+  absl::StatusOr<bool> Write(const Key& key, const Bundle* bundle) override;
+  bool Has(const Key& key) const override;
+
+ private:
+  // What the folder has of one name.
+  struct Entry {
+    Key key;
+    std::uint64_t record_bytes = 0;
+    std::uint64_t record_checksum = 0;
+    // That of its record. More if the record is damaged, or may not be the one that was last written.
+    std::vector<std::shared_ptr<const DiskCopy>> copies = {};
+    absl::Status damage = {};
+  };
+  struct Found;
+
+  BundleStore(StateFolder folder, std::uint64_t limit)
+      : folder_(std::move(folder)), accounts_(limit) {}
+
+  std::shared_ptr<DiskCopy> Own(const std::string& tenant, std::string file, std::uint64_t size);
+  absl::Status ReadRecord(Found& found, const Pools& pools) const;
+  absl::Status RecoverRecord(Found& found, const Pools& pools) const;
+  void Adopt(Found& found, BundleTable& table);
+  // Without `contents`, the record is removed.
+  absl::Status Commit(const std::string& stem, Entry next, std::string_view contents);
+
+  const StateFolder folder_;
+  DiskAccounts accounts_;
+  std::atomic<bool> closed_ = false;
+
+  mutable std::mutex mutex_;              // Guards what follows. Not held while the disk is used.
+  std::map<std::string, Entry> entries_;  // By stem.
+};
+
+}  // namespace gpumemd::server

@@ -1,0 +1,185 @@
+#include "server/tiers/disk_tier.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/base/host.h"
+#include "common/status.h"
+#include "server/persistence/checksum.h"
+#include "server/persistence/file_io.h"
+#include "server/persistence/record.h"
+#include "server/sync/parallel.h"
+#include "server/tiers/chunks.h"
+
+namespace gpumemd::server {
+namespace {
+
+// Some wait for the disk while the others pack.
+int DiskThreads() { return static_cast<int>(std::clamp(AvailableCpus(), 4U, 12U)); }
+
+// Appends to a new data file, within the tenant's share of the folder. Thread-safe.
+class DataWriter {
+ public:
+  DataWriter(BundleStore& store, const std::string& tenant, DiskCopy& copy, UniqueFd file)
+      : accounts_(store.accounts()),
+        tenant_(tenant),
+        copy_(copy),
+        path_(store.folder().PathOf(copy.file)),
+        file_(std::move(file)) {}
+
+  // Pads the first `size` bytes of `buffer`, and returns their position.
+  absl::StatusOr<std::uint64_t> Append(MutableBytes buffer, std::uint64_t size) {
+    buffer = buffer.first(RoundUp(size, StateFolder::kDirectBytes));
+    std::ranges::fill(buffer.subspan(size), std::byte{0});
+    RETURN_IF_ERROR(accounts_.Reserve(tenant_, buffer.size()));
+    const std::uint64_t position = std::atomic_ref(copy_.size).fetch_add(buffer.size());
+    RETURN_IF_ERROR(WriteAt(file_, position, buffer, path_));
+    return position;
+  }
+
+  absl::Status Finish(const DataIndex& index) {
+    const std::string encoded = index.Encode(copy_.checksum);
+    DirectBuffer buffer;
+    const MutableBytes bytes = buffer.Get(encoded.size());
+    std::ranges::copy(AsBytes(encoded), bytes.begin());
+    RETURN_IF_ERROR(Append(bytes, bytes.size()));
+    return ::fsync(file_.get()) == 0 ? OkStatus() : SystemError("cannot write " + path_);
+  }
+
+ private:
+  DiskAccounts& accounts_;
+  const std::string& tenant_;
+  DiskCopy& copy_;
+  const std::string path_;
+  const UniqueFd file_;
+};
+
+// Refuses at once what cannot fit, however well it packs.
+absl::Status ExpectDiskRoom(DiskAccounts& accounts, const std::string& tenant,
+                            const std::vector<Chunk>& chunks) {
+  std::uint64_t least = 0;
+  for (const Chunk& chunk : chunks) {
+    least += chunk.codec == packing::Codec::kRaw ? chunk.size : chunk.size / 16 * 11;
+  }
+  RETURN_IF_ERROR(accounts.Reserve(tenant, least));
+  accounts.Adjust(tenant, -static_cast<std::int64_t>(least));
+  return absl::OkStatus();
+}
+
+std::int64_t ChangeTimeOf(const UniqueFd& file) {
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0) return 0;
+  return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
+}
+
+// Gives `use` each chunk whose checksum is right, at position 0 of its bytes.
+absl::Status ReadChunks(const BundleStore& store, const Bundle& bundle, const UniqueFd& file,
+                        absl::FunctionRef<absl::Status(int, const Chunk&, const std::byte*)> use,
+                        int threads, Interrupt interrupt) {
+  const DiskCopy& copy = *bundle.disk;
+  const std::string path = store.folder().PathOf(copy.file);
+  const std::int64_t changed = ChangeTimeOf(file);
+  std::uint64_t size = 0;
+  std::uint64_t checksum = 0;
+  ASSIGN_OR_RETURN(const DataIndex index, DataIndex::Read(file, path, size, checksum));
+  const auto fits = [&](const Chunk& chunk) {
+    return chunk.Fits(*bundle.footprint, size) && chunk.position % StateFolder::kDirectBytes == 0;
+  };
+  if (size != copy.size || checksum != copy.checksum || !std::ranges::all_of(index.chunks, fits)) {
+    return Error(Reason::kBadFile, "{} is not the file that was written", path);
+  }
+  std::vector<DirectBuffer> buffers(threads);
+  const auto read = [&](int thread, std::uint64_t number, Interrupt) -> absl::Status {
+    Chunk chunk = index.chunks[number];
+    const MutableBytes bytes = buffers[thread].Get(chunk.packed_size);
+    RETURN_IF_ERROR(ReadAt(file, chunk.position, bytes, path));
+    if (Checksum(bytes.first(chunk.packed_size)) != chunk.checksum) {
+      return Error(Reason::kBadFile, "{} is damaged in the {} bytes at {}", path, chunk.packed_size,
+                   chunk.position);
+    }
+    chunk.position = 0;
+    return use(thread, chunk, bytes.data());
+  };
+  RETURN_IF_ERROR(InParallel(threads, index.chunks.size(), read, interrupt));
+  copy.verified = changed;
+  return absl::OkStatus();
+}
+
+std::vector<Packers> CpuPackers(int threads, const Blocks& blocks, StagingPool* staging) {
+  std::vector<Packers> packers;
+  packers.reserve(threads);
+  for (int i = 0; i < threads; ++i) packers.emplace_back(blocks, staging, /*scratch_bytes=*/0);
+  return packers;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store,
+                                                              const BundleTable::Key& key,
+                                                              const Bundle& bundle,
+                                                              StagingPool* staging,
+                                                              Interrupt interrupt) {
+  DataIndex index{.key = key};
+  if (bundle.info.version != kAbsent) index.record = Record::Of(bundle).Encode();
+  std::vector<const std::byte*> packed;
+  Blocks blocks;
+  if (bundle.host) {
+    for (const auto& [storage, chunks] : bundle.host->segments) {
+      index.chunks.insert(index.chunks.end(), chunks.begin(), chunks.end());
+      for (const Chunk& chunk : chunks) packed.push_back(storage->allocation()->data() + chunk.position);
+    }
+  } else {
+    index.chunks = PlanChunks(bundle);
+    blocks = bundle.footprint->BlocksOf(bundle.buffers);
+  }
+  RETURN_IF_ERROR(ExpectDiskRoom(store.accounts(), key.tenant, index.chunks));
+
+  const std::shared_ptr<DiskCopy> copy = store.NewCopy(key);
+  ASSIGN_OR_RETURN(UniqueFd file, store.folder().CreateDirect(copy->file));
+  DataWriter writer(store, key.tenant, *copy, std::move(file));
+  const int threads = DiskThreads();
+  std::vector<Packers> packers = CpuPackers(threads, blocks, staging);
+  std::vector<DirectBuffer> buffers(threads);
+  const auto write = [&](int thread, std::uint64_t number, Interrupt) -> absl::Status {
+    Chunk& chunk = index.chunks[number];
+    const MutableBytes buffer = buffers[thread].Get(chunk.size);
+    if (bundle.host) {
+      std::memcpy(buffer.data(), packed[number], chunk.packed_size);
+    } else {
+      ASSIGN_OR_RETURN(Packer* packer, packers[thread].For(chunk));
+      RETURN_IF_ERROR(packer->Pack(chunk, buffer.data()));
+    }
+    chunk.checksum = Checksum(buffer.first(chunk.packed_size));
+    ASSIGN_OR_RETURN(chunk.position, writer.Append(buffer, chunk.packed_size));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(InParallel(threads, index.chunks.size(), write, interrupt));
+  RETURN_IF_ERROR(writer.Finish(index));
+  // Its name must be on the disk before a record that refers to it.
+  RETURN_IF_ERROR(store.folder().Sync());
+  return copy;
+}
+
+absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const Blocks& blocks,
+                          StagingPool* staging, Interrupt interrupt) {
+  ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
+  const int threads = DiskThreads();
+  std::vector<Packers> packers = CpuPackers(threads, blocks, staging);
+  const auto unpack = [&](int thread, const Chunk& chunk, const std::byte* packed) {
+    return packers[thread].Unpack({&chunk, 1}, packed);
+  };
+  return ReadChunks(store, bundle, file, unpack, threads, interrupt);
+}
+
+absl::Status VerifyDiskCopy(const BundleStore& store, const Bundle& bundle, Interrupt interrupt) {
+  ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
+  if (const std::int64_t changed = ChangeTimeOf(file); changed != 0 && changed == bundle.disk->verified) {
+    return absl::OkStatus();
+  }
+  const auto ignore = [](int, const Chunk&, const std::byte*) { return absl::OkStatus(); };
+  return ReadChunks(store, bundle, file, ignore, DiskThreads(), interrupt);
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "server/tiers/survey.h"
+
+namespace gpumemd::server {
+
+// Who wants room, and how long it waits for workers to finish with what they have in use.
+struct Requester {
+  // Well within a call's usual deadline.
+  static constexpr std::chrono::seconds kLeastWait{10};
+
+  std::string tenant;
+  Activity::Clock::time_point deadline = Activity::Clock::now() + kLeastWait;
+  // What it has in use itself.
+  std::set<HeldName> holding = {};
+};
+
+struct RoomRequest {
+  std::shared_ptr<BlockPool> pool;
+  std::uint64_t size = 0;
+  // The room is for memory that the pool does not allocate, so only the device's free bytes count.
+  bool external = false;
+  // Evict what can be, even if that is not enough, and wait for no work.
+  bool partial = false;
+};
+
+// Makes room by demoting bundles, the least recently used first. Thread-safe.
+//
+// One thread at a time evicts. It never waits for a worker meanwhile, so those that wait for
+// different things cannot hold each other up.
+class Evictor {
+ public:
+  explicit Evictor(const TierContext& context) : context_(context) {}
+
+  // Evicts until `attempt` no longer fails with kOutOfMemory, and returns its result. If that
+  // cannot be, evicts nothing, and adds to the error who has the memory.
+  absl::Status MakeRoom(const Requester& requester, const RoomRequest& request,
+                        absl::FunctionRef<absl::Status()> attempt, Interrupt interrupt);
+
+  // Evicts one bundle, having recalled it if its workers are idle.
+  absl::Status Demote(const BundleTable::Key& key, std::uint64_t version, bool to_disk,
+                      Interrupt interrupt);
+
+ private:
+  class Recalls;
+  class Search;
+
+  // These are called with evicting_ held.
+  absl::Status Evict(const Occupant& victim, bool to_disk, Interrupt interrupt);
+  absl::Status MakeHostRoom(const std::string& tenant, const RoomRequest& request,
+                            Interrupt interrupt);
+
+  absl::StatusOr<std::unique_lock<std::mutex>> BeginEvicting(Interrupt interrupt);
+  std::shared_ptr<void> MarkBlocked(const std::set<HeldName>& names);
+  std::set<HeldName> Blocked() const;
+
+  const TierContext& context_;
+  std::mutex evicting_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  std::multiset<HeldName> blocked_;
+};
+
+}  // namespace gpumemd::server

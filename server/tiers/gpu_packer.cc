@@ -1,0 +1,168 @@
+#include "server/tiers/gpu_packer.h"
+
+#include "common/status.h"
+
+namespace gpumemd::server {
+namespace {
+
+using packing::Codec;
+using Step = packing::KernelCall::Step;
+
+// Memory of a pool that is charged to no tenant. An allocation that needs the room waits for it.
+class Scratch {
+ public:
+  Scratch(std::shared_ptr<BlockPool> pool, std::unique_ptr<Block> block)
+      : pool_(std::move(pool)), block_(std::move(block)), free_id_(pool_->BeginFree()) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    pool_->Return(std::move(block_), {}, /*exported=*/false);
+    pool_->EndFree(free_id_);
+  }
+
+  std::byte* data() const { return block_->data(); }
+  std::uint64_t size() const { return block_->size(); }
+
+ private:
+  const std::shared_ptr<BlockPool> pool_;
+  std::unique_ptr<Block> block_;
+  const std::uint64_t free_id_;
+};
+
+class GpuPacker final : public Packer {
+ public:
+  GpuPacker(const Blocks& blocks, std::shared_ptr<BlockPool> pool, std::unique_ptr<Block> scratch,
+            StagingPool& staging, std::unique_ptr<Stream> stream)
+      : blocks_(blocks),
+        scratch_(std::move(pool), std::move(scratch)),
+        staging_(staging),
+        stream_(std::move(stream)) {}
+
+  absl::Status Measure(Chunk& chunk) override {
+    ASSIGN_OR_RETURN(const auto slot, staging_.Take(Uninterrupted));
+    return Finished(MeasureInto(*slot, chunk));
+  }
+
+  absl::Status Pack(Chunk& chunk, std::byte* packed) override {
+    ASSIGN_OR_RETURN(const auto slot, staging_.Take(Uninterrupted));
+    absl::Status status = MeasureInto(*slot, chunk);
+    if (status.ok()) status = QueuePack(*slot, chunk, packed);
+    if (status.ok()) status = QueueCheck(*slot, chunk, packed);
+    RETURN_IF_ERROR(Finished(status));
+    return slot->data[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
+  }
+
+  absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) override {
+    return Finished(QueueUnpack(chunks, copy));
+  }
+
+ private:
+  static std::uint64_t AddressOf(const std::byte* data) {
+    return reinterpret_cast<std::uintptr_t>(data);
+  }
+
+  static packing::Sections SectionsOf(const Chunk& chunk) {
+    return {packing::FormatOf(chunk.codec), static_cast<std::uint32_t>(chunk.size)};
+  }
+
+  absl::Status Run(Step step, const Chunk& chunk, const std::byte* plain, const std::byte* packed) {
+    return stream_->RunPacking({step, packing::FormatOf(chunk.codec), SectionsOf(chunk),
+                                AddressOf(plain), AddressOf(packed),
+                                static_cast<std::uint32_t>(chunk.packed_size)});
+  }
+
+  // Waits for all that was queued, whatever `status` is.
+  absl::Status Finished(absl::Status status) {
+    const auto event = stream_->Record();
+    status.Update(event.ok() ? Await(**event) : event.status());
+    return status;
+  }
+
+  // Leaves the final headers in the slot.
+  absl::Status MeasureInto(const StagingPool::Slot& slot, Chunk& chunk) {
+    if (chunk.codec == Codec::kRaw) return SetPackedSize(chunk, chunk.size);
+    const packing::Sections sections = SectionsOf(chunk);
+    if (sections.tiles == 0) return SetPackedSize(chunk, chunk.size);
+    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_.data()));
+    RETURN_IF_ERROR(Finished(stream_->Copy(slot.data, scratch_.data() + sections.headers,
+                                           sections.tail - sections.headers)));
+    return SetPackedSize(
+        chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(slot.data)));
+  }
+
+  absl::Status QueuePack(const StagingPool::Slot& headers, const Chunk& chunk, std::byte* packed) {
+    const std::byte* plain = PlainOf(blocks_, chunk);
+    if (chunk.codec == Codec::kRaw) return stream_->Copy(packed, plain, chunk.size);
+    const packing::Sections sections = SectionsOf(chunk);
+    RETURN_IF_ERROR(stream_->Copy(scratch_.data() + sections.headers, headers.data,
+                                  sections.tail - sections.headers));
+    RETURN_IF_ERROR(Run(Step::kPack, chunk, plain, scratch_.data()));
+    return stream_->Copy(packed, scratch_.data(), chunk.packed_size);
+  }
+
+  // Brings the host's bytes back, as a wake would, in the bus's idle direction. The slot's first
+  // byte then says whether they differ.
+  absl::Status QueueCheck(const StagingPool::Slot& slot, const Chunk& chunk,
+                          const std::byte* packed) {
+    std::byte* again = scratch_.data() + packing::kChunkBytes;
+    const bool raw = chunk.codec == Codec::kRaw;
+    RETURN_IF_ERROR(stream_->Copy(raw ? again : scratch_.data(), packed, chunk.packed_size));
+    if (!raw) RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_.data()));
+    std::byte* flag = scratch_.data();
+    RETURN_IF_ERROR(stream_->Memset(flag, sizeof(std::uint32_t), 0, 1));
+    RETURN_IF_ERROR(stream_->RunPacking({.step = Step::kCompare,
+                                         .plain = AddressOf(PlainOf(blocks_, chunk)),
+                                         .packed = AddressOf(again),
+                                         .size = static_cast<std::uint32_t>(chunk.size),
+                                         .flag = AddressOf(flag)}));
+    return stream_->Copy(slot.data, flag, sizeof(std::uint32_t));
+  }
+
+  // The bus idles between two copies, so neighbours share one.
+  absl::Status QueueUnpack(std::span<const Chunk> chunks, const std::byte* copy) {
+    while (!chunks.empty()) {
+      const Chunk& first = chunks.front();
+      const bool raw = first.codec == Codec::kRaw;
+      const auto span_to = [&](const Chunk& last) {
+        return last.position + last.packed_size - first.position;
+      };
+      const auto joins = [&](const Chunk& before, const Chunk& next) {
+        if (!raw) return next.codec != Codec::kRaw && span_to(next) <= scratch_.size();
+        return next.codec == Codec::kRaw && next.offset == before.offset + before.size &&
+               next.position == before.position + before.size;
+      };
+      std::size_t count = 1;
+      while (count < chunks.size() && joins(chunks[count - 1], chunks[count])) ++count;
+      RETURN_IF_ERROR(stream_->Copy(raw ? PlainOf(blocks_, first) : scratch_.data(),
+                                    copy + first.position, span_to(chunks[count - 1])));
+      for (const Chunk& chunk : chunks.first(raw ? 0 : count)) {
+        RETURN_IF_ERROR(Run(Step::kUnpack, chunk, PlainOf(blocks_, chunk),
+                            scratch_.data() + (chunk.position - first.position)));
+      }
+      chunks = chunks.subspan(count);
+    }
+    return absl::OkStatus();
+  }
+
+  const Blocks& blocks_;
+  const Scratch scratch_;
+  StagingPool& staging_;
+  const std::unique_ptr<Stream> stream_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Packer>> MakeGpuPacker(const Blocks& blocks,
+                                                      std::shared_ptr<BlockPool> pool,
+                                                      StagingPool& staging,
+                                                      std::uint64_t scratch_bytes) {
+  if (!pool->device().CanRunKernels().ok()) return nullptr;
+  ASSIGN_OR_RETURN(auto stream, pool->device().CreateStream());
+  auto scratch = pool->Take(scratch_bytes, {}, Uninterrupted);
+  if (ReasonOf(scratch.status()) == Reason::kOutOfMemory) return nullptr;
+  RETURN_IF_ERROR(scratch);
+  return std::make_unique<GpuPacker>(blocks, std::move(pool), std::move(scratch->block), staging,
+                                     std::move(stream));
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,50 @@
+#include "server/tiers/packer.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "server/tiers/cpu_packer.h"
+#include "server/tiers/gpu_packer.h"
+
+namespace gpumemd::server {
+
+absl::StatusOr<Packer*> Packers::For(const Chunk& chunk) {
+  const std::shared_ptr<BlockPool>& pool = blocks_[chunk.block]->arena()->pool();
+  for (const auto& [its_pool, packer] : packers_) {
+    if (its_pool == pool.get()) return packer.get();
+  }
+  std::unique_ptr<Packer> packer;
+  if (Device& device = pool->device(); scratch_bytes_ > 0 && !device.is_cpu()) {
+    ASSIGN_OR_RETURN(packer, MakeGpuPacker(blocks_, pool, *staging_, scratch_bytes_));
+  }
+  if (!packer) {
+    ASSIGN_OR_RETURN(packer, MakeCpuPacker(blocks_, pool->device(), staging_));
+  }
+  return packers_.emplace_back(pool.get(), std::move(packer)).second.get();
+}
+
+absl::Status Packers::Unpack(std::span<const Chunk> chunks, const std::byte* copy) {
+  while (!chunks.empty()) {
+    const auto in_other_block = [&](const Chunk& chunk) { return chunk.block != chunks[0].block; };
+    const std::size_t count = std::ranges::find_if(chunks, in_other_block) - chunks.begin();
+    ASSIGN_OR_RETURN(Packer* packer, For(chunks[0]));
+    RETURN_IF_ERROR(packer->Unpack(chunks.first(count), copy));
+    chunks = chunks.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SetPackedSize(Chunk& chunk, std::uint64_t size) {
+  size = std::min(size, chunk.size);
+  if (chunk.packed_size != 0 && chunk.packed_size != size) return PackingMismatch();
+  chunk.packed_size = size;
+  if (size == chunk.size) chunk.codec = packing::Codec::kRaw;
+  return absl::OkStatus();
+}
+
+absl::Status PackingMismatch() {
+  return Error(Reason::kDeviceError,
+               "its packed copy differs from its memory, which a process may be writing to");
+}
+
+}  // namespace gpumemd::server

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "server/catalogue/copies.h"
+#include "server/memory/staging_pool.h"
+
+namespace gpumemd::server {
+
+// An allocation in each of a footprint's blocks.
+using Blocks = std::vector<std::shared_ptr<Allocation>>;
+
+// Moves chunks between one device's blocks and their packed form in host memory. Not thread-safe.
+// When a method returns, with an error too, the device is done with the memory.
+class Packer {
+ public:
+  virtual ~Packer() = default;
+
+  // Sets the chunk's packed size, and its codec to kRaw if that is no larger.
+  virtual absl::Status Measure(Chunk& chunk) = 0;
+  // The same, and writes that many bytes. Then checks that they unpack to what the device has.
+  // Fails if the chunk was measured before and no longer has that size.
+  virtual absl::Status Pack(Chunk& chunk, std::byte* packed) = 0;
+  // The chunks are at their positions after `copy`, in order.
+  virtual absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) = 0;
+};
+
+// One thread's packers, for all of a bundle's devices.
+class Packers {
+ public:
+  // A GPU packs by its kernels if `scratch_bytes` is not zero and it has that much to spare. The
+  // packed side must then be pinned. Otherwise the CPU does. The references must outlive this.
+  Packers(const Blocks& blocks, StagingPool* staging, std::uint64_t scratch_bytes)
+      : blocks_(blocks), staging_(staging), scratch_bytes_(scratch_bytes) {}
+
+  absl::StatusOr<Packer*> For(const Chunk& chunk);
+  // As Packer::Unpack.
+  absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy);
+
+ private:
+  const Blocks& blocks_;
+  StagingPool* staging_;
+  std::uint64_t scratch_bytes_;
+  std::vector<std::pair<const BlockPool*, std::unique_ptr<Packer>>> packers_;
+};
+
+inline std::byte* PlainOf(const Blocks& blocks, const Chunk& chunk) {
+  return blocks[chunk.block]->block().data() + chunk.offset;
+}
+
+// For implementations: notes what measuring has found.
+absl::Status SetPackedSize(Chunk& chunk, std::uint64_t size);
+absl::Status PackingMismatch();
+
+}  // namespace gpumemd::server

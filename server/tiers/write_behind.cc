@@ -1,0 +1,83 @@
+#include "server/tiers/write_behind.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "server/log/log.h"
+#include "server/tiers/disk_tier.h"
+
+namespace gpumemd::server {
+namespace {
+
+// After a failure, such as a full disk.
+constexpr std::chrono::seconds kWriteRetryDelay(60);
+
+bool NeedsDiskCopy(const Bundle& bundle) {
+  return !bundle.transient && !bundle.disk && (bundle.resident() || bundle.host);
+}
+
+}  // namespace
+
+absl::Status WriteBehind::Start() {
+  if (context_.store == nullptr) return absl::OkStatus();
+  for (const std::string& tenant : context_.bundles.Tenants()) {
+    for (const BundleTable::Entry& bundle : context_.bundles.List(tenant)) {
+      if (NeedsDiskCopy(*bundle)) Add({tenant, bundle->info.name});
+    }
+  }
+  ASSIGN_OR_RETURN(writer_, StartThread(std::bind_front(&WriteBehind::Run, this)));
+  return absl::OkStatus();
+}
+
+void WriteBehind::Schedule(const BundleTable::Key& key, Clock::duration delay) {
+  if (context_.store == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  const auto entry = due_.emplace(key, Clock::time_point::max()).first;
+  entry->second = std::min(entry->second, Clock::now() + delay);
+  added_.notify_one();
+}
+
+void WriteBehind::Run(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  auto next = due_.end();
+  const auto one_is_due = [&] {
+    next = std::ranges::find_if(due_, [now = Clock::now()](const auto& one) { return one.second <= now; });
+    return next != due_.end();
+  };
+  while (!stop.stop_requested()) {
+    if (!added_.wait_for(lock, stop, std::chrono::seconds(1), one_is_due)) continue;
+    const BundleTable::Key key = due_.extract(next).key();
+    lock.unlock();
+    const absl::Status status = Write(key, stop);
+    if (ReasonOf(status) == Reason::kAbandoned || ReasonOf(status) == Reason::kVersionMismatch) {
+      Schedule(key, {});
+    } else if (!status.ok()) {
+      Log(Level::kWarning, "{} of tenant {} is not on disk yet: {}", Quote(key.name),
+          Quote(key.tenant), MessageOf(status));
+      Schedule(key, kWriteRetryDelay);
+    }
+    lock.lock();
+  }
+}
+
+absl::Status WriteBehind::Write(const BundleTable::Key& key, const std::stop_token& stop) {
+  auto entry = context_.bundles.Get(key);
+  if (!entry.ok() || !NeedsDiskCopy(**entry)) return absl::OkStatus();
+  Bundle bundle = **entry;
+  entry->reset();
+  if (bundle.host) bundle.DropBuffers();
+  const auto interrupt = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const auto current, context_.bundles.Get(key, bundle.info.version));
+    const bool has_source = bundle.host ? current->host == bundle.host : current->residence == bundle.residence;
+    if (has_source && !current->disk && !stop.stop_requested()) return absl::OkStatus();
+    return Error(Reason::kAbandoned, "it has changed");
+  };
+  ASSIGN_OR_RETURN(const auto copy, WriteDiskCopy(*context_.store, key, bundle, context_.staging, interrupt));
+  const auto attach = [&](Bundle& current) {
+    if (!current.disk) current.disk = copy;
+    return absl::OkStatus();
+  };
+  return context_.bundles.Update(key, bundle.info.version, attach).status();
+}
+
+}  // namespace gpumemd::server
