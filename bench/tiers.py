@@ -74,6 +74,7 @@ def measure_host(
     firsts, wakes, agains = [], [], []
     for _ in range(RUNS):
         shared = share(client, "model", tensors)
+        check(shared, tensors, "a push")
         shared.sleep()
         firsts.append(seconds(lambda: client.demote("model")))
         for _ in range(2):

@@ -30,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
     ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
     staging = std::make_shared<StagingPool>(std::move(block));
   }
-  std::unique_ptr<Engine> engine(new Engine(std::move(backend), std::move(staging), std::move(store), options));
+  std::unique_ptr<Engine> engine(
+      new Engine(std::move(backend), std::move(staging), std::move(store), options));
   if (options.keeper) {
     ASSIGN_OR_RETURN(engine->keeper_sync_,
                      KeeperSync::Start(*options.keeper, engine->bundles_, engine->pools_,
@@ -44,8 +45,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
   return engine;
 }
 
-Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, std::unique_ptr<BundleStore> store,
- const EngineOptions& options)
+Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging,
+               std::unique_ptr<BundleStore> store, const EngineOptions& options)
     : limits_(options.limits),
       backend_(std::move(backend)),
       staging_(std::move(staging)),
@@ -54,7 +55,13 @@ Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging, std::uniqu
       store_(std::move(store)),
       bundles_(limits_.bundles, budgets_),
       leases_({*backend_.devices.front(), executor_, limits_, budgets_}),
- tiers_{pools_, bundles_, leases_, inherited_mappings_, executor_, staging_.get(), store_.get(), options.eviction_grace} {}
+      tiers_{pools_,
+             bundles_,
+             leases_,
+             inherited_mappings_,
+             staging_.get(),
+             store_.get(),
+             options.eviction_grace} {}
 
 Engine::~Engine() {
   Close();
@@ -103,7 +110,7 @@ DaemonInfo Engine::GetInfo(const Principal& principal) const {
           .role = principal.role,
           .may_map = principal.may_map,
           .model_roots = principal.model_roots,
- .has_state_dir = store_ != nullptr};
+          .has_state_dir = store_ != nullptr};
 }
 
 Usage Engine::GetUsage(const std::optional<std::string>& tenant) const {

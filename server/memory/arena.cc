@@ -26,21 +26,26 @@ absl::StatusOr<Fence> Zero(Device& device, const std::shared_ptr<Allocation>& al
 
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, Timeline& timeline,
                                                             Interrupt interrupt) {
-  auto allocation = TryAllocate(size, timeline, interrupt);
-  const bool out_of_memory =
-      !allocation.ok() && ReasonOf(allocation.status()) == Reason::kOutOfMemory;
-  if (!out_of_memory || size > pool_->LimitFor(tenant())) return allocation;
-  RETURN_IF_ERROR(pool_->Reclaim(interrupt));
-  return TryAllocate(size, timeline, interrupt);
+  return Reclaiming(size, [&] { return TryAllocate(size, timeline, interrupt); }, interrupt);
 }
 
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateBlock(std::uint64_t size,
-                                                                 Timeline& timeline,
                                                                  Interrupt interrupt) {
-  ASSIGN_OR_RETURN(auto whole, Allocate(RoundUp(size, kBlockBytes), timeline, interrupt));
-  const std::lock_guard lock(mutex_);
-  whole->slab_.closed = true;
-  return whole;
+  const auto allocate = [&]() -> absl::StatusOr<std::shared_ptr<Allocation>> {
+    ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt));
+    return AddSlab({.block = std::move(taken.block), .closed = true}, size);
+  };
+  return Reclaiming(size, allocate, interrupt);
+}
+
+absl::StatusOr<std::shared_ptr<Allocation>> Arena::Reclaiming(
+    std::uint64_t size, absl::FunctionRef<absl::StatusOr<std::shared_ptr<Allocation>>()> allocate,
+    Interrupt interrupt) {
+  auto allocation = allocate();
+  const bool out_of_memory = ReasonOf(allocation.status()) == Reason::kOutOfMemory;
+  if (!out_of_memory || size > pool_->LimitFor(tenant())) return allocation;
+  RETURN_IF_ERROR(pool_->Reclaim(interrupt));
+  return allocate();
 }
 
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t size,
@@ -77,14 +82,8 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint6
   ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt));
   const std::uint64_t block_size = taken.block->size();
   size = size <= kSmallBytes ? RoundUp(size, kAlignment) : block_size;
-  auto owned = std::make_unique<Slab>(
-      Slab{.block = std::move(taken.block), .allocations = 1, .never_used_from = size});
-  Slab& slab = *owned;
-  {
-    const std::lock_guard lock(mutex_);
-    slabs_.emplace(&slab, std::move(owned));
-  }
-  auto allocation = std::make_shared<Allocation>(shared_from_this(), slab, 0, size);
+  auto allocation = AddSlab({.block = std::move(taken.block), .never_used_from = size}, size);
+  Slab& slab = allocation->slab_;
   if (!taken.zero) {
     ASSIGN_OR_RETURN(allocation->zeroed_, Zero(pool_->device(), allocation, block_size, timeline));
   }
@@ -96,15 +95,17 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint6
 }
 
 std::shared_ptr<Allocation> Arena::Adopt(std::unique_ptr<Block> block, std::uint64_t block_name) {
-  auto owned = std::make_unique<Slab>(Slab{.block = std::move(block),
-                                           .allocations = 1,
-                                           .exported = true,
-                                           .closed = true,
-                                           .name = block_name});
-  Slab& slab = *owned;
+  return AddSlab({.block = std::move(block), .exported = true, .closed = true, .name = block_name},
+                 0);
+}
+
+std::shared_ptr<Allocation> Arena::AddSlab(Slab slab, std::uint64_t size) {
+  auto owned = std::make_unique<Slab>(std::move(slab));
+  Slab& added = *owned;
+  added.allocations = 1;
   const std::lock_guard lock(mutex_);
-  slabs_.emplace(&slab, std::move(owned));
-  return std::make_shared<Allocation>(shared_from_this(), slab, 0, 0);
+  slabs_.emplace(&added, std::move(owned));
+  return std::make_shared<Allocation>(shared_from_this(), added, 0, size);
 }
 
 void Arena::Free(Slab& slab, std::uint64_t offset, std::uint64_t size, bool reusable) {

@@ -29,11 +29,12 @@ class Arena : public std::enable_shared_from_this<Arena> {
   const std::string& tenant() const { return account_.tenant; }
 
   // `size` is positive. Zeroing is queued on `timeline`; a block is zeroed whole before its first
-  // use. Waits for pending frees before it reports that memory has run out.
+  // use.
   absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
                                                        Interrupt interrupt);
-  // As Allocate, for a whole block, of which Allocation::AdoptRange then hands out the ranges.
-  absl::StatusOr<std::shared_ptr<Allocation>> AllocateBlock(std::uint64_t size, Timeline& timeline,
+  // A whole block, of which Allocation::AdoptRange then hands out the ranges. The caller must write
+  // or zero all of it that a client will see.
+  absl::StatusOr<std::shared_ptr<Allocation>> AllocateBlock(std::uint64_t size,
                                                             Interrupt interrupt);
   // Takes over a block that the pool has adopted, with its name. The result holds the block but
   // none of its bytes: see Allocation::AdoptRange.
@@ -61,11 +62,16 @@ class Arena : public std::enable_shared_from_this<Arena> {
     auto operator<=>(const Gap&) const = default;
   };
 
+  // Waits for pending frees before it reports that memory has run out.
+  absl::StatusOr<std::shared_ptr<Allocation>> Reclaiming(
+      std::uint64_t size, absl::FunctionRef<absl::StatusOr<std::shared_ptr<Allocation>>()> allocate,
+      Interrupt interrupt);
   absl::StatusOr<std::shared_ptr<Allocation>> TryAllocate(std::uint64_t size, Timeline& timeline,
                                                           Interrupt interrupt);
   absl::StatusOr<std::shared_ptr<Allocation>> AllocateInNewBlock(std::uint64_t size,
                                                                  Timeline& timeline,
                                                                  Interrupt interrupt);
+  std::shared_ptr<Allocation> AddSlab(Slab slab, std::uint64_t size);
   void Free(Slab& slab, std::uint64_t offset, std::uint64_t size, bool reusable);
   void MarkExported(Slab& slab, bool close);
   // These are called with mutex_ held.

@@ -17,7 +17,6 @@ struct TierContext {
   BundleTable& bundles;
   LeaseTable& leases;
   InheritedMappings& inherited_mappings;
-  Executor& executor;
   StagingPool* staging;  // Null without a GPU.
   BundleStore* store;    // Null without a state folder.
   // A bundle is safe from other tenants for this long after its last use.

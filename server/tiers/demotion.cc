@@ -63,11 +63,9 @@ absl::Status Demotion::CopyToHost(MakeRoom make_room) {
   ASSIGN_OR_RETURN(HostCopy copy, PlanHostCopy(*bundle, context_.staging, interrupt_));
   RETURN_IF_ERROR(make_room(pool, PlannedBytes(copy) + HeadroomIn(*pool, key_.tenant)));
 
-  Timeline timeline(pool->device(), context_.executor, nullptr);
   const auto allocate = [&](std::uint64_t size) -> absl::StatusOr<std::shared_ptr<Storage>> {
     const auto arena = std::make_shared<Arena>(pool, Account{key_.tenant});
-    ASSIGN_OR_RETURN(auto block, arena->AllocateBlock(size, timeline, Uninterrupted));
-    RETURN_IF_ERROR(Await(block->zeroed(), Uninterrupted));
+    ASSIGN_OR_RETURN(auto block, arena->AllocateBlock(size, Uninterrupted));
     return Storage::Adopt(arena, std::move(block), size, /*staging=*/false);
   };
   RETURN_IF_ERROR(WriteHostCopy(*bundle, copy, allocate, context_.staging, interrupt_));
@@ -127,8 +125,9 @@ absl::Status Demotion::DropBuffers() {
 
 void Demotion::AwaitRelease(const std::weak_ptr<const void>& memory) const {
   const auto deadline = Activity::Clock::now() + std::chrono::seconds(10);
-  PollUntil(interrupt_, [&] { return memory.expired() || Activity::Clock::now() > deadline; })
-      .IgnoreError();
+  PollUntil(interrupt_, [&] {
+    return memory.expired() || Activity::Clock::now() > deadline;
+  }).IgnoreError();
 }
 
 }  // namespace gpumemd::server

@@ -74,10 +74,11 @@ std::int64_t ChangeTimeOf(const UniqueFd& file) {
   return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
 }
 
-// Gives `use` each chunk whose checksum is right, at position 0 of its bytes.
-absl::Status ReadChunks(const BundleStore& store, const Bundle& bundle, const UniqueFd& file,
-                        absl::FunctionRef<absl::Status(int, const Chunk&, const std::byte*)> use,
-                        int threads, Interrupt interrupt) {
+// Gives `use` each chunk whose checksum is right, at position 0 of its bytes. Returns them all.
+absl::StatusOr<std::vector<Chunk>> ReadChunks(
+    const BundleStore& store, const Bundle& bundle, const UniqueFd& file,
+    absl::FunctionRef<absl::Status(int, const Chunk&, const std::byte*)> use, int threads,
+    Interrupt interrupt) {
   const DiskCopy& copy = *bundle.disk;
   const std::string path = store.folder().PathOf(copy.file);
   const std::int64_t changed = ChangeTimeOf(file);
@@ -104,7 +105,7 @@ absl::Status ReadChunks(const BundleStore& store, const Bundle& bundle, const Un
   };
   RETURN_IF_ERROR(InParallel(threads, index.chunks.size(), read, interrupt));
   copy.verified = changed;
-  return absl::OkStatus();
+  return index.chunks;
 }
 
 std::vector<Packers> CpuPackers(int threads, const Blocks& blocks, StagingPool* staging) {
@@ -128,7 +129,8 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
   if (bundle.host) {
     for (const auto& [storage, chunks] : bundle.host->segments) {
       index.chunks.insert(index.chunks.end(), chunks.begin(), chunks.end());
-      for (const Chunk& chunk : chunks) packed.push_back(storage->allocation()->data() + chunk.position);
+      for (const Chunk& chunk : chunks)
+        packed.push_back(storage->allocation()->data() + chunk.position);
     }
   } else {
     index.chunks = PlanChunks(bundle);
@@ -148,7 +150,7 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
     if (bundle.host) {
       std::memcpy(buffer.data(), packed[number], chunk.packed_size);
     } else {
-      ASSIGN_OR_RETURN(Packer* packer, packers[thread].For(chunk));
+      ASSIGN_OR_RETURN(Packer * packer, packers[thread].For(chunk));
       RETURN_IF_ERROR(packer->Pack(chunk, buffer.data()));
     }
     chunk.checksum = Checksum(buffer.first(chunk.packed_size));
@@ -170,16 +172,18 @@ absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const 
   const auto unpack = [&](int thread, const Chunk& chunk, const std::byte* packed) {
     return packers[thread].Unpack({&chunk, 1}, packed);
   };
-  return ReadChunks(store, bundle, file, unpack, threads, interrupt);
+  ASSIGN_OR_RETURN(auto chunks, ReadChunks(store, bundle, file, unpack, threads, interrupt));
+  return ZeroAround(std::move(chunks), blocks);
 }
 
 absl::Status VerifyDiskCopy(const BundleStore& store, const Bundle& bundle, Interrupt interrupt) {
   ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
-  if (const std::int64_t changed = ChangeTimeOf(file); changed != 0 && changed == bundle.disk->verified) {
+  if (const std::int64_t changed = ChangeTimeOf(file);
+      changed != 0 && changed == bundle.disk->verified) {
     return absl::OkStatus();
   }
   const auto ignore = [](int, const Chunk&, const std::byte*) { return absl::OkStatus(); };
-  return ReadChunks(store, bundle, file, ignore, DiskThreads(), interrupt);
+  return ReadChunks(store, bundle, file, ignore, DiskThreads(), interrupt).status();
 }
 
 }  // namespace gpumemd::server

@@ -49,7 +49,9 @@ absl::Status WithPackers(int threads, std::uint64_t count, const Blocks& blocks,
   std::vector<Packers> packers;
   packers.reserve(threads);
   for (int i = 0; i < threads; ++i) packers.emplace_back(blocks, staging, scratch_bytes);
-  const auto run = [&](int thread, std::uint64_t index, Interrupt) { return step(packers[thread], index); };
+  const auto run = [&](int thread, std::uint64_t index, Interrupt) {
+    return step(packers[thread], index);
+  };
   return InParallel(threads, count, run, interrupt);
 }
 
@@ -60,7 +62,7 @@ absl::StatusOr<HostCopy> PlanHostCopy(const Bundle& bundle, StagingPool* staging
   std::vector<Chunk> chunks = PlanChunks(bundle);
   const Blocks blocks = bundle.footprint->BlocksOf(bundle.buffers);
   const auto measure = [&](Packers& packers, std::uint64_t index) -> absl::Status {
-    ASSIGN_OR_RETURN(Packer* packer, packers.For(chunks[index]));
+    ASSIGN_OR_RETURN(Packer * packer, packers.For(chunks[index]));
     return packer->Measure(chunks[index]);
   };
   RETURN_IF_ERROR(WithPackers(kHostWriters, chunks.size(), blocks, staging, kLeastScratchBytes,
@@ -74,15 +76,16 @@ std::uint64_t PlannedBytes(const HostCopy& copy) {
   return bytes;
 }
 
-absl::Status WriteHostCopy(const Bundle& bundle, HostCopy& copy,
-                           absl::FunctionRef<absl::StatusOr<std::shared_ptr<Storage>>(std::uint64_t)> allocate,
-                           StagingPool* staging, Interrupt interrupt) {
+absl::Status WriteHostCopy(
+    const Bundle& bundle, HostCopy& copy,
+    absl::FunctionRef<absl::StatusOr<std::shared_ptr<Storage>>(std::uint64_t)> allocate,
+    StagingPool* staging, Interrupt interrupt) {
   const Blocks blocks = bundle.footprint->BlocksOf(bundle.buffers);
   const auto write = [&](Packers& packers, std::uint64_t index) -> absl::Status {
     HostCopy::Segment& segment = copy.segments[index];
     ASSIGN_OR_RETURN(segment.storage, allocate(BytesOf(segment)));
     for (Chunk& chunk : segment.chunks) {
-      ASSIGN_OR_RETURN(Packer* packer, packers.For(chunk));
+      ASSIGN_OR_RETURN(Packer * packer, packers.For(chunk));
       RETURN_IF_ERROR(packer->Pack(chunk, segment.storage->allocation()->data() + chunk.position));
     }
     return absl::OkStatus();
@@ -93,13 +96,18 @@ absl::Status WriteHostCopy(const Bundle& bundle, HostCopy& copy,
 
 absl::Status ReadHostCopy(const HostCopy& copy, const Blocks& blocks, StagingPool* staging,
                           Interrupt interrupt) {
+  std::vector<Chunk> chunks;
+  for (const auto& segment : copy.segments)
+    std::ranges::copy(segment.chunks, std::back_inserter(chunks));
+  RETURN_IF_ERROR(ZeroAround(std::move(chunks), blocks));
   const auto read = [&](Packers& packers, std::uint64_t index) {
     const HostCopy::Segment& segment = copy.segments[index];
     return packers.Unpack(segment.chunks, segment.storage->allocation()->data());
   };
   // A GPU without room for scratch memory leaves the work to the CPU, which needs more threads.
   const auto is_tight = [](const auto& block) {
-    const auto shortfall = block->arena()->pool()->ShortfallFor(kHostReaders * kReaderScratchBytes, {});
+    const auto shortfall =
+        block->arena()->pool()->ShortfallFor(kHostReaders * kReaderScratchBytes, {});
     return !block->block().on_host() && shortfall.ok() && shortfall->of_pool > 0;
   };
   const bool tight = !blocks.empty() && is_tight(blocks.front());

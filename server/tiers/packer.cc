@@ -1,6 +1,7 @@
 #include "server/tiers/packer.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/status.h"
 #include "server/tiers/cpu_packer.h"
@@ -27,11 +28,42 @@ absl::Status Packers::Unpack(std::span<const Chunk> chunks, const std::byte* cop
   while (!chunks.empty()) {
     const auto in_other_block = [&](const Chunk& chunk) { return chunk.block != chunks[0].block; };
     const std::size_t count = std::ranges::find_if(chunks, in_other_block) - chunks.begin();
-    ASSIGN_OR_RETURN(Packer* packer, For(chunks[0]));
+    ASSIGN_OR_RETURN(Packer * packer, For(chunks[0]));
     RETURN_IF_ERROR(packer->Unpack(chunks.first(count), copy));
     chunks = chunks.subspan(count);
   }
   return absl::OkStatus();
+}
+
+absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks) {
+  for (std::uint64_t block = 0; block < blocks.size(); ++block) {
+    chunks.push_back({.block = block, .offset = blocks[block]->block().size()});
+  }
+  std::ranges::sort(chunks, {},
+                    [](const Chunk& chunk) { return std::pair(chunk.block, chunk.offset); });
+  std::map<Device*, std::unique_ptr<Stream>> streams;
+  const auto queue = [&]() -> absl::Status {
+    std::uint64_t end = 0;
+    for (const Chunk& chunk : chunks) {
+      if (end < chunk.offset) {
+        Device& device = blocks[chunk.block]->arena()->pool()->device();
+        if (!streams.contains(&device)) {
+          ASSIGN_OR_RETURN(auto stream, device.CreateStream());
+          streams[&device] = std::move(stream);
+        }
+        std::byte* gap = blocks[chunk.block]->block().data() + end;
+        RETURN_IF_ERROR(streams[&device]->Memset(gap, chunk.offset - end, 0, 1));
+      }
+      end = chunk.size == 0 ? 0 : chunk.offset + chunk.size;
+    }
+    return absl::OkStatus();
+  };
+  absl::Status status = queue();
+  for (const auto& [device, stream] : streams) {
+    const auto event = stream->Record();
+    status.Update(event.ok() ? Await(**event) : event.status());
+  }
+  return status;
 }
 
 absl::Status SetPackedSize(Chunk& chunk, std::uint64_t size) {

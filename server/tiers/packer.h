@@ -50,6 +50,9 @@ inline std::byte* PlainOf(const Blocks& blocks, const Chunk& chunk) {
   return blocks[chunk.block]->block().data() + chunk.offset;
 }
 
+// Zeroes all of the blocks that none of a copy's chunks fills, as a mapping shows whole blocks.
+absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks);
+
 // For implementations: notes what measuring has found.
 absl::Status SetPackedSize(Chunk& chunk, std::uint64_t size);
 absl::Status PackingMismatch();

@@ -18,7 +18,8 @@ absl::StatusOr<Resident> Waker::Wake(const Requester& requester, const std::stri
     if (mode == Mode::kInTurn && !was_demoted) {
       RETURN_IF_ERROR(PollUntil(interrupt, [&] {
         const auto current = context_.bundles.Get(key);
-        return !current.ok() || !(*current)->resident() || !(*current)->activity->recalled() || is_late();
+        return !current.ok() || !(*current)->resident() || !(*current)->activity->recalled() ||
+               is_late();
       }));
     }
     ASSIGN_OR_RETURN(Resident current, PinCurrent(key));
@@ -89,10 +90,10 @@ absl::Status Waker::Promote(const Requester& requester, const BundleTable::Key& 
   ASSIGN_OR_RETURN(Blocks blocks, AllocateBlocks(requester, *bundle->footprint, interrupt));
   const auto start = Activity::Clock::now();
   const Activity::Guard filling = bundle->activity->MarkFilling();
-  for (const auto& block : blocks) RETURN_IF_ERROR(Await(block->zeroed(), interrupt));
-  RETURN_IF_ERROR(tier == Tier::kHost
-                      ? ReadHostCopy(*bundle->host, blocks, context_.staging, interrupt)
-                      : ReadDiskCopy(*context_.store, *bundle, blocks, context_.staging, interrupt));
+  RETURN_IF_ERROR(
+      tier == Tier::kHost
+          ? ReadHostCopy(*bundle->host, blocks, context_.staging, interrupt)
+          : ReadDiskCopy(*context_.store, *bundle, blocks, context_.staging, interrupt));
   const std::vector<View> buffers = bundle->footprint->Place(blocks, key.tenant);
   blocks.clear();
   RETURN_IF_ERROR(context_.bundles.Update(key, version, [&](Bundle& current) {
@@ -119,7 +120,6 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const F
     if (blocks[first]) continue;
     const std::shared_ptr<BlockPool>& pool = footprint.blocks[first].pool;
     const std::uint64_t size = footprint.BytesIn(*pool);
-    Timeline timeline(pool->device(), context_.executor, nullptr);
     // All of one pool's or none, so that those who wait for room do not hold a part of it.
     const auto attempt = [&]() -> absl::Status {
       if (!pool->ExpectRoom(size, requester.tenant).ok()) RETURN_IF_ERROR(pool->Reclaim(interrupt));
@@ -128,7 +128,7 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const F
       Blocks more = blocks;
       for (std::size_t i = first; i < more.size(); ++i) {
         if (footprint.blocks[i].pool != pool) continue;
-        ASSIGN_OR_RETURN(more[i], arena->AllocateBlock(footprint.blocks[i].size, timeline, interrupt));
+        ASSIGN_OR_RETURN(more[i], arena->AllocateBlock(footprint.blocks[i].size, interrupt));
       }
       blocks = std::move(more);
       return absl::OkStatus();

@@ -112,12 +112,9 @@ class EnginePackingTest : public testing::Test {
     ASSERT_NE(packer_, nullptr);
   }
 
-  std::shared_ptr<Allocation> Allocate(const std::shared_ptr<BlockPool>& pool) {
-    Timeline timeline(pool->device(), engine_->executor(), nullptr);
-    auto block = Must(std::make_shared<Arena>(pool, Account())
-                          ->AllocateBlock(packing::kChunkBytes, timeline, Uninterrupted));
-    EXPECT_OK(Await(block->zeroed(), Uninterrupted));
-    return block;
+  static std::shared_ptr<Allocation> Allocate(const std::shared_ptr<BlockPool>& pool) {
+    return Must(std::make_shared<Arena>(pool, Account())
+                    ->AllocateBlock(packing::kChunkBytes, Uninterrupted));
   }
 
   void Copy(std::byte* to, const std::byte* from, std::size_t size) {

@@ -34,7 +34,7 @@ _RUN = "_gpumemd_run"  # An attribute of storages: libraries copy those of tenso
 class SharedRun:
     """The tensors that show one storage in the daemon's memory. They are copied together."""
 
-    __slots__ = ("_awake_storage", "_tensors", "copied", "is_private", "name")
+    __slots__ = ("_awake", "_is_asleep", "_storage", "_tensors", "copied", "is_private", "name")
 
     def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
         self.name = name
@@ -43,7 +43,10 @@ class SharedRun:
         """The user asked for the copy, and knows that it does not follow new versions."""
         self._tensors: weakref.WeakValueDictionary[int, torch.Tensor]
         self._tensors = weakref.WeakValueDictionary()
-        self._awake_storage: torch.UntypedStorage | None = None  # Set while asleep.
+        self._storage = weakref.ref(storage)
+        self._is_asleep = False
+        # While there is a stand-in: the storage, and each tensor's view of it by the tensor's id.
+        self._awake: tuple[torch.UntypedStorage, dict[int, torch.Tensor]] | None = None
         setattr(storage, _RUN, self)
 
     def add(self, tensor: torch.Tensor) -> None:
@@ -51,7 +54,7 @@ class SharedRun:
 
     def copy(self) -> None:
         """Puts a writable copy behind the tensors."""
-        if self._awake_storage is not None:
+        if self._is_asleep:
             raise UnknownHandleError(self._asleep_message())
         if tensors := self._members():
             _put_behind(tensors, tensors[0].untyped_storage().clone())
@@ -61,23 +64,43 @@ class SharedRun:
 
     def sleep(self) -> None:
         """Makes the tensors' storage raise when its address is asked for."""
-        if self._awake_storage is None and (tensors := self._members()):
-            storage = self._awake_storage = tensors[0].untyped_storage()
-            delattr(storage, _RUN)  # The two would keep each other alive.
-            stand_in = storage[0 : storage.nbytes()]
-            setattr(stand_in, _RUN, self)
-            _put_behind(tensors, stand_in)
-            _poison(stand_in._cdata, self._asleep_message())
-            if _cure:  # For views that the run has not seen, such as autograd's.
-                _poison(storage._cdata, self._asleep_message())
+        if self._is_asleep or (storage := self._storage()) is None:
+            return
+        if not _cure:
+            storage = self._swap_in_stand_in(storage)
+        _poison(storage._cdata, self._asleep_message())
+        self._is_asleep = True
 
     def wake(self) -> None:
-        if (storage := self._awake_storage) is not None:
-            if _cure:
-                _cure(storage._cdata)
-            setattr(storage, _RUN, self)
-            _put_behind(self._members(), storage)
-            self._awake_storage = None
+        if not self._is_asleep or (storage := self._storage()) is None:
+            return
+        if _cure:
+            _cure(storage._cdata)
+        else:
+            self._swap_out_stand_in(storage)
+        self._is_asleep = False
+
+    def _swap_in_stand_in(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Where PyTorch cannot undo that, the tensors show another storage meanwhile."""
+        tensors = self._members()
+        delattr(storage, _RUN)  # The two would keep each other alive.
+        stand_in = storage[0 : storage.nbytes()]
+        setattr(stand_in, _RUN, self)
+        self._awake = storage, {id(tensor): _DATA.__get__(tensor) for tensor in tensors}
+        _put_behind(tensors, stand_in)
+        return stand_in
+
+    def _swap_out_stand_in(self, storage: torch.UntypedStorage) -> None:
+        assert self._awake is not None
+        setattr(storage, _RUN, self)
+        for tensor in self._members():
+            # Making views again would take a tenth of a large model's wake.
+            view = self._awake[1].get(id(tensor))
+            if view is not None and _geometry(view) == _geometry(tensor):
+                _DATA.__set__(tensor, view)
+            else:
+                repoint(tensor, tensor, storage)
+        self._awake = None
 
     def _members(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._tensors.values() if run_of(tensor) is self]
@@ -214,6 +237,16 @@ def _plain_stand_in(old: torch.Tensor, data: torch.Tensor, requires_grad: bool) 
     vars(new).update(vars(old))
     unguard(new)
     return new
+
+
+def _geometry(tensor: torch.Tensor) -> object:
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
+        tensor.is_inference(),
+    )
 
 
 def _put_behind(tensors: list[torch.Tensor], storage: torch.UntypedStorage) -> None:

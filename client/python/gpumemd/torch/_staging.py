@@ -19,6 +19,8 @@ from .._memory import round_up
 from .._tensor import Tensor
 from ._storage import PLAIN_FLOATS, layout_of, tensor_in
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 @dataclasses.dataclass
 class Arrangement:
@@ -97,9 +99,14 @@ def _copy(
         if 0 in layout.strides:  # PyTorch does not write to an element twice.
             once = tuple(slice(None) if step else slice(1) for step in layout.strides)
             target, source = target[once], source[once]
+        if target.dtype == source.dtype and target.dtype in PLAIN_FLOATS:
+            # As floats, a GPU would give every NaN the same bits.
+            target, source = (
+                t.view(_INTEGERS[t.element_size()]) for t in (target, source.resolve_neg())
+            )
         groups[number, target.dtype, source.dtype, source.device].append((target, source))
     for (_, to, of, _), pairs in groups.items():
-        if to in PLAIN_FLOATS and of in PLAIN_FLOATS:
+        if {to, of} <= PLAIN_FLOATS or (to == of and to in _INTEGERS.values()):
             torch._foreach_copy_(*zip(*pairs, strict=True))
         else:
             for target, source in pairs:
