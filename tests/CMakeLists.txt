@@ -28,6 +28,8 @@ add_subdirectory(plan)
 add_subdirectory(programs/campaign)
 add_subdirectory(scenarios)
 
-add_library(stuck_disk MODULE programs/stuck_disk.cc)
-target_compile_options(stuck_disk PRIVATE -fno-sanitize=all) # It loads before their runtime.
-set_target_properties(stuck_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+foreach(disk faulty_disk stuck_disk)
+  add_library(${disk} MODULE programs/${disk}.cc)
+  target_compile_options(${disk} PRIVATE -fno-sanitize=all) # It loads before their runtime.
+  set_target_properties(${disk} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endforeach()

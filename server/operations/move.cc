@@ -14,7 +14,7 @@ namespace gpumemd::server {
 namespace {
 
 // Enough to fill the bus through staging slots.
-constexpr int kWorkers = 8;
+constexpr int kWorkers = 14;
 constexpr std::uint64_t kPieceBytes = 64 * kMiB;
 
 // The bundle's storages in one block, and what takes their place.
@@ -129,7 +129,8 @@ absl::StatusOr<std::vector<std::shared_ptr<void>>> BeginMoves(
   return moves;
 }
 
-absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key, const Bundle& bundle,
+absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key,
+                                      const Bundle& bundle,
                                       const std::vector<BlockMove>& block_moves) {
   absl::flat_hash_map<const Storage*, const BlockMove*> move_of;
   for (const BlockMove& block_move : block_moves) {
@@ -152,7 +153,8 @@ absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& ke
     if (!current.footprint->on_gpu()) current.host = nullptr;
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(const auto moved, engine.bundles().Update(key, bundle.info.version, change_over));
+  ASSIGN_OR_RETURN(const auto moved,
+                   engine.bundles().Update(key, bundle.info.version, change_over));
   for (const BlockMove& block_move : block_moves) {
     for (const auto& storage : block_move.storages) {
       storage->MoveTo(block_move.successor, OffsetInBlock(*storage));
@@ -176,10 +178,12 @@ absl::StatusOr<BundleInfo> Move(Caller& caller, const WakeOrder& order, std::str
   ASSIGN_OR_RETURN(Resident resident, MakeResident(caller, order));
   resident.bundle.reset();
   ASSIGN_OR_RETURN(const auto turn, engine.bundles().LockName(key, caller.interrupt()));
-  ASSIGN_OR_RETURN(resident, engine.waker().Wake({key.tenant}, key.name, Waker::Mode::kAtOnce, caller.interrupt()));
+  ASSIGN_OR_RETURN(resident, engine.waker().Wake({key.tenant}, key.name, Waker::Mode::kAtOnce,
+                                                 caller.interrupt()));
   resident.bundle.reset();
   ASSIGN_OR_RETURN(auto bundle, engine.bundles().Get(key, expected_version));
-  if (!bundle->resident()) return Error(Reason::kVersionMismatch, "{} was replaced", Quote(key.name));
+  if (!bundle->resident())
+    return Error(Reason::kVersionMismatch, "{} was replaced", Quote(key.name));
   std::vector<BlockMove> block_moves = PlanBlockMoves(*bundle, target);
   if (block_moves.empty()) return bundle->CurrentInfo();
   RETURN_IF_ERROR(ExpectMovable(engine, key, block_moves));

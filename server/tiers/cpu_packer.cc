@@ -28,8 +28,8 @@ class CpuPacker final : public Packer {
     return WithPlain(chunk, [&](Bytes plain) -> absl::Status {
       const std::uint64_t room = chunk.packed_size != 0 ? chunk.packed_size : chunk.size;
       const bool raw = chunk.codec == packing::Codec::kRaw;
-      RETURN_IF_ERROR(
-          SetPackedSize(chunk, raw ? chunk.size : packing::Pack(chunk.codec, plain, {packed, room})));
+      RETURN_IF_ERROR(SetPackedSize(
+          chunk, raw ? chunk.size : packing::Pack(chunk.codec, plain, {packed, room})));
       if (chunk.codec == packing::Codec::kRaw) {
         std::memcpy(packed, plain.data(), chunk.size);
         return absl::OkStatus();
@@ -42,13 +42,11 @@ class CpuPacker final : public Packer {
   }
 
   absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) override {
-    absl::Status status;
-    for (const Chunk& chunk : chunks) {
-      if (status.ok()) status = Unpack(chunk, copy + chunk.position);
-    }
-    if (pipeline_) status.Update(pipeline_->Drain());
-    return status;
+    for (const Chunk& chunk : chunks) RETURN_IF_ERROR(Unpack(chunk, copy + chunk.position));
+    return absl::OkStatus();
   }
+
+  absl::Status Finish() override { return pipeline_ ? pipeline_->Drain() : absl::OkStatus(); }
 
  private:
   static absl::Status UnpackTo(std::byte* plain, const Chunk& chunk, const std::byte* packed) {

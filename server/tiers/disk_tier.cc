@@ -10,7 +10,6 @@
 #include "server/persistence/checksum.h"
 #include "server/persistence/file_io.h"
 #include "server/persistence/record.h"
-#include "server/sync/parallel.h"
 #include "server/tiers/chunks.h"
 
 namespace gpumemd::server {
@@ -74,11 +73,10 @@ std::int64_t ChangeTimeOf(const UniqueFd& file) {
   return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
 }
 
-// Gives `use` each chunk whose checksum is right, at position 0 of its bytes. Returns them all.
-absl::StatusOr<std::vector<Chunk>> ReadChunks(
-    const BundleStore& store, const Bundle& bundle, const UniqueFd& file,
-    absl::FunctionRef<absl::Status(int, const Chunk&, const std::byte*)> use, int threads,
-    Interrupt interrupt) {
+// Checks each chunk's checksum, and unpacks it unless there are no `blocks`. Returns the chunks.
+absl::StatusOr<std::vector<Chunk>> ReadChunks(const BundleStore& store, const Bundle& bundle,
+                                              const UniqueFd& file, const Blocks& blocks,
+                                              StagingPool* staging, Interrupt interrupt) {
   const DiskCopy& copy = *bundle.disk;
   const std::string path = store.folder().PathOf(copy.file);
   const std::int64_t changed = ChangeTimeOf(file);
@@ -91,8 +89,9 @@ absl::StatusOr<std::vector<Chunk>> ReadChunks(
   if (size != copy.size || checksum != copy.checksum || !std::ranges::all_of(index.chunks, fits)) {
     return Error(Reason::kBadFile, "{} is not the file that was written", path);
   }
-  std::vector<DirectBuffer> buffers(threads);
-  const auto read = [&](int thread, std::uint64_t number, Interrupt) -> absl::Status {
+  const PackingTeam team{DiskThreads(), blocks, staging};
+  std::vector<DirectBuffer> buffers(team.threads);
+  const auto read = [&](int thread, Packers& packers, std::uint64_t number) -> absl::Status {
     Chunk chunk = index.chunks[number];
     const MutableBytes bytes = buffers[thread].Get(chunk.packed_size);
     RETURN_IF_ERROR(ReadAt(file, chunk.position, bytes, path));
@@ -101,18 +100,11 @@ absl::StatusOr<std::vector<Chunk>> ReadChunks(
                    chunk.position);
     }
     chunk.position = 0;
-    return use(thread, chunk, bytes.data());
+    return blocks.empty() ? absl::OkStatus() : packers.Unpack({&chunk, 1}, bytes.data());
   };
-  RETURN_IF_ERROR(InParallel(threads, index.chunks.size(), read, interrupt));
+  RETURN_IF_ERROR(team.Run(index.chunks.size(), read, interrupt));
   copy.verified = changed;
   return index.chunks;
-}
-
-std::vector<Packers> CpuPackers(int threads, const Blocks& blocks, StagingPool* staging) {
-  std::vector<Packers> packers;
-  packers.reserve(threads);
-  for (int i = 0; i < threads; ++i) packers.emplace_back(blocks, staging, /*scratch_bytes=*/0);
-  return packers;
 }
 
 }  // namespace
@@ -141,23 +133,22 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
   const std::shared_ptr<DiskCopy> copy = store.NewCopy(key);
   ASSIGN_OR_RETURN(UniqueFd file, store.folder().CreateDirect(copy->file));
   DataWriter writer(store, key.tenant, *copy, std::move(file));
-  const int threads = DiskThreads();
-  std::vector<Packers> packers = CpuPackers(threads, blocks, staging);
-  std::vector<DirectBuffer> buffers(threads);
-  const auto write = [&](int thread, std::uint64_t number, Interrupt) -> absl::Status {
+  const PackingTeam team{DiskThreads(), blocks, staging};
+  std::vector<DirectBuffer> buffers(team.threads);
+  const auto write = [&](int thread, Packers& packers, std::uint64_t number) -> absl::Status {
     Chunk& chunk = index.chunks[number];
     const MutableBytes buffer = buffers[thread].Get(chunk.size);
     if (bundle.host) {
       std::memcpy(buffer.data(), packed[number], chunk.packed_size);
     } else {
-      ASSIGN_OR_RETURN(Packer * packer, packers[thread].For(chunk));
+      ASSIGN_OR_RETURN(Packer * packer, packers.For(chunk));
       RETURN_IF_ERROR(packer->Pack(chunk, buffer.data()));
     }
     chunk.checksum = Checksum(buffer.first(chunk.packed_size));
     ASSIGN_OR_RETURN(chunk.position, writer.Append(buffer, chunk.packed_size));
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(InParallel(threads, index.chunks.size(), write, interrupt));
+  RETURN_IF_ERROR(team.Run(index.chunks.size(), write, interrupt));
   RETURN_IF_ERROR(writer.Finish(index));
   // Its name must be on the disk before a record that refers to it.
   RETURN_IF_ERROR(store.folder().Sync());
@@ -167,12 +158,7 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
 absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const Blocks& blocks,
                           StagingPool* staging, Interrupt interrupt) {
   ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
-  const int threads = DiskThreads();
-  std::vector<Packers> packers = CpuPackers(threads, blocks, staging);
-  const auto unpack = [&](int thread, const Chunk& chunk, const std::byte* packed) {
-    return packers[thread].Unpack({&chunk, 1}, packed);
-  };
-  ASSIGN_OR_RETURN(auto chunks, ReadChunks(store, bundle, file, unpack, threads, interrupt));
+  ASSIGN_OR_RETURN(auto chunks, ReadChunks(store, bundle, file, blocks, staging, interrupt));
   return ZeroAround(std::move(chunks), blocks);
 }
 
@@ -182,8 +168,7 @@ absl::Status VerifyDiskCopy(const BundleStore& store, const Bundle& bundle, Inte
       changed != 0 && changed == bundle.disk->verified) {
     return absl::OkStatus();
   }
-  const auto ignore = [](int, const Chunk&, const std::byte*) { return absl::OkStatus(); };
-  return ReadChunks(store, bundle, file, ignore, DiskThreads(), interrupt).status();
+  return ReadChunks(store, bundle, file, {}, nullptr, interrupt).status();
 }
 
 }  // namespace gpumemd::server

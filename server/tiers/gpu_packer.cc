@@ -1,5 +1,7 @@
 #include "server/tiers/gpu_packer.h"
 
+#include <deque>
+
 #include "common/status.h"
 
 namespace gpumemd::server {
@@ -32,15 +34,19 @@ class Scratch {
 class GpuPacker final : public Packer {
  public:
   GpuPacker(const Blocks& blocks, std::shared_ptr<BlockPool> pool, std::unique_ptr<Block> scratch,
-            StagingPool& staging, std::unique_ptr<Stream> stream)
+            StagingPool& staging, std::unique_ptr<Stream> stream, std::unique_ptr<Stream> copies)
       : blocks_(blocks),
         scratch_(std::move(pool), std::move(scratch)),
         staging_(staging),
-        stream_(std::move(stream)) {}
+        stream_(std::move(stream)),
+        copies_(std::move(copies)) {}
+  GpuPacker(const GpuPacker&) = delete;
+  GpuPacker& operator=(const GpuPacker&) = delete;
+  ~GpuPacker() override { Drain(*stream_, Drain(*copies_)).IgnoreError(); }
 
   absl::Status Measure(Chunk& chunk) override {
     ASSIGN_OR_RETURN(const auto slot, staging_.Take(Uninterrupted));
-    return Finished(MeasureInto(*slot, chunk));
+    return Drain(*stream_, MeasureInto(*slot, chunk));
   }
 
   absl::Status Pack(Chunk& chunk, std::byte* packed) override {
@@ -48,15 +54,44 @@ class GpuPacker final : public Packer {
     absl::Status status = MeasureInto(*slot, chunk);
     if (status.ok()) status = QueuePack(*slot, chunk, packed);
     if (status.ok()) status = QueueCheck(*slot, chunk, packed);
-    RETURN_IF_ERROR(Finished(status));
+    RETURN_IF_ERROR(Drain(*stream_, status));
     return slot->data[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
   }
 
+  // One stream does nothing but copy, as the bus is slower for several at once. It idles between
+  // two copies, so neighbouring chunks share one.
   absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) override {
-    return Finished(QueueUnpack(chunks, copy));
+    while (!chunks.empty()) {
+      const std::span<const Chunk> batch = FirstBatch(chunks);
+      const Chunk& first = batch.front();
+      const std::byte* from = copy + first.position;
+      RETURN_IF_ERROR(first.codec == Codec::kRaw ? copies_->Copy(PlainOf(blocks_, first), from,
+                                                                 Extent(first, batch.back()))
+                                                 : Send(batch, from));
+      chunks = chunks.subspan(batch.size());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() override {
+    const absl::Status status = batches_.empty() ? absl::OkStatus() : Launch(batches_.back());
+    batches_.clear();
+    return Drain(*stream_, Drain(*copies_, status));
   }
 
  private:
+  // Packed chunks that take one part of the scratch memory.
+  struct Batch {
+    std::span<const Chunk> chunks;
+    std::byte* buffer;
+    std::shared_ptr<Event> copied;
+    std::shared_ptr<Event> unpacked = nullptr;
+  };
+
+  static std::uint64_t Extent(const Chunk& first, const Chunk& last) {
+    return last.position + last.packed_size - first.position;
+  }
+
   static std::uint64_t AddressOf(const std::byte* data) {
     return reinterpret_cast<std::uintptr_t>(data);
   }
@@ -71,21 +106,14 @@ class GpuPacker final : public Packer {
                                 static_cast<std::uint32_t>(chunk.packed_size)});
   }
 
-  // Waits for all that was queued, whatever `status` is.
-  absl::Status Finished(absl::Status status) {
-    const auto event = stream_->Record();
-    status.Update(event.ok() ? Await(**event) : event.status());
-    return status;
-  }
-
   // Leaves the final headers in the slot.
   absl::Status MeasureInto(const StagingPool::Slot& slot, Chunk& chunk) {
     if (chunk.codec == Codec::kRaw) return SetPackedSize(chunk, chunk.size);
     const packing::Sections sections = SectionsOf(chunk);
     if (sections.tiles == 0) return SetPackedSize(chunk, chunk.size);
     RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_.data()));
-    RETURN_IF_ERROR(Finished(stream_->Copy(slot.data, scratch_.data() + sections.headers,
-                                           sections.tail - sections.headers)));
+    RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot.data, scratch_.data() + sections.headers,
+                                                  sections.tail - sections.headers)));
     return SetPackedSize(
         chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(slot.data)));
   }
@@ -118,29 +146,46 @@ class GpuPacker final : public Packer {
     return stream_->Copy(slot.data, flag, sizeof(std::uint32_t));
   }
 
-  // The bus idles between two copies, so neighbours share one.
-  absl::Status QueueUnpack(std::span<const Chunk> chunks, const std::byte* copy) {
-    while (!chunks.empty()) {
-      const Chunk& first = chunks.front();
-      const bool raw = first.codec == Codec::kRaw;
-      const auto span_to = [&](const Chunk& last) {
-        return last.position + last.packed_size - first.position;
-      };
-      const auto joins = [&](const Chunk& before, const Chunk& next) {
-        if (!raw) return next.codec != Codec::kRaw && span_to(next) <= scratch_.size();
-        return next.codec == Codec::kRaw && next.offset == before.offset + before.size &&
-               next.position == before.position + before.size;
-      };
-      std::size_t count = 1;
-      while (count < chunks.size() && joins(chunks[count - 1], chunks[count])) ++count;
-      RETURN_IF_ERROR(stream_->Copy(raw ? PlainOf(blocks_, first) : scratch_.data(),
-                                    copy + first.position, span_to(chunks[count - 1])));
-      for (const Chunk& chunk : chunks.first(raw ? 0 : count)) {
-        RETURN_IF_ERROR(Run(Step::kUnpack, chunk, PlainOf(blocks_, chunk),
-                            scratch_.data() + (chunk.position - first.position)));
+  // One part is being filled, one waits to be, and one is being unpacked.
+  std::uint64_t BufferBytes() const {
+    return std::max<std::uint64_t>(scratch_.size() / 3 / kMiB * kMiB, packing::kChunkBytes);
+  }
+
+  std::span<const Chunk> FirstBatch(std::span<const Chunk> chunks) const {
+    const auto joins = [&](const Chunk& before, const Chunk& next) {
+      if (chunks[0].codec != Codec::kRaw) {
+        return next.codec != Codec::kRaw && Extent(chunks[0], next) <= BufferBytes();
       }
-      chunks = chunks.subspan(count);
+      return next.codec == Codec::kRaw && next.offset == before.offset + before.size &&
+             next.position == before.position + before.size;
+    };
+    std::size_t count = 1;
+    while (count < chunks.size() && joins(chunks[count - 1], chunks[count])) ++count;
+    return chunks.first(count);
+  }
+
+  // Queues a batch's copy behind that of the one before, and then has that one unpacked.
+  absl::Status Send(std::span<const Chunk> chunks, const std::byte* from) {
+    std::byte* buffer = scratch_.data() + (batches_.size() * BufferBytes());
+    if (batches_.size() == scratch_.size() / BufferBytes()) {
+      RETURN_IF_ERROR(Await(*batches_.front().unpacked));
+      buffer = batches_.front().buffer;
+      batches_.pop_front();
     }
+    RETURN_IF_ERROR(copies_->Copy(buffer, from, Extent(chunks.front(), chunks.back())));
+    ASSIGN_OR_RETURN(auto copied, copies_->Record());
+    if (!batches_.empty()) RETURN_IF_ERROR(Launch(batches_.back()));
+    batches_.push_back({chunks, buffer, std::move(copied)});
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(Batch& batch) {
+    RETURN_IF_ERROR(Await(*batch.copied));
+    for (const Chunk& chunk : batch.chunks) {
+      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, PlainOf(blocks_, chunk),
+                          batch.buffer + (chunk.position - batch.chunks.front().position)));
+    }
+    ASSIGN_OR_RETURN(batch.unpacked, stream_->Record());
     return absl::OkStatus();
   }
 
@@ -148,6 +193,8 @@ class GpuPacker final : public Packer {
   const Scratch scratch_;
   StagingPool& staging_;
   const std::unique_ptr<Stream> stream_;
+  const std::unique_ptr<Stream> copies_;  // For Unpack.
+  std::deque<Batch> batches_;             // All but the last have been launched.
 };
 
 }  // namespace
@@ -158,11 +205,12 @@ absl::StatusOr<std::unique_ptr<Packer>> MakeGpuPacker(const Blocks& blocks,
                                                       std::uint64_t scratch_bytes) {
   if (!pool->device().CanRunKernels().ok()) return nullptr;
   ASSIGN_OR_RETURN(auto stream, pool->device().CreateStream());
+  ASSIGN_OR_RETURN(auto copies, pool->device().CreateStream());
   auto scratch = pool->Take(scratch_bytes, {}, Uninterrupted);
   if (ReasonOf(scratch.status()) == Reason::kOutOfMemory) return nullptr;
   RETURN_IF_ERROR(scratch);
   return std::make_unique<GpuPacker>(blocks, std::move(pool), std::move(scratch->block), staging,
-                                     std::move(stream));
+                                     std::move(stream), std::move(copies));
 }
 
 }  // namespace gpumemd::server

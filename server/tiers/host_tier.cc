@@ -3,20 +3,17 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "server/sync/parallel.h"
 #include "server/tiers/chunks.h"
 #include "server/tiers/gpu_packer.h"
 
 namespace gpumemd::server {
 namespace {
 
-// Writing is bound by the kernel, which must find and clear each page.
-constexpr int kHostWriters = 14;
-// While one unpacks or waits, the others keep the bus busy.
-constexpr int kHostReaders = 4;
-constexpr std::uint64_t kReaderScratchBytes = 4 * packing::kChunkBytes;
+// Each waits in turn for the kernel to clear pages, for the driver to pin them, and for the bus.
+constexpr int kHostWriters = 24;
+constexpr std::uint64_t kReaderScratchBytes = 96 * kMiB;
 // Each segment takes a descriptor, in the keeper too.
-constexpr std::uint64_t kSegmentBytes = 64 * kMiB;
+constexpr std::uint64_t kSegmentBytes = 128 * kMiB;
 constexpr std::uint64_t kMostSegments = 256;
 
 std::uint64_t BytesOf(const HostCopy::Segment& segment) {
@@ -41,18 +38,19 @@ HostCopy CutIntoSegments(const std::vector<Chunk>& chunks) {
   return copy;
 }
 
-// Calls `step` for each index, on threads that each have their own packers.
-absl::Status WithPackers(int threads, std::uint64_t count, const Blocks& blocks,
-                         StagingPool* staging, std::uint64_t scratch_bytes,
-                         absl::FunctionRef<absl::Status(Packers&, std::uint64_t)> step,
-                         Interrupt interrupt) {
-  std::vector<Packers> packers;
-  packers.reserve(threads);
-  for (int i = 0; i < threads; ++i) packers.emplace_back(blocks, staging, scratch_bytes);
-  const auto run = [&](int thread, std::uint64_t index, Interrupt) {
-    return step(packers[thread], index);
+PackingTeam WritingTeam(const Blocks& blocks, StagingPool* staging) {
+  return {kHostWriters, blocks, staging, kLeastScratchBytes};
+}
+
+// One thread keeps the bus busy, if the GPU has kernels and room for their scratch memory.
+PackingTeam ReadingTeam(const Blocks& blocks, StagingPool* staging) {
+  const auto can_unpack = [](const auto& block) {
+    BlockPool& pool = *block->arena()->pool();
+    return pool.device().is_cpu() ||
+           (pool.device().CanRunKernels().ok() && pool.ExpectRoom(kReaderScratchBytes, {}).ok());
   };
-  return InParallel(threads, count, run, interrupt);
+  if (!std::ranges::all_of(blocks, can_unpack)) return WritingTeam(blocks, staging);
+  return {1, blocks, staging, kReaderScratchBytes};
 }
 
 }  // namespace
@@ -61,12 +59,11 @@ absl::StatusOr<HostCopy> PlanHostCopy(const Bundle& bundle, StagingPool* staging
                                       Interrupt interrupt) {
   std::vector<Chunk> chunks = PlanChunks(bundle);
   const Blocks blocks = bundle.footprint->BlocksOf(bundle.buffers);
-  const auto measure = [&](Packers& packers, std::uint64_t index) -> absl::Status {
+  const auto measure = [&](int, Packers& packers, std::uint64_t index) -> absl::Status {
     ASSIGN_OR_RETURN(Packer * packer, packers.For(chunks[index]));
     return packer->Measure(chunks[index]);
   };
-  RETURN_IF_ERROR(WithPackers(kHostWriters, chunks.size(), blocks, staging, kLeastScratchBytes,
-                              measure, interrupt));
+  RETURN_IF_ERROR(WritingTeam(blocks, staging).Run(chunks.size(), measure, interrupt));
   return CutIntoSegments(chunks);
 }
 
@@ -81,7 +78,7 @@ absl::Status WriteHostCopy(
     absl::FunctionRef<absl::StatusOr<std::shared_ptr<Storage>>(std::uint64_t)> allocate,
     StagingPool* staging, Interrupt interrupt) {
   const Blocks blocks = bundle.footprint->BlocksOf(bundle.buffers);
-  const auto write = [&](Packers& packers, std::uint64_t index) -> absl::Status {
+  const auto write = [&](int, Packers& packers, std::uint64_t index) -> absl::Status {
     HostCopy::Segment& segment = copy.segments[index];
     ASSIGN_OR_RETURN(segment.storage, allocate(BytesOf(segment)));
     for (Chunk& chunk : segment.chunks) {
@@ -90,8 +87,7 @@ absl::Status WriteHostCopy(
     }
     return absl::OkStatus();
   };
-  return WithPackers(kHostWriters, copy.segments.size(), blocks, staging, kLeastScratchBytes, write,
-                     interrupt);
+  return WritingTeam(blocks, staging).Run(copy.segments.size(), write, interrupt);
 }
 
 absl::Status ReadHostCopy(const HostCopy& copy, const Blocks& blocks, StagingPool* staging,
@@ -100,19 +96,11 @@ absl::Status ReadHostCopy(const HostCopy& copy, const Blocks& blocks, StagingPoo
   for (const auto& segment : copy.segments)
     std::ranges::copy(segment.chunks, std::back_inserter(chunks));
   RETURN_IF_ERROR(ZeroAround(std::move(chunks), blocks));
-  const auto read = [&](Packers& packers, std::uint64_t index) {
+  const auto read = [&](int, Packers& packers, std::uint64_t index) {
     const HostCopy::Segment& segment = copy.segments[index];
     return packers.Unpack(segment.chunks, segment.storage->allocation()->data());
   };
-  // A GPU without room for scratch memory leaves the work to the CPU, which needs more threads.
-  const auto is_tight = [](const auto& block) {
-    const auto shortfall =
-        block->arena()->pool()->ShortfallFor(kHostReaders * kReaderScratchBytes, {});
-    return !block->block().on_host() && shortfall.ok() && shortfall->of_pool > 0;
-  };
-  const bool tight = !blocks.empty() && is_tight(blocks.front());
-  return WithPackers(tight ? kHostWriters : kHostReaders, copy.segments.size(), blocks, staging,
-                     tight ? kLeastScratchBytes : kReaderScratchBytes, read, interrupt);
+  return ReadingTeam(blocks, staging).Run(copy.segments.size(), read, interrupt);
 }
 
 }  // namespace gpumemd::server

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "common/status.h"
+#include "server/sync/parallel.h"
 #include "server/tiers/cpu_packer.h"
 #include "server/tiers/gpu_packer.h"
 
@@ -35,6 +36,32 @@ absl::Status Packers::Unpack(std::span<const Chunk> chunks, const std::byte* cop
   return absl::OkStatus();
 }
 
+absl::Status Packers::Finish() {
+  absl::Status status;
+  for (const auto& [pool, packer] : packers_) status.Update(packer->Finish());
+  return status;
+}
+
+absl::Status PackingTeam::Run(std::uint64_t count,
+                              absl::FunctionRef<absl::Status(int, Packers&, std::uint64_t)> step,
+                              Interrupt interrupt) const {
+  std::vector<Packers> packers;
+  packers.reserve(threads);
+  for (int i = 0; i < threads; ++i) packers.emplace_back(blocks, staging, scratch_bytes);
+  const auto run = [&](int thread, std::uint64_t index, Interrupt) {
+    return step(thread, packers[thread], index);
+  };
+  absl::Status status = InParallel(threads, count, run, interrupt);
+  for (Packers& own : packers) status.Update(own.Finish());
+  return status;
+}
+
+absl::Status Drain(Stream& stream, absl::Status status) {
+  const auto event = stream.Record();
+  status.Update(event.ok() ? Await(**event) : event.status());
+  return status;
+}
+
 absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks) {
   for (std::uint64_t block = 0; block < blocks.size(); ++block) {
     chunks.push_back({.block = block, .offset = blocks[block]->block().size()});
@@ -59,10 +86,7 @@ absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks) {
     return absl::OkStatus();
   };
   absl::Status status = queue();
-  for (const auto& [device, stream] : streams) {
-    const auto event = stream->Record();
-    status.Update(event.ok() ? Await(**event) : event.status());
-  }
+  for (const auto& [device, stream] : streams) status = Drain(*stream, status);
   return status;
 }
 

@@ -13,7 +13,6 @@ namespace gpumemd::server {
 using Blocks = std::vector<std::shared_ptr<Allocation>>;
 
 // Moves chunks between one device's blocks and their packed form in host memory. Not thread-safe.
-// When a method returns, with an error too, the device is done with the memory.
 class Packer {
  public:
   virtual ~Packer() = default;
@@ -23,8 +22,10 @@ class Packer {
   // The same, and writes that many bytes. Then checks that they unpack to what the device has.
   // Fails if the chunk was measured before and no longer has that size.
   virtual absl::Status Pack(Chunk& chunk, std::byte* packed) = 0;
-  // The chunks are at their positions after `copy`, in order.
+  // The chunks are at their positions after `copy`, in order. The device may be at work until
+  // Finish, even after an error. For a GPU's kernels, both arguments must stay until then.
   virtual absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) = 0;
+  virtual absl::Status Finish() = 0;
 };
 
 // One thread's packers, for all of a bundle's devices.
@@ -36,8 +37,9 @@ class Packers {
       : blocks_(blocks), staging_(staging), scratch_bytes_(scratch_bytes) {}
 
   absl::StatusOr<Packer*> For(const Chunk& chunk);
-  // As Packer::Unpack.
+  // As those of Packer.
   absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy);
+  absl::Status Finish();
 
  private:
   const Blocks& blocks_;
@@ -49,6 +51,22 @@ class Packers {
 inline std::byte* PlainOf(const Blocks& blocks, const Chunk& chunk) {
   return blocks[chunk.block]->block().data() + chunk.offset;
 }
+
+// Calls `step` for each index below `count`, on threads that each have their own packers, and then
+// finishes those.
+struct PackingTeam {
+  absl::Status Run(std::uint64_t count,
+                   absl::FunctionRef<absl::Status(int thread, Packers&, std::uint64_t index)> step,
+                   Interrupt interrupt) const;
+
+  int threads;
+  const Blocks& blocks;
+  StagingPool* staging;
+  std::uint64_t scratch_bytes = 0;
+};
+
+// Waits for all that a stream has been given, and returns `status` or else how that ended.
+absl::Status Drain(Stream& stream, absl::Status status = {});
 
 // Zeroes all of the blocks that none of a copy's chunks fills, as a mapping shows whole blocks.
 absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks);

@@ -150,6 +150,7 @@ TEST_F(EnginePackingTest, KernelsWriteAndReadWhatTheCpuDoes) {
     ByteVector expected = Filled(plain.size() + 64, 0x5a);
     Upload(expected);
     ASSERT_OK(packer_->Unpack({&chunk, 1}, packed_->data()));
+    ASSERT_OK(packer_->Finish());
     Copy(plain_->data(), blocks_[0]->data(), expected.size());
     std::ranges::copy(plain, expected.begin());
     EXPECT_TRUE(SameBytes({plain_->data(), expected.size()}, expected));

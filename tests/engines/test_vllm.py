@@ -194,8 +194,13 @@ def test_sleep_gives_the_weights_memory_back_and_keeps_graphs(level, client, tmp
         expected = tokens(llm)
         llm.sleep(level)
         (bundle,) = weights_in(client).values()
-        assert set(bundle.resident_bytes) == {"cpu:0"}
-        llm.wake_up()
+        assert bundle.tier is gpumemd.Tier.HOST
+        # Another model takes the room, and must give way to the KV cache.
+        with client.allocate(2 << 30) as other:
+            client.publish("other", {"weights": other})
+        with client.allocate(client.list_devices()[0].free_bytes - (32 << 20)):
+            llm.wake_up()
+            assert client.describe_bundle("other").bundle.tier is gpumemd.Tier.HOST
         assert tokens(llm) == expected
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from programs import Daemon, Stub, backend_options, count_of
+from programs import Daemon, Stub, backend_options, count_of, lasting
 
 ATTACHED, AWAY = 2, 3
 
@@ -44,7 +44,7 @@ def make_host(directory, backend):
 
 
 def listing(stub):
-    return {bundle.name: bundle for bundle in stub.List().bundles}
+    return {bundle.name: lasting(bundle) for bundle in stub.List().bundles}
 
 
 def protected(stub):

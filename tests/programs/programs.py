@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import hashlib
 import math
 import os
 import signal
@@ -31,6 +32,19 @@ def eventually(condition, seconds=20):
             return False
         time.sleep(0.01)
     return True
+
+
+def credential(token, **more):
+    return {"token_sha256": hashlib.sha256(token.encode()).hexdigest(), **more}
+
+
+def lasting(bundle):
+    """A BundleInfo without what its use changes."""
+    copy = type(bundle)()
+    copy.CopyFrom(bundle)
+    for field in ("last_used_unix_ms", "hits"):
+        copy.ClearField(field)
+    return copy
 
 
 def peak_memory(pid):

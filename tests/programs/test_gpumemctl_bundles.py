@@ -49,7 +49,8 @@ def f32(shape, strides=(), offset=0):
 def test_load_makes_a_version_only_of_what_changed_or_is_forced(ctl, root):
     first = ctl.json("load", "m", ".", "--expected-version=absent")
     assert (first["tensor_count"], first["reused"]) == (2, False)
-    assert ctl.json("load", "m", ".") == first | {"reused": True}
+    again = ctl.json("load", "m", ".")
+    assert again == first | {"reused": True, "last_used_unix_ms": again["last_used_unix_ms"]}
     assert b"up to date" in ctl("load", "m", ".")
     forced = ctl.json("load", "m", ".", "--force")
     assert forced["version"] > first["version"]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from programs import BIN, MIB, Daemon, Stub, backend_options, eventually, fails
+from programs import BIN, MIB, Daemon, Stub, backend_options, eventually, fails, lasting
 from safetensors.numpy import save_file
 
 
@@ -245,7 +245,7 @@ def test_a_move_frees_the_device_under_open_handles(stub, other, model):
     with fails("READ_ONLY"):
         other.Memset(handle=handle)
 
-    assert stub.Move(name="model").bundle == loaded
+    assert lasting(stub.Move(name="model").bundle) == lasting(loaded)
     assert reserved(stub) == {home}
     assert stub.contents("model") == expected
 

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 from keeper_host import listing, protected
-from programs import BIN, Daemon, Stub, backend_options, eventually, keepers, packet_socket, run
+from programs import (
+    BIN,
+    Daemon,
+    Stub,
+    backend_options,
+    eventually,
+    keepers,
+    lasting,
+    packet_socket,
+    run,
+)
 
 
 class Host:
@@ -39,7 +49,7 @@ def ends(keeper, seconds=20):
 
 @pytest.mark.parametrize("backend", ["cpu", "fake_cuda", "gpu"])
 def test_bundles_survive_crashes_and_go_with_a_stop(host, backend):
-    published = host.start(backend=backend).publish("x", b"survivor")
+    published = lasting(host.start(backend=backend).publish("x", b"survivor"))
     assert published.kept
     keeper = host.daemon.own_keeper
     for _ in range(2):

@@ -1,6 +1,5 @@
 """What credentials allow, and that tenants are sealed off from each other."""
 
-import hashlib
 import json
 import os
 import types
@@ -8,14 +7,10 @@ import types
 import grpc
 import numpy as np
 import pytest
-from programs import MIB, Daemon, Stub, eventually, fails
+from programs import MIB, Daemon, Stub, credential, eventually, fails, lasting
 
 SECRET = b"the owner's bytes"
 SCALAR = {"element_bytes": 1, "devices": ["cpu"]}
-
-
-def credential(token, **more):
-    return {"token_sha256": hashlib.sha256(token.encode()).hexdigest(), **more}
 
 
 @pytest.fixture
@@ -72,7 +67,7 @@ class Belongings:
     def check(self):
         stub = self.stub
         assert stub.read(self.handle) == SECRET
-        assert list(stub.List().bundles) == [self.bundle]
+        assert list(map(lasting, stub.List().bundles)) == [lasting(self.bundle)]
         assert stub.contents("owners-bundle") == {"t": SECRET}
         assert not stub.Claim(name="owners-claim").claim
         stub.QueryEvent(event=self.event)
@@ -131,6 +126,12 @@ def attempts(theirs, own_handle):
         "DropClaim": ({"claim": theirs.claim}, "OTHER_LEASE"),
         "WaitForVersion": (name, None),
         "Move": ({"device": "cpu:1", **name}, "UNKNOWN_BUNDLE"),
+        "Lock": (name, "UNKNOWN_BUNDLE"),
+        "Unlock": (name, "UNKNOWN_BUNDLE"),
+        "Demote": (name, "UNKNOWN_BUNDLE"),
+        "MakeRoom": ({"size_bytes": 1 << 60}, "OUT_OF_MEMORY"),
+        "Offer": ({"names": ["owners-bundle"]}, None),
+        "AwaitRecall": ({}, None),
     }
 
 
@@ -188,7 +189,8 @@ def test_every_rpc_with_read_only_credentials_changes_nothing(cluster):
         if attempt(reader, method, attempts(theirs, own)[method.name][0])[0] == "PERMISSION_DENIED":
             denied.add(method.name)
         reader.CloseLease()
-    assert denied == {"Allocate", "Publish", "Unpublish", "Load", "Claim", "Move", "EndLease"}
+    changes = {"Allocate", "Publish", "Unpublish", "Load", "Claim", "Move", "EndLease"}
+    assert denied == changes | {"Lock", "Unlock", "Demote"}
 
     reader = cluster.connect("reader")
     assert reader.contents("owners-bundle") == {"t": SECRET}

@@ -24,8 +24,8 @@ _CHECKED = pytest.StashKey[bool]()
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "gpumemd(memory_limit, backend, model_roots, tenants, keeper, arguments, environment, "
-        "binary, allow_leaks): sets up the test's private gpumemd",
+        "gpumemd(memory_limit, backend, model_roots, tenants, keeper, state, arguments, "
+        "environment, binary, allow_leaks): sets up the test's private gpumemd",
     )
 
 

@@ -52,6 +52,8 @@ bool IsFault(const absl::Status& status) {
   return std::ranges::count(kExplained, ReasonOf(status)) > 0;
 }
 
+bool IsSafe(const BundleInfo& info) { return info.kept || info.durable; }
+
 ByteVector BytesOf(std::uint64_t seed, std::size_t size) {
   std::vector<std::uint64_t> words((size / 8) + 1);
   for (std::uint64_t& word : words) {
@@ -232,7 +234,7 @@ class Actor {
     ASSIGN_OR_RETURN(const auto current, OpenAndCheck(name_));
     const std::uint64_t version = current ? current->info().version : kAbsent;
     Say("saw {} {} {:d} {}", current ? SeedOf(*current) : 0, version,
-        current && current->info().kept, client_->info().instance);
+        current && IsSafe(current->info()), client_->info().instance);
 
     const std::size_t choice = current ? Below(5) : 0;
     const absl::Status status = choice == 3 ? client_->Move(name_, AnyDevice(), {version}).status()
@@ -256,7 +258,7 @@ class Actor {
     ASSIGN_OR_RETURN(
         const BundleInfo info,
         client_->Publish(name_, tensors, {{{"seed", std::to_string(seed)}}, expected}));
-    Say("ack {} {} {:d} {}", seed, info.version, info.kept, client_->info().instance);
+    Say("ack {} {} {:d} {}", seed, info.version, IsSafe(info), client_->info().instance);
     return absl::OkStatus();
   }
 

@@ -35,10 +35,11 @@ def threads(process):
 
 
 class Campaign(contextlib.ExitStack):
-    def __init__(self, directory, backend, seed, clients, largest_bytes):
+    def __init__(self, directory, backend, seed, clients, largest_bytes, flags=()):
         super().__init__()
         self.directory, self.largest_bytes = directory, largest_bytes
         self.flag, self.environment = backend_options(backend)
+        self.flags = flags
         self.random = random.Random(seed)
         self.counts = collections.Counter()
         self.address = f"unix:{directory}/socket"
@@ -62,7 +63,7 @@ class Campaign(contextlib.ExitStack):
 
     def _start_daemon(self):
         flags = [f"--listen={self.address}", "--listen=127.0.0.1:0"]
-        flags += [self.flag, f"--keeper={self.directory}/keeper"]
+        flags += [self.flag, f"--keeper={self.directory}/keeper", *self.flags]
         self.daemon = self.enter_context(Daemon(*flags, env=self.environment, stderr=self.log))
         self.proxy.target_port = int(self.daemon.addresses[1].rpartition(":")[2])
         self.stub = Stub(self.address, timeout=60)
@@ -128,6 +129,20 @@ class Campaign(contextlib.ExitStack):
     def kill_daemon(self):
         self.daemon.kill()
         self._start_daemon()
+
+    def kill_everything(self):
+        self.daemon.kill()
+        self.keeper.kill()
+        self.start_servers()
+
+    def evict(self):
+        """For a while, demotes all that nobody uses, as fast as the clients open it again."""
+        stub, end = Stub(self.address, timeout=60).lease(), time.monotonic() + 1.5
+        with stub.channel:
+            while time.monotonic() < end:
+                stub.MakeRoom(size_bytes=1 << 60, partial=True)
+            self.counts["woken"] += sum(tenant.wakes for tenant in stub.GetUsage().tenants)
+            stub.CloseLease()
 
     def pause_keeper(self):
         with self.keeper.paused():

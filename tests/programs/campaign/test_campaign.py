@@ -42,6 +42,26 @@ def test_nothing_is_lost_or_wrong_under_faults(request, short_path):
         assert c.daemon.stop() == 0
 
 
+def test_nothing_is_lost_or_wrong_under_eviction_and_reboots(request, short_path):
+    option = request.config.getoption
+    flags = [f"--state-dir={short_path}/state", "--pinned-limit=256MiB"]
+    with Campaign(
+        short_path, option("campaign_backend"), option("campaign_seed"), 8, 4 * MIB, flags
+    ) as c:
+        c.start_servers()
+        start = c.resources()
+        c.start_clients()
+        for _ in range(option("campaign_rounds")):
+            c.harm([c.kill_clients, c.kill_daemon, c.kill_everything, c.evict] * 2)
+        c.harm([c.evict, c.evict])
+        c.finish()
+        assert_back_to(c, start)
+        print(*c.counts.items(), sep="\n")
+        assert c.counts["woken"]
+        assert not list(short_path.glob("state/bundles/*"))
+        assert c.daemon.stop() == 0
+
+
 def heap_mib(process):
     """Resident memory that is not shared, as host storage is."""
     _, resident, shared, *_ = Path(f"/proc/{process.pid}/statm").read_text().split()
