@@ -34,7 +34,7 @@ RUN --mount=type=bind,from=build,source=/src/build/release/packages,target=/pack
     apt-get install -y -qq --no-install-recommends /packages/gpumemd_*.deb && \
     apt-get clean && rm -rf /var/lib/apt/lists/* && \
     install -d -o gpumemd -g gpumemd /run/gpumemd /var/cache/gpumemd && \
-    install -d -o gpumemd -g gpumemd -m 700 /run/gpumemd-keeper && mkdir /models
+    install -d -o gpumemd -g gpumemd -m 700 /run/gpumemd-keeper /var/lib/gpumemd && mkdir /models
 ENV CUDA_CACHE_PATH=/var/cache/gpumemd \
     GPUMEMD_ADDRESS=unix:/run/gpumemd/gpumemd.sock \
     GPUMEMD_MODEL_ROOT=/models \

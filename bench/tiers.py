@@ -78,6 +78,7 @@ def measure_host(
         shared.sleep()
         firsts.append(seconds(lambda: client.demote("model")))
         for _ in range(2):
+            time.sleep(0.5)  # The driver clears what was freed. A switch has to bear that.
             wakes.append(seconds(shared.wake))
             check(shared, tensors, "a wake from host memory")
             shared.sleep()

@@ -28,7 +28,7 @@ services:
     <<: *confined
     image: gpumemd
     build: ../..
-    command: [--keeper=/run/gpumemd-keeper/keeper.sock]
+    command: [--keeper=/run/gpumemd-keeper/keeper.sock, --state-dir=/var/lib/gpumemd]
     restart: unless-stopped
     ulimits:
       memlock: -1
@@ -36,6 +36,7 @@ services:
       - socket:/run/gpumemd
       - keeper:/run/gpumemd-keeper:ro,nocopy
       - models:/models:ro
+      - state:/var/lib/gpumemd
 
   # Stands for fetching a real model.
   model:
@@ -68,3 +69,4 @@ volumes:
   socket:
   keeper:
   models:
+  state:

@@ -14,15 +14,9 @@ absl::Status Activity::UnlessPinned(absl::FunctionRef<absl::Status()> demote) {
   return pinned() ? absl::Status(Error(Reason::kBusy, "it is being opened or moved")) : demote();
 }
 
-absl::StatusOr<Activity::Guard> Activity::BeginWake(Interrupt interrupt) {
-  std::unique_lock lock(mutex_);
-  RETURN_IF_ERROR(WaitUntil(wake_ended_, lock, interrupt, [this] { return !waking_; }));
-  waking_ = true;
-  return Guard(this, [self = shared_from_this()](void*) {
-    const std::lock_guard lock(self->mutex_);
-    self->waking_ = false;
-    self->wake_ended_.notify_all();
-  });
+Activity::Guard Activity::TryBeginWake() {
+  if (waking_.exchange(true)) return nullptr;
+  return {this, [self = shared_from_this()](void*) { self->waking_ = false; }};
 }
 
 Activity::Guard Activity::Counting(std::atomic<int>& count) {

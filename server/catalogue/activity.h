@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 
@@ -25,8 +24,9 @@ class Activity : public std::enable_shared_from_this<Activity> {
   // Calls `demote` unless the bundle is pinned, and keeps it from being pinned meanwhile.
   absl::Status UnlessPinned(absl::FunctionRef<absl::Status()> demote);
 
-  // Waits until no other thread is waking the bundle.
-  absl::StatusOr<Guard> BeginWake(Interrupt interrupt);
+  // Null while another thread is allocating its memory or filling that.
+  Guard TryBeginWake();
+  bool waking() const { return waking_; }
 
   // Says that somebody waits for its workers to let go of it.
   Guard MarkRecalled() { return Counting(recalls_); }
@@ -46,13 +46,10 @@ class Activity : public std::enable_shared_from_this<Activity> {
   std::atomic<int> recalls_ = 0;
   std::atomic<int> fills_ = 0;
   std::atomic<Clock::time_point> last_use_{Clock::time_point::min()};  // Until the table has it.
+  std::atomic<bool> waking_ = false;
   TierCounters counters_;
 
   std::mutex demotion_mutex_;  // Held to add a pin, and during UnlessPinned.
-
-  std::mutex mutex_;  // Guards what follows.
-  std::condition_variable wake_ended_;
-  bool waking_ = false;
 };
 
 }  // namespace gpumemd::server

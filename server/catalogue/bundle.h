@@ -69,6 +69,8 @@ struct Bundle {
   std::string fingerprint = {};
   // Its publisher wants it on disk only if it has to leave memory.
   bool transient = false;
+  // Its lock comes from the configuration file, and so is not recorded.
+  bool lock_is_declared = false;
 
   std::shared_ptr<const Footprint> footprint = std::make_shared<Footprint>();
   std::vector<std::shared_ptr<BlockPool>> homes = {};  // One for each buffer.

@@ -46,7 +46,10 @@ absl::StatusOr<BundleInfo> BundleTable::Put(const Key& key, Bundle bundle,
   info.tensor_count = bundle.manifest->CountTensors();
   info.published = std::chrono::system_clock::now();
   info.version = NextVersion(info.published);
-  if (const auto current = Get(key); current.ok()) info.locked = (*current)->info.locked;
+  if (const auto current = Get(key); current.ok()) {
+    info.locked = (*current)->info.locked;
+    bundle.lock_is_declared = (*current)->lock_is_declared;
+  }
   bundle.activity->Touch(Activity::Clock::now());
 
   const auto entry = std::make_shared<const Bundle>(std::move(bundle));
@@ -92,7 +95,8 @@ absl::StatusOr<BundleTable::Entry> BundleTable::Update(
   RETURN_IF_ERROR(change(*entry));
   // So a bundle can change tiers while the disk is full, and without waiting for it.
   const auto stored = [](const Bundle& bundle) {
-    return std::tie(bundle.disk, bundle.fingerprint, bundle.info.locked, bundle.info.device_bytes);
+    return std::tie(bundle.disk, bundle.fingerprint, bundle.info.locked, bundle.lock_is_declared,
+                    bundle.info.device_bytes);
   };
   RETURN_IF_ERROR(Commit(key, entry, old, stored(*entry) == stored(*old) ? nullptr : store_));
   return entry;
@@ -183,7 +187,8 @@ absl::StatusOr<bool> BundleTable::WriteJournals(const Key& key, const Bundle* bu
                                                 const Bundle* before, Journal* store) {
   ASSIGN_OR_RETURN(const bool kept,
                    keeper_ != nullptr ? keeper_->Write(key, bundle) : absl::StatusOr<bool>(false));
-  const absl::Status stored = store != nullptr ? store->Write(key, bundle).status() : absl::OkStatus();
+  const absl::Status stored =
+      store != nullptr ? store->Write(key, bundle).status() : absl::OkStatus();
   if (stored.ok()) return kept;
   // If these fail too, a later daemon may find the change made, as after any call without a reply.
   store->Write(key, before).IgnoreError();

@@ -14,6 +14,8 @@ namespace gpumemd::server {
 struct DeclaredModel {
   enum class Load : std::uint8_t { kOnOpen, kAtStart, kLocked };
 
+  bool operator==(const DeclaredModel&) const = default;
+
   BundleTable::Key key;
   std::string source;
   std::string device;

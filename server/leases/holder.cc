@@ -43,6 +43,19 @@ std::optional<LeaseInfo> Holder::Describe(const StorageSet& storages) const {
   return Summarize(handles, mappings);
 }
 
+std::uint64_t Holder::BytesIn(const BlockPool& pool, const StorageSet& excepted) const {
+  std::uint64_t bytes = 0;
+  const auto add = [&](const Storage* storage) {
+    if (storage->pool().get() == &pool && !excepted.contains(storage)) bytes += storage->size();
+  };
+  const std::lock_guard lock(mutex_);
+  for (const auto& [storage, count] : handles_.counts) add(storage);
+  for (const auto& [storage, count] : mappings_.counts) {
+    if (!handles_.counts.contains(storage)) add(storage);
+  }
+  return bytes;
+}
+
 Holder::Holdings Holder::Among(const Holdings& holdings, const StorageSet& storages) {
   Holdings sums;
   const auto add = [&sums](const auto& entry) {

@@ -41,6 +41,8 @@ class Holder {
   LeaseInfo Describe() const;
   // Counts only `storages`. Nothing if it holds none of them.
   std::optional<LeaseInfo> Describe(const StorageSet& storages) const;
+  // What it holds of one pool, apart from `excepted`.
+  std::uint64_t BytesIn(const BlockPool& pool, const StorageSet& excepted) const;
 
  private:
   struct Holdings {

@@ -24,7 +24,7 @@ absl::Status Offers::Set(std::uint64_t id, std::vector<std::string> names, bool 
   RETURN_IF_ERROR(charge_.Add(HeapBytes(names)));
   Offer& offer = offers_[id];
   if (!is_new) charge_.Refund(HeapBytes(offer.names));
-  offer = {std::move(names), in_use, Offer::Clock::now(), offer.recalled};
+  offer = {std::move(names), in_use, Offer::Clock::now(), offer.recall};
   return absl::OkStatus();
 }
 
@@ -41,11 +41,12 @@ std::vector<Offer> Offers::List() const {
   return all;
 }
 
-void Offers::Recall(const std::string& name) {
+void Offers::Recall(const std::string& name, const std::shared_ptr<void>& recall) {
   const std::lock_guard lock(mutex_);
   for (auto& [id, offer] : offers_) {
-    if (offer.recalled || std::ranges::find(offer.names, name) == offer.names.end()) continue;
-    offer.recalled = true;
+    if (!offer.recall.expired() || std::ranges::find(offer.names, name) == offer.names.end())
+      continue;
+    offer.recall = recall;
     offer.changed = Offer::Clock::now();
     recalled_.notify_all();
   }
@@ -57,10 +58,13 @@ absl::StatusOr<std::vector<std::uint64_t>> Offers::AwaitRecall(
   std::vector<std::uint64_t> ids;
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(WaitUntil(recalled_, lock, interrupt, [&] {
+    ids.clear();
     for (const auto& [id, offer] : offers_) {
-      if (offer.recalled && !known.contains(id)) ids.push_back(id);
+      if (!offer.recall.expired()) ids.push_back(id);
     }
-    return !ids.empty() || Offer::Clock::now() >= deadline;
+    const auto is_known = [&known](std::uint64_t id) { return known.contains(id); };
+    return ids.size() != known.size() || !std::ranges::all_of(ids, is_known) ||
+           Offer::Clock::now() >= deadline;
   }));
   return ids;
 }

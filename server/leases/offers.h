@@ -23,7 +23,8 @@ struct Offer {
   std::vector<std::string> names;
   bool in_use = false;
   Clock::time_point changed = {};
-  bool recalled = false;
+  // Expires when nobody waits for its bundles any more.
+  std::weak_ptr<void> recall = {};
 };
 
 // One lease's offers, by the numbers that its client gives them. Thread-safe.
@@ -32,14 +33,14 @@ class Offers {
   Offers(std::uint64_t limit, std::shared_ptr<Budget> budget)
       : limit_(limit), charge_(std::move(budget)) {}
 
-  // Makes an offer, or changes it. A recall stands until the offer is withdrawn.
+  // Makes an offer, or changes it. A recall of it stands.
   absl::Status Set(std::uint64_t id, std::vector<std::string> names, bool in_use);
   void Withdraw(std::uint64_t id);
   std::vector<Offer> List() const;
 
-  // Recalls all that include the name.
-  void Recall(const std::string& name);
-  // The recalled offers that are not `known`. Empty if there is still none at the deadline.
+  // Recalls all that include the name, for as long as `recall` lives, unless they are recalled.
+  void Recall(const std::string& name, const std::shared_ptr<void>& recall);
+  // The recalled offers, once they are others than `known`, or at the deadline.
   absl::StatusOr<std::vector<std::uint64_t>> AwaitRecall(
       const absl::flat_hash_set<std::uint64_t>& known, Offer::Clock::time_point deadline,
       Interrupt interrupt);

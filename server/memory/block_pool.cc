@@ -42,6 +42,11 @@ std::uint64_t BlockPool::LimitFor(const std::string& tenant) const {
   return accounts_.QuotaOf(tenant);
 }
 
+std::uint64_t BlockPool::QuotaLeftOf(const std::string& tenant) const {
+  const std::lock_guard lock(mutex_);
+  return accounts_.QuotaLeftOf(tenant);
+}
+
 absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Account& account,
                                                  Interrupt interrupt) {
   const std::uint64_t block_size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);

@@ -42,6 +42,8 @@ class BlockPool {
   void SetQuotas(PoolAccounts::Quotas quotas);
   // The lesser of the limit and the tenant's quota.
   std::uint64_t LimitFor(const std::string& tenant) const;
+  // As in PoolAccounts.
+  std::uint64_t QuotaLeftOf(const std::string& tenant) const;
 
   // A block of at least `size` bytes, charged to `account`.
   absl::StatusOr<Taken> Take(std::uint64_t size, const Account& account, Interrupt interrupt);

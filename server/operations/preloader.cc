@@ -31,7 +31,8 @@ absl::Status Preloader::Declare(std::vector<DeclaredModel> models) {
   const std::lock_guard lock(mutex_);
   pending_.assign(models.begin(), models.end());
   failed_.clear();
-  std::ranges::move(engine_.declared_models().Replace(std::move(models)), std::back_inserter(replaced_));
+  std::ranges::move(engine_.declared_models().Replace(std::move(models)),
+                    std::back_inserter(replaced_));
   declared_.notify_one();
   return absl::OkStatus();
 }
@@ -64,7 +65,8 @@ void Preloader::WakeLocked(Interrupt interrupt) {
   std::vector<BundleTable::Key> keys;
   for (const std::string& tenant : engine_.bundles().Tenants()) {
     for (const BundleTable::Entry& bundle : engine_.bundles().List(tenant)) {
-      if (bundle->info.locked && bundle->tier() == Tier::kDisk) keys.push_back({tenant, bundle->info.name});
+      if (bundle->info.locked && bundle->tier() == Tier::kDisk)
+        keys.push_back({tenant, bundle->info.name});
     }
   }
   for (const auto& [tenant, name] : keys) {
@@ -74,9 +76,10 @@ void Preloader::WakeLocked(Interrupt interrupt) {
 }
 
 void Preloader::Retire(const DeclaredModel& old) {
+  const std::optional<DeclaredModel> now = engine_.declared_models().Find(old.key);
+  if (now != old) std::erase(applied_, old);
   const auto bundle = engine_.bundles().Get(old.key);
   if (!bundle.ok()) return;
-  const std::optional<DeclaredModel> now = engine_.declared_models().Find(old.key);
   absl::Status status;
   if (!now && (*bundle)->info.source_path == old.source) {
     status = Unpublish(engine_, old.key, (*bundle)->info.version).status();
@@ -98,7 +101,12 @@ absl::Status Preloader::Apply(const DeclaredModel& declared, Interrupt interrupt
         Quote(model->key.name));
     return absl::OkStatus();
   }
-  return LoadDeclared(engine_, *model, /*wake=*/!on_open, interrupt);
+  // A reload that is meant for certificates must not bring back what has been evicted since.
+  const bool is_new = std::ranges::count(applied_, *model) == 0;
+  const bool wake = model->load == DeclaredModel::Load::kLocked || (is_new && !on_open);
+  RETURN_IF_ERROR(LoadDeclared(engine_, *model, wake, interrupt));
+  if (is_new) applied_.push_back(*model);
+  return absl::OkStatus();
 }
 
 }  // namespace gpumemd::server

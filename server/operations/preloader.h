@@ -28,6 +28,7 @@ class Preloader {
   absl::Status Apply(const DeclaredModel& model, Interrupt interrupt);
 
   Engine& engine_;
+  std::vector<DeclaredModel> applied_;  // Only for the thread.
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable_any declared_;

@@ -22,7 +22,7 @@ absl::Status LoadAbsent(Caller& caller, const WakeOrder& order, const absl::Stat
   }
   const absl::Status damage = engine.store() ? engine.store()->DamageOf(key) : absl::OkStatus();
   if (damage.ok()) return absent;
-  return Error(Reason::kBadFile, "{} must be published again: {}", Quote(key.name), MessageOf(damage));
+  return Annotate(damage, "cannot open " + Quote(key.name));
 }
 
 // For a version that could not be woken. Succeeds if the name may be whole now.
@@ -33,7 +33,8 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
   const auto current = engine.bundles().Get(key, version);
   if (!current.ok()) return absl::OkStatus();
   const Bundle& bundle = **current;
-  Log(bundle.disk ? Level::kError : Level::kInfo, "tenant {}: {}", Quote(key.tenant), MessageOf(damage));
+  Log(bundle.disk ? Level::kError : Level::kInfo, "tenant {}: {}", Quote(key.tenant),
+      MessageOf(damage));
   if (bundle.info.source_path.empty()) {
     if (engine.store() && engine.bundles().Forget(key, version).ok()) {
       engine.store()->MarkDamaged(key, damage);
@@ -68,7 +69,8 @@ absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order) {
 
   for (bool loaded = false;; loaded = true) {
     std::uint64_t version = kAbsent;
-    auto resident = caller.engine().waker().Wake(requester, order.name, mode, caller.interrupt(), &version);
+    auto resident =
+        caller.engine().waker().Wake(requester, order.name, mode, caller.interrupt(), &version);
     if (ReasonOf(resident.status()) == Reason::kUnknownBundle) {
       RETURN_IF_ERROR(LoadAbsent(caller, order, resident.status()));
     } else if (ReasonOf(resident.status()) == Reason::kBadFile) {
@@ -81,15 +83,17 @@ absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order) {
   }
 }
 
-absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake, Interrupt interrupt) {
-  const LoadOrder order{.name = model.key.name,
-                        .path = model.source,
-                        .model_roots = model.model_roots,
-                        .device = model.device,
-                        .if_demoted = wake ? LoadOrder::IfDemoted::kWake : LoadOrder::IfDemoted::kLeave};
+absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
+                          Interrupt interrupt) {
+  const LoadOrder order{
+      .name = model.key.name,
+      .path = model.source,
+      .model_roots = model.model_roots,
+      .device = model.device,
+      .if_demoted = wake ? LoadOrder::IfDemoted::kWake : LoadOrder::IfDemoted::kLeave};
   absl::Status status = LoadAsDaemon(engine, model.key.tenant, order, interrupt);
   if (status.ok() && model.load == DeclaredModel::Load::kLocked) {
-    status = SetLocked(engine, model.key, true).status();
+    status = SetLocked(engine, model.key, true, /*declared=*/true).status();
   }
   return Annotate(status, "cannot load the declared model " + Quote(model.key.name));
 }
@@ -102,12 +106,15 @@ absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeOrder& order) {
   }
 }
 
-absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked) {
+absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked,
+                                     bool declared) {
   while (true) {
     ASSIGN_OR_RETURN(const BundleTable::Entry current, engine.bundles().Get(key));
-    if (current->info.locked == locked) return current->CurrentInfo();
-    const auto changed = engine.bundles().Update(key, current->info.version, [locked](Bundle& bundle) {
+    if (current->info.locked == locked && current->lock_is_declared == declared)
+      return current->CurrentInfo();
+    const auto changed = engine.bundles().Update(key, current->info.version, [&](Bundle& bundle) {
       bundle.info.locked = locked;
+      bundle.lock_is_declared = declared;
       return absl::OkStatus();
     });
     if (changed.ok()) return (*changed)->CurrentInfo();
@@ -143,9 +150,11 @@ absl::StatusOr<std::uint64_t> MakeRoom(Caller& caller, std::string_view device, 
     return Error(Reason::kOutOfMemory, "{} is out of memory: requested {} bytes ({}), free {} ({})",
                  pool->device().info().id, size, FormatSize(size), free, FormatSize(free));
   };
+  // No tenant can displace others by more than it could allocate.
+  const LeaseOptions& lease = caller.lease().options();
+  const std::uint64_t share = lease.read_only ? 0 : pool->QuotaLeftOf(lease.tenant);
   const absl::Status status = engine.evictor().MakeRoom(
-      {caller.lease().options().tenant}, {pool, size, /*external=*/true, partial}, attempt,
-      caller.interrupt());
+      {lease.tenant}, {pool, size, /*external=*/true, partial, share}, attempt, caller.interrupt());
   if (!partial || ReasonOf(status) != Reason::kOutOfMemory) RETURN_IF_ERROR(status);
   return free;
 }

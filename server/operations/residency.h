@@ -23,11 +23,13 @@ struct WakeOrder {
 // Wakes the name's current version. Loads it if it is a declared model, or has lost its bytes.
 absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order);
 
-absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake, Interrupt interrupt);
+absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
+                          Interrupt interrupt);
 
 absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeOrder& order);
 // Changes only the mark: the bundle stays where it is.
-absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked);
+absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked,
+                                     bool declared = false);
 
 absl::StatusOr<BundleInfo> Demote(Caller& caller, const std::string& name, bool to_disk,
                                   std::optional<std::uint64_t> expected_version);

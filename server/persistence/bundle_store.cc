@@ -21,7 +21,8 @@ std::uint64_t BytesOnDisk(std::string_view contents) {
   return RoundUp(contents.size(), StateFolder::kDirectBytes);
 }
 
-absl::StatusOr<Bundle> ToBundle(const RecordFile& file, const std::string& stem, const Pools& pools) {
+absl::StatusOr<Bundle> ToBundle(const RecordFile& file, const std::string& stem,
+                                const Pools& pools) {
   if (StemOf(file.key) != stem) return Error(Reason::kBadFile, "it is the file of another name");
   ASSIGN_OR_RETURN(const Record record, Record::Decode(file.record));
   return record.ToBundle(file.key.name, pools);
@@ -122,6 +123,7 @@ void BundleStore::Adopt(Found& found, BundleTable& table) {
       copy->checksum = file.data_checksum;
       found.bundle.disk = entry.copies.emplace_back(copy);
     }
+    entry.locked = found.bundle.info.locked;
     table.AdoptStored(file.key, std::move(found.bundle));
   } else {
     Log(Level::kError, "cannot restore {}: {}", Quote(entry.key.name), MessageOf(entry.damage));
@@ -181,27 +183,44 @@ absl::StatusOr<bool> BundleStore::Write(const Key& key, const Bundle* bundle) {
   const std::string stem = StemOf(key);
   const bool is_stored = bundle != nullptr && (bundle->disk || !bundle->info.source_path.empty());
   if (!is_stored) {
-    // The last version that was stored stays, as the one for after a reboot.
-    const bool removes = bundle == nullptr ? Has(key) : !DamageOf(key).ok();
-    if (removes) RETURN_IF_ERROR(Commit(stem, {key}, {}));
+    if (bundle != nullptr && DamageOf(key).ok()) {
+      // The last version that was stored stays, as the one for after a reboot.
+      RETURN_IF_ERROR(SetLockOfEarlier(stem, bundle->info.locked && !bundle->lock_is_declared));
+    } else if (Has(key)) {
+      RETURN_IF_ERROR(Commit(stem, {key}, {}));
+    }
     return bundle == nullptr;
   }
-  RecordFile file{key, Record::Of(*bundle).Encode()};
-  Entry next{key};
+  const Record record = Record::Of(*bundle);
+  RecordFile file{key, record.Encode()};
+  Entry next{.key = key, .locked = record.locked};
   if (const auto& copy = bundle->disk) {
     file.data_file = copy->file;
     file.data_size = copy->size;
     file.data_checksum = copy->checksum;
     next.copies.push_back(copy);
   }
-  const std::string contents = file.Encode();
-  next.record_bytes = BytesOnDisk(contents);
-  next.record_checksum = Checksum(AsBytes(contents));
-  RETURN_IF_ERROR(Commit(stem, std::move(next), contents));
+  RETURN_IF_ERROR(Commit(stem, std::move(next), file.Encode()));
   return true;
 }
 
+absl::Status BundleStore::SetLockOfEarlier(const std::string& stem, bool locked) {
+  std::unique_lock lock(mutex_);
+  const auto found = entries_.find(stem);
+  if (found == entries_.end() || found->second.locked == locked) return absl::OkStatus();
+  Entry next = found->second;
+  lock.unlock();
+  ASSIGN_OR_RETURN(const std::string contents, folder_.Read(RecordNameOf(stem)));
+  ASSIGN_OR_RETURN(RecordFile file, RecordFile::Decode(contents));
+  ASSIGN_OR_RETURN(Record record, Record::Decode(file.record));
+  next.locked = record.locked = locked;
+  file.record = record.Encode();
+  return Commit(stem, std::move(next), file.Encode());
+}
+
 absl::Status BundleStore::Commit(const std::string& stem, Entry next, std::string_view contents) {
+  next.record_bytes = BytesOnDisk(contents);
+  next.record_checksum = Checksum(AsBytes(contents));
   std::unique_lock lock(mutex_);
   const auto found = entries_.find(stem);
   const Entry old = found == entries_.end() ? Entry() : found->second;

@@ -57,9 +57,11 @@ class BundleStore final : public BundleTable::Journal {
     Key key;
     std::uint64_t record_bytes = 0;
     std::uint64_t record_checksum = 0;
-    // That of its record. More if the record is damaged, or may not be the one that was last written.
+    // That of its record. More if the record is damaged, or may not be the one that was last
+    // written.
     std::vector<std::shared_ptr<const DiskCopy>> copies = {};
     absl::Status damage = {};
+    bool locked = false;
   };
   struct Found;
 
@@ -70,6 +72,8 @@ class BundleStore final : public BundleTable::Journal {
   absl::Status ReadRecord(Found& found, const Pools& pools) const;
   absl::Status RecoverRecord(Found& found, const Pools& pools) const;
   void Adopt(Found& found, BundleTable& table);
+  // For a name whose current version is not stored.
+  absl::Status SetLockOfEarlier(const std::string& stem, bool locked);
   // Without `contents`, the record is removed.
   absl::Status Commit(const std::string& stem, Entry next, std::string_view contents);
 

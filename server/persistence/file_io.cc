@@ -11,7 +11,10 @@ absl::Status ReadAt(const UniqueFd& file, std::uint64_t offset, MutableBytes byt
   for (std::uint64_t done = 0; done < bytes.size();) {
     const ssize_t count = TEMP_FAILURE_RETRY(
         ::pread(file.get(), &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done)));
-    if (count < 0) return SystemError(fmt::format("cannot read {}", what));
+    if (const int error = errno; count < 0) {
+      const Status status = SystemError(fmt::format("cannot read {}", what), error);
+      return error == EIO ? MakeError(Reason::kBadFile, status.message()) : status;
+    }
     if (count == 0) return Error(Reason::kBadFile, "{} is cut short", what);
     done += count;
   }

@@ -16,7 +16,9 @@ constexpr std::uint64_t kFormat = 3;
 
 // A tensor as it is stored, before its layout has been checked.
 struct StoredTensor {
-  static void Fields(auto& io, auto& t) { io(t.name, t.buffer, t.dtype, t.shape, t.strides, t.offset); }
+  static void Fields(auto& io, auto& t) {
+    io(t.name, t.buffer, t.dtype, t.shape, t.strides, t.offset);
+  }
 
   std::string name;
   std::uint64_t buffer = 0;
@@ -37,6 +39,14 @@ void FirstFields(auto& io, auto& r) {
   io(r.version, r.published_unix_us, r.source_path, r.fingerprint, r.blocks, r.storages, r.buffers);
 }
 void LastFields(auto& io, auto& r) { io(r.locked, r.transient, r.resident, r.segments); }
+
+// A GPU may have been replaced. A daemon without any is more likely to have started too early.
+absl::StatusOr<std::shared_ptr<BlockPool>> SubstituteFor(const Record::PoolId& place,
+                                                         const Pools& pools) {
+  const bool on_cpu = place.device_uuid.starts_with("CPU");
+  auto first = pools.FindPool(on_cpu ? "cpu" : "cuda", place.pinned);
+  return first.ok() ? first : place.FindIn(pools);
+}
 
 absl::Status CheckBlock(const Record::Block& block) {
   if (block.size > 0 && block.size % kBlockBytes == 0) return absl::OkStatus();
@@ -102,7 +112,7 @@ Record Record::Of(const Bundle& bundle) {
       .source_path = bundle.info.source_path,
       .fingerprint = bundle.fingerprint,
       .manifest = bundle.manifest,
-      .locked = bundle.info.locked,
+      .locked = bundle.info.locked && !bundle.lock_is_declared,
       .transient = bundle.transient,
       .resident = false};
   const Footprint& footprint = *bundle.footprint;
@@ -130,7 +140,7 @@ absl::StatusOr<Bundle> Record::ToBundle(const std::string& name, const Pools& po
   Footprint footprint{.blocks = std::vector<Footprint::Block>(blocks.size())};
   for (const auto& [place, block, offset, size] : storages) {
     auto pool = place.FindIn(pools);
-    if (!pool.ok()) pool = pools.FindPool(place.device_uuid.starts_with("CPU") ? "cpu" : "", place.pinned);
+    if (!pool.ok()) pool = SubstituteFor(place, pools);
     RETURN_IF_ERROR(pool);
     footprint.storages.push_back({*pool, block, offset, size});
     if (size > 0) footprint.blocks[block] = {*pool, blocks[block].size};

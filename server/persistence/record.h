@@ -62,7 +62,7 @@ struct Record {
 
   // The bundle without its memory: neither resident nor with segments.
   static Record Of(const Bundle& bundle);
-  // The inverse. What was on a device that `pools` lacks goes to the default one of its kind.
+  // The inverse. What was on a device that `pools` lacks goes to the first one of its kind.
   absl::StatusOr<Bundle> ToBundle(const std::string& name, const Pools& pools) const;
 
   std::string Encode() const;

@@ -24,9 +24,10 @@ absl::Status PauseSince(Activity::Clock::time_point start, Interrupt interrupt) 
 class Evictor::Recalls {
  public:
   void Recall(const Occupant& occupant, SurveyOrder& order) {
-    marks_.try_emplace(occupant.key, occupant.activity->MarkRecalled());
+    const auto mark = marks_.try_emplace(occupant.key, occupant.activity->MarkRecalled()).first;
     if (!occupant.workers.empty()) order.recalled[occupant.key] = Activity::Clock::now();
-    for (const auto& worker : occupant.workers) worker->offers().Recall(occupant.key.name);
+    for (const auto& worker : occupant.workers)
+      worker->offers().Recall(occupant.key.name, mark->second);
   }
 
   void Cancel(const BundleTable::Key& key, SurveyOrder& order) {
@@ -38,7 +39,7 @@ class Evictor::Recalls {
   std::map<BundleTable::Key, Activity::Guard> marks_;
 };
 
-// One request's search for room. Its methods are called with evicting_ held.
+// One request's search for room. Its methods are called by the pool's evicting thread.
 class Evictor::Search {
  public:
   enum class Progress : std::uint8_t { kEvicted, kWaiting };
@@ -73,12 +74,14 @@ class Evictor::Search {
   }
 
  private:
-  absl::StatusOr<BlockPool::Shortfall> FindShortfall() const {
+  absl::StatusOr<BlockPool::Shortfall> FindShortfall() {
     const BlockPool& pool = *request_.pool;
     BlockPool::Shortfall shortfall;
     if (request_.external) {
       ASSIGN_OR_RETURN(const std::uint64_t free, pool.FreeBytes());
       shortfall.of_pool = request_.size - std::min(free, request_.size);
+      beyond_share_ = std::min(shortfall.of_pool,
+                               request_.size - std::min(request_.size, request_.size_from_others));
     } else {
       ASSIGN_OR_RETURN(shortfall, pool.ShortfallFor(request_.size, requester_.tenant));
     }
@@ -97,9 +100,9 @@ class Evictor::Search {
     for (const bool for_quota : {true, false}) {
       for (std::size_t i = 0; i < occupants.size(); ++i) {
         const Occupant& occupant = occupants[i];
-        const bool helps = for_quota
-                               ? left.of_tenant > 0 && occupant.key.tenant == requester_.tenant
-                               : left.of_pool > 0;
+        const bool is_own = occupant.key.tenant == requester_.tenant;
+        const bool helps =
+            for_quota ? is_own && left.of_tenant > 0 : left.of_pool > (is_own ? 0 : beyond_share_);
         if (!helps || taken[i] || occupant.hold > hardest || occupant.freeable == 0) continue;
         taken[i] = true;
         chosen.push_back(&occupant);
@@ -120,9 +123,12 @@ class Evictor::Search {
     for (const Occupant* victim : victims) {
       if (!victim->is_host_copy) recalls_.Recall(*victim, order_);
     }
+    // A caller that gives up will try again, and would never get further if its copies were undone.
+    const auto unless_closed = [this] { return context_.leases.status(); };
     for (const Occupant* victim : victims) {
+      RETURN_IF_ERROR(interrupt_());
       const absl::Status status =
-          evictor_.Evict(*victim, request_.pool->device().is_cpu(), interrupt_);
+          evictor_.Evict(*victim, request_.pool->device().is_cpu(), unless_closed);
       if (status.ok()) continue;
       RETURN_IF_ERROR(interrupt_());
       const Reason reason = ReasonOf(status);
@@ -143,6 +149,7 @@ class Evictor::Search {
   const Interrupt interrupt_;
   SurveyOrder order_;
   Recalls recalls_;
+  std::uint64_t beyond_share_ = 0;  // Of the shortfall, what other tenants need not make up for.
 };
 
 absl::Status Evictor::MakeRoom(const Requester& requester, const RoomRequest& request,
@@ -154,7 +161,7 @@ absl::Status Evictor::MakeRoom(const Requester& requester, const RoomRequest& re
   const auto start = Activity::Clock::now();
   Search search(*this, requester, request, interrupt);
   while (true) {
-    ASSIGN_OR_RETURN(auto lock, BeginEvicting(interrupt));
+    ASSIGN_OR_RETURN(auto lock, BeginEvicting(*request.pool, interrupt));
     for (auto progress = Search::Progress::kEvicted; progress == Search::Progress::kEvicted;) {
       context_.inherited_mappings.DropEnded();
       status = attempt();
@@ -168,6 +175,7 @@ absl::Status Evictor::MakeRoom(const Requester& requester, const RoomRequest& re
 
 absl::Status Evictor::MakeHostRoom(const std::string& tenant, const RoomRequest& request,
                                    Interrupt interrupt) {
+  ASSIGN_OR_RETURN(const auto lock, BeginEvicting(*request.pool, interrupt));
   const Requester requester{.tenant = tenant, .deadline = {}};
   Search search(*this, requester, request, interrupt);
   while (true) {
@@ -198,9 +206,14 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
   SurveyOrder order{key.tenant};
   Recalls recalls;
   while (true) {
-    ASSIGN_OR_RETURN(auto lock, BeginEvicting(interrupt));
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, context_.bundles.Get(key, version));
-    if (bundle->footprint->blocks.empty()) return absl::OkStatus();
+    const std::shared_ptr<const Footprint> footprint = std::exchange(bundle, nullptr)->footprint;
+    if (footprint->blocks.empty()) return absl::OkStatus();
+    // Not a pinned pool, whose lock making room in host memory would take again.
+    const std::string& device = footprint->blocks.front().pool->device().info().id;
+    ASSIGN_OR_RETURN(const auto pool, context_.pools.FindPool(device, /*pinned=*/false));
+    ASSIGN_OR_RETURN(auto lock, BeginEvicting(*pool, interrupt));
+    ASSIGN_OR_RETURN(bundle, context_.bundles.Get(key, version));
     const Occupant victim = SurveyBundle(context_, *bundle, order);
     const bool on_gpu = bundle->footprint->on_gpu();
     bundle.reset();
@@ -221,8 +234,11 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
   }
 }
 
-absl::StatusOr<std::unique_lock<std::mutex>> Evictor::BeginEvicting(Interrupt interrupt) {
-  std::unique_lock lock(evicting_, std::defer_lock);
+absl::StatusOr<std::unique_lock<std::mutex>> Evictor::BeginEvicting(const BlockPool& pool,
+                                                                    Interrupt interrupt) {
+  std::unique_lock map_lock(mutex_);
+  std::unique_lock lock(evicting_[&pool], std::defer_lock);
+  map_lock.unlock();
   RETURN_IF_ERROR(PollUntil(interrupt, [&lock] { return lock.try_lock(); }));
   return lock;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -26,12 +27,14 @@ struct RoomRequest {
   bool external = false;
   // Evict what can be, even if that is not enough, and wait for no work.
   bool partial = false;
+  // For external room: other tenants' bundles go only until this much is free.
+  std::uint64_t size_from_others = 0;
 };
 
 // Makes room by demoting bundles, the least recently used first. Thread-safe.
 //
-// One thread at a time evicts. It never waits for a worker meanwhile, so those that wait for
-// different things cannot hold each other up.
+// One thread at a time evicts from a pool. It never waits for a worker meanwhile, so those that
+// wait for different things cannot hold each other up.
 class Evictor {
  public:
   explicit Evictor(const TierContext& context) : context_(context) {}
@@ -49,19 +52,20 @@ class Evictor {
   class Recalls;
   class Search;
 
-  // These are called with evicting_ held.
+  // These are called by a device's evicting thread.
   absl::Status Evict(const Occupant& victim, bool to_disk, Interrupt interrupt);
   absl::Status MakeHostRoom(const std::string& tenant, const RoomRequest& request,
                             Interrupt interrupt);
 
-  absl::StatusOr<std::unique_lock<std::mutex>> BeginEvicting(Interrupt interrupt);
+  absl::StatusOr<std::unique_lock<std::mutex>> BeginEvicting(const BlockPool& pool,
+                                                             Interrupt interrupt);
   std::shared_ptr<void> MarkBlocked(const std::set<HeldName>& names);
   std::set<HeldName> Blocked() const;
 
   const TierContext& context_;
-  std::mutex evicting_;
 
-  mutable std::mutex mutex_;  // Guards what follows.
+  mutable std::mutex mutex_;                         // Guards what follows.
+  std::map<const BlockPool*, std::mutex> evicting_;  // A device's is taken before the host's.
   std::multiset<HeldName> blocked_;
 };
 

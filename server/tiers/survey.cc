@@ -29,7 +29,10 @@ std::string NameOf(const LeaseInfo& lease) {
 class HoldFinder {
  public:
   HoldFinder(const TierContext& context, const SurveyOrder& order, const std::string& tenant)
-      : context_(context), order_(order), tenant_(tenant), holders_(context.leases.Holders(tenant)) {}
+      : context_(context),
+        order_(order),
+        tenant_(tenant),
+        holders_(context.leases.Holders(tenant)) {}
 
   Occupant OfBuffers(const Bundle& bundle) {
     Occupant occupant = Describe(bundle);
@@ -83,7 +86,7 @@ class HoldFinder {
         Raise(occupant, blocked ? Hold::kBlocked : Hold::kInUse, "in use" + by);
       } else if (holder.handles > 0) {
         Raise(occupant, Hold::kHeld, "open" + by);
-      } else if (offer.recalled && now_ - offer.changed > kRecallTimeout) {
+      } else if (!offer.recall.expired() && now_ - offer.changed > kRecallTimeout) {
         Raise(occupant, Hold::kHeld, holds + ", which does not answer");
       } else {
         Raise(occupant, Hold::kOffered, holds);
@@ -95,7 +98,8 @@ class HoldFinder {
     }
     // A worker's withdrawal may overtake the end of its mapping.
     const auto recalled = order_.recalled.find(occupant.key);
-    const bool leaving = recalled != order_.recalled.end() && now_ - recalled->second < kRecallTimeout;
+    const bool leaving =
+        recalled != order_.recalled.end() && now_ - recalled->second < kRecallTimeout;
     Raise(occupant, leaving ? Hold::kOffered : Hold::kHeld, holds);
   }
 
@@ -162,19 +166,16 @@ class BlockShares {
 // The leases with the most in storage that no bundle has.
 std::vector<std::string> DescribeLeases(const TierContext& context, const BlockPool& pool,
                                         const std::string& tenant) {
-  const std::string& device = pool.device().info().id;
   const auto bundles = context.bundles.List(tenant);
   StorageSet published;
-  for (const auto& bundle : bundles) published.insert(bundle->storages.begin(), bundle->storages.end());
+  for (const auto& bundle : bundles)
+    published.insert(bundle->storages.begin(), bundle->storages.end());
   std::multimap<std::uint64_t, std::string, std::greater<>> by_size;
   for (const auto& holder : context.leases.Holders(tenant)) {
-    LeaseInfo all = holder->Describe();
-    LeaseInfo of_bundles = holder->Describe(published).value_or(LeaseInfo());
-    const auto besides = [&](auto LeaseInfo::* figure) {
-      return (all.*figure)[device] - std::min((all.*figure)[device], (of_bundles.*figure)[device]);
-    };
-    const std::uint64_t bytes = std::max(besides(&LeaseInfo::held_bytes), besides(&LeaseInfo::mapped_bytes));
-    if (bytes > 0) by_size.emplace(bytes, fmt::format("{} ({} of buffers)", NameOf(all), FormatSize(bytes)));
+    if (const std::uint64_t bytes = holder->BytesIn(pool, published); bytes > 0) {
+      by_size.emplace(
+          bytes, fmt::format("{} ({} of buffers)", NameOf(holder->identity()), FormatSize(bytes)));
+    }
   }
   std::vector<std::string> parts;
   for (auto& [bytes, text] : by_size) {
@@ -226,18 +227,20 @@ Occupant SurveyBundle(const TierContext& context, const Bundle& bundle, const Su
 std::string DescribeHolders(const TierContext& context, const BlockPool& pool,
                             const std::string& tenant, std::vector<Occupant> occupants) {
   std::erase_if(occupants, [&](const Occupant& occupant) {
-    return occupant.key.tenant != tenant || (occupant.hold <= Hold::kOffered && occupant.freeable > 0);
+    return occupant.key.tenant != tenant ||
+           (occupant.hold <= Hold::kOffered && occupant.freeable > 0);
   });
   std::ranges::stable_sort(occupants, std::greater(), &Occupant::size);
   std::vector<std::string> parts;
-  for (const Occupant& occupant : std::span(occupants).first(std::min(occupants.size(), kMostNamed))) {
+  for (const Occupant& occupant :
+       std::span(occupants).first(std::min(occupants.size(), kMostNamed))) {
     parts.push_back(fmt::format("{} ({}, {})", Quote(occupant.key.name), FormatSize(occupant.size),
                                 occupant.cause.empty() ? "in a shared block" : occupant.cause));
   }
   if (occupants.size() > kMostNamed) {
     parts.push_back(fmt::format("{} more bundles", occupants.size() - kMostNamed));
   }
-  if (!pool.pinned()) std::ranges::move(DescribeLeases(context, pool, tenant), std::back_inserter(parts));
+  std::ranges::move(DescribeLeases(context, pool, tenant), std::back_inserter(parts));
 
   const BlockPool::Report report = pool.report();
   std::uint64_t of_others = 0;

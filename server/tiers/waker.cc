@@ -36,10 +36,15 @@ absl::StatusOr<Resident> Waker::Wake(const Requester& requester, const std::stri
     }
     const std::uint64_t found = current.bundle->info.version;
     if (version != nullptr) *version = found;
-    ASSIGN_OR_RETURN(const auto waking, current.bundle->activity->BeginWake(interrupt));
-    current.bundle.reset();
+    const std::shared_ptr<Activity> activity = std::exchange(current.bundle, nullptr)->activity;
     const absl::Status status = Promote(requester, key, found, interrupt);
     if (ReasonOf(status) == Reason::kVersionMismatch) continue;
+    if (ReasonOf(status) == Reason::kAbandoned) {
+      RETURN_IF_ERROR(interrupt());
+      RETURN_IF_ERROR(PollUntil(interrupt, [&] { return !activity->waking(); }));
+      was_demoted = true;
+      continue;
+    }
     RETURN_IF_ERROR(Annotate(status, "cannot wake " + Quote(name)));
     // The first pin lasts until there is another.
     ASSIGN_OR_RETURN(Resident woken, PinCurrent(key));
@@ -74,7 +79,12 @@ absl::StatusOr<std::shared_ptr<void>> Waker::AwaitTurn(const LineKey& line_key,
   RETURN_IF_ERROR(WaitUntil(line_moved_, lock, interrupt, [&] {
     if (place == line.begin() || Activity::Clock::now() >= deadline) return true;
     const auto current = context_.bundles.Get(key);
-    return !current.ok() || ((*current)->resident() && !(*current)->activity->recalled());
+    if (!current.ok()) return true;
+    const Bundle& bundle = **current;
+    if (bundle.resident()) return !bundle.activity->recalled();
+    const auto shortfall =
+        line_key.second->ShortfallFor(bundle.footprint->BytesIn(*line_key.second), key.tenant);
+    return shortfall.ok() && shortfall->of_pool + shortfall->of_tenant == 0;
   }));
   return turn;
 }
@@ -87,7 +97,8 @@ absl::Status Waker::Promote(const Requester& requester, const BundleTable::Key& 
   if (tier == Tier::kSource) {
     return Error(Reason::kBadFile, "it had not been written to disk when the daemon ended");
   }
-  ASSIGN_OR_RETURN(Blocks blocks, AllocateBlocks(requester, *bundle->footprint, interrupt));
+  Activity::Guard waking;
+  ASSIGN_OR_RETURN(Blocks blocks, AllocateBlocks(requester, *bundle, waking, interrupt));
   const auto start = Activity::Clock::now();
   const Activity::Guard filling = bundle->activity->MarkFilling();
   RETURN_IF_ERROR(
@@ -113,8 +124,9 @@ absl::Status Waker::Promote(const Requester& requester, const BundleTable::Key& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const Footprint& footprint,
-                                             Interrupt interrupt) {
+absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const Bundle& bundle,
+                                             Activity::Guard& waking, Interrupt interrupt) {
+  const Footprint& footprint = *bundle.footprint;
   Blocks blocks(footprint.blocks.size());
   for (std::size_t first = 0; first < blocks.size(); ++first) {
     if (blocks[first]) continue;
@@ -122,6 +134,11 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const F
     const std::uint64_t size = footprint.BytesIn(*pool);
     // All of one pool's or none, so that those who wait for room do not hold a part of it.
     const auto attempt = [&]() -> absl::Status {
+      Activity::Guard mine = waking ? waking : bundle.activity->TryBeginWake();
+      ASSIGN_OR_RETURN(
+          const auto current,
+          context_.bundles.Get({requester.tenant, bundle.info.name}, bundle.info.version));
+      if (!mine || current->resident()) return Error(Reason::kAbandoned, "another has woken it");
       if (!pool->ExpectRoom(size, requester.tenant).ok()) RETURN_IF_ERROR(pool->Reclaim(interrupt));
       RETURN_IF_ERROR(pool->ExpectRoom(size, requester.tenant));
       const auto arena = std::make_shared<Arena>(pool, Account{requester.tenant});
@@ -131,6 +148,7 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const F
         ASSIGN_OR_RETURN(more[i], arena->AllocateBlock(footprint.blocks[i].size, interrupt));
       }
       blocks = std::move(more);
+      waking = std::move(mine);
       return absl::OkStatus();
     };
     RETURN_IF_ERROR(evictor_.MakeRoom(requester, {pool, size}, attempt, interrupt));

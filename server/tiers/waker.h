@@ -39,14 +39,17 @@ class Waker {
   using LineKey = std::pair<std::string, const BlockPool*>;
 
   absl::StatusOr<Resident> PinCurrent(const BundleTable::Key& key) const;
-  // Returns at the head of the line, at the deadline, or once another has woken the bundle.
+  // Returns at the head of the line, at the deadline, or once the bundle needs no eviction.
   absl::StatusOr<std::shared_ptr<void>> AwaitTurn(const LineKey& line, const BundleTable::Key& key,
                                                   Activity::Clock::time_point deadline,
                                                   Interrupt interrupt);
   absl::Status Promote(const Requester& requester, const BundleTable::Key& key,
                        std::uint64_t version, Interrupt interrupt);
+  // Sets `waking` only when there is room, so that nobody waits for one who is waiting. Fails with
+  // kAbandoned if another thread is waking the bundle, or has.
   absl::StatusOr<std::vector<std::shared_ptr<Allocation>>> AllocateBlocks(
-      const Requester& requester, const Footprint& footprint, Interrupt interrupt);
+      const Requester& requester, const Bundle& bundle, Activity::Guard& waking,
+      Interrupt interrupt);
 
   const TierContext& context_;
   Evictor& evictor_;

@@ -11,6 +11,8 @@ namespace {
 
 // After a failure, such as a full disk.
 constexpr std::chrono::seconds kWriteRetryDelay(60);
+// Within the time that the daemon has to shut down.
+constexpr std::chrono::seconds kDrainTime(2);
 
 bool NeedsDiskCopy(const Bundle& bundle) {
   return !bundle.transient && !bundle.disk && (bundle.resident() || bundle.host);
@@ -29,6 +31,30 @@ absl::Status WriteBehind::Start() {
   return absl::OkStatus();
 }
 
+void WriteBehind::Stop() {
+  if (!writer_.joinable()) return;
+  stopping_ = true;
+  const auto deadline = Clock::now() + kDrainTime;
+  while (!Unsaved().empty() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  writer_ = {};
+  for (const auto& [tenant, name] : Unsaved()) {
+    Log(Level::kWarning, "stopping before {} of tenant {} is on disk", Quote(name), Quote(tenant));
+  }
+}
+
+std::vector<BundleTable::Key> WriteBehind::Unsaved() const {
+  std::vector<BundleTable::Key> keys;
+  for (const std::string& tenant : context_.bundles.Tenants()) {
+    for (const BundleTable::Entry& bundle : context_.bundles.List(tenant)) {
+      if (NeedsDiskCopy(*bundle) && bundle->info.source_path.empty())
+        keys.push_back({tenant, bundle->info.name});
+    }
+  }
+  return keys;
+}
+
 void WriteBehind::Schedule(const BundleTable::Key& key, Clock::duration delay) {
   if (context_.store == nullptr) return;
   const std::lock_guard lock(mutex_);
@@ -41,8 +67,8 @@ void WriteBehind::Run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   auto next = due_.end();
   const auto one_is_due = [&] {
-    next = std::ranges::find_if(due_, [now = Clock::now()](const auto& one) { return one.second <= now; });
-    return next != due_.end();
+    next = std::ranges::min_element(due_, {}, [](const auto& one) { return one.second; });
+    return next != due_.end() && next->second <= Clock::now();
   };
   while (!stop.stop_requested()) {
     if (!added_.wait_for(lock, stop, std::chrono::seconds(1), one_is_due)) continue;
@@ -62,17 +88,23 @@ void WriteBehind::Run(const std::stop_token& stop) {
 
 absl::Status WriteBehind::Write(const BundleTable::Key& key, const std::stop_token& stop) {
   auto entry = context_.bundles.Get(key);
-  if (!entry.ok() || !NeedsDiskCopy(**entry)) return absl::OkStatus();
+  const auto gives_way = [this](const Bundle& one) {
+    return stopping_ && !one.info.source_path.empty();
+  };
+  if (!entry.ok() || !NeedsDiskCopy(**entry) || gives_way(**entry)) return absl::OkStatus();
   Bundle bundle = **entry;
   entry->reset();
   if (bundle.host) bundle.DropBuffers();
   const auto interrupt = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const auto current, context_.bundles.Get(key, bundle.info.version));
-    const bool has_source = bundle.host ? current->host == bundle.host : current->residence == bundle.residence;
-    if (has_source && !current->disk && !stop.stop_requested()) return absl::OkStatus();
+    const bool has_source =
+        bundle.host ? current->host == bundle.host : current->residence == bundle.residence;
+    if (has_source && !current->disk && !stop.stop_requested() && !gives_way(bundle))
+      return absl::OkStatus();
     return Error(Reason::kAbandoned, "it has changed");
   };
-  ASSIGN_OR_RETURN(const auto copy, WriteDiskCopy(*context_.store, key, bundle, context_.staging, interrupt));
+  ASSIGN_OR_RETURN(const auto copy,
+                   WriteDiskCopy(*context_.store, key, bundle, context_.staging, interrupt));
   const auto attach = [&](Bundle& current) {
     if (!current.disk) current.disk = copy;
     return absl::OkStatus();

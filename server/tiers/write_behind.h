@@ -17,13 +17,16 @@ class WriteBehind {
 
   // Begins with all that the table has. Without a state folder, none of this does anything.
   absl::Status Start();
-  void Stop() { writer_ = {}; }
+  // Gives those that have no source a moment to be written, and logs any that are not.
+  void Stop();
 
   void Add(const BundleTable::Key& key) { Schedule(key, {}); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  // Those that need a copy, of which the daemon's end would lose the last.
+  std::vector<BundleTable::Key> Unsaved() const;
   void Schedule(const BundleTable::Key& key, Clock::duration delay);
   void Run(const std::stop_token& stop);
   // Fails with kAbandoned if the bundle has changed meanwhile.
@@ -31,9 +34,11 @@ class WriteBehind {
 
   const TierContext& context_;
 
+  std::atomic<bool> stopping_ = false;
+
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable_any added_;
-  std::map<BundleTable::Key, Clock::time_point> due_;
+  std::map<BundleTable::Key, Clock::time_point> due_;  // The earliest goes first.
 
   std::jthread writer_;
 };

@@ -40,6 +40,8 @@ def start_unit(container, unit, folder):
     settings = settings_of(unit)
     owner, mode = f"--owner={settings['User']}", settings.get("RuntimeDirectoryMode", "755")
     container.run("install", "-d", owner, f"--mode={mode}", f"/run/{settings['RuntimeDirectory']}")
+    if state := settings.get("StateDirectory"):
+        container.run("install", "-d", owner, "--mode=700", f"/var/lib/{state}")
     notify = folder / "run/notify"
     options = [f"--user={settings['User']}", "--env=NOTIFY_SOCKET=/run/gpumemd/notify"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as supervisor:

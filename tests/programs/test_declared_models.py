@@ -92,3 +92,15 @@ def test_a_mistake_is_named_at_the_start(tmp_path, text, cause):
     result = run("gpumemd", *flags, f"--config={tmp_path}/config", text=True)
     assert result.returncode in (1, 2)
     assert cause in result.stderr
+
+
+def test_a_reload_wakes_nothing_unchanged_and_a_lock_goes_with_its_declaration(host):
+    models = {"cold": ("a", "start"), "fixed": ("b", "locked")}
+    stub = host.start(declare(host, **models))
+    assert eventually(lambda: "fixed" in tiers(stub) and info(stub, "fixed").locked)
+    stub.Demote(name="cold")
+    declare(host, **models, last=("c", "start"))
+    assert eventually(lambda: "last" in tiers(stub))
+    assert tiers(stub)["cold"] == DISK
+    host.daemon.kill()
+    assert not info(host.start(declare(host)), "fixed").locked

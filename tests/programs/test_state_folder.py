@@ -70,9 +70,13 @@ def test_bundles_survive_a_reboot(any_host):
     assert modes == {0o600, 0o700}
 
 
-def test_a_bundle_of_a_gpu_that_has_gone_wakes_on_the_default_device(short_path):
+def test_a_bundle_of_a_gpu_that_has_gone_wakes_on_another_but_not_on_the_cpu(short_path):
     for host in make_tiered_host(short_path, "fake_cuda"):
         publish(host.start(), "x", weights(1), device="cuda:2")
+        host.flag = "--backend=cpu"
+        with fails("UNKNOWN_DEVICE", 'cannot open "x"'):
+            read(host.start(), "x")
+        host.flag = "--backend=cuda"
         stub = host.start("--devices=1")
         assert read(stub, "x") == weights(1)
         assert list(info(stub, "x").resident_bytes) == ["cuda:1"]
@@ -84,11 +88,13 @@ def test_a_publisher_may_opt_out_or_not_wait(host, keeper):
         host.start_keeper()
     stub = host.start()
     publish(stub, "policy", weights(1))
+    stub.Lock(name="policy")
     assert not publish(stub, "policy", weights(2), durability="DURABILITY_NONE").durable
+    stub.Unlock(name="policy")
     publish(stub, "cache", weights(3), durability="DURABILITY_LATER")
-    assert eventually(lambda: info(stub, "cache").durable)
+    assert host.daemon.stop() == 0
     stub = host.start()
-    assert info(stub, "cache").durable
+    assert (info(stub, "cache").durable, info(stub, "policy").locked) == (True, False)
     assert (read(stub, "policy"), read(stub, "cache")) == (weights(2 if keeper else 1), weights(3))
     stub.Unpublish(name="policy")
     assert list(tiers(host.start())) == ["cache"]

@@ -215,6 +215,18 @@ def test_a_tenant_cannot_evict_what_another_has_used_lately(host):
     assert (resident(p), resident(q)) == ("ac", "z")
 
 
+def test_a_tenant_makes_no_more_room_at_others_cost_than_it_may_allocate(host):
+    flags = "--eviction-grace=0", "--cpu-memory=12MiB"
+    p, q = start_with_tenants(host, *flags, q={"quota": {"*": "2MiB"}})
+    fill(p, "abc")
+    for _ in range(2):
+        assert q.MakeRoom(size_bytes=1 << 50, partial=True).free_bytes == MODEL_BYTES
+    p, q = start_with_tenants(host, *flags, q={"role": "read-only"})
+    read(p, "a")
+    q.MakeRoom(size_bytes=12 * MIB, partial=True)
+    assert resident(p) == "a"
+
+
 def test_quotas_hold_in_every_tier(gpu_host):
     quota = {"quota": {"*": "4MiB"}, "pinned_quota": "4MiB", "disk_quota": "4MiB"}
     p, q = start_with_tenants(gpu_host, "--eviction-grace=0", q=quota)
@@ -252,9 +264,10 @@ def test_a_worker_that_does_not_answer_a_recall_is_passed_over(host):
         worker.Release(handle=handle)
         worker.Offer(id=7, names=["a"])
         read(stub, "b")
+        recall = worker.AwaitRecall(wait_ms=60_000, future=True)
         fill(stub, "d")
-        assert list(worker.AwaitRecall().ids) == [7]
-        assert not worker.AwaitRecall(known=[7], wait_ms=1).ids
+        assert list(recall.result().ids) == [7]
+        assert not worker.AwaitRecall(known=[7], wait_ms=60_000).ids
         assert resident(stub) == "acd"
 
 

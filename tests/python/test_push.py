@@ -117,3 +117,10 @@ def test_what_a_checkpoint_does_without_is_not_pushed(daemon, client):
     names = list(client.open("m"))
     push(client, "m", tiny("marian"))
     assert list(client.open("m")) == names
+
+
+def test_a_name_that_was_unpublished_takes_the_dtypes_of_the_next_push(client):
+    for dtype in (torch.float16, torch.float32):
+        gpumemd.torch.push(client, "w", {"w": torch.full((3,), 0.1, dtype=dtype)})
+        assert client.open("w")["w"].dtype.bits == 8 * dtype.itemsize
+        client.unpublish("w")

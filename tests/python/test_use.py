@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, Program, wait_until
+from support import MIB, PATIENCE, Program, run, wait_until
 
 import gpumemd
 from gpumemd import Tier
@@ -27,10 +27,6 @@ def worker(client, name):
         mapping = bundle.map()
     with mapping.use():
         return mapping, mapping["w"].numpy()
-
-
-def resident(client):
-    return "".join(info.name for info in client.list() if info.tier is Tier.DEVICE)
 
 
 def test_an_idle_worker_lets_go_and_comes_back_at_its_addresses(daemon, client):
@@ -178,3 +174,47 @@ def test_a_publisher_chooses_when_it_is_durable(client, durable, at_once):
         wait_until(lambda: client.describe_bundle("e").bundle.durable)
     with pytest.raises(gpumemd.InvalidArgumentError, match="durable must be"):
         client.publish("e", {}, durable="soon")
+
+
+def test_a_waiter_holds_up_no_other_and_its_recall_ends_with_it(daemon, client, threads):
+    client.publish("small", {"w": np.zeros(MIB * 2, np.uint8)})
+    client.publish("large", {"w": np.zeros(MIB * 6, np.uint8)})
+    (small, _), (theirs, _) = (worker(daemon.connect(), name) for name in ("small", "large"))
+    (mine, _), (a, _) = (worker(client, name) for name in ("large", "a"))
+    client.demote("small")
+
+    def enter(mapping, timeout):
+        with mapping.use(timeout=timeout):
+            return True
+
+    with a.use():
+        waiter = threads.submit(enter, theirs, 2)
+        wait_until(lambda: a._offer._is_recalled)
+        with pytest.raises(gpumemd.OutOfMemoryError, match="by the caller"):
+            enter(mine, PATIENCE)
+        with pytest.raises(gpumemd.OutOfMemoryError, match="by the caller"):
+            client.open("large")
+        assert threads.submit(enter, small, PATIENCE).result()
+        assert not waiter.done()
+        assert isinstance(waiter.exception(), gpumemd.OutOfMemoryError)
+        assert threads.submit(enter, a, PATIENCE).result()
+    assert a.mapped
+
+
+def test_ctrl_c_leaves_a_mapping_usable(daemon):
+    source = """
+        import random, signal, threading
+        client = gpumemd.connect()
+        mapping = client.open("a").map()
+        for _ in range(100):
+            timer = threading.Timer(random.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGINT))
+            try:
+                timer.start()
+                while True:
+                    with mapping.use(timeout=5):
+                        mapping._offer.recall()
+            except KeyboardInterrupt:
+                timer.join()
+        client.demote("a")
+    """
+    run(source, address=daemon.address)

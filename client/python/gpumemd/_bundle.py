@@ -143,8 +143,9 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
     def use(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> AbstractContextManager[None]:
         """Keeps it mapped during a `with` block, and lets the daemon have it unmapped afterwards.
 
-        If it is unmapped, this first does as `remap`. From the first block on, use the memory only
-        inside one. It is never evicted while its `Bundle` is held.
+        If it is unmapped, this first does as `remap`, and so takes the name's current version. From
+        the first block on, use the memory only inside one. It is never evicted while its `Bundle`
+        is held. Give each concurrent block a thread: those of one thread count as nested.
 
         Args:
             timeout: How many seconds to wait for room that other workers have in use.

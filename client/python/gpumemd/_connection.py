@@ -16,7 +16,7 @@ from . import _errors as errors
 from ._info import DeviceInfo, from_message
 from ._lease import Kind, Lease
 from ._protocol import Message, message, parse
-from ._recalls import Recalls
+from ._recalls import Recalls, held_names
 from ._resource import Reference
 from ._stop import cancelling
 from ._transfers import Transfers
@@ -107,7 +107,7 @@ class Connection:
             with contextlib.suppress(errors.BusyError):
                 return send(None, resident_only=True)
         self.lease.tidy()  # What was let go of may be what has to make room.
-        return send(math.inf, **waiting)
+        return send(math.inf, **(waiting or {"holding": held_names()}))
 
     def remember(self, name: str, version: int, buffers: list[Reference]) -> None:
         """Notes a bundle's buffers, in the daemon's order, so that they can be reopened."""

@@ -15,13 +15,13 @@ from typing import Generic, Protocol, TypeVar
 from . import _errors as errors
 from ._connection import Connection
 from ._info import BundleInfo
+from ._interrupts import defers_ctrl_c
 from ._publish import current_version
-from ._recalls import Recallable
+from ._recalls import Recallable, entered_offers, held_names
 from ._resource import Resource
 
 DEFAULT_TIMEOUT = 300.0
 _LONGEST_WAIT = 365 * 86400.0
-_threads = threading.local()  # Its `uses` are the blocks that the thread has entered.
 
 
 _Bundle = TypeVar("_Bundle", bound=Resource)
@@ -75,14 +75,12 @@ class Offer(Generic[_Bundle]):
             raise errors.InvalidArgumentError(f"timeout must not be negative, but is {timeout}")
         deadline = time.monotonic() + min(math.inf if timeout is None else timeout, _LONGEST_WAIT)
         self._connection.lease.transport.check_not_inherited()
-        # A list that is this thread's, as another may be the one to leave the block.
-        uses: list[Offer[_Bundle]] = vars(_threads).setdefault("uses", [])
-        holding = [mapping.info.name for outer in list(uses) for mapping in outer._mappings]
+        uses, holding = entered_offers(), held_names()
         with contextlib.ExitStack() as block:
             with contextlib.ExitStack() as pins:
                 if holding and self._is_changing and not self._is_mapped:
                     # The thread that is waking it may be in line behind one that waits for ours.
-                    for name in [mapping.info.name for mapping in self._mappings]:
+                    for name in self.names:
                         pins.enter_context(self._open_waiting(name, deadline, holding))
                 self._enter(block, deadline, holding)
             uses.append(self)
@@ -113,6 +111,15 @@ class Offer(Generic[_Bundle]):
         holding.append(name)
         return bundle
 
+    @property
+    def names(self) -> list[str]:
+        return [mapping.info.name for mapping in self._mappings]
+
+    def cancel_recall(self) -> None:
+        with self._changed:
+            self._is_recalled = False
+            self._changed.notify_all()
+
     def recall(self) -> None:
         with self._changed:
             self._is_recalled = True
@@ -140,6 +147,7 @@ class Offer(Generic[_Bundle]):
         """Whether this thread is the one that is changing it."""
         return bool(getattr(self._waits, "is_changing", False))
 
+    @defers_ctrl_c
     def _enter(self, block: contextlib.ExitStack, deadline: float, holding: list[str]) -> None:
         def may_enter() -> bool:
             return not self._is_changing and (bool(holding) or not self._is_recalled)
@@ -147,7 +155,7 @@ class Offer(Generic[_Bundle]):
         with self._changed:
             if not self._changed.wait_for(may_enter, max(deadline - time.monotonic(), 0)):
                 raise errors.TimeoutError(
-                    f"other threads did not finish with {self._mappings[0].info.name!r} in time"
+                    f"other threads did not finish with {self.names[0]!r} in time"
                 )
             self._users += 1
             block.callback(self._leave)
@@ -192,6 +200,7 @@ class Offer(Generic[_Bundle]):
         connection = self._connection
         return connection.recovering(attempt)
 
+    @defers_ctrl_c
     def _leave(self) -> None:
         with self._changed:
             self._users -= 1
@@ -216,10 +225,12 @@ class Offer(Generic[_Bundle]):
         finally:
             if self._is_mine:
                 self._waits.is_changing = False
-                self._withdraw()
-                with self._changed:
-                    self._is_recalled = self._is_changing = False
-                    self._changed.notify_all()
+                try:
+                    self._withdraw()
+                finally:
+                    with self._changed:
+                        self._is_recalled = self._is_changing = False
+                        self._changed.notify_all()
 
     @property
     def _is_stale(self) -> bool:
@@ -244,10 +255,11 @@ class Offer(Generic[_Bundle]):
         if self._standing and self._standing.recalls is not connection.recalls:
             self._withdraw()
         self._standing = standing = self._standing or _Standing(self, connection)
-        names = {mapping.info.name for mapping in self._mappings} | ({also} if also else set())
+        names = {*self.names} | ({also} if also else set())
         names |= self._names if also else set()
         told = names, in_use, connection.lease.generation
         if standing.told != told:
+            standing.told, self._is_announced = None, False  # In case Ctrl-C ends the call.
             standing.recalls.tell(standing.id, sorted(names), in_use=in_use)
         standing.told, self._names, self._is_announced = told, names, in_use
 

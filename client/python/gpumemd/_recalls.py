@@ -17,11 +17,27 @@ from ._protocol import message
 
 _LONGEST_POLL = 30.0
 _RETRY_PAUSE = 0.25
+_thread = threading.local()
 _logger = logging.getLogger("gpumemd")
 
 
 class Recallable(Protocol):
+    @property
+    def names(self) -> list[str]: ...
+
     def recall(self) -> None: ...
+
+    def cancel_recall(self) -> None: ...
+
+
+def entered_offers() -> list[Recallable]:
+    """Those whose `use` block this thread has entered. Another may be the one to leave it."""
+    offers: list[Recallable] = vars(_thread).setdefault("offers", [])
+    return offers
+
+
+def held_names() -> list[str]:
+    return [name for offer in list(entered_offers()) for name in offer.names]
 
 
 class Recalls:
@@ -68,13 +84,15 @@ class Recalls:
                     request = message("AwaitRecallRequest", known=known, wait_ms=round(1000 * wait))
                     recalled = set(lease.call(request).ids)
                 else:  # The new lease has neither the offers nor the mappings.
-                    generation, recalled = lease.generation, live
+                    generation, known, recalled = lease.generation, set(), live
             except errors.Error as error:
                 self._recover(error)
                 continue
-            known |= recalled
-            for number in recalled:
+            for number in known - recalled:
+                self._cancel(number)
+            for number in recalled - known:
                 self._deliver(number)
+            known = recalled
 
     def _live_ids(self) -> set[int]:
         """Without any, the thread is to end."""
@@ -82,6 +100,10 @@ class Recalls:
             live = set(self._offers) if self._lease.transport.usable else set()
             self._is_listening = bool(live)
         return live
+
+    def _cancel(self, number: int) -> None:
+        if (offer := self._offers.get(number)) is not None:
+            offer.cancel_recall()
 
     def _deliver(self, number: int) -> None:
         if (offer := self._offers.get(number)) is None:

@@ -28,10 +28,14 @@ spec:
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # The kubelet makes the folder for root. Its owner needs no capability to open it to a group.
-        - name: socket-folder
+        # The kubelet makes the folders for root. Their owner needs no capability to open them to a
+        # group.
+        - name: folders
           image: gpumemd
-          command: [sh, -c, chgrp 10001 /run/gpumemd && chmod 775 /run/gpumemd]
+          command:
+            - sh
+            - -c
+            - chgrp 10001 /run/gpumemd /var/lib/gpumemd && chmod 775 /run/gpumemd && chmod 770 /var/lib/gpumemd
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
@@ -40,6 +44,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: socket, mountPath: /run/gpumemd}
+            - {name: state, mountPath: /var/lib/gpumemd}
       containers:
         - name: gpumemd
           image: gpumemd
@@ -47,6 +52,7 @@ spec:
             - --listen=unix:/run/gpumemd/gpumemd.sock
             - --listen=[$(POD_IP)]:7447
             - --keeper=/run/gpumemd-keeper/keeper.sock
+            - --state-dir=/var/lib/gpumemd
             - --health-listen=[$(POD_IP)]:7448
             - --metrics-listen=[$(POD_IP)]:9447
             - --insecure-metrics
@@ -84,6 +90,7 @@ spec:
           # Whole folders, as a secret mounted with subPath is never updated.
           volumeMounts:
             - {name: socket, mountPath: /run/gpumemd}
+            - {name: state, mountPath: /var/lib/gpumemd}
             - {name: keeper, mountPath: /run/gpumemd-keeper, readOnly: true}
             - {name: models, mountPath: /models, readOnly: true}
             - {name: tls, mountPath: /etc/gpumemd/tls, readOnly: true}
@@ -93,6 +100,8 @@ spec:
           persistentVolumeClaim: {claimName: socket}
         - name: keeper
           persistentVolumeClaim: {claimName: keeper, readOnly: true}
+        - name: state
+          persistentVolumeClaim: {claimName: state}
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
         - name: tls

@@ -1,4 +1,4 @@
-# Three folders of whichever node a pod runs on. As claims, they let the pods pass the Pod Security
+# Four folders of whichever node a pod runs on. As claims, they let the pods pass the Pod Security
 # Standards, which forbid naming a host path. The sizes are required, and mean nothing.
 apiVersion: v1
 kind: PersistentVolume
@@ -60,5 +60,26 @@ spec:
   volumeName: gpumemd-models
   storageClassName: ""
   accessModes: [ReadOnlyMany]
+  resources:
+    requests: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: gpumemd-state
+spec:
+  hostPath: {path: /var/lib/gpumemd, type: DirectoryOrCreate}
+  claimRef: {namespace: gpumemd, name: state}
+  accessModes: [ReadWriteMany]
+  capacity: {storage: 1Mi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: state
+spec:
+  volumeName: gpumemd-state
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
   resources:
     requests: {storage: 1Mi}

@@ -20,6 +20,7 @@ from .._errors import (
     UnsupportedError,
 )
 from .._info import ABSENT, BundleInfo, Tier
+from .._memory import MIB
 from .._publish import current_version
 from ..torch._mapped import MappedBundle
 from ..torch._meta import meta_parameters, replaced_parameters
@@ -34,6 +35,8 @@ IN_PLACE = (
     "with --load-format gpumemd the weights are shared, and cannot be changed in place; "
     "publish new ones under a name, or save them, and have the engine load that"
 )
+# A driver cannot allocate all that it calls free, and an engine soon needs a little more.
+_SPARE_BYTES = 256 * MIB
 
 
 class SharedModel:
@@ -123,7 +126,7 @@ class SharedModel:
         """For memory that the engine allocates by itself. It reports any lack of it."""
         if size > 0:
             with contextlib.suppress(Error):
-                self._client.make_room(size, device=self.device.id, partial=True)
+                self._client.make_room(size + _SPARE_BYTES, device=self.device.id, partial=True)
 
     def wake(self, *, refresh: bool) -> None:
         """If the weights are gone by now, their source is processed as it is now.

@@ -75,7 +75,7 @@ def push(
                 name, copies, metadata=template.metadata, files=template.files, durable=durable
             )
         template.version, templates[name] = info.version, template
-        template.maker = _mark_of(model)
+        template.maker, template.daemon = _mark_of(model), client.info.instance
         return info
 
     return connection.recovering(attempt)
@@ -89,6 +89,7 @@ class _Template:
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     version: int = ABSENT
+    daemon: str = ""
     maker: object = None
     """Stands for the model that it was last filled by."""
     unsaved: frozenset[str] = frozenset()
@@ -149,7 +150,7 @@ def _choose_template(
     version = _publish.current_version(client._connection, name)
     if last and version == last.version and last.maker == _mark_of(model):
         return last
-    if last and version == ABSENT:
+    if last and version == ABSENT and last.daemon != client.info.instance:  # A restart lost it.
         with contextlib.suppress(LayoutMismatchError):
             last.fill(name, model)
             return last

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch import nn
+from vllm.device_allocator import DEFERRABLE_TAGS
 from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.model_loader import BaseModelLoader, bind_model_loader
 from vllm.model_executor.model_loader.reload import inplace
@@ -83,8 +84,9 @@ def _hook_wake_up() -> None:
 def _sleeping_bytes(worker: Any, tags: list[str] | None) -> int:
     """What waking `tags` will allocate."""
     allocations = getattr(CuMemAllocator.instance, "pointer_to_data", {}).values()
-    size = sum(a.handle[1] for a in allocations if a.is_asleep and (tags is None or a.tag in tags))
+    deferred = set(DEFERRABLE_TAGS) - set(DEFERRABLE_TAGS if tags is None else tags)
+    size = sum(a.handle[1] for a in allocations if a.is_asleep and a.tag not in deferred)
     cache = getattr(worker.model_runner, "extensible_kv_cache", None)
-    if cache is not None and (tags is None or "kv_cache" in tags):
+    if cache is not None and "kv_cache" not in deferred:
         size += cache.physical_bytes_for(cache.num_committed_blocks) - cache.physical_bytes
     return int(size)
