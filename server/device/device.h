@@ -4,9 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/base/bytes.h"
 #include "common/base/unique_fd.h"
 #include "common/size.h"
 #include "gpumemd/info.h"
@@ -30,6 +32,10 @@ class Block {
   // A descriptor by which another process can map the block. A GPU's always allows writing.
   virtual absl::StatusOr<UniqueFd> Export(bool writable) const = 0;
 };
+
+// Writes a part of a new host block, at `offset`. Several threads call it as the parts come to
+// exist, which takes about as long as filling them does.
+using Filler = std::function<absl::Status(std::uint64_t offset, MutableBytes part)>;
 
 // A point in a stream. Thread-safe.
 class Event {
@@ -71,7 +77,9 @@ class Device {
   virtual absl::StatusOr<std::uint64_t> FreeBytes() = 0;
 
   // `size` is a positive multiple of kBlockBytes. A CPU's new blocks are zero; a GPU's may not be.
-  virtual absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) = 0;
+  // Only a CPU takes a `fill`.
+  virtual absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size,
+                                                          const Filler& fill) = 0;
   // The block, with its bytes, of which Export gave a writable descriptor in any process.
   virtual absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor,
                                                         std::uint64_t size) = 0;

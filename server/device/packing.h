@@ -106,9 +106,11 @@ inline std::uint32_t FinishHeaders(const Sections& sections, std::uint32_t* head
 struct KernelCall {
   enum class Step : std::uint8_t {
     kMeasure,  // Writes the measured headers to their place in `packed`.
+    kFinish,   // Does as FinishHeaders there.
     kPack,     // Reads the final headers from there, and writes all else.
     kUnpack,
-    kCompare,  // Sets the word at `flag` to 1 unless `plain` and `packed` have the same `size` bytes.
+    kCompare,  // Sets the word at `flag` to 1 unless `plain` and `packed` have the same `size`
+               // bytes.
   };
 
   Step step;

@@ -30,9 +30,10 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::Allocate(std::uint64_t size, 
 }
 
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateBlock(std::uint64_t size,
-                                                                 Interrupt interrupt) {
+                                                                 Interrupt interrupt,
+                                                                 const Filler& fill) {
   const auto allocate = [&]() -> absl::StatusOr<std::shared_ptr<Allocation>> {
-    ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt));
+    ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt, fill));
     return AddSlab({.block = std::move(taken.block), .closed = true}, size);
   };
   return Reclaiming(size, allocate, interrupt);

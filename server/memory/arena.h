@@ -32,10 +32,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // use.
   absl::StatusOr<std::shared_ptr<Allocation>> Allocate(std::uint64_t size, Timeline& timeline,
                                                        Interrupt interrupt);
-  // A whole block, of which Allocation::AdoptRange then hands out the ranges. The caller must write
-  // or zero all of it that a client will see.
-  absl::StatusOr<std::shared_ptr<Allocation>> AllocateBlock(std::uint64_t size,
-                                                            Interrupt interrupt);
+  // A whole block, of which Allocation::AdoptRange then hands out the ranges. Without `fill` it
+  // may be a used one, of which the caller must write or zero all that a client will see.
+  absl::StatusOr<std::shared_ptr<Allocation>> AllocateBlock(std::uint64_t size, Interrupt interrupt,
+                                                            const Filler& fill = {});
   // Takes over a block that the pool has adopted, with its name. The result holds the block but
   // none of its bytes: see Allocation::AdoptRange.
   std::shared_ptr<Allocation> Adopt(std::unique_ptr<Block> block, std::uint64_t block_name);

@@ -48,7 +48,7 @@ std::uint64_t BlockPool::QuotaLeftOf(const std::string& tenant) const {
 }
 
 absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Account& account,
-                                                 Interrupt interrupt) {
+                                                 Interrupt interrupt, const Filler& fill) {
   const std::uint64_t block_size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
   const auto charge = static_cast<std::int64_t>(block_size);
 
@@ -59,7 +59,7 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Accou
     return OutOfMemory(size);
   }
   accounts_.Reserve(account, charge);
-  if (auto block = cache_.Take(block_size)) return Taken{std::move(block), false};
+  if (auto block = fill ? nullptr : cache_.Take(block_size)) return Taken{std::move(block), false};
 
   // Free blocks count towards the limit until they are really gone.
   cache_.Evict(accounts_.unreserved());
@@ -67,7 +67,7 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Accou
     return accounts_.reserved() + cache_.evicted_bytes() - cache_.freed_bytes() <= limit_;
   });
   lock.unlock();
-  auto taken = room.ok() ? Allocate(block_size) : room;
+  auto taken = room.ok() ? Allocate(block_size, fill) : room;
   if (taken.ok()) return taken;
 
   lock.lock();
@@ -78,8 +78,8 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Accou
   return gpu_is_full ? OutOfMemory(size) : taken.status();
 }
 
-absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size) {
-  ASSIGN_OR_RETURN(auto block, device_->Allocate(size));
+absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size, const Filler& fill) {
+  ASSIGN_OR_RETURN(auto block, device_->Allocate(size, fill));
   if (pinner_) {
     ASSIGN_OR_RETURN(block, pinner_->Pin(std::move(block)));
   }

@@ -45,8 +45,9 @@ class BlockPool {
   // As in PoolAccounts.
   std::uint64_t QuotaLeftOf(const std::string& tenant) const;
 
-  // A block of at least `size` bytes, charged to `account`.
-  absl::StatusOr<Taken> Take(std::uint64_t size, const Account& account, Interrupt interrupt);
+  // A block of at least `size` bytes, charged to `account`. With `fill`, it is a new one.
+  absl::StatusOr<Taken> Take(std::uint64_t size, const Account& account, Interrupt interrupt,
+                             const Filler& fill = {});
   // Takes over an exported block from an earlier daemon. It is charged to `tenant` whatever its
   // quota, as the memory is in use anyway.
   absl::StatusOr<std::unique_ptr<Block>> Adopt(UniqueFd descriptor, std::uint64_t size,
@@ -75,7 +76,7 @@ class BlockPool {
   absl::Status ExpectRoom(std::uint64_t size, const std::string& tenant);
 
  private:
-  absl::StatusOr<Taken> Allocate(std::uint64_t size);
+  absl::StatusOr<Taken> Allocate(std::uint64_t size, const Filler& fill);
   absl::Status OutOfMemory(std::uint64_t requested) const;
 
   const std::shared_ptr<Device> device_;

@@ -5,16 +5,18 @@
 #include "server/operations/move.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common/status.h"
 #include "server/sync/parallel.h"
 #include "server/transfer/copy_and_memset.h"
+#include "server/transfer/staging_pipeline.h"
 
 namespace gpumemd::server {
 namespace {
 
 // Enough to fill the bus through staging slots.
-constexpr int kWorkers = 14;
+constexpr int kWorkers = 8;
 constexpr std::uint64_t kPieceBytes = 64 * kMiB;
 
 // The bundle's storages in one block, and what takes their place.
@@ -74,11 +76,56 @@ absl::Status ExpectMovable(Engine& engine, const BundleTable::Key& key,
   return absl::OkStatus();
 }
 
+// Fills a part of a block's successor in host memory from its GPU.
+absl::Status FetchPart(const BlockMove& block_move, StagingPool& staging, std::uint64_t offset,
+                       MutableBytes part) {
+  ASSIGN_OR_RETURN(const auto pipeline,
+                   StagingPipeline::Open(block_move.storages.front()->device()));
+  for (const auto& storage : block_move.storages) {
+    const std::uint64_t end =
+        std::min(OffsetInBlock(*storage) + storage->size(), offset + part.size());
+    for (std::uint64_t at = std::max(OffsetInBlock(*storage), offset); at < end;
+         at += StagingPool::kSlotBytes) {
+      const std::uint64_t size = std::min(StagingPool::kSlotBytes, end - at);
+      ASSIGN_OR_RETURN(const auto slot, staging.Take(Uninterrupted));
+      RETURN_IF_ERROR(pipeline->Fetch(storage->allocation()->block().data() + at, *slot, size));
+      RETURN_IF_ERROR(pipeline->Drain());
+      std::memcpy(&part[at - offset], slot->data, size);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Copies while the kernel is still clearing the rest of the memory, which takes as long.
+absl::Status DeliverToHost(Caller& caller, BlockMove& block_move) {
+  Engine& engine = caller.engine();
+  const Filler fill = [&](std::uint64_t offset, MutableBytes part) -> absl::Status {
+    RETURN_IF_ERROR(caller.interrupt()());
+    return FetchPart(block_move, *engine.staging(), offset, part);
+  };
+  const auto arena =
+      std::make_shared<Arena>(block_move.destination, caller.lease().objects().account());
+  const auto attempt = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(auto block, arena->AllocateBlock(block_move.size, caller.interrupt(), fill));
+    block_move.successor =
+        Storage::Adopt(arena, std::move(block), block_move.size, /*staging=*/false);
+    for (const auto& storage : block_move.storages) caller.Count(Transfer::kMove, storage->size());
+    return absl::OkStatus();
+  };
+  return engine.evictor().MakeRoom({arena->tenant()}, {block_move.destination, block_move.size},
+                                   attempt, caller.interrupt());
+}
+
 // Makes the successors, and fills and seals them.
 absl::Status Deliver(Caller& caller, std::vector<BlockMove>& block_moves) {
   std::vector<std::pair<View, View>> pieces;  // To and from.
   for (BlockMove& block_move : block_moves) {
     const BlockPool& pool = *block_move.destination;
+    if (block_move.size > 0 && pool.device().is_cpu() &&
+        !block_move.storages.front()->device().is_cpu()) {
+      RETURN_IF_ERROR(DeliverToHost(caller, block_move));
+      continue;
+    }
     ASSIGN_OR_RETURN(const View block,
                      caller.NewStorage(block_move.size, pool.device().info().id,
                                        {.pinned = pool.pinned(), .dedicated = true}));

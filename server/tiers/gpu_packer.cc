@@ -45,17 +45,40 @@ class GpuPacker final : public Packer {
   ~GpuPacker() override { Drain(*stream_, Drain(*copies_)).IgnoreError(); }
 
   absl::Status Measure(Chunk& chunk) override {
-    ASSIGN_OR_RETURN(const auto slot, staging_.Take(Uninterrupted));
-    return Drain(*stream_, MeasureInto(*slot, chunk));
+    if (chunk.codec == Codec::kRaw || SectionsOf(chunk).tiles == 0)
+      return SetPackedSize(chunk, chunk.size);
+    const packing::Sections sections = SectionsOf(chunk);
+    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_.data()));
+    ASSIGN_OR_RETURN(const auto headers,
+                     Fetch(scratch_.data() + sections.headers, sections.tail - sections.headers));
+    return SetPackedSize(
+        chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(headers->data)));
   }
 
+  // It waits for nothing, as the driver answers no call while it pins memory for another thread.
   absl::Status Pack(Chunk& chunk, std::byte* packed) override {
-    ASSIGN_OR_RETURN(const auto slot, staging_.Take(Uninterrupted));
-    absl::Status status = MeasureInto(*slot, chunk);
-    if (status.ok()) status = QueuePack(*slot, chunk, packed);
-    if (status.ok()) status = QueueCheck(*slot, chunk, packed);
-    RETURN_IF_ERROR(Drain(*stream_, status));
-    return slot->data[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
+    if (!std::exchange(has_verdict_, true)) {
+      RETURN_IF_ERROR(stream_->Memset(verdict(), sizeof(std::uint32_t), 0, 1));
+    }
+    const std::byte* plain = PlainOf(blocks_, chunk);
+    std::byte* again = scratch_.data() + packing::kChunkBytes;
+    // The check brings the host's bytes back, as a wake would, in the bus's idle direction.
+    if (chunk.codec == Codec::kRaw) {
+      RETURN_IF_ERROR(stream_->Copy(packed, plain, chunk.size));
+      RETURN_IF_ERROR(stream_->Copy(again, packed, chunk.size));
+    } else {
+      for (const Step step : {Step::kMeasure, Step::kFinish, Step::kPack}) {
+        RETURN_IF_ERROR(Run(step, chunk, plain, scratch_.data()));
+      }
+      RETURN_IF_ERROR(stream_->Copy(packed, scratch_.data(), chunk.packed_size));
+      RETURN_IF_ERROR(stream_->Copy(scratch_.data(), packed, chunk.packed_size));
+      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_.data()));
+    }
+    return stream_->RunPacking({.step = Step::kCompare,
+                                .plain = AddressOf(plain),
+                                .packed = AddressOf(again),
+                                .size = static_cast<std::uint32_t>(chunk.size),
+                                .flag = AddressOf(verdict())});
   }
 
   // One stream does nothing but copy, as the bus is slower for several at once. It idles between
@@ -76,7 +99,10 @@ class GpuPacker final : public Packer {
   absl::Status Finish() override {
     const absl::Status status = batches_.empty() ? absl::OkStatus() : Launch(batches_.back());
     batches_.clear();
-    return Drain(*stream_, Drain(*copies_, status));
+    RETURN_IF_ERROR(Drain(*stream_, Drain(*copies_, status)));
+    if (!std::exchange(has_verdict_, false)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const auto differs, Fetch(verdict(), sizeof(std::uint32_t)));
+    return differs->data[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
   }
 
  private:
@@ -106,44 +132,14 @@ class GpuPacker final : public Packer {
                                 static_cast<std::uint32_t>(chunk.packed_size)});
   }
 
-  // Leaves the final headers in the slot.
-  absl::Status MeasureInto(const StagingPool::Slot& slot, Chunk& chunk) {
-    if (chunk.codec == Codec::kRaw) return SetPackedSize(chunk, chunk.size);
-    const packing::Sections sections = SectionsOf(chunk);
-    if (sections.tiles == 0) return SetPackedSize(chunk, chunk.size);
-    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_.data()));
-    RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot.data, scratch_.data() + sections.headers,
-                                                  sections.tail - sections.headers)));
-    return SetPackedSize(
-        chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(slot.data)));
-  }
+  std::byte* verdict() const { return scratch_.data() + (2 * packing::kChunkBytes); }
 
-  absl::Status QueuePack(const StagingPool::Slot& headers, const Chunk& chunk, std::byte* packed) {
-    const std::byte* plain = PlainOf(blocks_, chunk);
-    if (chunk.codec == Codec::kRaw) return stream_->Copy(packed, plain, chunk.size);
-    const packing::Sections sections = SectionsOf(chunk);
-    RETURN_IF_ERROR(stream_->Copy(scratch_.data() + sections.headers, headers.data,
-                                  sections.tail - sections.headers));
-    RETURN_IF_ERROR(Run(Step::kPack, chunk, plain, scratch_.data()));
-    return stream_->Copy(packed, scratch_.data(), chunk.packed_size);
-  }
-
-  // Brings the host's bytes back, as a wake would, in the bus's idle direction. The slot's first
-  // byte then says whether they differ.
-  absl::Status QueueCheck(const StagingPool::Slot& slot, const Chunk& chunk,
-                          const std::byte* packed) {
-    std::byte* again = scratch_.data() + packing::kChunkBytes;
-    const bool raw = chunk.codec == Codec::kRaw;
-    RETURN_IF_ERROR(stream_->Copy(raw ? again : scratch_.data(), packed, chunk.packed_size));
-    if (!raw) RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_.data()));
-    std::byte* flag = scratch_.data();
-    RETURN_IF_ERROR(stream_->Memset(flag, sizeof(std::uint32_t), 0, 1));
-    RETURN_IF_ERROR(stream_->RunPacking({.step = Step::kCompare,
-                                         .plain = AddressOf(PlainOf(blocks_, chunk)),
-                                         .packed = AddressOf(again),
-                                         .size = static_cast<std::uint32_t>(chunk.size),
-                                         .flag = AddressOf(flag)}));
-    return stream_->Copy(slot.data, flag, sizeof(std::uint32_t));
+  // After all that has been queued.
+  absl::StatusOr<std::shared_ptr<StagingPool::Slot>> Fetch(const std::byte* from,
+                                                           std::uint64_t size) {
+    ASSIGN_OR_RETURN(auto slot, staging_.Take(Uninterrupted));
+    RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot->data, from, size)));
+    return slot;
   }
 
   // One part is being filled, one waits to be, and one is being unpacked.
@@ -195,6 +191,7 @@ class GpuPacker final : public Packer {
   const std::unique_ptr<Stream> stream_;
   const std::unique_ptr<Stream> copies_;  // For Unpack.
   std::deque<Batch> batches_;             // All but the last have been launched.
+  bool has_verdict_ = false;
 };
 
 }  // namespace

@@ -4,11 +4,11 @@
 
 namespace gpumemd::server {
 
-// For a packed chunk and, to check it, the same chunk unpacked again.
-inline constexpr std::uint64_t kLeastScratchBytes = 2 * packing::kChunkBytes;
+// For a packed chunk and, to check it, the same chunk unpacked again and the verdict.
+inline constexpr std::uint64_t kLeastScratchBytes = (2 * packing::kChunkBytes) + kBlockBytes;
 
-// Packs by the kernels of the pool's GPU, so that only packed bytes cross the bus. Null if it has no
-// kernels, or no room for the scratch memory.
+// Packs by the kernels of the pool's GPU, so that only packed bytes cross the bus. Null if it has
+// no kernels, or no room for the scratch memory.
 absl::StatusOr<std::unique_ptr<Packer>> MakeGpuPacker(const Blocks& blocks,
                                                       std::shared_ptr<BlockPool> pool,
                                                       StagingPool& staging,

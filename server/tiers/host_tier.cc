@@ -9,8 +9,8 @@
 namespace gpumemd::server {
 namespace {
 
-// Each waits in turn for the kernel to clear pages, for the driver to pin them, and for the bus.
-constexpr int kHostWriters = 24;
+// They are bound by the kernel, which clears each page, and by the driver, which pins it.
+constexpr int kHostWriters = 14;
 constexpr std::uint64_t kReaderScratchBytes = 96 * kMiB;
 // Each segment takes a descriptor, in the keeper too.
 constexpr std::uint64_t kSegmentBytes = 128 * kMiB;

@@ -19,11 +19,13 @@ class Packer {
 
   // Sets the chunk's packed size, and its codec to kRaw if that is no larger.
   virtual absl::Status Measure(Chunk& chunk) = 0;
-  // The same, and writes that many bytes. Then checks that they unpack to what the device has.
-  // Fails if the chunk was measured before and no longer has that size.
+
+  // The device may be at work on these two until Finish, even after an error. A GPU's kernels need
+  // a chunk that has been measured, and all arguments until then.
+
+  // As Measure, and writes that many bytes. Then checks that they unpack to what the device has.
   virtual absl::Status Pack(Chunk& chunk, std::byte* packed) = 0;
-  // The chunks are at their positions after `copy`, in order. The device may be at work until
-  // Finish, even after an error. For a GPU's kernels, both arguments must stay until then.
+  // The chunks are at their positions after `copy`, in order.
   virtual absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) = 0;
   virtual absl::Status Finish() = 0;
 };

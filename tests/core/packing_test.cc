@@ -140,7 +140,9 @@ TEST_F(EnginePackingTest, KernelsWriteAndReadWhatTheCpuDoes) {
   EachCase([&](Codec codec, const ByteVector& plain) {
     Upload(plain);
     Chunk chunk{.size = plain.size(), .codec = codec};
+    ASSERT_OK(packer_->Measure(chunk));
     ASSERT_OK(packer_->Pack(chunk, packed_->data()));
+    ASSERT_OK(packer_->Finish());
     const ByteVector packed = Packed(codec, plain);
     const bool shrinks = packed.size() < plain.size();
     packed_count += shrinks ? 1 : 0;
@@ -156,6 +158,16 @@ TEST_F(EnginePackingTest, KernelsWriteAndReadWhatTheCpuDoes) {
     EXPECT_TRUE(SameBytes({plain_->data(), expected.size()}, expected));
   });
   EXPECT_GT(packed_count, 40);
+}
+
+TEST_F(EnginePackingTest, ACopyOfMemoryThatHasChangedIsRefused) {
+  std::mt19937_64 random(1);
+  Upload(Values(Codec::kBF16, 9000, 0, random));
+  Chunk chunk{.size = 9000, .codec = Codec::kBF16};
+  ASSERT_OK(packer_->Measure(chunk));
+  Upload(RandomBytes(9000));
+  ASSERT_OK(packer_->Pack(chunk, packed_->data()));
+  EXPECT_FAILS(kDeviceError, "differs from its memory", packer_->Finish());
 }
 
 TEST_F(EnginePackingTest, TheCheckOfACopyNoticesAnyOneByte) {

@@ -163,6 +163,18 @@ def test_a_checkpoint_goes_in_and_out(terminal, examples):
     np.testing.assert_equal(load_file(terminal.home / "out.safetensors"), load_file(file))
 
 
+@runs("docs/tiers.md", "gpumemctl demote", "weights.use()")
+def test_a_model_is_demoted_and_used(terminal, examples):
+    start, use = examples
+    folder = terminal.home / "models/Llama-3.1-8B"
+    config = "transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2)"
+    terminal.python(
+        f"import transformers\ntransformers.GPT2LMHeadModel({config}).save_pretrained('{folder}')"
+    )
+    assert re.search(r'" is in the (disk|host) tier\n.*\nlocked', terminal.run(start), re.DOTALL)
+    assert terminal.python(use + "print(tokens.shape[1])") == "9\n"
+
+
 @runs("docs/daemon.md", "--memory-limit")
 def test_a_daemon_starts_in_the_background(terminal, examples):
     assert re.search(r"SERVING\n.*\ncpu:0 ", terminal.run(*examples), re.DOTALL)

@@ -121,6 +121,6 @@ def test_what_a_checkpoint_does_without_is_not_pushed(daemon, client):
 
 def test_a_name_that_was_unpublished_takes_the_dtypes_of_the_next_push(client):
     for dtype in (torch.float16, torch.float32):
-        gpumemd.torch.push(client, "w", {"w": torch.full((3,), 0.1, dtype=dtype)})
+        push(client, "w", {"w": torch.full((3,), 0.1, dtype=dtype)})
         assert client.open("w")["w"].dtype.bits == 8 * dtype.itemsize
         client.unpublish("w")

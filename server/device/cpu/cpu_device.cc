@@ -70,8 +70,8 @@ class CpuDevice final : public Device {
   // The whole host's. The daemon's pools know how much of their share of it is left.
   absl::StatusOr<std::uint64_t> FreeBytes() override { return limiter_->AvailableBytes(); }
 
-  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
-    return HostBlock::Create(size, *limiter_);
+  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size, const Filler& fill) override {
+    return HostBlock::Create(size, *limiter_, fill);
   }
   absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor, std::uint64_t size) override {
     return HostBlock::Import(std::move(descriptor), size);

@@ -38,8 +38,9 @@ bool Reserve(const UniqueFd& file, std::uint64_t offset, std::uint64_t size) {
              ::fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(size))) == 0;
 }
 
-// The kernel takes a lock of the file for each page that it adds, so threads gain nothing with small
-// pages. Most hosts give shared memory huge pages only in this way: around a page that exists.
+// The kernel takes a lock of the file for each page that it adds, so threads gain nothing with
+// small pages. Most hosts give shared memory huge pages only in this way: around a page that
+// exists.
 bool TryHugePages(const UniqueFd& file, std::byte* data, std::uint64_t offset, std::uint64_t size) {
   for (std::uint64_t page = 0; page < size; page += kHugePageBytes) {
     if (!Reserve(file, offset + page, 1)) return false;
@@ -67,7 +68,8 @@ std::byte* MapAligned(const UniqueFd& file, std::uint64_t size) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size,
-                                                         HostMemoryLimiter& limiter) {
+                                                         HostMemoryLimiter& limiter,
+                                                         const Filler& fill) {
   UniqueFd created(::memfd_create("gpumemd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   // The mode keeps another user from reopening a read-only descriptor for writing, through /proc.
   if (!created || ::ftruncate(created.get(), static_cast<off_t>(size)) != 0 ||
@@ -76,18 +78,18 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size,
     return AllocationError("creating host memory");
   }
   ASSIGN_OR_RETURN(auto block, Import(std::move(created), size));
-  RETURN_IF_ERROR(static_cast<HostBlock&>(*block).Commit(limiter));
+  RETURN_IF_ERROR(static_cast<HostBlock&>(*block).Commit(limiter, fill));
   return block;
 }
 
-absl::Status HostBlock::Commit(HostMemoryLimiter& limiter) {
+absl::Status HostBlock::Commit(HostMemoryLimiter& limiter, const Filler& fill) {
   std::atomic<bool> huge = size_ >= 2 * kPieceBytes;
   const auto commit = [&](std::uint64_t offset, std::uint64_t size) {
     if (huge && !TryHugePages(file_, data_, offset, size)) huge = false;
     if (!Reserve(file_, offset, size)) return AllocationError("committing host memory");
     // Only saves page faults later, so a kernel that lacks it is no error.
     AdviseInSteps(data_ + offset, size, MADV_POPULATE_WRITE);
-    return absl::OkStatus();
+    return fill ? fill(offset, {data_ + offset, size}) : absl::OkStatus();
   };
   constexpr std::uint64_t kBytesPerThread = 128 * kMiB;
   if (size_ < 2 * kBytesPerThread) return limiter.Commit(size_, commit);

@@ -13,7 +13,8 @@ namespace gpumemd::server {
 class HostBlock final : public Block {
  public:
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::uint64_t size,
-                                                       HostMemoryLimiter& limiter);
+                                                       HostMemoryLimiter& limiter,
+                                                       const Filler& fill);
   static absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd file, std::uint64_t size);
 
   HostBlock(const HostBlock&) = delete;
@@ -29,7 +30,7 @@ class HostBlock final : public Block {
   HostBlock(UniqueFd file, std::byte* data, std::uint64_t size)
       : file_(std::move(file)), data_(data), size_(size) {}
 
-  absl::Status Commit(HostMemoryLimiter& limiter);
+  absl::Status Commit(HostMemoryLimiter& limiter, const Filler& fill);
 
   UniqueFd file_;
   std::byte* data_;

@@ -85,7 +85,8 @@ class CudaDevice final : public Device {
     return free;
   }
 
-  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size) override {
+  absl::StatusOr<std::unique_ptr<Block>> Allocate(std::uint64_t size,
+                                                  const Filler& /*fill*/) override {
     return CudaBlock::Create(context_, size, features_);
   }
 

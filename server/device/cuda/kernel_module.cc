@@ -11,7 +11,7 @@
 namespace gpumemd::server {
 
 std::shared_ptr<const KernelModule> KernelModule::Load(std::shared_ptr<CudaContext> context,
-                                                     std::uint32_t compute_capability_major) {
+                                                       std::uint32_t compute_capability_major) {
   std::shared_ptr<KernelModule> loaded(new KernelModule(std::move(context)));
   if (const absl::Status status = loaded->LoadBestImage(compute_capability_major); !status.ok()) {
     loaded->status_ = Error(Reason::kUnsupported, "cuda:{} cannot run copy plans: {}",
@@ -52,7 +52,8 @@ absl::Status KernelModule::LoadImage(const void* image) {
     }
   }
   packing_functions_.clear();
-#define GPUMEMD_FIND(name, function) RETURN_IF_ERROR(Find(#name, packing_functions_.emplace_back()));
+#define GPUMEMD_FIND(name, function) \
+  RETURN_IF_ERROR(Find(#name, packing_functions_.emplace_back()));
   GPUMEMD_PACKING_KERNELS(GPUMEMD_FIND)
 #undef GPUMEMD_FIND
   return absl::OkStatus();
@@ -90,15 +91,17 @@ absl::Status KernelModule::Launch(const StridedCopy& copy, CUstream stream) cons
 
 absl::Status KernelModule::Launch(const packing::KernelCall& call, CUstream stream) const {
   RETURN_IF_ERROR(status_);
-  CUfunction function = call.step == packing::KernelCall::Step::kCompare
-                            ? packing_functions_.back()
-                            : packing_functions_[std::countr_zero(call.format.bytes)];
+  using Step = packing::KernelCall::Step;
+  const int index = call.step == Step::kCompare  ? 4
+                    : call.step == Step::kFinish ? 3
+                                                 : std::countr_zero(call.format.bytes);
+  CUfunction function = packing_functions_[index];
   const auto blocks = RoundUp(kernels::ThreadsOf(call), kernels::kThreads) / kernels::kThreads;
   packing::KernelCall copy = call;
   void* arguments = &copy;
   return context_->Call("launching a packing kernel", [&](const cuda::Driver& driver) {
-    return driver.LaunchKernel(function, blocks, 1, 1, kernels::kThreads, 1, 1, 0, stream,
-                               &arguments, nullptr);
+    return driver.LaunchKernel(function, blocks, 1, 1, kernels::kThreads, 1, 1,
+                               kernels::kPackingSharedBytes, stream, &arguments, nullptr);
   });
 }
 

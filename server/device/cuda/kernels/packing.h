@@ -1,16 +1,17 @@
-// The kernels that pack and unpack a chunk. They need only outrun the bus, so no thread depends on
-// another: one packs a tile, or unpacks a group of 32 values.
+// The kernels that pack and unpack a chunk. They need only outrun the bus, so they are simple: one
+// thread packs a tile, or unpacks a group of 32 values.
 
 #pragma once
 
 #include "server/device/cuda/kernels/arguments.h"
 #include "server/device/packing.h"
 
-// Their names and functions: for values of 1, 2 and 4 bytes, and for comparing.
-#define GPUMEMD_PACKING_KERNELS(F) \
-  F(Packing1, PackOrUnpack<1>)     \
-  F(Packing2, PackOrUnpack<2>)     \
-  F(Packing4, PackOrUnpack<4>)     \
+// Their names and functions: for values of 1, 2 and 4 bytes, for the headers, and for comparing.
+#define GPUMEMD_PACKING_KERNELS(F)    \
+  F(Packing1, PackOrUnpack<1>)        \
+  F(Packing2, PackOrUnpack<2>)        \
+  F(Packing4, PackOrUnpack<4>)        \
+  F(FinishTileHeaders, FinishHeaders) \
   F(CompareBytes, Compare)
 
 namespace gpumemd::kernels {
@@ -18,9 +19,12 @@ namespace gpumemd::kernels {
 inline constexpr std::uint32_t kGroupValues = 32;
 inline constexpr std::uint32_t kTileGroups = packing::kTileValues / kGroupValues;
 
+inline constexpr std::uint32_t kPackingSharedBytes = 4 * kThreads;
+
 // How many threads a call needs. The tail, or the end of a comparison, has one of its own.
 inline std::uint32_t ThreadsOf(const packing::KernelCall& call) {
   using Step = packing::KernelCall::Step;
+  if (call.step == Step::kFinish) return kThreads;
   if (call.step == Step::kCompare) return (call.size / kChunkBytes) + 1;
   return (call.sections.tiles * (call.step == Step::kUnpack ? kTileGroups : 1)) + 1;
 }
@@ -41,7 +45,8 @@ class Group {
   template <typename Block>
   GPUMEMD_KERNEL_CODE void Store(Block& block, std::uint64_t address) const {
     GPUMEMD_UNROLL
-    for (std::uint32_t i = 0; i < kChunks; ++i) block.Store(address + (i * kChunkBytes), chunks_[i]);
+    for (std::uint32_t i = 0; i < kChunks; ++i)
+      block.Store(address + (i * kChunkBytes), chunks_[i]);
   }
 
   GPUMEMD_KERNEL_CODE std::uint32_t Get(std::uint32_t i) const {
@@ -147,7 +152,8 @@ class PackedTile {
     for (std::uint32_t plane = 0; plane < format_.bit_planes(); ++plane) {
       const std::uint32_t bits = Bits(plane, group);
       GPUMEMD_UNROLL
-      for (std::uint32_t i = 0; i < kGroupValues; ++i) bytes[kLast].Set(i, (bits >> i & 1) << plane);
+      for (std::uint32_t i = 0; i < kGroupValues; ++i)
+        bytes[kLast].Set(i, (bits >> i & 1) << plane);
     }
     Group<kBytes> values;
     GPUMEMD_UNROLL
@@ -218,7 +224,8 @@ GPUMEMD_KERNEL_CODE void PackOrUnpack(const packing::KernelCall& call, Block& bl
       if (call.step == Step::kPack) tile.Pack();
       if (call.step == Step::kUnpack) tile.Unpack(index % kTileGroups);
     } else if (index == call.sections.tiles * per_tile && call.step != Step::kMeasure) {
-      const std::uint64_t plain = call.plain + (call.sections.tiles * packing::kTileValues * kBytes);
+      const std::uint64_t plain =
+          call.plain + (call.sections.tiles * packing::kTileValues * kBytes);
       const std::uint64_t packed = call.packed + call.sections.tail;
       const bool packs = call.step == Step::kPack;
       GPUMEMD_NO_UNROLL
@@ -227,6 +234,38 @@ GPUMEMD_KERNEL_CODE void PackOrUnpack(const packing::KernelCall& call, Block& bl
                     block.template Load<std::uint8_t>((packs ? plain : packed) + i));
       }
     }
+  });
+}
+
+// One block, in which each thread has a run of tiles.
+template <typename Block>
+GPUMEMD_KERNEL_CODE void FinishHeaders(const packing::KernelCall& call, Block& block) {
+  const std::uint32_t run = (call.sections.tiles + kThreads - 1) / kThreads;
+  const auto each_header = [&](std::uint32_t thread, auto visit) {
+    GPUMEMD_NO_UNROLL
+    for (std::uint32_t tile = thread * run; tile < (thread + 1) * run && tile < call.sections.tiles;
+         ++tile) {
+      const std::uint64_t address = call.packed + call.sections.headers + (4 * tile);
+      visit(address, block.template Load<std::uint32_t>(address));
+    }
+  };
+  block.EachThread([&](std::uint32_t thread) {
+    std::uint32_t escapes = 0;
+    each_header(thread, [&](std::uint64_t, std::uint32_t header) {
+      escapes += header >> packing::kBaseBits;
+    });
+    block.Put(4 * thread, escapes);
+  });
+  block.Synchronize();
+  block.EachThread([&](std::uint32_t thread) {
+    std::uint32_t escapes = 0;
+    for (std::uint32_t earlier = 0; earlier < thread; ++earlier) {
+      escapes += block.template Get<std::uint32_t>(4 * earlier);
+    }
+    each_header(thread, [&](std::uint64_t address, std::uint32_t header) {
+      block.Store(address, (escapes << packing::kBaseBits) | (header & packing::kBaseMask));
+      escapes += header >> packing::kBaseBits;
+    });
   });
 }
 
