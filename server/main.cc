@@ -43,8 +43,7 @@ int WaitForEnd(Engine& engine, const std::vector<WatchedFiles*>& watched, const 
       Log(Level::kInfo, "stopping on SIG{}", ::sigabbrev_np(signal));
       return EXIT_SUCCESS;
     }
-    for (WatchedFiles* files : watched)
-      signal == SIGHUP ? files->Reload() : files->Poll();
+    for (WatchedFiles* files : watched) signal == SIGHUP ? files->Reload() : files->Poll();
     // Notices the loss of a device that nobody is using.
     engine.pools().ListDevices().IgnoreError();
   }
@@ -114,10 +113,12 @@ absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Options& options, OwnK
 }
 
 // Null without a configuration file that can be read again, unlike a pipe.
-absl::StatusOr<std::unique_ptr<WatchedFiles>> WatchModels(const Options& options, Preloader& preloader) {
+absl::StatusOr<std::unique_ptr<WatchedFiles>> WatchModels(const Options& options,
+                                                          Preloader& preloader) {
   if (options.config.empty()) return nullptr;
   const auto apply = [&](const WatchedFiles::Contents& contents) -> absl::Status {
-    ASSIGN_OR_RETURN(auto models, ParseModels(contents.front(), options.config, options.auth.model_roots));
+    ASSIGN_OR_RETURN(auto models,
+                     ParseModels(contents.front(), options.config, options.auth.model_roots));
     return preloader.Declare(std::move(models));
   };
   if (std::filesystem::is_regular_file(options.config)) {

@@ -149,8 +149,8 @@ absl::Status AddCredential(const Json& json, Principal principal, Tenants& tenan
 }
 
 absl::Status AddTenant(const Json& json, Principal principal, TenantsFile& file) {
-  RETURN_IF_ERROR(ExpectObject(
-      json, {"name", "credentials", "role", "quota", "pinned_quota", "disk_quota", "model_roots", "may_map"}));
+  RETURN_IF_ERROR(ExpectObject(json, {"name", "credentials", "role", "quota", "pinned_quota",
+                                      "disk_quota", "model_roots", "may_map"}));
   if (!json.contains("name")) return Mistake("it has no name");
   Quota quota;
   RETURN_IF_ERROR(ReadKey(json, "name", ReadTenantName, principal.tenant));

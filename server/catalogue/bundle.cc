@@ -101,8 +101,7 @@ std::uint64_t Bundle::BookkeepingBytes() const {
   std::uint64_t content = info.name.size() + info.source_path.size() + fingerprint.size();
   for (const auto& [key, value] : manifest->metadata) content += key.size() + value.size();
   for (const Manifest::Tensor& tensor : manifest->tensors) content += ContentBytes(tensor);
-  const std::uint64_t entries =
-      manifest->metadata.size() + manifest->tensors.size() + homes.size();
+  const std::uint64_t entries = manifest->metadata.size() + manifest->tensors.size() + homes.size();
   return kBundleBytes + (kEntryBytes * entries) + (2 * content);
 }
 

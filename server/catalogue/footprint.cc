@@ -35,8 +35,8 @@ std::vector<View> Footprint::Place(const std::vector<std::shared_ptr<Allocation>
                                    const std::string& tenant) const {
   std::vector<View> whole;
   for (const Storage& storage : storages) {
-    auto range =
-        storage.size > 0 ? memory[storage.block]->AdoptRange(storage.offset, storage.size) : nullptr;
+    auto range = storage.size > 0 ? memory[storage.block]->AdoptRange(storage.offset, storage.size)
+                                  : nullptr;
     auto arena = range ? range->arena() : std::make_shared<Arena>(storage.pool, Account{tenant});
     whole.emplace_back(server::Storage::Adopt(std::move(arena), std::move(range), storage.size,
                                               /*staging=*/false));
@@ -65,7 +65,8 @@ std::uint64_t Footprint::BytesIn(const BlockPool& pool) const {
 }
 
 bool Footprint::on_gpu() const {
-  return std::ranges::any_of(blocks, [](const Block& block) { return !block.pool->device().is_cpu(); });
+  return std::ranges::any_of(blocks,
+                             [](const Block& block) { return !block.pool->device().is_cpu(); });
 }
 
 }  // namespace gpumemd::server

@@ -50,7 +50,8 @@ absl::StatusOr<std::chrono::seconds> ParseSeconds(const std::string& text) {
   constexpr std::uint64_t kMost = 1'000'000'000;
   const std::uint64_t seconds = ParseNumber(text).value_or(UINT64_MAX);
   if (seconds <= kMost) return std::chrono::seconds(seconds);
-  return Error(Reason::kInvalidArgument, "{} is not a whole number of seconds up to {}", Quote(text), kMost);
+  return Error(Reason::kInvalidArgument, "{} is not a whole number of seconds up to {}",
+               Quote(text), kMost);
 }
 
 absl::StatusOr<mode_t> ParseMode(const std::string& text) {

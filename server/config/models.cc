@@ -13,8 +13,11 @@ namespace gpumemd::server {
 namespace {
 
 absl::StatusOr<DeclaredModel> ParseModel(const toml::table& table, std::vector<std::string> roots) {
-  std::map<std::string, std::string> values = {
-      {"name", ""}, {"source", ""}, {"device", ""}, {"load", "open"}, {"tenant", Principal().tenant}};
+  std::map<std::string, std::string> values = {{"name", ""},
+                                               {"source", ""},
+                                               {"device", ""},
+                                               {"load", "open"},
+                                               {"tenant", Principal().tenant}};
   for (const auto& [key, value] : table) {
     const auto known = values.find(std::string(key.str()));
     if (known == values.end()) return MakeError(Reason::kBadFile, UnknownKey(key, KeysOf(values)));
@@ -46,9 +49,8 @@ absl::StatusOr<DeclaredModel> ParseModel(const toml::table& table, std::vector<s
 
 }  // namespace
 
-absl::StatusOr<std::vector<DeclaredModel>> ParseModels(const std::string& text,
-                                                       const std::string& path,
-                                                       const std::vector<std::string>& model_roots) {
+absl::StatusOr<std::vector<DeclaredModel>> ParseModels(
+    const std::string& text, const std::string& path, const std::vector<std::string>& model_roots) {
   const auto at = [&path](const toml::source_region& source, const absl::Status& status) {
     return Annotate(status, fmt::format("{}:{}", path, source.begin.line));
   };
@@ -68,7 +70,8 @@ absl::StatusOr<std::vector<DeclaredModel>> ParseModels(const std::string& text,
     auto model = ParseModel(*table.as_table(), model_roots);
     if (!model.ok()) return at(table.source(), model.status());
     if (std::ranges::count(models, model->key, &DeclaredModel::key) > 0) {
-      return at(table.source(), Error(Reason::kBadFile, "{} is declared twice", Quote(model->key.name)));
+      return at(table.source(),
+                Error(Reason::kBadFile, "{} is declared twice", Quote(model->key.name)));
     }
     models.push_back(*std::move(model));
   }

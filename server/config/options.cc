@@ -138,24 +138,26 @@ void AddMonitoring(CLI::App& app, Options& options, Steering& steering) {
 }
 
 cli::Manual MakeManual() {
-  return {.section = 8,
-          .sections = {
-              {"Signals",
-               "SIGTERM, SIGINT\tEnd the daemon within 5 seconds.\n"
-               "SIGHUP\tReloads the certificates, the tenants file and the declared models at once."},
-              {"Exit status",
-               "0\tIt was asked to stop.\n"
-               "1\tIt could not start.\n"
-               "2\tA flag, a variable or the configuration file is wrong.\n"
-               "3\tA GPU had an error that only a new process recovers from."},
-              {"See also", "gpumemctl(1), gpumemd-keeper(8)"},
-          }};
+  return {
+      .section = 8,
+      .sections = {
+          {"Signals",
+           "SIGTERM, SIGINT\tEnd the daemon within 5 seconds.\n"
+           "SIGHUP\tReloads the certificates, the tenants file and the declared models at once."},
+          {"Exit status",
+           "0\tIt was asked to stop.\n"
+           "1\tIt could not start.\n"
+           "2\tA flag, a variable or the configuration file is wrong.\n"
+           "3\tA GPU had an error that only a new process recovers from."},
+          {"See also", "gpumemctl(1), gpumemd-keeper(8)"},
+      }};
 }
 
 void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
   cli::AddGenerateFlag(app, MakeManual());
-  Add(app, "--config", "FILE", ParsePath, options.config, "A TOML file of flags and their values, and of [[model]] tables");
+  Add(app, "--config", "FILE", ParsePath, options.config,
+      "A TOML file of flags and their values, and of [[model]] tables");
   app.option_defaults()->group("Listening");
   AddListening(app, options);
   app.option_defaults()->group("Security");
@@ -208,7 +210,8 @@ void Complete(Options& options, const Steering& steering) {
   }
   if (!steering.insecure_metrics) {
     options.metrics_listen.loopback_only =
-        "anyone who reached it could read the names of tenants and bundles, and their usage; pass --insecure-metrics to "
+        "anyone who reached it could read the names of tenants and bundles, and their usage; pass "
+        "--insecure-metrics to "
         "accept that";
   }
 }

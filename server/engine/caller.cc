@@ -45,7 +45,8 @@ absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view dev
       status = create();
     }
   } else {
-    status = engine_.evictor().MakeRoom({lease_.options().tenant}, {pool, size}, create, interrupt_);
+    status =
+        engine_.evictor().MakeRoom({lease_.options().tenant}, {pool, size}, create, interrupt_);
   }
   RETURN_IF_ERROR(status);
   return View(std::move(storage));

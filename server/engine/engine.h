@@ -80,7 +80,7 @@ class Engine {
 
  private:
   Engine(Backend backend, std::shared_ptr<StagingPool> staging, std::unique_ptr<BundleStore> store,
- const EngineOptions& options);
+         const EngineOptions& options);
 
   // Destroyed from the last to the first, which is the order of shutdown.
   const Limits limits_;

@@ -56,7 +56,8 @@ void AddDevice(Samples& samples, const std::string& device, const DeviceUsage& u
   add("device_pinned_limit_bytes", "The most that may be pinned.", usage.pinned_limit_bytes);
 }
 
-void AddTierCounters(Samples& samples, const std::string& of, const Labels& labels, const auto& counts) {
+void AddTierCounters(Samples& samples, const std::string& of, const Labels& labels,
+                     const auto& counts) {
   samples.Add({of + "_hits_total", "Opens that found a bundle resident."}, labels, counts.hits);
   samples.Add({of + "_evictions_total", "Demotions from a device."}, labels, counts.evictions);
   samples.Add({of + "_wakes_total", "Returns to a device."}, labels, counts.wakes);
@@ -88,8 +89,8 @@ void AddTenant(Samples& samples, const std::string& tenant, const TenantUsage& t
               total.bundle_bytes);
   samples.Add({"tenant_host_bytes", "Bundles' copies in host memory."}, labels, total.host_bytes);
   samples.Add({"tenant_disk_bytes", "What it has of the state folder."}, labels, total.disk_bytes);
-  samples.Add({"tenant_disk_limit_bytes", "Its quota there, or the folder's limit if less."}, labels,
-              total.disk_limit_bytes);
+  samples.Add({"tenant_disk_limit_bytes", "Its quota there, or the folder's limit if less."},
+              labels, total.disk_limit_bytes);
   AddTierCounters(samples, "tenant", labels, total);
   for (const auto& [operation, bytes] : total.transferred_bytes) {
     samples.Add(
@@ -158,7 +159,7 @@ void AddAuthenticator(Samples& samples, Authenticator& authenticator) {
 Metrics::Metrics(Engine& engine, Authenticator& authenticator, std::vector<WatchedFiles*> watched)
     : engine_(engine),
       authenticator_(authenticator),
- watched_(std::move(watched)),
+      watched_(std::move(watched)),
       durations_("gpumemd_call_duration_seconds", "How long calls took, failed ones too.", {}),
       errors_("gpumemd_call_errors_total", "Calls that failed.", {}) {}
 

@@ -159,7 +159,8 @@ class Loader {
 
   // The current version, if it is what this load would make. If it would be, but has lost its
   // bytes, sets `lost_version_`.
-  absl::StatusOr<std::optional<BundleInfo>> FindLoaded(const Manifest& manifest, const Device& device) {
+  absl::StatusOr<std::optional<BundleInfo>> FindLoaded(const Manifest& manifest,
+                                                       const Device& device) {
     using enum LoadOrder::IfDemoted;
     BundleTable::Entry bundle = bundles_.Get(key_, order_.expected_version).value_or(nullptr);
     if (!bundle || bundle->manifest->metadata != manifest.metadata ||
@@ -175,7 +176,8 @@ class Loader {
     }
 
     const std::uint64_t version = std::exchange(bundle, nullptr)->info.version;
-    const auto mode = order_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
+    const auto mode =
+        order_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
     const auto current = WhileWaiting(
         [&] { return caller_.engine().waker().Wake({key_.tenant}, key_.name, mode, interrupt_); });
     if (const Reason reason = ReasonOf(current.status());
@@ -216,9 +218,10 @@ class Loader {
   absl::StatusOr<View> Read(const Device& device) {
     RETURN_IF_ERROR(Report());
     ASSIGN_OR_RETURN(View image, WhileWaiting([&] {
-      return Caller(caller_.engine(), caller_.lease(), interrupt_)
-          .NewStorage(progress_.total_bytes, device.info().id, {.for_bundle = true});
-    }));
+                       return Caller(caller_.engine(), caller_.lease(), interrupt_)
+                           .NewStorage(progress_.total_bytes, device.info().id,
+                                       {.for_bundle = true});
+                     }));
     RETURN_IF_ERROR(ReadIntoMemory(caller_, PassOver(image), interrupt_));
     if (files_.stamps == Stamps::kOpenForWriting) {
       ASSIGN_OR_RETURN(const bool same, EqualsMemory(caller_, PassOver(image), interrupt_));

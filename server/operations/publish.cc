@@ -196,7 +196,8 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
   bundle.SetBuffers(draft.buffers);
   Engine& engine = caller.engine();
   if (engine.store() != nullptr && publication.durability == Durability::kNow) {
-    auto copy = WriteDiskCopy(*engine.store(), key, bundle, engine.staging().get(), caller.interrupt());
+    auto copy =
+        WriteDiskCopy(*engine.store(), key, bundle, engine.staging().get(), caller.interrupt());
     RETURN_IF_ERROR(Annotate(copy.status(), "cannot store " + Quote(key.name)));
     bundle.disk = *std::move(copy);
   }

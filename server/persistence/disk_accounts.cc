@@ -27,15 +27,17 @@ std::uint64_t DiskAccounts::UsedBy(const std::string& tenant) const {
 absl::Status DiskAccounts::Reserve(const std::string& tenant, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   std::uint64_t& used = used_[tenant];
-  if (const auto quota = quotas_.find(tenant); quota != quotas_.end() && used + bytes > quota->second) {
+  if (const auto quota = quotas_.find(tenant);
+      quota != quotas_.end() && used + bytes > quota->second) {
     return Error(Reason::kLimitExceeded,
                  "tenant {} would pass its disk_quota of {}; unpublish bundles to make room",
                  Quote(tenant), FormatSize(quota->second));
   }
   if (total_ + bytes > limit_) {
-    return Error(Reason::kLimitExceeded,
-                 "the state folder would pass its --state-limit of {}; unpublish bundles to make room",
-                 FormatSize(limit_));
+    return Error(
+        Reason::kLimitExceeded,
+        "the state folder would pass its --state-limit of {}; unpublish bundles to make room",
+        FormatSize(limit_));
   }
   used += bytes;
   total_ += bytes;

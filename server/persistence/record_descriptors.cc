@@ -48,7 +48,8 @@ absl::StatusOr<RecordDescriptors> Pack(const Bundle& bundle) {
     for (const auto& [storage, chunks] : bundle.host->segments) {
       storage->allocation()->MarkKept();
       ASSIGN_OR_RETURN(const Record::Block block, AddBlock(*storage->allocation(), descriptors));
-      record.segments.push_back({Record::PoolId::Of(*storage->pool()), block, storage->size(), chunks});
+      record.segments.push_back(
+          {Record::PoolId::Of(*storage->pool()), block, storage->size(), chunks});
     }
   }
   ASSIGN_OR_RETURN(descriptors.front(), WriteFile(record.Encode()));
@@ -100,7 +101,9 @@ absl::Status Unpacker::AdoptSegments(const std::string& tenant, const Record& re
   HostCopy copy;
   UniqueFd* descriptor = &descriptors[descriptors.size() - record.segments.size()];
   for (const Record::Segment& segment : record.segments) {
-    const auto fits = [&](const Chunk& chunk) { return chunk.Fits(*bundle.footprint, segment.size); };
+    const auto fits = [&](const Chunk& chunk) {
+      return chunk.Fits(*bundle.footprint, segment.size);
+    };
     if (segment.size == 0 || !std::ranges::all_of(segment.chunks, fits)) {
       return Error(Reason::kBadFile, "its record is damaged: a chunk is out of bounds");
     }

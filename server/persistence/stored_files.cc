@@ -6,8 +6,8 @@
 
 #include "absl/strings/ascii.h"
 #include "common/status.h"
-#include "server/persistence/encoding.h"
 #include "server/persistence/checksum.h"
+#include "server/persistence/encoding.h"
 #include "server/persistence/file_io.h"
 
 namespace gpumemd::server {
@@ -60,7 +60,8 @@ std::string RecordFile::Encode() const {
 
 absl::StatusOr<RecordFile> RecordFile::Decode(std::string_view bytes) {
   std::uint64_t checksum = 0;
-  const std::string_view body = bytes.substr(0, bytes.size() - std::min(bytes.size(), sizeof checksum));
+  const std::string_view body =
+      bytes.substr(0, bytes.size() - std::min(bytes.size(), sizeof checksum));
   Decoder(bytes.substr(body.size()))(checksum);
   if (checksum != Checksum(AsBytes(body))) {
     return Error(Reason::kBadFile, "it is damaged or cut short");

@@ -1,5 +1,5 @@
-// The two kinds of file in the state folder. docs/formats.md specifies them, and every later release
-// must go on reading them.
+// The two kinds of file in the state folder. docs/formats.md specifies them, and every later
+// release must go on reading them.
 //
 // A name has one record file, STEM.bundle, whose replacement is what commits a change. It refers to
 // at most one data file, STEM.NUMBER.data, which never changes.
@@ -18,7 +18,8 @@ namespace gpumemd::server {
 inline constexpr std::string_view kRecordSuffix = ".bundle";
 inline constexpr std::string_view kDataSuffix = ".data";
 
-// For people it begins with the tenant and the name, and it ends with their checksum. It has no dot.
+// For people it begins with the tenant and the name, and it ends with their checksum. It has no
+// dot.
 std::string StemOf(const BundleTable::Key& key);
 
 struct RecordFile {

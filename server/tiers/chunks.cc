@@ -43,7 +43,8 @@ std::vector<BlockRange> Joined(std::vector<BlockRange> ranges) {
   std::ranges::sort(ranges);
   std::vector<BlockRange> joined;
   for (const BlockRange& range : ranges) {
-    if (joined.empty() || joined.back().block != range.block || joined.back().codec != range.codec ||
+    if (joined.empty() || joined.back().block != range.block ||
+        joined.back().codec != range.codec ||
         RoundUp(joined.back().end, Chunk::kAlignment) < range.begin) {
       joined.push_back(range);
     }
@@ -81,11 +82,16 @@ std::vector<Chunk> PlanChunks(const Bundle& bundle) {
     }
   }
 
-  std::vector<std::array<std::uint64_t, static_cast<int>(packing::kLastCodec) + 1>> votes(chunks.size());
-  const auto end_of = [](const Chunk& chunk) { return std::pair(chunk.block, chunk.offset + chunk.size); };
+  std::vector<std::array<std::uint64_t, static_cast<int>(packing::kLastCodec) + 1>> votes(
+      chunks.size());
+  const auto end_of = [](const Chunk& chunk) {
+    return std::pair(chunk.block, chunk.offset + chunk.size);
+  };
   for (const BlockRange& range : TensorRanges(bundle)) {
-    for (auto chunk = std::ranges::upper_bound(chunks, std::pair(range.block, range.begin), {}, end_of);
-         chunk != chunks.end() && chunk->block == range.block && chunk->offset < range.end; ++chunk) {
+    for (auto chunk =
+             std::ranges::upper_bound(chunks, std::pair(range.block, range.begin), {}, end_of);
+         chunk != chunks.end() && chunk->block == range.block && chunk->offset < range.end;
+         ++chunk) {
       votes[chunk - chunks.begin()].at(static_cast<int>(range.codec)) +=
           std::min(range.end, chunk->offset + chunk->size) - std::max(range.begin, chunk->offset);
     }

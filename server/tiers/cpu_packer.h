@@ -4,7 +4,8 @@
 
 namespace gpumemd::server {
 
-// Packs on the calling thread. A GPU's chunks pass through `staging`, which is otherwise not needed.
+// Packs on the calling thread. A GPU's chunks pass through `staging`, which is otherwise not
+// needed.
 absl::StatusOr<std::unique_ptr<Packer>> MakeCpuPacker(const Blocks& blocks, Device& device,
                                                       StagingPool* staging);
 

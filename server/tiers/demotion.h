@@ -11,7 +11,8 @@ namespace gpumemd::server {
 // with kBusy if the bundle has come into use.
 class Demotion {
  public:
-  using MakeRoom = absl::FunctionRef<absl::Status(const std::shared_ptr<BlockPool>&, std::uint64_t)>;
+  using MakeRoom =
+      absl::FunctionRef<absl::Status(const std::shared_ptr<BlockPool>&, std::uint64_t)>;
 
   // The references must outlive this.
   Demotion(const TierContext& context, const BundleTable::Key& key, std::uint64_t version,

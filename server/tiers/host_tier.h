@@ -14,9 +14,10 @@ absl::StatusOr<HostCopy> PlanHostCopy(const Bundle& bundle, StagingPool* staging
 std::uint64_t PlannedBytes(const HostCopy& copy);
 
 // Allocates the planned segments, and fills and verifies them.
-absl::Status WriteHostCopy(const Bundle& bundle, HostCopy& copy,
-                           absl::FunctionRef<absl::StatusOr<std::shared_ptr<Storage>>(std::uint64_t)> allocate,
-                           StagingPool* staging, Interrupt interrupt);
+absl::Status WriteHostCopy(
+    const Bundle& bundle, HostCopy& copy,
+    absl::FunctionRef<absl::StatusOr<std::shared_ptr<Storage>>(std::uint64_t)> allocate,
+    StagingPool* staging, Interrupt interrupt);
 
 absl::Status ReadHostCopy(const HostCopy& copy, const Blocks& blocks, StagingPool* staging,
                           Interrupt interrupt);

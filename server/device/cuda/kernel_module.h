@@ -17,7 +17,7 @@ class KernelModule {
   // Has the driver compile them now if it must, so that no copy waits for that. A GPU whose kernels
   // do not load still serves all else, so a failure is kept in status().
   static std::shared_ptr<const KernelModule> Load(std::shared_ptr<CudaContext> context,
-                                                 std::uint32_t compute_capability_major);
+                                                  std::uint32_t compute_capability_major);
   KernelModule(const KernelModule&) = delete;
   KernelModule& operator=(const KernelModule&) = delete;
   ~KernelModule() { Unload(); }

@@ -101,8 +101,8 @@ class CudaStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(std::shared_ptr<CudaContext> context,
-                                                       std::shared_ptr<const KernelModule> kernels) {
+absl::StatusOr<std::unique_ptr<Stream>> MakeCudaStream(
+    std::shared_ptr<CudaContext> context, std::shared_ptr<const KernelModule> kernels) {
   ASSIGN_OR_RETURN(CUstream stream, context->TakeStream());
   return std::make_unique<CudaStream>(std::move(context), std::move(kernels), stream);
 }

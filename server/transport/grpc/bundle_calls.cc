@@ -28,7 +28,8 @@ absl::StatusOr<Publication> ReadPublication(Call& call,
   if (!read()) return Error(Reason::kIncompleteUpload, "the manifest ended before its header");
   const v1::PublishHeader header = message.header();
   if (!v1::Durability_IsValid(header.durability())) {
-    return Error(Reason::kInvalidArgument, "the durability {} is unknown", static_cast<int>(header.durability()));
+    return Error(Reason::kInvalidArgument, "the durability {} is unknown",
+                 static_cast<int>(header.durability()));
   }
   Publication publication{.name = header.name(),
                           .metadata = {header.metadata().begin(), header.metadata().end()},
@@ -185,8 +186,8 @@ absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& re
 }
 
 absl::Status ServeMove(Call& call, const v1::MoveRequest& request, v1::MoveResponse& response) {
-  ASSIGN_OR_RETURN(const BundleInfo bundle,
-                   Move(call.caller(), WakeOrderOf(call, request), request.device(), ExpectedVersion(request)));
+  ASSIGN_OR_RETURN(const BundleInfo bundle, Move(call.caller(), WakeOrderOf(call, request),
+                                                 request.device(), ExpectedVersion(request)));
   *response.mutable_bundle() = wire::ToProto(bundle);
   return absl::OkStatus();
 }
