@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "tests/conformance/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd {
 

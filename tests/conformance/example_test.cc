@@ -5,7 +5,7 @@
 
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/safetensors.h"
-#include "tests/conformance/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd {
 namespace {

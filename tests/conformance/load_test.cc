@@ -5,8 +5,8 @@
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/mapped_reader.h"
 #include "tests/conformance/safetensors.h"
-#include "tests/conformance/scratch_folder.h"
 #include "tests/conformance/stuck_disk_server.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd {
 namespace {

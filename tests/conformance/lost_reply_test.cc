@@ -4,7 +4,7 @@
 
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/proxy.h"
-#include "tests/conformance/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd {
 namespace {

@@ -3,7 +3,7 @@
 #include "tests/conformance/fixture.h"
 #include "tests/conformance/mapped_reader.h"
 #include "tests/conformance/safetensors.h"
-#include "tests/conformance/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd {
 namespace {

@@ -12,15 +12,16 @@
 #include "server/operations/publish.h"
 #include "server/operations/streams.h"
 #include "tests/support/actor.h"
+#include "tests/support/scratch_folder.h"
 
 namespace gpumemd::server {
 namespace {
 
-std::unique_ptr<Engine> StartEngine() {
+std::unique_ptr<Engine> StartEngine(const EngineOptions& options = {
+                                        .memory = {.pinned_bytes = kGiB}}) {
   const auto choice = std::getenv("FAKE_CUDA") ? BackendChoice::kCuda : BackendChoice::kCpu;
-  return Must(
-      Engine::Create(Must(OpenBackend({.choice = choice, .cpu_devices = 2, .cpu_bytes = kGiB})),
-                     {.memory = {.pinned_bytes = kGiB}}));
+  return Must(Engine::Create(
+      Must(OpenBackend({.choice = choice, .cpu_devices = 2, .cpu_bytes = kGiB})), options));
 }
 
 class EngineTest : public testing::Test {
@@ -139,6 +140,35 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
   EXPECT_EQ(engine_->GetUsage().used_bytes, data.size());
   EXPECT_EQ(Must(Describe(owner.caller, handle)).device, "cpu:1");
   EXPECT_OK(engine_->bundles().Remove({"default", "x"}, {}));
+}
+
+TEST_F(EngineTest, ReadersThatEvictEachOthersBundlesSeeTheRightBytes) {
+  constexpr int kBundles = 6;
+  constexpr std::uint64_t kSize = 2 * kMiB;
+  const ScratchFolder folder;
+  // The device has room for four, and host memory for one.
+  const auto engine = StartEngine({.memory = {.device_bytes = 4 * kSize, .pinned_bytes = 3 * kSize},
+                                   .store = {.state_dir = folder.path()}});
+  std::vector<ByteVector> contents;
+  for (int i = 0; i < kBundles; ++i) {
+    Actor owner(*engine);
+    const std::string handle = Must(Allocate(owner.caller, kSize, {})).handle;
+    ASSERT_OK(Write(owner.caller, handle, contents.emplace_back(RandomBytes(kSize, i))));
+    const TensorLayout layout = Must(TensorLayout::Make(Dtype::kBF16, {kSize / 2}));
+    ASSERT_OK(
+        Publish(owner.caller, {.name = std::to_string(i), .tensors = {{"t", handle, layout}}}));
+    ASSERT_OK(owner.caller.Remove<View>(handle));
+  }
+  InParallel(3, [&](int thread) {
+    Actor actor(*engine);
+    std::mt19937 random(thread);
+    for (int round = 0; round < 20; ++round) {
+      const std::size_t i = random() % kBundles;
+      const std::string opened = Must(Open(actor.caller, {std::to_string(i)})).buffers.at(0).handle;
+      EXPECT_TRUE(SameBytes(Must(Read(actor.caller, {opened})), contents[i]));
+      EXPECT_OK(actor.caller.Remove<View>(opened));
+    }
+  });
 }
 
 TEST_F(EngineTest, OneOfManyClaimantsBuildsAtATime) {

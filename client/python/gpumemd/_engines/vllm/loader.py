@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 from vllm.device_allocator import DEFERRABLE_TAGS
-from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.model_loader import BaseModelLoader, bind_model_loader
 from vllm.model_executor.model_loader.reload import inplace
 from vllm.v1.worker import gpu_worker
@@ -83,6 +82,8 @@ def _hook_wake_up() -> None:
 
 def _sleeping_bytes(worker: Any, tags: list[str] | None) -> int:
     """What waking `tags` will allocate."""
+    from vllm.device_allocator.cumem import CuMemAllocator  # It loads NVIDIA's driver.
+
     allocations = getattr(CuMemAllocator.instance, "pointer_to_data", {}).values()
     deferred = set(DEFERRABLE_TAGS) - set(DEFERRABLE_TAGS if tags is None else tags)
     size = sum(a.handle[1] for a in allocations if a.is_asleep and a.tag not in deferred)
