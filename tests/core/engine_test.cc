@@ -39,6 +39,7 @@ class EngineTest : public testing::Test {
     EXPECT_TRUE(Eventually([this] { return engine_->GetUsage().reserved_bytes == 0; }));
   }
 
+  const ScratchFolder folder_;
   std::unique_ptr<Engine> engine_ = StartEngine();
   std::vector<DeviceInfo> devices_ = Must(engine_->pools().ListDevices());
 };
@@ -145,13 +146,13 @@ TEST_F(EngineTest, ReadersAndMappersSeeTheSameBytesWhileABundleMoves) {
 TEST_F(EngineTest, ReadersThatEvictEachOthersBundlesSeeTheRightBytes) {
   constexpr int kBundles = 6;
   constexpr std::uint64_t kSize = 2 * kMiB;
-  const ScratchFolder folder;
+  engine_.reset();
   // The device has room for four, and host memory for one.
-  const auto engine = StartEngine({.memory = {.device_bytes = 4 * kSize, .pinned_bytes = 3 * kSize},
-                                   .store = {.state_dir = folder.path()}});
+  engine_ = StartEngine({.memory = {.device_bytes = 4 * kSize, .pinned_bytes = 3 * kSize},
+                         .store = {.state_dir = folder_.path()}});
   std::vector<ByteVector> contents;
   for (int i = 0; i < kBundles; ++i) {
-    Actor owner(*engine);
+    Actor owner(*engine_);
     const std::string handle = Must(Allocate(owner.caller, kSize, {})).handle;
     ASSERT_OK(Write(owner.caller, handle, contents.emplace_back(RandomBytes(kSize, i))));
     const TensorLayout layout = Must(TensorLayout::Make(Dtype::kBF16, {kSize / 2}));
@@ -160,7 +161,7 @@ TEST_F(EngineTest, ReadersThatEvictEachOthersBundlesSeeTheRightBytes) {
     ASSERT_OK(owner.caller.Remove<View>(handle));
   }
   InParallel(3, [&](int thread) {
-    Actor actor(*engine);
+    Actor actor(*engine_);
     std::mt19937 random(thread);
     for (int round = 0; round < 20; ++round) {
       const std::size_t i = random() % kBundles;
@@ -169,6 +170,9 @@ TEST_F(EngineTest, ReadersThatEvictEachOthersBundlesSeeTheRightBytes) {
       EXPECT_OK(actor.caller.Remove<View>(opened));
     }
   });
+  for (int i = 0; i < kBundles; ++i) {
+    EXPECT_OK(engine_->bundles().Remove({"default", std::to_string(i)}, {}));
+  }
 }
 
 TEST_F(EngineTest, OneOfManyClaimantsBuildsAtATime) {
