@@ -91,7 +91,7 @@ absl::StatusOr<BundleTable::Entry> BundleTable::Update(
   Entry old;
   const std::lock_guard commit(commit_mutex_);
   ASSIGN_OR_RETURN(old, Get(key, version));
-  const auto entry = std::make_shared<Bundle>(*old);
+  auto entry = std::make_shared<Bundle>(*old);
   RETURN_IF_ERROR(change(*entry));
   // So a bundle can change tiers while the disk is full, and without waiting for it.
   const auto stored = [](const Bundle& bundle) {
@@ -187,8 +187,7 @@ absl::StatusOr<bool> BundleTable::WriteJournals(const Key& key, const Bundle* bu
                                                 const Bundle* before, Journal* store) {
   ASSIGN_OR_RETURN(const bool kept,
                    keeper_ != nullptr ? keeper_->Write(key, bundle) : absl::StatusOr<bool>(false));
-  const absl::Status stored =
-      store != nullptr ? store->Write(key, bundle).status() : absl::OkStatus();
+  absl::Status stored = store != nullptr ? store->Write(key, bundle).status() : absl::OkStatus();
   if (stored.ok()) return kept;
   // If these fail too, a later daemon may find the change made, as after any call without a reply.
   store->Write(key, before).IgnoreError();

@@ -36,7 +36,7 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
   Log(bundle.disk ? Level::kError : Level::kInfo, "tenant {}: {}", Quote(key.tenant),
       MessageOf(damage));
   if (bundle.info.source_path.empty()) {
-    if (engine.store() && engine.bundles().Forget(key, version).ok()) {
+    if (engine.store() != nullptr && engine.bundles().Forget(key, version).ok()) {
       engine.store()->MarkDamaged(key, damage);
     }
     return damage;

@@ -89,7 +89,7 @@ absl::StatusOr<DataIndex> DataIndex::Read(const UniqueFd& file, std::string_view
   struct stat status{};
   if (::fstat(file.get(), &status) != 0) return SystemError(fmt::format("cannot read {}", path));
   size = status.st_size;
-  const absl::Status damaged = Error(Reason::kBadFile, "{} is damaged or cut short", path);
+  absl::Status damaged = Error(Reason::kBadFile, "{} is damaged or cut short", path);
   if (size == 0 || size % kPageBytes != 0) return damaged;
 
   DirectBuffer buffer;

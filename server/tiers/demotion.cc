@@ -20,7 +20,7 @@ absl::Status NoOtherCopy() { return Error(Reason::kBusy, "its other copy has gon
 }  // namespace
 
 absl::Status Demotion::LeaveDevice(MakeRoom make_room) {
-  const absl::Status copied = CopyToHost(make_room);
+  absl::Status copied = CopyToHost(make_room);
   if (copied.ok()) return DropBuffers();
   const Reason reason = ReasonOf(copied);
   const bool host_is_full = reason == Reason::kOutOfMemory || reason == Reason::kPinningRefused ||

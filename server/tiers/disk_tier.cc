@@ -130,7 +130,7 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
   }
   RETURN_IF_ERROR(ExpectDiskRoom(store.accounts(), key.tenant, index.chunks));
 
-  const std::shared_ptr<DiskCopy> copy = store.NewCopy(key);
+  std::shared_ptr<DiskCopy> copy = store.NewCopy(key);
   ASSIGN_OR_RETURN(UniqueFd file, store.folder().CreateDirect(copy->file));
   DataWriter writer(store, key.tenant, *copy, std::move(file));
   const PackingTeam team{DiskThreads(), blocks, staging};

@@ -127,7 +127,7 @@ class Evictor::Search {
     const auto unless_closed = [this] { return context_.leases.status(); };
     for (const Occupant* victim : victims) {
       RETURN_IF_ERROR(interrupt_());
-      const absl::Status status =
+      absl::Status status =
           evictor_.Evict(*victim, request_.pool->device().is_cpu(), unless_closed);
       if (status.ok()) continue;
       RETURN_IF_ERROR(interrupt_());

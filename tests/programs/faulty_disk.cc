@@ -52,7 +52,7 @@ Fault Step(int file) {
 
 }  // namespace
 
-#define REAL(name) reinterpret_cast<decltype(name)*>(::dlsym(RTLD_NEXT, #name))
+#define REAL(name) reinterpret_cast<decltype(&(name))>(::dlsym(RTLD_NEXT, #name))
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved.
 extern "C" {
