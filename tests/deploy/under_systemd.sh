@@ -7,11 +7,14 @@ as_user() { su --login user --command "set -e; $*"; }
 
 eventually() { for _ in {1..120}; do "$@" && return; sleep 1; done; false; }
 
-# The model has its first version and bytes, and the keeper has it too.
-is_kept() {
-  as_user gpumemctl ls | grep -E "^model +$version .* yes " &&
+# The model has its first version and bytes, is stored on disk, and was in the tier $1.
+is_stored() {
+  as_user gpumemctl ls | grep -E "^model +$version .* disk +$1 " &&
     as_user gpumemctl get model - --format raw | cmp - <(tail -c 4096 /srv/models/model.npy)
 }
+
+# It has stayed in memory, and the keeper has it too.
+is_kept() { is_stored device && as_user gpumemctl ls --json | grep '"kept": true'; }
 
 # The arguments are the command that controls the units.
 survive_everything() {
@@ -28,7 +31,7 @@ survive_everything() {
   eventually is_kept
 
   as_user "$* stop gpumemd gpumemd-keeper; $* start gpumemd"
-  as_user gpumemctl ls --names | cmp - /dev/null
+  is_stored disk
 }
 
 # Stands in for NVIDIA's helper, which makes device files.
