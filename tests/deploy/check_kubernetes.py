@@ -141,6 +141,8 @@ def test_the_manifests_make_pods_that_work(stack, folder):
     for state, count in (("paused-for-driver-upgrade", 0), ("true", 1)):
         label = f"nvidia.com/gpu.deploy.device-plugin={state}"
         cluster.kubectl("label", "node", "gpu", label, "--overwrite")
+        # With no scheduler their pods are on no node, so the node's change wakes no controller.
+        cluster.kubectl("annotate", "--namespace=gpumemd", "ds", "--all", label, "--overwrite")
         eventually(lambda count=count: scheduled_counts(cluster) == [count, count])
 
     # Without: a daemon on each node. These are the pods that can run here.
