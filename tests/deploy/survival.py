@@ -33,6 +33,11 @@ class Worker:
         return int(version)
 
 
+def count_mappers(client):
+    """A worker that has reconnected also has a new lease, which maps nothing."""
+    return sum(bool(holder.mapped_bytes) for holder in client.describe_bundle(BUNDLE).holders)
+
+
 class Served:
     """The model in the folder `models`, as `workers` share it through the daemon at `socket`."""
 
@@ -54,7 +59,7 @@ class Served:
         """Daemon and keeper have one copy of the same version and bytes, which the workers hold."""
         with self.connect() as client:
             eventually(lambda: client.describe_bundle(BUNDLE).bundle.kept)
-            eventually(lambda: len(client.describe_bundle(BUNDLE).holders) == len(self.workers))
+            eventually(lambda: count_mappers(client) == len(self.workers))
             assert client.usage().used_bytes == MODEL_BYTES
             bundle = client.open(BUNDLE)
             assert bundle.info.version == self.version
