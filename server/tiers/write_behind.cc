@@ -18,15 +18,25 @@ bool NeedsDiskCopy(const Bundle& bundle) {
   return !bundle.transient && !bundle.disk && (bundle.resident() || bundle.host);
 }
 
+bool WouldBeLost(const Bundle& bundle) {
+  return NeedsDiskCopy(bundle) && bundle.info.source_path.empty();
+}
+
+std::vector<BundleTable::Key> KeysWhere(BundleTable& bundles, bool (*matches)(const Bundle&)) {
+  std::vector<BundleTable::Key> keys;
+  for (const std::string& tenant : bundles.Tenants()) {
+    for (const BundleTable::Entry& bundle : bundles.List(tenant)) {
+      if (matches(*bundle)) keys.push_back({tenant, bundle->info.name});
+    }
+  }
+  return keys;
+}
+
 }  // namespace
 
 absl::Status WriteBehind::Start() {
   if (context_.store == nullptr) return absl::OkStatus();
-  for (const std::string& tenant : context_.bundles.Tenants()) {
-    for (const BundleTable::Entry& bundle : context_.bundles.List(tenant)) {
-      if (NeedsDiskCopy(*bundle)) Add({tenant, bundle->info.name});
-    }
-  }
+  for (const BundleTable::Key& key : KeysWhere(context_.bundles, NeedsDiskCopy)) Add(key);
   ASSIGN_OR_RETURN(writer_, StartThread(std::bind_front(&WriteBehind::Run, this)));
   return absl::OkStatus();
 }
@@ -45,14 +55,7 @@ void WriteBehind::Stop() {
 }
 
 std::vector<BundleTable::Key> WriteBehind::Unsaved() const {
-  std::vector<BundleTable::Key> keys;
-  for (const std::string& tenant : context_.bundles.Tenants()) {
-    for (const BundleTable::Entry& bundle : context_.bundles.List(tenant)) {
-      if (NeedsDiskCopy(*bundle) && bundle->info.source_path.empty())
-        keys.push_back({tenant, bundle->info.name});
-    }
-  }
-  return keys;
+  return KeysWhere(context_.bundles, WouldBeLost);
 }
 
 void WriteBehind::Schedule(const BundleTable::Key& key, Clock::duration delay) {
