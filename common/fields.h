@@ -28,6 +28,7 @@
 #define GPUMEMD_BUFFER_FIELDS(F) F(handle) F(device) F(size_bytes) F(read_only) F(pinned)
 #define GPUMEMD_BUNDLE_FIELDS(F) \
   F(name) F(version) F(tensor_count) F(holder_count) F(source_path) F(moved) F(kept) \
-  F(host_bytes) F(disk_bytes) F(locked) F(durable) F(hits) F(evictions) F(wakes) F(wake_us)
+  F(host_bytes) F(disk_bytes) F(locked) F(durable) F(hits) F(evictions) F(wakes) F(wake_us) \
+  F(follows)
 #define GPUMEMD_MODE_FIELDS(F) F(extent) F(stride) F(shard_count) F(block_size) F(block_stride)
 // clang-format on

@@ -33,6 +33,7 @@ endfunction()
 add_proto_library(gpumemd_proto
   gpumemd/v1/service gpumemd/v1/batch gpumemd/v1/bundle gpumemd/v1/daemon gpumemd/v1/memory
   gpumemd/v1/plan gpumemd/v1/tier)
+add_proto_library(gpumemd_peer_proto gpumemd/v1/peer)
 add_proto_library(gpumemd_health_proto grpc/health/v1/health)
 
 install(DIRECTORY gpumemd DESTINATION ${CMAKE_INSTALL_DATADIR}/gpumemd/proto)

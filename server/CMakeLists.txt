@@ -1,5 +1,7 @@
+find_package(CURL 7.85 REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(pugixml CONFIG REQUIRED)
 find_package(tomlplusplus CONFIG REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
@@ -32,20 +34,34 @@ set_source_files_properties(persistence/checksum.cc PROPERTIES
   INCLUDE_DIRECTORIES ${XXHASH_INCLUDE_DIR} COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_state PUBLIC gpumemd_keeper gpumemd_memory PRIVATE gpumemd_format)
 
-add_library(gpumemd_engine STATIC
+add_library(gpumemd_sources STATIC
+  sources/aws_settings.cc sources/backoff.cc sources/http_exchange.cc sources/http_session.cc
+  sources/hub.cc sources/private_address.cc sources/remote_file.cc sources/remote_object.cc
+  sources/remote_tree.cc sources/s3.cc sources/sha.cc sources/url.cc sources/web_server.cc)
+target_link_libraries(gpumemd_sources
+  PUBLIC gpumemd_state CURL::libcurl
+  PRIVATE gpumemd_format nlohmann_json::nlohmann_json OpenSSL::Crypto pugixml::pugixml)
+
+add_library(gpumemd_tiers STATIC
   transfer/copy_and_memset.cc transfer/download.cc transfer/staging_pipeline.cc transfer/upload.cc
+  tiers/chunks.cc tiers/cpu_packer.cc tiers/demotion.cc tiers/disk_tier.cc tiers/evictor.cc
+  tiers/gpu_packer.cc tiers/host_tier.cc tiers/packer.cc tiers/scratch.cc tiers/survey.cc
+  tiers/waker.cc tiers/write_behind.cc
+  peers/arrival.cc peers/bundle_chunks.cc peers/delta.cc peers/delta_cache.cc peers/description.cc
+  peers/digest.cc peers/fleet.cc peers/plain_chunk.cc peers/share.cc peers/share_table.cc)
+target_link_libraries(gpumemd_tiers PUBLIC gpumemd_sources)
+
+add_library(gpumemd_engine STATIC
   plan/copy_plan.cc plan/layout.cc plan/mover.cc plan/overlap.cc plan/pieces.cc plan/placement.cc
   plan/relay.cc plan/schedule.cc
-  tiers/chunks.cc tiers/cpu_packer.cc tiers/demotion.cc tiers/disk_tier.cc tiers/evictor.cc
-  tiers/gpu_packer.cc tiers/host_tier.cc tiers/packer.cc tiers/survey.cc tiers/waker.cc
-  tiers/write_behind.cc
   engine/caller.cc engine/engine.cc
-  operations/buffers.cc operations/bundles.cc operations/checkpoint_io.cc operations/copies.cc
-  operations/exports.cc operations/file_task.cc operations/listing.cc operations/load.cc
-  operations/move.cc operations/plans.cc operations/preloader.cc operations/publish.cc
+  operations/buffers.cc operations/bundles.cc operations/checkpoint_io.cc
+  operations/checkpoint_source.cc operations/copies.cc operations/exports.cc operations/file_task.cc
+  operations/followers.cc operations/listing.cc operations/load.cc operations/move.cc
+  operations/peer_source.cc operations/plans.cc operations/preloader.cc operations/publish.cc
   operations/residency.cc operations/streams.cc
   dispatch/call.cc dispatch/dispatcher.cc)
-target_link_libraries(gpumemd_engine PUBLIC gpumemd_state PRIVATE gpumemd_format)
+target_link_libraries(gpumemd_engine PUBLIC gpumemd_tiers PRIVATE gpumemd_format)
 
 add_library(gpumemd_transport STATIC
   net/acceptor.cc net/listener.cc net/silent_connections.cc net/socket_watch.cc
@@ -53,19 +69,20 @@ add_library(gpumemd_transport STATIC
   auth/authenticator.cc auth/certificates.cc auth/tenants.cc auth/tenants_file.cc
   auth/watched_files.cc
   metrics/metrics.cc metrics/metrics_listener.cc
-  transport/server.cc
+  transport/peer_dialer.cc transport/server.cc
   transport/grpc/anonymous_calls.cc transport/grpc/bundle_calls.cc transport/grpc/byte_streams.cc
   transport/grpc/context.cc transport/grpc/credentials.cc transport/grpc/daemon_calls.cc
   transport/grpc/grpc_log.cc transport/grpc/handlers.cc transport/grpc/health.cc
-  transport/grpc/service.cc transport/grpc/tier_calls.cc
+  transport/grpc/outgoing_call.cc transport/grpc/peer_service.cc transport/grpc/service.cc
+  transport/grpc/tier_calls.cc
   transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc
   transport/socket/transfer_requests.cc)
 # It sets a macro that must come before the first header of OpenSSL.
 set_source_files_properties(auth/tenants.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_transport
   PUBLIC gpumemd_engine prometheus-cpp::core
-  PRIVATE gpumemd_health_proto gpumemd_wire gRPC::grpc++_reflection nlohmann_json::nlohmann_json
-          OpenSSL::SSL prometheus-cpp::pull)
+  PRIVATE gpumemd_health_proto gpumemd_peer_proto gpumemd_wire gRPC::grpc++_reflection
+          nlohmann_json::nlohmann_json OpenSSL::SSL prometheus-cpp::pull)
 if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65) # For grpc_log.cc.
   target_link_libraries(gpumemd_transport
     PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)

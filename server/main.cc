@@ -16,8 +16,10 @@
 #include "server/log/log.h"
 #include "server/metrics/metrics.h"
 #include "server/metrics/metrics_listener.h"
+#include "server/operations/followers.h"
 #include "server/operations/preloader.h"
 #include "server/persistence/own_keeper.h"
+#include "server/transport/peer_dialer.h"
 #include "server/transport/server.h"
 
 namespace gpumemd::server {
@@ -145,12 +147,17 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   ASSIGN_OR_RETURN(const auto own_keeper, PrepareOwnKeeper(options, listeners));
   ASSIGN_OR_RETURN(const auto engine, StartEngine(options, own_keeper.get()));
   ASSIGN_OR_RETURN(const auto authenticator, Authenticator::Open(options.auth, *engine));
+  const auto dialer = MakePeerDialer(*authenticator);
+  engine->peers().SetDialer(dialer.get());
+  Followers followers(*engine, [&authenticator](const std::string& tenant) {
+    const auto known = authenticator->FindTenant(tenant);
+    return known ? known->model_roots : std::vector<std::string>();
+  });
   Preloader preloader(*engine);
   ASSIGN_OR_RETURN(const auto models, WatchModels(options, preloader));
   std::vector<WatchedFiles*> watched;
   for (const auto& files : authenticator->files()) watched.push_back(files.get());
   if (models) watched.push_back(models.get());
-  RETURN_IF_ERROR(preloader.Start());
   std::shared_ptr<Metrics> metrics;
   std::unique_ptr<MetricsListener> metrics_listener;
   if (!options.metrics_address.empty()) {
@@ -160,6 +167,9 @@ absl::StatusOr<int> Serve(const Options& options, const sigset_t& signals) {
   }
   ASSIGN_OR_RETURN(const auto server,
                    Server::Start(*engine, listeners, *authenticator, metrics.get()));
+  // Only now can the daemon find itself among its peers.
+  RETURN_IF_ERROR(preloader.Start());
+  RETURN_IF_ERROR(followers.Start());
   AnnounceReady(listeners, metrics_listener.get());
 
   const int status = WaitForEnd(*engine, watched, signals);

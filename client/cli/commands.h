@@ -32,6 +32,7 @@ absl::Status Doctor(const Target& target);
 absl::Status Devices(const Context& context);
 absl::Status List(const Context& context, const std::string& prefix, bool only_names);
 absl::Status Show(const Context& context, const std::string& name);
+absl::Status Digest(const Context& context, const std::string& name);
 absl::Status Status(const Context& context);
 absl::Status EndLease(const Context& context, std::uint64_t id);
 

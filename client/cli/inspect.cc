@@ -49,7 +49,9 @@ Json BundleToJson(const BundleDescription& description, const Bundle* opened) {
 void PrintDescription(const BundleDescription& description) {
   PrintTable(BundleTable({description.bundle}));
   if (!description.bundle.source_path.empty()) {
-    PrintTable({{}, {"Loaded from " + description.bundle.source_path}});
+    PrintTable({{},
+                {(description.bundle.follows ? "Follows " : "Loaded from ") +
+                 description.bundle.source_path}});
   }
   if (!description.holders.empty()) {
     PrintLine("");
@@ -133,6 +135,12 @@ absl::Status Show(const Context& context, const std::string& name) {
   PrintDescription(description);
   bundle ? PrintContents(*bundle)
          : PrintTable({{}, {"Its tensors are listed while it is resident."}});
+  return absl::OkStatus();
+}
+
+absl::Status Digest(const Context& context, const std::string& name) {
+  ASSIGN_OR_RETURN(const std::string digest, context.client.Digest(name));
+  context.json ? PrintJson({{"name", name}, {"digest", digest}}) : PrintLine(digest);
   return absl::OkStatus();
 }
 

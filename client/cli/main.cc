@@ -168,6 +168,8 @@ class CommandLine {
     list.add_flag("--names", only_names_, "Print nothing but the names");
     AddNamed("show", "Show a bundle, its holders and its tensors",
              [this](const Context& context) { return Show(context, change_.name); });
+    AddNamed("digest", "Print what identifies a bundle's content on any daemon",
+             [this](const Context& context) { return Digest(context, change_.name); });
   }
 
   void AddPut() {
@@ -184,12 +186,15 @@ class CommandLine {
         AddNamed("load", "Publish a model or a checkpoint",
                  [this](const Context& context) { return Load(context, change_, path_, load_); });
     load.footer("Ctrl-C cancels, and leaves the name as it was.");
-    load.add_option("PATH", path_,
+    load.add_option("SOURCE", path_,
                     "A model's folder, a safetensors, GGUF or .npy file, or an index of shards; "
                     "relative to a model root of the daemon, or absolute inside one. Or "
-                    "ORG/NAME[@REVISION] in a Hugging Face cache there")
+                    "ORG/NAME[@REVISION] in a Hugging Face cache there. Or a URL beneath a root: "
+                    "hf://ORG/NAME[@REVISION], s3://BUCKET/KEY, https://HOST/PATH or "
+                    "gpumemd://HOST:PORT/NAME")
         ->required();
-    load.add_flag("--upload", load_.upload, "Read PATH here, and send its tensors");
+    load.add_flag("--upload", load_.upload, "Read SOURCE here, and send its tensors");
+    load.add_flag("--follow", load_.follow, "Copy the other daemon's later versions too");
     load.add_flag("--force", load_.force, "Make a new version even if the bytes are the same");
     AddDevice(load);
     AddExpectedVersion(load);

@@ -23,7 +23,7 @@ absl::Status ExplainPath(const absl::Status& status, const std::string& path) {
   const bool explained = message.find("--upload") != std::string::npos;
   if (!refused || explained || ::access(path.c_str(), R_OK) != 0) return status;
   return Error(ReasonOf(status),
-               "{} (the daemon reads PATH beneath its model roots; --upload reads it here)",
+               "{} (the daemon reads SOURCE beneath its model roots; --upload reads it here)",
                message);
 }
 

@@ -85,9 +85,9 @@ gpumemd_error* gpumemd_folder_read_side_files(const char* path, gpumemd_file_sin
 gpumemd_error* gpumemd_file_is_stamped(const char* path, bool* stamped) {
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(const format::Entry entry, format::FileTree::Anywhere().Find(path));
-    ASSIGN_OR_RETURN(const format::File file, entry.Open());
-    file.Settle();
-    *stamped = file.ExamineStamps() == format::Stamps::kReliable;
+    ASSIGN_OR_RETURN(const format::OpenFile file, entry->Open());
+    file->Settle();
+    *stamped = file->ExamineStamps() == format::Stamps::kReliable;
     return OkStatus();
   });
 }

@@ -2,17 +2,14 @@
 
 #include <algorithm>
 
-#include "client/core/small_file.h"
 #include "common/base/environment.h"
+#include "common/base/small_file.h"
 #include "common/base/status.h"
 
 namespace gpumemd::core {
 namespace {
 
 namespace fs = std::filesystem;
-
-// With the rest of a call's metadata, it must fit the 8 KiB that gRPC accepts.
-constexpr std::size_t kMaxTokenBytes = 4096;
 
 std::string TextOrEnvironment(const std::optional<std::string>& value, const char* variable) {
   return value ? *value : OrEnvironment({}, variable);
@@ -35,23 +32,6 @@ std::string Absolute(const std::string& path) {
   std::error_code error;
   const fs::path absolute = fs::absolute(path, error);
   return error ? path : absolute.string();
-}
-
-StatusOr<std::string> CleanToken(std::string token, std::string_view what) {
-  token = std::string(Trim(token));
-  if (token.empty()) return Error(Reason::kInvalidArgument, "{} is empty", what);
-  if (token.size() > kMaxTokenBytes ||
-      !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
-    return Error(Reason::kInvalidArgument,
-                 "{} must be one word of at most {} printable ASCII characters", what,
-                 kMaxTokenBytes);
-  }
-  return token;
-}
-
-StatusOr<std::string> ReadToken(const std::string& path) {
-  ASSIGN_OR_RETURN(std::string text, ReadSmallFile("the token file", path));
-  return CleanToken(std::move(text), "the token in " + Quote(path));
 }
 
 }  // namespace

@@ -8,6 +8,12 @@
 
 namespace gpumemd {
 
+// The bytes from `begin` up to `end`.
+struct ByteRange {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+};
+
 // A run of bytes that is known to lie inside its buffer.
 class Range {
  public:

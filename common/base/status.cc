@@ -65,6 +65,7 @@ constexpr auto kReasons = std::to_array<ReasonEntry>({
     {Reason::kUnknownFile, "UNKNOWN_FILE", Code::kNotFound},
     {Reason::kBadFile, "BAD_FILE", Code::kInvalidArgument},
     {Reason::kLayoutMismatch, "LAYOUT_MISMATCH", Code::kFailedPrecondition},
+    {Reason::kSourceFailed, "SOURCE_FAILED", Code::kAborted},
 });
 
 const ReasonEntry& EntryFor(Reason reason) {

@@ -56,6 +56,13 @@ std::optional<std::uint64_t> ParseNumber(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
+bool IsUrl(std::string_view text) {
+  const std::size_t end = text.find("://");
+  return end != 0 && end != std::string_view::npos &&
+         ToLower(text.substr(0, end)).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789") ==
+             std::string::npos;
+}
+
 bool IsUtf8(std::string_view text) {
   constexpr std::array<char32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};  // By length.
   for (std::size_t i = 0; i < text.size();) {

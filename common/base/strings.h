@@ -68,6 +68,8 @@ std::string Hex(char byte);
 // Decimal digits and nothing else.
 std::optional<std::uint64_t> ParseNumber(std::string_view text);
 
+// Whether it begins with a scheme and "://", and so is not meant as a path.
+bool IsUrl(std::string_view text);
 bool IsUtf8(std::string_view text);
 // Text from outside, fit for a message: quoted, without control characters, and cut if long.
 std::string Quote(std::string_view text);

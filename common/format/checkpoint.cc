@@ -101,8 +101,6 @@ class Checkpoint::Contents {
     return OkStatus();
   }
 
-  using OpenFile = std::shared_ptr<const File>;
-
   std::vector<OpenFile> files;
   SideFiles side_files;
   Image image;
@@ -118,12 +116,12 @@ class Checkpoint::Contents {
   };
 
   StatusOr<OpenFile> Keep(const Entry& entry) {
-    ASSIGN_OR_RETURN(File file, entry.Open());
-    return files.emplace_back(std::make_shared<const File>(std::move(file)));
+    ASSIGN_OR_RETURN(OpenFile file, entry->Open());
+    return files.emplace_back(std::move(file));
   }
 
   StatusOr<OpenFile> KeepBeside(const Entry& entry, const std::string& name, std::string_view why) {
-    const auto found = entry.Find(name);
+    const auto found = entry->Find(name);
     RETURN_IF_ERROR(Annotate(found.status(), why));
     return Keep(*found);
   }
@@ -146,7 +144,7 @@ class Checkpoint::Contents {
   // `named` is any of the model's splits.
   Status AddGguf(const Entry& entry, const File& named, const std::string& prefix) {
     const auto own = ReadGgufHeader(named);
-    const std::string own_name = std::filesystem::path(entry.path()).filename();
+    const std::string own_name = std::filesystem::path(entry->path()).filename();
     const auto names = own.ok() ? GgufSplitNames(own_name, *own) : own.status();
     RETURN_IF_ERROR(named.About(names.status()));
 
@@ -201,9 +199,13 @@ class Checkpoint::Contents {
 
 StatusOr<Checkpoint> Checkpoint::Open(const FileTree& tree, std::string_view path) {
   ASSIGN_OR_RETURN(const Entry entry, FindModel(tree, path));
+  return Open(entry);
+}
+
+StatusOr<Checkpoint> Checkpoint::Open(const Entry& entry) {
   auto contents = std::make_unique<Contents>();
-  RETURN_IF_ERROR(entry.is_folder() ? contents->AddFolder(entry)
-                                    : contents->AddFile(entry, "").status());
+  RETURN_IF_ERROR(entry->is_folder() ? contents->AddFolder(entry)
+                                     : contents->AddFile(entry, "").status());
   RETURN_IF_ERROR(contents->LayOut());
   return Checkpoint(std::move(contents));
 }
@@ -225,7 +227,7 @@ const std::vector<Checkpoint::Tensor>& Checkpoint::tensors() const { return cont
 
 const Metadata& Checkpoint::metadata() const { return contents_->metadata; }
 
-std::uint64_t Checkpoint::image_bytes() const { return contents_->image.size(); }
+const Image& Checkpoint::image() const { return contents_->image; }
 
 Status Checkpoint::Read(std::uint64_t offset, std::span<std::byte> out) const {
   return contents_->image.Read(offset, out);

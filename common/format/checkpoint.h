@@ -12,6 +12,8 @@
 
 #include "common/base/layout.h"
 #include "common/base/status.h"
+#include "common/format/file_tree.h"
+#include "common/format/image.h"
 #include "common/format/side_files.h"
 #include "gpumemd/info.h"
 
@@ -31,6 +33,7 @@ class Checkpoint {
   // `path` is as for FindModel. Reads only headers, and keeps the files open. If one was written a
   // moment ago, waits until another write would change its times.
   static StatusOr<Checkpoint> Open(const FileTree& tree, std::string_view path);
+  static StatusOr<Checkpoint> Open(const Entry& entry);
   // All tensors of these safetensors files. Of two with one name, the later counts.
   static StatusOr<Checkpoint> OpenShards(const FileTree& tree, std::span<const std::string> paths);
   Checkpoint(Checkpoint&&) noexcept;
@@ -39,7 +42,8 @@ class Checkpoint {
 
   const std::vector<Tensor>& tensors() const;
   const Metadata& metadata() const;
-  std::uint64_t image_bytes() const;
+  const Image& image() const;
+  std::uint64_t image_bytes() const { return image().size(); }
 
   // Reads part of the image, little-endian and with zeros between the tensors. `offset` is a
   // multiple of 256.

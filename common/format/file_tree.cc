@@ -16,9 +16,10 @@
 
 #include "common/base/environment.h"
 #include "common/base/status.h"
-#include "common/format/file.h"
+#include "common/format/local_file.h"
 
 namespace gpumemd::format {
+namespace {
 
 namespace fs = std::filesystem;
 
@@ -40,8 +41,6 @@ struct WalkState {
   // From that root down. Empty above the roots.
   std::vector<Step> steps;
 };
-
-namespace {
 
 constexpr int kMaxLinks = 40;
 constexpr std::size_t kMaxDepth = 128;
@@ -212,10 +211,26 @@ StatusOr<UniqueFd> OpenForReading(const WalkState& place) {
   return errno == ENOENT ? SystemError("cannot open it through /proc") : Refusal();
 }
 
-}  // namespace
+class LocalNode final : public Node {
+ public:
+  static StatusOr<Entry> Resolve(WalkState from, std::string_view path, std::string shown);
 
-StatusOr<Entry> Entry::Resolve(WalkState from, std::string_view path, std::string shown) {
-  Entry entry;
+  const std::string& path() const override { return path_; }
+  bool is_folder() const override { return place_.steps.back().type == S_IFDIR; }
+  bool is_regular_file() const override { return place_.steps.back().type == S_IFREG; }
+
+  StatusOr<Entry> Find(std::string_view path) const override;
+  StatusOr<std::vector<std::string>> List() const override;
+  StatusOr<OpenFile> Open() const override;
+
+ private:
+  std::string path_;
+  WalkState place_;
+  WalkState folder_;  // Where Find starts.
+};
+
+StatusOr<Entry> LocalNode::Resolve(WalkState from, std::string_view path, std::string shown) {
+  LocalNode entry;
   entry.path_ = std::move(shown);
   const Status status = [&]() -> Status {
     if (path.size() >= PATH_MAX) return Refusal(ENAMETOOLONG);
@@ -223,28 +238,24 @@ StatusOr<Entry> Entry::Resolve(WalkState from, std::string_view path, std::strin
     const std::size_t name = path.rfind('/') + 1;
     Walk walk(from);
     RETURN_IF_ERROR(walk.Follow(path.substr(0, name)));
-    entry.folder_ = std::make_shared<WalkState>(from);
+    entry.folder_ = from;
     RETURN_IF_ERROR(walk.Follow(name == path.size() ? "." : path.substr(name)));
     return from.steps.empty() ? Outside(from) : OkStatus();
   }();
   RETURN_IF_ERROR(AboutPath(entry.path_, status));
-  entry.place_ = std::make_shared<WalkState>(std::move(from));
+  entry.place_ = std::move(from);
   if (entry.is_folder()) entry.folder_ = entry.place_;
-  return entry;
+  return std::make_shared<LocalNode>(std::move(entry));
 }
 
-bool Entry::is_folder() const { return place_->steps.back().type == S_IFDIR; }
-
-bool Entry::is_regular_file() const { return place_->steps.back().type == S_IFREG; }
-
-StatusOr<Entry> Entry::Find(std::string_view path) const {
+StatusOr<Entry> LocalNode::Find(std::string_view path) const {
   const fs::path folder = is_folder() ? fs::path(path_) : fs::path(path_).parent_path();
-  return Resolve(*folder_, path, folder / path);
+  return Resolve(folder_, path, folder / path);
 }
 
-StatusOr<std::vector<std::string>> Entry::List() const {
+StatusOr<std::vector<std::string>> LocalNode::List() const {
   const int descriptor =
-      ::openat(place_->steps.back().descriptor->get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+      ::openat(place_.steps.back().descriptor->get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return AboutPath(path_, Refusal());
   const auto close = [](DIR* opened) { ::closedir(opened); };
   const std::unique_ptr<DIR, decltype(close)> folder(::fdopendir(descriptor));
@@ -264,12 +275,14 @@ StatusOr<std::vector<std::string>> Entry::List() const {
   return names;
 }
 
-StatusOr<File> Entry::Open() const {
-  auto descriptor = OpenForReading(*place_);
-  auto file = descriptor.ok() ? File::Adopt(*std::move(descriptor), path_) : descriptor.status();
+StatusOr<OpenFile> LocalNode::Open() const {
+  auto descriptor = OpenForReading(place_);
+  auto file = descriptor.ok() ? AdoptLocalFile(*std::move(descriptor), path_) : descriptor.status();
   RETURN_IF_ERROR(AboutPath(path_, file.status()));
   return file;
 }
+
+}  // namespace
 
 FileTree FileTree::Anywhere() { return {{"/"}, true}; }
 
@@ -292,13 +305,14 @@ StatusOr<Entry> FileTree::Find(std::string_view path) const {
     std::error_code error;
     const fs::path absolute = fs::absolute(path, error);
     if (error) return AboutPath(path, Refusal(error.value()));
-    return Entry::Resolve(top, absolute.string(), std::string(path));
+    return LocalNode::Resolve(top, absolute.string(), std::string(path));
   }
 
   std::vector<std::string> misses;
   Status refusal;
   for (const WalkState::Root& root : top.roots) {
-    auto entry = Entry::Resolve(top, root.real + std::string(path), root.given + std::string(path));
+    auto entry =
+        LocalNode::Resolve(top, root.real + std::string(path), root.given + std::string(path));
     if (entry.ok()) return entry;
     if (ReasonOf(entry.status()) != Reason::kUnknownFile) refusal.Update(entry.status());
     misses.push_back(MessageOf(entry.status()));

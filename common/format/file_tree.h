@@ -2,44 +2,13 @@
 
 #pragma once
 
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "common/base/status.h"
+#include "common/format/entry.h"
 
 namespace gpumemd::format {
-
-class File;
-struct WalkState;
-
-// A file or folder that was found in a FileTree. It stays the same one, whatever is renamed or
-// relinked afterwards. Errors name the path. Thread-safe.
-class Entry {
- public:
-  // As it was asked for.
-  const std::string& path() const { return path_; }
-  bool is_folder() const;
-  bool is_regular_file() const;
-
-  // Looks in this folder, or if this is a file, in the folder where its path put it: that of the
-  // link, if it was one.
-  StatusOr<Entry> Find(std::string_view path) const;
-  // The names in this folder, sorted, without hidden ones.
-  StatusOr<std::vector<std::string>> List() const;
-  // Fails for anything but a regular file, without having opened it.
-  StatusOr<File> Open() const;
-
- private:
-  friend class FileTree;
-
-  static StatusOr<Entry> Resolve(WalkState from, std::string_view path, std::string shown);
-
-  std::string path_;
-  std::shared_ptr<const WalkState> place_;
-  std::shared_ptr<const WalkState> folder_;  // Where Find starts.
-};
 
 // Where files may be read from. Thread-safe.
 class FileTree {

@@ -28,30 +28,30 @@ std::optional<std::string> CacheFolderOf(std::string_view id) {
 }
 
 StatusOr<std::string> ReadRef(const Entry& ref) {
-  ASSIGN_OR_RETURN(const File file, ref.Open());
-  const auto text = ReadText(file);
-  RETURN_IF_ERROR(file.About(text.status()));
+  ASSIGN_OR_RETURN(const OpenFile file, ref->Open());
+  const auto text = ReadText(*file);
+  RETURN_IF_ERROR(file->About(text.status()));
   std::string commit(Trim(*text));
   if (commit.empty() || commit.size() > NAME_MAX || !std::ranges::all_of(commit, IsAlphanumeric)) {
-    return file.About(Error(Reason::kBadFile, "it holds {}, not a revision", Quote(commit)));
+    return file->About(Error(Reason::kBadFile, "it holds {}, not a revision", Quote(commit)));
   }
   return commit;
 }
 
 // `revision` is a ref or a commit. Without one it is main, or else the only snapshot.
 StatusOr<Entry> FindSnapshot(const Entry& model, std::optional<std::string_view> revision) {
-  ASSIGN_OR_RETURN(const Entry snapshots, model.Find("snapshots"));
-  const auto ref = model.Find(Format("refs/{}", revision.value_or("main")));
+  ASSIGN_OR_RETURN(const Entry snapshots, model->Find("snapshots"));
+  const auto ref = model->Find(Format("refs/{}", revision.value_or("main")));
   if (ReasonOf(ref.status()) == Reason::kUnknownFile) {
-    ASSIGN_OR_RETURN(const FileNames commits, snapshots.List());
-    if (!revision && commits.size() == 1) return snapshots.Find(commits.front());
+    ASSIGN_OR_RETURN(const FileNames commits, snapshots->List());
+    if (!revision && commits.size() == 1) return snapshots->Find(commits.front());
     if (revision && std::ranges::binary_search(commits, *revision))
-      return snapshots.Find(*revision);
+      return snapshots->Find(*revision);
     return Annotate(ref.status(), Format("name one of the snapshots ({})", QuoteNames(commits)));
   }
   RETURN_IF_ERROR(ref);
   ASSIGN_OR_RETURN(const std::string commit, ReadRef(*ref));
-  return snapshots.Find(commit);
+  return snapshots->Find(commit);
 }
 
 StatusOr<Entry> FindInCaches(const FileTree& tree, std::string_view path, const Status& missing) {
@@ -80,8 +80,8 @@ StatusOr<Entry> FindModel(const FileTree& tree, std::string_view path) {
   if (ReasonOf(entry.status()) == Reason::kUnknownFile) {
     return FindInCaches(tree, path, entry.status());
   }
-  if (!entry.ok() || !entry->is_folder()) return entry;
-  ASSIGN_OR_RETURN(const FileNames names, entry->List());
+  if (!entry.ok() || !(*entry)->is_folder()) return entry;
+  ASSIGN_OR_RETURN(const FileNames names, (*entry)->List());
   const bool in_cache = std::ranges::binary_search(names, "snapshots") && !HasWeights(names);
   return in_cache ? FindSnapshot(*entry, std::nullopt) : entry;
 }

@@ -24,10 +24,10 @@ constexpr auto kSideFileEndings =
 template <typename T>
 StatusOr<T> ParseFileIn(const Entry& folder, std::string_view name,
                         StatusOr<T> parse(const Source&)) {
-  ASSIGN_OR_RETURN(const Entry entry, folder.Find(name));
-  ASSIGN_OR_RETURN(const File file, entry.Open());
-  StatusOr<T> parsed = parse(file);
-  RETURN_IF_ERROR(file.About(parsed.status()));
+  ASSIGN_OR_RETURN(const Entry entry, folder->Find(name));
+  ASSIGN_OR_RETURN(const OpenFile file, entry->Open());
+  StatusOr<T> parsed = parse(*file);
+  RETURN_IF_ERROR(file->About(parsed.status()));
   return parsed;
 }
 
@@ -35,7 +35,7 @@ StatusOr<T> ParseFileIn(const Entry& folder, std::string_view name,
 struct ListedFolder {
   static StatusOr<ListedFolder> List(std::string prefix, const StatusOr<Entry>& entry) {
     RETURN_IF_ERROR(entry);
-    ASSIGN_OR_RETURN(FileNames names, entry->List());
+    ASSIGN_OR_RETURN(FileNames names, (*entry)->List());
     return ListedFolder{std::move(prefix), *entry, std::move(names)};
   }
 
@@ -55,8 +55,8 @@ Status AddSubfolders(const ListedFolder& parent, const FileNames& names,
                      std::vector<ListedFolder>& folders) {
   for (const std::string& name : std::set(names.begin(), names.end())) {
     if (!parent.Has(name)) continue;
-    const auto entry = parent.entry.Find(name);
-    if (entry.ok() && !entry->is_folder()) continue;
+    const auto entry = parent.entry->Find(name);
+    if (entry.ok() && !(*entry)->is_folder()) continue;
     ASSIGN_OR_RETURN(ListedFolder folder, ListedFolder::List(parent.prefix + name + '/', entry));
     folders.push_back(folder);
     if (parent.prefix.empty() && folder.Has(kRouterConfig)) {
@@ -82,8 +82,8 @@ StatusOr<Component> ChooseComponent(const ListedFolder& folder) {
   if (!read.ok() && HasSeveralCheckpoints(folder.names)) return read.status();
   const ModelConfig config = read.value_or(ModelConfig{});
   const auto name = ChooseWeights(folder.names, config);
-  RETURN_IF_ERROR(AboutPath(folder.entry.path(), name.status()));
-  ASSIGN_OR_RETURN(Entry entry, folder.entry.Find(*name));
+  RETURN_IF_ERROR(AboutPath(folder.entry->path(), name.status()));
+  ASSIGN_OR_RETURN(Entry entry, folder.entry->Find(*name));
   return Component{folder.prefix,
                    {folder.prefix + *name, std::move(entry)},
                    config.transformers_weights == *name};
@@ -93,8 +93,8 @@ bool IsLibraryFolder(const ListedFolder& folder) {
   if (folder.Has(kPipelineIndex) || folder.Has(kModuleList) || folder.Has("adapter_config.json")) {
     return true;
   }
-  const auto config = folder.entry.Find("config.json");
-  return config.ok() && config->is_regular_file();
+  const auto config = folder.entry->Find("config.json");
+  return config.ok() && (*config)->is_regular_file();
 }
 
 bool IsSideFile(std::string_view name) {
@@ -112,7 +112,7 @@ StatusOr<std::vector<Component>> FindComponents(const Entry& folder) {
   for (const std::string& name : names) {
     if (!is_pipeline || top.Has(name)) continue;
     return AboutPath(
-        folder.path(),
+        folder->path(),
         Error(Reason::kUnknownFile, "it lacks the subfolder {}; add it, or make it null in {}",
               Quote(name), kPipelineIndex));
   }
@@ -129,7 +129,7 @@ StatusOr<std::vector<Component>> FindComponents(const Entry& folder) {
     components.push_back(std::move(component));
   }
   if (!components.empty()) return components;
-  return AboutPath(folder.path(),
+  return AboutPath(folder->path(),
                    Error(Reason::kUnknownFile, "none of its components has weights"));
 }
 
@@ -144,11 +144,11 @@ StatusOr<std::vector<FolderFile>> FindSideFiles(const Entry& folder) {
   for (const ListedFolder& each : folders) {
     for (const std::string& name : each.names) {
       if (!IsSideFile(name)) continue;
-      ASSIGN_OR_RETURN(Entry entry, each.entry.Find(name));
-      if (entry.is_regular_file()) files.push_back({each.prefix + name, std::move(entry)});
+      ASSIGN_OR_RETURN(Entry entry, each.entry->Find(name));
+      if (entry->is_regular_file()) files.push_back({each.prefix + name, std::move(entry)});
       if (files.size() > kMaxSideFiles) {
         return AboutPath(
-            folder.path(),
+            folder->path(),
             Error(Reason::kBadFile, "it has more than {} files beside its weights", kMaxSideFiles));
       }
     }

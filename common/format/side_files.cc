@@ -22,16 +22,16 @@ Status CheckSideFilePath(std::string_view path) {
 Status SideFiles::AddFolder(const Entry& folder) {
   ASSIGN_OR_RETURN(const auto found, FindSideFiles(folder));
   for (const auto& [path, entry] : found) {
-    ASSIGN_OR_RETURN(File file, entry.Open());
-    const std::uint64_t size = file.size();
+    ASSIGN_OR_RETURN(OpenFile file, entry->Open());
+    const std::uint64_t size = file->size();
     // No tokenizer is that large, so it is data that merely lies there.
     if (size > kMaxHeaderBytes) continue;
-    RETURN_IF_ERROR(Add(path, std::make_shared<const File>(std::move(file)), size));
+    RETURN_IF_ERROR(Add(path, std::move(file), size));
   }
   return OkStatus();
 }
 
-Status SideFiles::Add(std::string path, std::shared_ptr<const File> file, std::uint64_t size) {
+Status SideFiles::Add(std::string path, OpenFile file, std::uint64_t size) {
   bytes_ += size;
   if (bytes_ > kMaxSideFileBytes) {
     return file->About(Error(Reason::kBadFile,
@@ -46,8 +46,8 @@ void SideFiles::AddText(std::string path, std::string text) {
   texts_.insert_or_assign(std::move(path), std::move(text));
 }
 
-std::vector<std::shared_ptr<const File>> SideFiles::files() const {
-  std::vector<std::shared_ptr<const File>> files(ranges_.size());
+std::vector<OpenFile> SideFiles::files() const {
+  std::vector<OpenFile> files(ranges_.size());
   std::ranges::transform(ranges_, files.begin(), &Range::file);
   return files;
 }

@@ -2,13 +2,11 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "common/format/file.h"
-#include "common/format/file_tree.h"
+#include "common/format/entry.h"
 
 namespace gpumemd::format {
 
@@ -24,18 +22,18 @@ class SideFiles {
   // Adds those that FindSideFiles finds.
   Status AddFolder(const Entry& folder);
   // Adds the first `size` bytes of `file`.
-  Status Add(std::string path, std::shared_ptr<const File> file, std::uint64_t size);
+  Status Add(std::string path, OpenFile file, std::uint64_t size);
   void AddText(std::string path, std::string text);
 
   // The open ones, in the order in which they were added.
-  std::vector<std::shared_ptr<const File>> files() const;
+  std::vector<OpenFile> files() const;
   // Thread-safe.
   StatusOr<FileContents> Read() const;
 
  private:
   struct Range {
     std::string path;
-    std::shared_ptr<const File> file;
+    OpenFile file;
     std::uint64_t size;
   };
 

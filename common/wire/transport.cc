@@ -45,6 +45,12 @@ grpc::ByteBuffer FrameChunk(const std::string& other_fields, int field, Bytes pa
   return {slices.data(), slices.size()};
 }
 
+bool Parse(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
+  grpc::Slice bytes;
+  return buffer.DumpToSingleSlice(&bytes).ok() &&
+         message.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()));
+}
+
 absl::StatusOr<ReceivedChunk> ParseChunk(const grpc::ByteBuffer& message, int field) {
   ReceivedChunk received;
   if (!message.Dump(&received.slices).ok()) {

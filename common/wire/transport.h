@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <google/protobuf/message_lite.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <chrono>
@@ -28,6 +29,9 @@ std::vector<std::pair<std::string, int>> TransportArguments();
 // Without an owner the payload is copied.
 grpc::ByteBuffer FrameChunk(const std::string& other_fields, int field, Bytes payload,
                             std::shared_ptr<const void> owner);
+
+// For a message without a large payload. False if it is malformed.
+bool Parse(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
 
 // A Chunk, with the slices that it points into.
 struct ReceivedChunk : Chunk {

@@ -67,10 +67,11 @@ absl::StatusOr<std::unique_ptr<Authenticator>> Authenticator::Open(const AuthOpt
 
 Authenticator::Authenticator(AuthOptions options)
     : options_(std::move(options)),
-      everyone_(std::make_shared<Principal>(Principal{.model_roots = options_.model_roots})) {}
+      everyone_(std::make_shared<Principal>(Principal{
+          .model_roots = options_.model_roots, .peer_token_file = options_.peer_token_file})) {}
 
 absl::Status Authenticator::SetTenants(const std::string& text, Engine& engine) {
-  ASSIGN_OR_RETURN(TenantsFile file, ParseTenantsFile(text, options_.model_roots));
+  ASSIGN_OR_RETURN(TenantsFile file, ParseTenantsFile(text, *everyone_));
   // In this order, no new tenant is ever without its quota.
   RETURN_IF_ERROR(engine.SetQuotas(file.quotas));
   tenants_.Set(std::move(file.tenants));
@@ -83,6 +84,11 @@ Identity Authenticator::Identify(const CallContext& context) {
   if (identity.ok() && !unauthenticated_.empty())
     unauthenticated_.Admit(TcpPeer::Parse(context.Peer()));
   return identity;
+}
+
+std::shared_ptr<const Principal> Authenticator::FindTenant(const std::string& name) const {
+  if (!options_.tenants_file.empty()) return tenants_.Get()->FindName(name);
+  return name == everyone_->tenant ? everyone_ : nullptr;
 }
 
 }  // namespace gpumemd::server

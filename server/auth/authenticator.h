@@ -21,6 +21,10 @@ struct AuthOptions {
   std::string tenants_file;
   // For the default tenant, and for those that name none.
   std::vector<std::string> model_roots;
+  // For reaching other daemons. The token is as the roots above.
+  std::string peer_ca;
+  std::string peer_token_file;
+  bool insecure = false;
 };
 
 // Decides who a caller is, from files that may change while the daemon runs.
@@ -30,8 +34,9 @@ class Authenticator {
   static absl::StatusOr<std::unique_ptr<Authenticator>> Open(const AuthOptions& options,
                                                              Engine& engine);
 
-  // Thread-safe.
+  // These two are thread-safe. The second is null for a tenant that is unknown.
   absl::StatusOr<std::shared_ptr<const Principal>> Identify(const CallContext& context);
+  std::shared_ptr<const Principal> FindTenant(const std::string& name) const;
 
   const AuthOptions& options() const { return options_; }
   // Holds nothing without TLS.

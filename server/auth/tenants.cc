@@ -37,6 +37,11 @@ std::shared_ptr<const Principal> Tenants::FindCertificate(std::string_view name)
   return found == certificates_.end() ? nullptr : found->second;
 }
 
+std::shared_ptr<const Principal> Tenants::FindName(const std::string& tenant) const {
+  const auto found = names_.find(tenant);
+  return found == names_.end() ? nullptr : found->second;
+}
+
 std::size_t Tenants::Hash::operator()(const Sha256& digest) const {
   std::size_t hash = 0;
   std::memcpy(&hash, digest.data(), sizeof hash);

@@ -23,9 +23,14 @@ class Tenants {
   bool AddToken(const Sha256& digest, std::shared_ptr<const Principal> principal);
   bool AddCertificate(std::string name, std::shared_ptr<const Principal> principal);
 
-  // Both return null for one that is unknown. How long the first takes says nothing of any token.
+  void AddName(const Principal& principal) {
+    names_[principal.tenant] = std::make_shared<Principal>(principal);
+  }
+
+  // These return null for one that is unknown. How long the first takes says nothing of any token.
   std::shared_ptr<const Principal> FindToken(std::string_view token) const;
   std::shared_ptr<const Principal> FindCertificate(std::string_view name) const;
+  std::shared_ptr<const Principal> FindName(const std::string& tenant) const;
 
  private:
   struct Hash {
@@ -37,6 +42,7 @@ class Tenants {
 
   std::unordered_map<Sha256, std::shared_ptr<const Principal>, Hash, ConstantTimeEqual> tokens_;
   std::map<std::string, std::shared_ptr<const Principal>, std::less<>> certificates_;
+  std::map<std::string, std::shared_ptr<const Principal>> names_;
 };
 
 }  // namespace gpumemd::server

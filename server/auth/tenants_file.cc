@@ -9,6 +9,7 @@
 #include "common/size.h"
 #include "common/spelling.h"
 #include "common/status.h"
+#include "server/sources/url.h"
 
 namespace gpumemd::server {
 namespace {
@@ -97,13 +98,18 @@ absl::StatusOr<std::uint64_t> ReadSize(const Json& json) {
 }
 
 absl::StatusOr<std::vector<std::string>> ReadRoots(const Json& json) {
-  const auto is_absolute = [](const Json& root) {
-    return root.is_string() && root.get<std::string>().starts_with('/');
+  const auto is_root = [](const Json& root) {
+    return root.is_string() &&
+           (root.get<std::string>().starts_with('/') || IsUrl(root.get<std::string>()));
   };
-  if (json.is_array() && std::all_of(json.begin(), json.end(), is_absolute)) {
-    return json.get<std::vector<std::string>>();
+  if (!json.is_array() || !std::all_of(json.begin(), json.end(), is_root)) {
+    return Mistake("it must be an array of absolute paths and URLs");
   }
-  return Mistake("it must be an array of absolute paths");
+  auto roots = json.get<std::vector<std::string>>();
+  for (const std::string& root : roots) {
+    if (IsUrl(root)) RETURN_IF_ERROR(SourceUrl::ParseRoot(root));
+  }
+  return roots;
 }
 
 absl::StatusOr<Sha256> ReadDigest(const Json& json) {
@@ -150,17 +156,19 @@ absl::Status AddCredential(const Json& json, Principal principal, Tenants& tenan
 
 absl::Status AddTenant(const Json& json, Principal principal, TenantsFile& file) {
   RETURN_IF_ERROR(ExpectObject(json, {"name", "credentials", "role", "quota", "pinned_quota",
-                                      "disk_quota", "model_roots", "may_map"}));
+                                      "disk_quota", "model_roots", "may_map", "peer_token_file"}));
   if (!json.contains("name")) return Mistake("it has no name");
   Quota quota;
   RETURN_IF_ERROR(ReadKey(json, "name", ReadTenantName, principal.tenant));
   RETURN_IF_ERROR(ReadKey(json, "role", ReadRole, principal.role));
   RETURN_IF_ERROR(ReadKey(json, "model_roots", ReadRoots, principal.model_roots));
   RETURN_IF_ERROR(ReadKey(json, "may_map", ReadBool, principal.may_map));
+  RETURN_IF_ERROR(ReadKey(json, "peer_token_file", ReadName, principal.peer_token_file));
   RETURN_IF_ERROR(ReadKey(json, "quota", ReadDeviceSizes, quota.device_bytes));
   RETURN_IF_ERROR(ReadKey(json, "pinned_quota", ReadSize, quota.pinned_bytes));
   RETURN_IF_ERROR(ReadKey(json, "disk_quota", ReadSize, quota.disk_bytes));
   if (!file.quotas.emplace(principal.tenant, quota).second) return Mistake("it is listed twice");
+  file.tenants.AddName(principal);
 
   const Json credentials = json.value("credentials", Json());
   if (!credentials.is_array()) return Mistake("it must have an array named credentials");
@@ -179,13 +187,12 @@ std::string Describe(const Json& tenant, std::size_t index) {
 
 }  // namespace
 
-absl::StatusOr<TenantsFile> ParseTenantsFile(const std::string& text,
-                                             const std::vector<std::string>& model_roots) {
+absl::StatusOr<TenantsFile> ParseTenantsFile(const std::string& text, Principal defaults) {
   ASSIGN_OR_RETURN(const Json json, ParseJson(text));
   RETURN_IF_ERROR(ExpectObject(json, {"tenants"}));
   const Json tenants = json.value("tenants", Json());
   if (!tenants.is_array()) return Mistake("it must have an array named tenants");
-  const Principal defaults{.role = Role::kReadWrite, .model_roots = model_roots};
+  defaults.role = Role::kReadWrite;
   TenantsFile file;
   for (std::size_t i = 0; i < tenants.size(); ++i) {
     RETURN_IF_ERROR(Annotate(AddTenant(tenants[i], defaults, file), Describe(tenants[i], i)));

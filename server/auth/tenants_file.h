@@ -15,8 +15,8 @@ struct TenantsFile {
 };
 
 // docs/security.md gives the format. An error says where the mistake is, and never repeats what
-// stands in place of a token. A tenant that names no model roots gets `model_roots`.
-absl::StatusOr<TenantsFile> ParseTenantsFile(const std::string& text,
-                                             const std::vector<std::string>& model_roots);
+// stands in place of a token. A tenant that names no model roots or peer token gets those of
+// `defaults`.
+absl::StatusOr<TenantsFile> ParseTenantsFile(const std::string& text, Principal defaults);
 
 }  // namespace gpumemd::server

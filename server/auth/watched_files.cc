@@ -11,7 +11,7 @@
 namespace gpumemd::server {
 namespace {
 
-absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
+absl::StatusOr<std::string> ReadRegularFile(const std::string& path) {
   constexpr std::uint64_t kLargest = 16 * kMiB;
   // Opening a pipe must not block.
   const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -57,7 +57,7 @@ void WatchedFiles::Reload() {
 absl::StatusOr<WatchedFiles::Contents> WatchedFiles::Read() const {
   Contents contents;
   for (const std::string& path : paths_) {
-    ASSIGN_OR_RETURN(contents.emplace_back(), ReadSmallFile(path));
+    ASSIGN_OR_RETURN(contents.emplace_back(), ReadRegularFile(path));
   }
   return contents;
 }

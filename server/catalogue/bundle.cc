@@ -1,6 +1,7 @@
 #include "server/catalogue/bundle.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "common/format/side_files.h"
@@ -62,6 +63,16 @@ std::vector<bool> Bundle::MovableBuffers(std::size_t count) const {
     if (!tensor.is_file) movable[tensor.buffer] = true;
   }
   return movable;
+}
+
+std::string Bundle::OnlyDevice() const {
+  const std::vector<bool> movable = MovableBuffers(footprint->buffers.size());
+  std::set<std::string> devices;
+  for (std::size_t i = 0; i < movable.size(); ++i) {
+    const Footprint::Storage& storage = footprint->storages[footprint->buffers[i].storage];
+    if (movable[i]) devices.insert(storage.pool->device().info().id);
+  }
+  return devices.size() == 1 ? *devices.begin() : "";
 }
 
 Tier Bundle::tier() const {

@@ -9,6 +9,7 @@
 #include "gpumemd/info.h"
 #include "gpumemd/tensor_layout.h"
 #include "server/catalogue/activity.h"
+#include "server/catalogue/content.h"
 #include "server/catalogue/copies.h"
 #include "server/leases/holder.h"
 
@@ -47,6 +48,9 @@ struct Bundle {
   // For each buffer, whether Move takes it along: all do but those that have only files.
   std::vector<bool> MovableBuffers(std::size_t count) const;
 
+  // The id of the device that its tensors are on when it is resident; empty if there are several.
+  std::string OnlyDevice() const;
+
   // One without buffers is always so.
   bool resident() const { return buffers.size() == footprint->buffers.size(); }
   Tier tier() const;
@@ -65,7 +69,7 @@ struct Bundle {
 
   BundleInfo info;
   std::shared_ptr<const Manifest> manifest;
-  // Of the files that it was loaded from, if it was.
+  // Of the files or the other daemon's bundle that it was loaded from, if it was.
   std::string fingerprint = {};
   // Its publisher wants it on disk only if it has to leave memory.
   bool transient = false;
@@ -83,10 +87,15 @@ struct Bundle {
   std::shared_ptr<const HostCopy> host = nullptr;
   std::shared_ptr<const DiskCopy> disk = nullptr;
 
-  // These two change. The first says whether the keeper's record is up to date.
+  // These three change. The first says whether the keeper's record is up to date.
   std::shared_ptr<std::atomic<bool>> kept = std::make_shared<std::atomic<bool>>();
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
+  std::shared_ptr<Content> content = std::make_shared<Content>();
 };
+
+// Ends a bundle's fingerprint if no change to its source can leave that as it is. Without it, only
+// the source's bytes tell whether they have changed.
+inline constexpr std::string_view kReliableMark = "!";
 
 absl::Status ValidateBundleName(std::string_view name);
 // Checks its size and its files' paths, and that no two tensors or files have one name.

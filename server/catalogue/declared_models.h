@@ -20,6 +20,7 @@ struct DeclaredModel {
   std::string source;
   std::string device;
   Load load = Load::kOnOpen;
+  bool follow = false;
   // Where its files may be.
   std::vector<std::string> model_roots = {};
 };

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 
+#include "absl/strings/numbers.h"
 #include "common/base/address.h"
 #include "common/fields.h"
 #include "common/size.h"
@@ -52,6 +53,14 @@ absl::StatusOr<std::chrono::seconds> ParseSeconds(const std::string& text) {
   if (seconds <= kMost) return std::chrono::seconds(seconds);
   return Error(Reason::kInvalidArgument, "{} is not a whole number of seconds up to {}",
                Quote(text), kMost);
+}
+
+absl::StatusOr<std::chrono::milliseconds> ParseTimeout(const std::string& text) {
+  double seconds = 0;
+  if (absl::SimpleAtod(text, &seconds) && seconds >= 0.1 && seconds <= 86'400) {
+    return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+  }
+  return Invalid(text, "a number of seconds from 0.1 to 86400");
 }
 
 absl::StatusOr<mode_t> ParseMode(const std::string& text) {

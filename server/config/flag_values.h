@@ -17,6 +17,8 @@ namespace gpumemd::server {
 absl::StatusOr<std::uint64_t> ParseBlocks(const std::string& text);
 // A whole number.
 absl::StatusOr<std::chrono::seconds> ParseSeconds(const std::string& text);
+// In seconds, with a fraction or without.
+absl::StatusOr<std::chrono::milliseconds> ParseTimeout(const std::string& text);
 // In octal.
 absl::StatusOr<mode_t> ParseMode(const std::string& text);
 // By name or number.

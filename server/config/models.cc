@@ -7,20 +7,33 @@
 
 #include "common/spelling.h"
 #include "common/status.h"
+#include "server/sources/url.h"
 #include "server/tenancy/principal.h"
 
 namespace gpumemd::server {
 namespace {
 
+// Whoever writes the file could have added the root as well.
+absl::Status AddOwnRoot(const std::string& source, std::vector<std::string>& roots) {
+  if (source.starts_with('/')) roots.push_back(std::filesystem::path(source).parent_path());
+  if (!IsUrl(source)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const SourceUrl url, SourceUrl::Parse(source));
+  roots.push_back(
+      SourceUrl{url.scheme, url.authority, url.path.substr(0, url.path.rfind('/') + 1)}.ToString());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<DeclaredModel> ParseModel(const toml::table& table, std::vector<std::string> roots) {
-  std::map<std::string, std::string> values = {{"name", ""},
-                                               {"source", ""},
-                                               {"device", ""},
-                                               {"load", "open"},
-                                               {"tenant", Principal().tenant}};
+  std::map<std::string, std::string> values = {{"name", ""},   {"source", ""},
+                                               {"device", ""}, {"load", "open"},
+                                               {"follow", ""}, {"tenant", Principal().tenant}};
   for (const auto& [key, value] : table) {
     const auto known = values.find(std::string(key.str()));
     if (known == values.end()) return MakeError(Reason::kBadFile, UnknownKey(key, KeysOf(values)));
+    if (known->first == "follow") {
+      if (value.is_boolean()) continue;
+      return Error(Reason::kBadFile, "follow must be true or false");
+    }
     known->second = value.value_exact<std::string>().value_or("");
     if (known->second.empty()) {
       return Error(Reason::kBadFile, "{} must be a string that is not empty", known->first);
@@ -36,15 +49,13 @@ absl::StatusOr<DeclaredModel> ParseModel(const toml::table& table, std::vector<s
   if (!loads.contains(values["load"])) {
     return Error(Reason::kBadFile, R"(load must be "open", "start" or "locked")");
   }
-  // Whoever writes this file could have added the root as well.
-  if (const std::filesystem::path source = values["source"]; source.is_absolute()) {
-    roots.push_back(source.parent_path());
+  const bool follow = table["follow"].value_or(false);
+  if (follow && !values["source"].starts_with("gpumemd://")) {
+    return Error(Reason::kBadFile, "only a gpumemd:// source can be followed");
   }
-  return DeclaredModel{{values["tenant"], values["name"]},
-                       values["source"],
-                       values["device"],
-                       loads.at(values["load"]),
-                       std::move(roots)};
+  RETURN_IF_ERROR(AddOwnRoot(values["source"], roots));
+  return DeclaredModel{{values["tenant"], values["name"]}, values["source"], values["device"],
+                       loads.at(values["load"]),           follow,           std::move(roots)};
 }
 
 }  // namespace

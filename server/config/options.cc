@@ -9,6 +9,7 @@
 #include "common/status.h"
 #include "server/config/config_file.h"
 #include "server/config/flag_values.h"
+#include "server/sources/url.h"
 
 namespace gpumemd::server {
 namespace {
@@ -17,7 +18,6 @@ constexpr int kUsageError = 2;
 
 // The flags that only steer how the Options are made.
 struct Steering {
-  bool insecure = false;
   bool insecure_metrics = false;
 };
 
@@ -59,7 +59,7 @@ void AddListening(CLI::App& app, Options& options) {
       "The group of Unix sockets, by name or number (default: the daemon's)");
 }
 
-void AddSecurity(CLI::App& app, AuthOptions& auth, Steering& steering) {
+void AddSecurity(CLI::App& app, AuthOptions& auth) {
   Add(app, "--tls-cert", "FILE", ParsePath, auth.tls.cert,
       "The certificate chain for TCP addresses, as PEM; reloaded when it changes");
   Add(app, "--tls-key", "FILE", ParsePath, auth.tls.key, "Its private key, as PEM");
@@ -69,11 +69,41 @@ void AddSecurity(CLI::App& app, AuthOptions& auth, Steering& steering) {
                "Let a tenant's token do in place of that certificate");
   Add(app, "--tenants", "FILE", ParsePath, auth.tenants_file,
       "Tenants with their credentials and quotas, as JSON; reloaded when it changes");
-  AddList(app, "--model-root", "DIR", auth.model_roots,
-          "A folder that checkpoints may be loaded from; repeatable (default: none)")
-      ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
-  app.add_flag("--insecure", steering.insecure,
+  app.add_flag("--insecure", auth.insecure,
                "Allow addresses that are not loopback without TLS and authentication");
+}
+
+void AddSources(CLI::App& app, AuthOptions& auth, PeerOptions& peers) {
+  const auto check_root = [](std::string& root) {
+    return IsUrl(root) ? MessageOf(SourceUrl::ParseRoot(root).status())
+                       : CLI::ExistingDirectory(root);
+  };
+  AddList(app, "--model-root", "DIR|URL", auth.model_roots,
+          "Where models may be loaded from: a folder, hf://ORG[/NAME], s3://BUCKET[/PREFIX], "
+          "https://HOST/PATH or gpumemd://HOST:PORT/[PREFIX]; repeatable (default: none)")
+      ->check(CLI::Validator(check_root, ""));
+  const auto read_peers = [&peers](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      const auto address = ParseTcpAddress(text);
+      if (!address.ok()) throw CLI::ValidationError("--peers", MessageOf(address.status()));
+      peers.fleet.push_back(*Address::Parse(*address));
+    }
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--peers", read_peers, "Daemons to ask before a URL: all addresses of HOST; repeatable")
+      ->type_name("HOST:PORT")
+      ->allow_extra_args(false);
+  Add(app, "--peer-ca", "FILE", ParsePath, auth.peer_ca,
+      "The authorities of other daemons' certificates (default: --tls-client-ca, else the "
+      "system's)");
+  Add(app, "--peer-token-file", "FILE", ParsePath, auth.peer_token_file,
+      "The token to show other daemons, unless a tenant has its own");
+  Add(app, "--source-timeout", "SECONDS", ParseTimeout, peers.timeout,
+      "How long a server or another daemon may be silent before it is tried again (default: 30)");
+  peers.delta_bytes = HostMemoryBytes() / 32;
+  Add(app, "--delta-limit", "SIZE", ParseSize, peers.delta_bytes,
+      "The most memory for what changed between versions that other daemons copy (default: 1/32 of "
+      "the host's)");
 }
 
 void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
@@ -161,7 +191,9 @@ void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.option_defaults()->group("Listening");
   AddListening(app, options);
   app.option_defaults()->group("Security");
-  AddSecurity(app, options.auth, steering);
+  AddSecurity(app, options.auth);
+  app.option_defaults()->group("Sources");
+  AddSources(app, options.auth, options.engine.peers);
   app.option_defaults()->group("Memory");
   AddMemory(app, options.backend, options.engine.memory);
   AddTiers(app, options.engine);
@@ -200,8 +232,10 @@ std::string MissingProtection(const AuthOptions& auth) {
 
 void Complete(Options& options, const Steering& steering) {
   if (options.addresses.empty()) options.addresses = {DefaultListenAddress()};
-  for (std::string& root : options.auth.model_roots) root = std::filesystem::absolute(root);
-  if (steering.insecure) return;
+  for (std::string& root : options.auth.model_roots) {
+    if (!IsUrl(root)) root = std::filesystem::absolute(root);
+  }
+  if (options.auth.insecure) return;
   if (const std::string missing = MissingProtection(options.auth); !missing.empty()) {
     options.listen.loopback_only = fmt::format(
         "without {} others could read and replace what is published; pass --insecure to accept "

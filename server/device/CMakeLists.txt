@@ -1,6 +1,7 @@
 add_library(gpumemd_device STATIC
   backend.cc device.cc gpu_presence.cc strided_copy.cc
-  cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/packing.cc cpu/strided.cc)
+  cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/packing.cc cpu/patch.cc
+  cpu/strided.cc)
 # It counts on the compiler to vectorize its loops.
 set_source_files_properties(cpu/packing.cc PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)

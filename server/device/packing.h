@@ -111,6 +111,12 @@ struct KernelCall {
     kUnpack,
     kCompare,  // Sets the word at `flag` to 1 unless `plain` and `packed` have the same `size`
                // bytes.
+    // The rest are of server/device/patch.h, and take only the whole leaves or tiles of `size`
+    // bytes.
+    kHashLeaves,    // Writes their hashes to `packed`.
+    kCountChanges,  // Writes there how many words of each differ between `earlier` and `plain`.
+    kWritePatch,    // Reads the headers from there, and writes the bodies.
+    kApplyPatch,    // The patch must have been checked.
   };
 
   Step step;
@@ -120,6 +126,7 @@ struct KernelCall {
   std::uint64_t packed;
   std::uint32_t size;  // Of `packed`.
   std::uint64_t flag;
+  std::uint64_t earlier;
 };
 
 }  // namespace gpumemd::packing

@@ -61,7 +61,8 @@ Engine::Engine(Backend backend, std::shared_ptr<StagingPool> staging,
              inherited_mappings_,
              staging_.get(),
              store_.get(),
-             options.eviction_grace} {}
+             options.eviction_grace},
+      peers_(tiers_, executor_, options.peers) {}
 
 Engine::~Engine() {
   Close();

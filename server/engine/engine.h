@@ -8,12 +8,14 @@
 
 #include "common/lender.h"
 #include "gpumemd/info.h"
+#include "server/catalogue/background_loads.h"
 #include "server/catalogue/bundle_table.h"
 #include "server/catalogue/declared_models.h"
 #include "server/device/backend.h"
 #include "server/leases/lease_table.h"
 #include "server/memory/pools.h"
 #include "server/memory/staging_pool.h"
+#include "server/peers/peers.h"
 #include "server/persistence/keeper_sync.h"
 #include "server/tenancy/principal.h"
 #include "server/tiers/waker.h"
@@ -29,6 +31,7 @@ struct EngineOptions {
   StoreOptions store = {};
   // As in TierContext.
   std::chrono::milliseconds eviction_grace = std::chrono::seconds(60);
+  PeerOptions peers = {};
 };
 
 // The daemon without its protocol: owns the devices and everything on them. Thread-safe.
@@ -66,6 +69,8 @@ class Engine {
   const Lender& lender() const { return lender_; }
   BundleTable& bundles() { return bundles_; }
   DeclaredModels& declared_models() { return declared_models_; }
+  BackgroundLoads& background_loads() { return background_loads_; }
+  Peers& peers() { return peers_; }
   // Null without a state folder.
   BundleStore* store() { return store_.get(); }
   Evictor& evictor() { return evictor_; }
@@ -91,6 +96,7 @@ class Engine {
   const std::unique_ptr<BundleStore> store_;
   BundleTable bundles_;
   DeclaredModels declared_models_;
+  BackgroundLoads background_loads_;
   Executor executor_;
   LeaseTable leases_;
   mutable InheritedMappings inherited_mappings_{leases_};
@@ -99,6 +105,7 @@ class Engine {
   Evictor evictor_{tiers_};
   Waker waker_{tiers_, evictor_};
   WriteBehind write_behind_{tiers_};
+  Peers peers_;
   const Lender lender_;
 };
 

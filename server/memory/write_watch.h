@@ -5,13 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-namespace gpumemd::server {
+#include "common/base/range.h"
 
-// The bytes of a storage from `begin` up to `end`.
-struct ByteRange {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-};
+namespace gpumemd::server {
 
 // Notices writes to some ranges of a storage, so that a copy of them can be known to be of one
 // moment. Thread-safe.

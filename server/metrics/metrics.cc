@@ -138,6 +138,14 @@ void AddEngine(Samples& samples, const Engine& engine) {
   }
 }
 
+void AddSources(Samples& samples, Engine& engine) {
+  samples.Add({"failing_models", "Declared or followed names whose last load failed."}, {},
+              engine.background_loads().CountFailing());
+  samples.Add(
+      {"source_retries_total", "Attempts at a server or another daemon that were made again."}, {},
+      engine.peers().retries());
+}
+
 void AddWatchedFiles(Samples& samples, const std::vector<WatchedFiles*>& watched) {
   for (const WatchedFiles* files : watched) {
     samples.Add({"reload_successful", "0 while the files are bad and earlier ones are in force."},
@@ -175,6 +183,7 @@ std::vector<MetricFamily> Metrics::Collect() const {
   Samples samples;
   AddEngine(samples, engine_);
   AddBundles(samples, engine_);
+  AddSources(samples, engine_);
   AddWatchedFiles(samples, watched_);
   AddAuthenticator(samples, authenticator_);
   samples.Add(durations_.Collect());

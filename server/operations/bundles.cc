@@ -1,8 +1,16 @@
 #include "server/operations/bundles.h"
 
 #include "server/operations/buffers.h"
+#include "server/peers/digest.h"
 
 namespace gpumemd::server {
+
+absl::StatusOr<BundleDigest> GetDigest(Caller& caller, const std::string& name) {
+  ASSIGN_OR_RETURN(const auto bundle,
+                   BundleChunks::OfCurrent(caller.engine().peers().context(), caller.KeyOf(name)));
+  ASSIGN_OR_RETURN(Content::Digests digests, DigestsOf(*bundle, caller.interrupt()));
+  return BundleDigest{bundle->bundle().info.version, std::move(digests.of_bundle)};
+}
 
 absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order) {
   ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, order));

@@ -21,6 +21,13 @@ struct OpenedBundle {
 // A claim's id, or the bundle that makes one needless, or neither.
 using Claimed = std::variant<std::monostate, std::string, BundleInfo>;
 
+// Of the name's current version, which it does not wake.
+struct BundleDigest {
+  std::uint64_t version;
+  std::string digest;
+};
+absl::StatusOr<BundleDigest> GetDigest(Caller& caller, const std::string& name);
+
 absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order);
 absl::StatusOr<Claimed> TakeClaim(Caller& caller, const std::string& name,
                                   BundleTable::Deadline deadline);

@@ -1,4 +1,4 @@
-// Passes over a checkpoint's whole image, on many threads. They can be interrupted even while the
+// Passes over a checkpoint's image, on many threads. They can be interrupted even while the
 // disk hangs, and then hold no memory of a GPU.
 
 #pragma once
@@ -7,6 +7,7 @@
 
 #include "common/format/checkpoint.h"
 #include "server/engine/caller.h"
+#include "server/sources/http_session.h"
 
 namespace gpumemd::server {
 
@@ -14,8 +15,14 @@ struct CheckpointPass {
   std::shared_ptr<const format::Checkpoint> checkpoint;
   // Of the image's size.
   View memory;
+  // The parts of the image to pass over, as for Image::PlanStripes.
+  std::vector<ByteRange> ranges;
   // Grows by the bytes that have been read.
   std::shared_ptr<ByteCounter> done;
+  // That of the files, if they are on a server. It is cancelled if the pass fails.
+  std::shared_ptr<HttpSession> session = nullptr;
+  // If there is one, it is told of each range once that is in the memory.
+  std::function<void(ByteRange)> on_filled = {};
 };
 
 // Fails if the files have had a stamped write since they were opened.
@@ -23,5 +30,8 @@ absl::Status ReadIntoMemory(Caller& caller, const CheckpointPass& pass, Interrup
 
 // Whether the memory has the image's bytes.
 absl::StatusOr<bool> EqualsMemory(Caller& caller, const CheckpointPass& pass, Interrupt interrupt);
+
+// Holds the memory against the checksums that its files have. It needs neither ranges nor `done`.
+absl::Status VerifyChecksums(Caller& caller, const CheckpointPass& pass, Interrupt interrupt);
 
 }  // namespace gpumemd::server

@@ -1,271 +1,187 @@
 #include "server/operations/load.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "common/format/file.h"
-#include "common/format/file_tree.h"
 #include "common/status.h"
 #include "server/log/log.h"
-#include "server/operations/checkpoint_io.h"
-#include "server/operations/file_task.h"
+#include "server/operations/load_source.h"
 
 namespace gpumemd::server {
 namespace {
 
-using format::Stamps;
-
 constexpr std::chrono::milliseconds kProgressInterval(100);
-// Ends a bundle's fingerprint if no write to its files can have gone unstamped. Without it, only
-// their bytes tell whether they have changed.
-constexpr std::string_view kReliableMark = "!";
-
-struct OpenFiles {
-  std::shared_ptr<const format::Checkpoint> checkpoint;
-  Stamps stamps = Stamps::kUnreliable;
-};
+// Each has a thread and a connection.
+constexpr std::ptrdiff_t kMaxFollowed = 256;
 
 // One Load call.
 class Loader {
  public:
   Loader(Caller& caller, const LoadOrder& order, LoadObserver observer)
-      : caller_(caller),
-        bundles_(caller.engine().bundles()),
+      : engine_(caller.engine()),
+        bundles_(engine_.bundles()),
         order_(order),
-        key_(caller.KeyOf(order.name)),
-        observer_(observer) {}
+        cancelled_(caller.interrupt()),
+        observer_(observer),
+        job_{Caller(engine_, caller.lease(), interrupt_), order, caller.KeyOf(order.name)} {}
 
   absl::StatusOr<Loaded> Run() {
     RETURN_IF_ERROR(ValidateBundleName(order_.name));
-    ASSIGN_OR_RETURN(const Device* device, caller_.engine().pools().FindDevice(order_.device));
-    // The files are opened only in turn, as they may change during the wait.
-    ASSIGN_OR_RETURN(const auto turn, bundles_.LockName(key_, interrupt_));
-    progress_.waiting = false;
-    RETURN_IF_ERROR(bundles_.Expect(key_, order_.expected_version));
-    RETURN_IF_ERROR(Open());
-    ASSIGN_OR_RETURN(Manifest manifest, MakeManifest());
-
-    if (!order_.force) {
-      ASSIGN_OR_RETURN(auto current, FindLoaded(manifest, *device));
-      if (current) return Loaded{*std::move(current), progress_.total_bytes, /*reused=*/true};
+    RETURN_IF_ERROR(engine_.pools().FindDevice(order_.device));
+    if (IsUrl(order_.path)) {
+      ASSIGN_OR_RETURN(url_, SourceUrl::Parse(order_.path));
     }
-
-    RETURN_IF_ERROR(ReadSideFiles());
-    std::vector<View> buffers;
-    ASSIGN_OR_RETURN(View image, Read(*device));
-    buffers.push_back(std::move(image));
-    if (!side_files_->empty()) {
-      ASSIGN_OR_RETURN(View files, StoreSideFiles(manifest));
-      buffers.push_back(std::move(files));
+    // The source is opened only in turn, as it may change during the wait.
+    ASSIGN_OR_RETURN(const auto turn, bundles_.LockName(job_.key, interrupt_));
+    job_.progress.waiting = url_.has_value();
+    RETURN_IF_ERROR(bundles_.Expect(job_.key, order_.expected_version));
+    RETURN_IF_ERROR(CheckFollowing());
+    Backoff backoff(engine_.peers().retry_policy());
+    while (true) {
+      absl::StatusOr<Loaded> loaded = Attempt();
+      if (loaded.ok() && follows()) engine_.background_loads().NoteFollowing(job_.key);
+      if (loaded.ok()) return loaded;
+      RETURN_IF_ERROR(backoff.Pause(loaded.status(), interrupt_));
     }
-    ASSIGN_OR_RETURN(BundleInfo info, Commit(std::move(manifest), buffers));
-    caller_.engine().write_behind().Add(key_);
-    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(key_.name), Quote(key_.tenant),
-        Quote(order_.path), FormatSize(progress_.total_bytes));
-    return Loaded{std::move(info), progress_.total_bytes};
   }
 
  private:
-  absl::StatusOr<BundleInfo> Commit(Manifest manifest, const std::vector<View>& buffers) {
-    if (lost_version_ != kAbsent) {
-      const auto restore = [&](Bundle& bundle) {
-        if (bundle.resident() || bundle.host) return absl::OkStatus();
-        bundle.SetBuffers(buffers);
-        bundle.disk = nullptr;
-        return absl::OkStatus();
-      };
-      ASSIGN_OR_RETURN(const auto restored, bundles_.Update(key_, lost_version_, restore));
-      return restored->CurrentInfo();
+  bool follows() const { return order_.follow != LoadOrder::Follow::kNo; }
+  bool is_of_daemon() const { return url_ && url_->scheme == SourceUrl::Scheme::kDaemon; }
+
+  absl::Status CheckFollowing() const {
+    if (!follows()) return absl::OkStatus();
+    if (!is_of_daemon() || !order_.metadata.empty()) {
+      return Error(Reason::kInvalidArgument,
+                   "only a gpumemd:// URL can be followed, and with no metadata but its own");
     }
-    Bundle bundle{.info = {.source_path = order_.path},
-                  .manifest = std::make_shared<Manifest>(std::move(manifest)),
-                  .fingerprint = Fingerprint(files_.stamps)};
-    bundle.SetBuffers(buffers);
-    return bundles_.Put(key_, std::move(bundle), order_.expected_version);
-  }
-
-  absl::Status Open() {
-    const auto opened = std::make_shared<OpenFiles>();
-    const auto open = [opened, roots = order_.model_roots,
-                       path = order_.path](Interrupt) -> absl::Status {
-      ASSIGN_OR_RETURN(auto checkpoint,
-                       format::Checkpoint::Open(format::FileTree::Beneath(roots), path));
-      opened->stamps = checkpoint.ExamineStamps();
-      opened->checkpoint = std::make_shared<const format::Checkpoint>(std::move(checkpoint));
-      return absl::OkStatus();
-    };
-    RETURN_IF_ERROR(RunFileTask(caller_, open, interrupt_));
-    files_ = *opened;
-    progress_.total_bytes = files_.checkpoint->image_bytes();
-    return absl::OkStatus();
-  }
-
-  absl::Status ReadSideFiles() {
-    const auto read = [checkpoint = files_.checkpoint,
-                       out = side_files_](Interrupt) -> absl::Status {
-      ASSIGN_OR_RETURN(*out, checkpoint->ReadSideFiles());
-      return absl::OkStatus();
-    };
-    return RunFileTask(caller_, read, interrupt_);
-  }
-
-  // Puts them in host memory, as the manifest's second buffer.
-  absl::StatusOr<View> StoreSideFiles(Manifest& manifest) {
-    std::string joined;
-    for (const auto& [path, bytes] : *side_files_) {
-      ASSIGN_OR_RETURN(TensorLayout layout,
-                       TensorLayout::Make(Dtype::kU8, {std::ssize(bytes)}, {}, joined.size()));
-      manifest.tensors.push_back({path, 1, std::move(layout), /*is_file=*/true});
-      joined += bytes;
+    const BundleTable::Entry current = bundles_.Get(job_.key).value_or(nullptr);
+    const bool is_follower = current && current->info.follows;
+    if (order_.follow == LoadOrder::Follow::kContinue) {
+      if (is_follower && current->info.source_path == order_.path) return absl::OkStatus();
+      return Error(Reason::kAbandoned, "it no longer follows");
     }
-    RETURN_IF_ERROR(ValidateManifest(manifest, caller_.engine().limits()));
-    ASSIGN_OR_RETURN(View files, caller_.NewStorage(joined.size(), "cpu", {.for_bundle = true}));
-    RETURN_IF_ERROR(Await(files.storage()->zeroed(), interrupt_));
-    std::ranges::copy(std::as_bytes(std::span(joined)), files.data());
-    RETURN_IF_ERROR(files.storage()->Seal());
-    return files;
+    const auto following = [](const BundleTable::Entry& bundle) { return bundle->info.follows; };
+    if (is_follower ||
+        std::ranges::count_if(bundles_.List(job_.key.tenant), following) < kMaxFollowed) {
+      return absl::OkStatus();
+    }
+    return LimitReached("tenant", kMaxFollowed, "names that follow another daemon's");
   }
 
-  // Whether `bundle` has the tensors of `manifest`, and the files that are beside them now.
-  absl::StatusOr<bool> HasLayoutAndFiles(const Bundle& bundle, const Manifest& manifest) {
-    std::vector<Manifest::Tensor> tensors;
-    format::FileContents files;
-    for (const Manifest::Tensor& tensor : bundle.manifest->tensors) {
-      if (tensor.is_file) {
-        const std::byte* bytes = bundle.buffers[tensor.buffer].data() + tensor.layout.begin_byte();
-        files[tensor.name].assign(reinterpret_cast<const char*>(bytes), tensor.layout.size_bytes());
-      } else {
-        tensors.push_back(tensor);
+  absl::StatusOr<Loaded> Attempt() {
+    *job_.done = 0;
+    lost_version_ = kAbsent;
+    ASSIGN_OR_RETURN(const auto source,
+                     is_of_daemon() ? OpenPeerBundle(job_, *url_) : OpenCheckpoint(job_, url_));
+    const std::uint64_t total = job_.progress.total_bytes;
+    if (!order_.force) {
+      ASSIGN_OR_RETURN(const std::uint64_t version, FindLoaded(*source));
+      if (version != kAbsent) {
+        ASSIGN_OR_RETURN(BundleInfo info, Reuse(version, *source));
+        return Loaded{std::move(info), total, /*reused=*/true};
       }
     }
-    RETURN_IF_ERROR(ReadSideFiles());
-    return tensors == manifest.tensors && files == *side_files_;
+    RETURN_IF_ERROR(Report());
+    ASSIGN_OR_RETURN(Bundle bundle, source->Read());
+    RETURN_IF_ERROR(cancelled_());
+    ASSIGN_OR_RETURN(BundleInfo info, Commit(std::move(bundle), *source));
+    source->NoteCommitted();
+    engine_.write_behind().Add(job_.key);
+    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(order_.name),
+        Quote(job_.key.tenant), Quote(info.source_path), FormatSize(total));
+    return Loaded{std::move(info), total};
   }
 
-  absl::StatusOr<Manifest> MakeManifest() const {
-    const format::Checkpoint& checkpoint = *files_.checkpoint;
-    Manifest manifest{.metadata = order_.metadata};
-    manifest.metadata.insert(checkpoint.metadata().begin(), checkpoint.metadata().end());
-    manifest.tensors.reserve(checkpoint.tensors().size());
-    for (const auto& [name, layout] : checkpoint.tensors()) {
-      manifest.tensors.push_back({name, 0, TensorLayout(layout)});
+  void NoteSource(Bundle& bundle, const LoadSource& source) const {
+    bundle.info.source_path = ShownSource(order_.path);
+    bundle.info.follows = follows();
+    bundle.fingerprint = source.fingerprint() + std::string(source.reliable() ? kReliableMark : "");
+  }
+
+  absl::StatusOr<BundleInfo> Commit(Bundle bundle, const LoadSource& source) {
+    if (lost_version_ == kAbsent) {
+      NoteSource(bundle, source);
+      return engine_.peers().deltas().Put(job_.key, std::move(bundle), order_.expected_version);
     }
-    RETURN_IF_ERROR(ValidateManifest(manifest, caller_.engine().limits()));
-    return manifest;
+    const auto restore = [&](Bundle& lost) {
+      NoteSource(lost, source);
+      if (lost.resident() || lost.host) return absl::OkStatus();
+      lost.SetBuffers(bundle.buffers);
+      lost.disk = nullptr;
+      return absl::OkStatus();
+    };
+    ASSIGN_OR_RETURN(const auto restored, bundles_.Update(job_.key, lost_version_, restore));
+    return restored->CurrentInfo();
   }
 
-  std::string Fingerprint(Stamps stamps) const {
-    return fmt::format("{}{}", files_.checkpoint->fingerprint(),
-                       stamps == Stamps::kReliable ? kReliableMark : "");
+  // The same bytes may have come by another URL, or have been found to be unchanged.
+  absl::StatusOr<BundleInfo> Reuse(std::uint64_t version, const LoadSource& source) {
+    ASSIGN_OR_RETURN(BundleTable::Entry bundle, bundles_.Get(job_.key, version));
+    const bool is_noted = bundle->info.source_path == ShownSource(order_.path) &&
+                          bundle->info.follows == follows() &&
+                          (bundle->fingerprint.ends_with(kReliableMark) || !source.reliable());
+    if (is_noted) return bundle->CurrentInfo();
+    const auto noted = bundles_.Update(job_.key, version, [&](Bundle& current) {
+      NoteSource(current, source);
+      return absl::OkStatus();
+    });
+    if (url_) RETURN_IF_ERROR(noted);  // For files here it only saves time.
+    return noted.value_or(bundle)->CurrentInfo();
   }
 
-  // The current version, if it is what this load would make. If it would be, but has lost its
-  // bytes, sets `lost_version_`.
-  absl::StatusOr<std::optional<BundleInfo>> FindLoaded(const Manifest& manifest,
-                                                       const Device& device) {
+  // The current version if it is what this load would make, or else kAbsent. If it would be, but
+  // has lost its bytes, sets `lost_version_`.
+  absl::StatusOr<std::uint64_t> FindLoaded(LoadSource& source) {
     using enum LoadOrder::IfDemoted;
-    BundleTable::Entry bundle = bundles_.Get(key_, order_.expected_version).value_or(nullptr);
-    if (!bundle || bundle->manifest->metadata != manifest.metadata ||
-        (bundle->info.moved && order_.if_demoted != kReadAgain) || bundle->homes.empty() ||
-        &bundle->footprint->storages.front().pool->device() != &device) {
-      return std::nullopt;
-    }
-    const bool reliable = bundle->fingerprint == Fingerprint(Stamps::kReliable);
-    if (!reliable && bundle->fingerprint != Fingerprint(Stamps::kUnreliable)) return std::nullopt;
+    BundleTable::Entry bundle = bundles_.Get(job_.key, order_.expected_version).value_or(nullptr);
+    if (!bundle || bundle->manifest->metadata != source.metadata()) return kAbsent;
+    const bool is_in_place =
+        source.IsPlacedAlike(*bundle) && (!bundle->info.moved || order_.if_demoted == kReadAgain);
+    if (!is_in_place && order_.follow != LoadOrder::Follow::kContinue) return kAbsent;
+    const bool reliable = bundle->fingerprint == source.fingerprint() + std::string(kReliableMark);
+    if (!reliable && bundle->fingerprint != source.fingerprint()) return kAbsent;
+    const std::uint64_t version = bundle->info.version;
     if (reliable && (bundle->resident() || order_.if_demoted == kLeave)) {
       if (order_.if_demoted == kWake) bundle->activity->Touch(Activity::Clock::now());
-      return bundle->CurrentInfo();
+      return version;
     }
 
-    const std::uint64_t version = std::exchange(bundle, nullptr)->info.version;
+    bundle = nullptr;
     const auto mode =
         order_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
-    const auto current = WhileWaiting(
-        [&] { return caller_.engine().waker().Wake({key_.tenant}, key_.name, mode, interrupt_); });
+    const auto current = job_.WhileWaiting(
+        [&] { return engine_.waker().Wake({job_.key.tenant}, order_.name, mode, interrupt_); });
     if (const Reason reason = ReasonOf(current.status());
         reason == Reason::kBadFile || reason == Reason::kBusy || reason == Reason::kUnknownBundle) {
       if (reliable && reason != Reason::kUnknownBundle) lost_version_ = version;
-      return std::nullopt;
+      return kAbsent;
     }
     RETURN_IF_ERROR(current);
-    if (current->bundle->info.version != version) return std::nullopt;
-    ASSIGN_OR_RETURN(const bool same, reliable ? true : HasTheBytes(*current->bundle, manifest));
-    return same ? std::optional(current->bundle->CurrentInfo()) : std::nullopt;
-  }
-
-  // For what makes no progress of the load's own.
-  template <typename Work>
-  std::invoke_result_t<Work> WhileWaiting(Work work) {
-    progress_.waiting = true;
-    const absl::Cleanup done = [this] { progress_.waiting = false; };
-    return work();
-  }
-
-  // For a resident bundle of files whose stamps do not tell whether they have changed.
-  absl::StatusOr<bool> HasTheBytes(const Bundle& bundle, const Manifest& manifest) {
-    ASSIGN_OR_RETURN(const bool alike, HasLayoutAndFiles(bundle, manifest));
-    if (!alike) return false;
-    ASSIGN_OR_RETURN(const bool same,
-                     EqualsMemory(caller_, PassOver(bundle.buffers.front()), interrupt_));
-    if (same && files_.stamps == Stamps::kReliable) {
-      const auto mark = [this](Bundle& checked) {
-        checked.fingerprint = Fingerprint(Stamps::kReliable);
-        return absl::OkStatus();
-      };
-      bundles_.Update(key_, bundle.info.version, mark).IgnoreError();  // It only saves time.
-    }
-    return same;
-  }
-
-  absl::StatusOr<View> Read(const Device& device) {
-    RETURN_IF_ERROR(Report());
-    ASSIGN_OR_RETURN(View image, WhileWaiting([&] {
-                       return Caller(caller_.engine(), caller_.lease(), interrupt_)
-                           .NewStorage(progress_.total_bytes, device.info().id,
-                                       {.for_bundle = true});
-                     }));
-    RETURN_IF_ERROR(ReadIntoMemory(caller_, PassOver(image), interrupt_));
-    if (files_.stamps == Stamps::kOpenForWriting) {
-      ASSIGN_OR_RETURN(const bool same, EqualsMemory(caller_, PassOver(image), interrupt_));
-      if (!same) {
-        return format::AboutPath(
-            order_.path, Error(Reason::kBadFile,
-                               "it changed while it was read; load it again once it is complete"));
-      }
-    }
-    RETURN_IF_ERROR(image.storage()->Seal());
-    RETURN_IF_ERROR(caller_.interrupt()());
-    return image;
-  }
-
-  // Starts the progress again.
-  CheckpointPass PassOver(const View& memory) {
-    *done_ = 0;
-    return {files_.checkpoint, memory, done_};
+    if (current->bundle->info.version != version) return kAbsent;
+    ASSIGN_OR_RETURN(const bool same, reliable ? true : source.HasTheBytes(*current->bundle));
+    return same ? version : kAbsent;
   }
 
   absl::Status Report() {
     report_due_ = std::chrono::steady_clock::now() + kProgressInterval;
-    progress_.done_bytes = *done_;
-    return observer_(progress_);
+    job_.progress.done_bytes = *job_.done;
+    return observer_(job_.progress);
   }
 
   absl::Status ReportIfDue() {
-    RETURN_IF_ERROR(caller_.interrupt()());
+    RETURN_IF_ERROR(cancelled_());
     return std::chrono::steady_clock::now() < report_due_ ? absl::OkStatus() : Report();
   }
 
-  Caller& caller_;
+  Engine& engine_;
   BundleTable& bundles_;
   const LoadOrder& order_;
-  const BundleTable::Key key_;
+  const Interrupt cancelled_;
   const LoadObserver observer_;
   const std::function<absl::Status()> interrupt_ = [this] { return ReportIfDue(); };
 
-  OpenFiles files_;
+  LoadJob job_;
+  std::optional<SourceUrl> url_;
   std::uint64_t lost_version_ = kAbsent;
-  const std::shared_ptr<format::FileContents> side_files_ =
-      std::make_shared<format::FileContents>();
-  const std::shared_ptr<ByteCounter> done_ = std::make_shared<ByteCounter>(0);
-  LoadProgress progress_{.waiting = true};
   std::chrono::steady_clock::time_point report_due_ =
       std::chrono::steady_clock::now() + kProgressInterval;
 };

@@ -3,12 +3,10 @@
 #include "common/status.h"
 #include "server/log/log.h"
 #include "server/operations/residency.h"
+#include "server/sources/url.h"
 
 namespace gpumemd::server {
 namespace {
-
-// Its files may be on a volume that is mounted later, or its GPU full for now.
-constexpr std::chrono::seconds kPreloadRetryDelay(30);
 
 DeclaredModel TakeFirst(std::deque<DeclaredModel>& models) {
   DeclaredModel first = std::move(models.front());
@@ -46,7 +44,8 @@ void Preloader::Run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   const auto has_work = [this] { return !replaced_.empty() || !pending_.empty(); };
   while (interrupt().ok()) {
-    if (!declared_.wait_for(lock, stop, kPreloadRetryDelay, has_work)) {
+    // A failed model's volume may be mounted later, its server down, or its GPU full for now.
+    if (!declared_.wait_for(lock, stop, engine_.peers().options().timeout, has_work)) {
       pending_.swap(failed_);
       continue;
     }
@@ -56,6 +55,7 @@ void Preloader::Run(const std::stop_token& stop) {
     if (retires) Retire(model);
     const absl::Status status = retires ? absl::OkStatus() : Apply(model, interrupt);
     if (!status.ok() && interrupt().ok()) WriteLog(Level::kError, MessageOf(status));
+    engine_.background_loads().SetFailing(model.key, !status.ok());
     lock.lock();
     if (!status.ok()) failed_.push_back(model);
   }
@@ -81,7 +81,7 @@ void Preloader::Retire(const DeclaredModel& old) {
   const auto bundle = engine_.bundles().Get(old.key);
   if (!bundle.ok()) return;
   absl::Status status;
-  if (!now && (*bundle)->info.source_path == old.source) {
+  if (!now && (*bundle)->info.source_path == ShownSource(old.source)) {
     status = Unpublish(engine_, old.key, (*bundle)->info.version).status();
   } else if (old.load == DeclaredModel::Load::kLocked && (!now || now->load != old.load)) {
     status = SetLocked(engine_, old.key, false).status();

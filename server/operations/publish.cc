@@ -201,8 +201,8 @@ absl::StatusOr<BundleInfo> Publish(Caller& caller, Publication publication) {
     RETURN_IF_ERROR(Annotate(copy.status(), "cannot store " + Quote(key.name)));
     bundle.disk = *std::move(copy);
   }
-  ASSIGN_OR_RETURN(BundleInfo info,
-                   bundles.Put(key, std::move(bundle), publication.expected_version));
+  ASSIGN_OR_RETURN(BundleInfo info, engine.peers().deltas().Put(key, std::move(bundle),
+                                                                publication.expected_version));
   std::move(unseal).Cancel();
   if (publication.durability == Durability::kLater) engine.write_behind().Add(key);
   return info;

@@ -4,6 +4,7 @@
 #include "common/status.h"
 #include "server/log/log.h"
 #include "server/operations/load.h"
+#include "server/sources/url.h"
 
 namespace gpumemd::server {
 namespace {
@@ -42,13 +43,15 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
     return damage;
   }
   const std::optional<DeclaredModel> model = engine.declared_models().Find(key);
-  const bool is_declared = model && model->source == bundle.info.source_path;
+  const bool is_declared = model && ShownSource(model->source) == bundle.info.source_path;
+  const bool follows = bundle.info.follows;
   const LoadOrder load{.name = key.name,
-                       .path = bundle.info.source_path,
+                       .path = is_declared ? model->source : bundle.info.source_path,
                        .model_roots = is_declared ? model->model_roots : order.model_roots,
-                       .device = bundle.footprint->storages.front().pool->device().info().id,
+                       .device = bundle.OnlyDevice(),
                        .expected_version = version,
-                       .metadata = bundle.manifest->metadata,
+                       .metadata = follows ? Metadata() : bundle.manifest->metadata,
+                       .follow = follows ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo,
                        .if_demoted = LoadOrder::IfDemoted::kReadAgain};
   const absl::Status status = LoadAsDaemon(engine, key.tenant, load, caller.interrupt());
   if (ReasonOf(status) == Reason::kVersionMismatch) return absl::OkStatus();
@@ -90,6 +93,7 @@ absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
       .path = model.source,
       .model_roots = model.model_roots,
       .device = model.device,
+      .follow = model.follow ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo,
       .if_demoted = wake ? LoadOrder::IfDemoted::kWake : LoadOrder::IfDemoted::kLeave};
   absl::Status status = LoadAsDaemon(engine, model.key.tenant, order, interrupt);
   if (status.ok() && model.load == DeclaredModel::Load::kLocked) {

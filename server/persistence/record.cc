@@ -12,7 +12,7 @@ namespace {
 using std::chrono::microseconds;
 
 constexpr std::string_view kMagic = "gpumemd\n";
-constexpr std::uint64_t kFormat = 3;
+constexpr std::uint64_t kFormat = 4;
 
 // A tensor as it is stored, before its layout has been checked.
 struct StoredTensor {
@@ -114,7 +114,8 @@ Record Record::Of(const Bundle& bundle) {
       .manifest = bundle.manifest,
       .locked = bundle.info.locked && !bundle.lock_is_declared,
       .transient = bundle.transient,
-      .resident = false};
+      .resident = false,
+      .follows = bundle.info.follows};
   const Footprint& footprint = *bundle.footprint;
   for (const Footprint::Block& block : footprint.blocks) record.blocks.push_back({0, block.size});
   for (const auto& [pool, block, offset, size] : footprint.storages) {
@@ -132,7 +133,8 @@ absl::StatusOr<Bundle> Record::ToBundle(const std::string& name, const Pools& po
                          .version = version,
                          .tensor_count = manifest->CountTensors(),
                          .source_path = source_path,
-                         .locked = locked},
+                         .locked = locked,
+                         .follows = follows},
                 .manifest = manifest,
                 .fingerprint = fingerprint,
                 .transient = transient};
@@ -171,6 +173,7 @@ std::string Record::Encode() const {
     }
   }
   LastFields(write, *this);
+  write(follows);
   return write.Take();
 }
 
@@ -189,6 +192,7 @@ absl::StatusOr<Record> Record::Decode(std::string_view bytes) {
   read(manifest.metadata, manifest.tensors);
   if (format >= 2) read(manifest.files);
   if (format >= 3) LastFields(read, record);
+  if (format >= 4) read(record.follows);
   if (!read.ended_exactly()) return Error(Reason::kBadFile, "its record has the wrong length");
   RETURN_IF_ERROR(Annotate(Complete(record, std::move(manifest)), "its record is damaged"));
   return record;

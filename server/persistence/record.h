@@ -83,6 +83,8 @@ struct Record {
   bool transient = false;
   bool resident = true;
   std::vector<Segment> segments;
+  // Since format 4.
+  bool follows = false;
 };
 
 }  // namespace gpumemd::server

@@ -28,6 +28,15 @@ absl::Status WaitUntil(std::condition_variable& changed, std::unique_lock<std::m
   return absl::OkStatus();
 }
 
+absl::Status Sleep(std::chrono::milliseconds time, Interrupt interrupt) {
+  const auto end = std::chrono::steady_clock::now() + time;
+  for (auto now = end - time; now < end; now = std::chrono::steady_clock::now()) {
+    RETURN_IF_ERROR(interrupt());
+    std::this_thread::sleep_until(std::min(end, now + std::chrono::milliseconds(20)));
+  }
+  return interrupt();
+}
+
 absl::Status PollUntil(Interrupt interrupt, absl::FunctionRef<bool()> ready) {
   const auto start = Clock::now();
   auto last_asked = start;

@@ -20,6 +20,8 @@ inline absl::Status Uninterrupted() { return absl::OkStatus(); }
 absl::Status WaitUntil(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                        Interrupt interrupt, absl::FunctionRef<bool()> ready);
 
+absl::Status Sleep(std::chrono::milliseconds time, Interrupt interrupt);
+
 // Calls `ready` until it is true: back to back at first, then with pauses that stay small beside
 // the time already waited. The driver's own waits can be neither interrupted nor made this prompt
 // without spinning throughout.

@@ -19,6 +19,8 @@ struct Principal {
   Role role = Role::kAdmin;
   bool may_map = true;
   std::vector<std::string> model_roots = {};
+  // What the daemon proves itself with to others, for this tenant.
+  std::string peer_token_file = {};
 };
 
 }  // namespace gpumemd::server

@@ -18,10 +18,14 @@ enum class Transfer : std::uint8_t {
   kCopy,
   kPlan,
   kLoad,
-  kMove
+  kMove,
+  kFromSource,
+  kFromPeer,
+  kToPeer
 };
 inline constexpr auto kTransferNames = std::to_array<std::string_view>(
-    {"upload", "download", "shared_upload", "shared_download", "copy", "plan", "load", "move"});
+    {"upload", "download", "shared_upload", "shared_download", "copy", "plan", "load", "move",
+     "from_source", "from_peer", "to_peer"});
 
 using ByteCounter = std::atomic<std::uint64_t>;
 
@@ -43,6 +47,9 @@ struct Tenant {
   BoundedCounter calls;
   BoundedCounter descriptor_connections;
   BoundedCounter transfer_connections;
+  // Other daemons' calls: those that read chunks, and the rest.
+  BoundedCounter peer_reads;
+  BoundedCounter peer_calls;
   // Work on files that its call has given up, and that has not ended.
   BoundedCounter stuck_loads;
   std::array<ByteCounter, kTransferNames.size()> transferred_bytes{};

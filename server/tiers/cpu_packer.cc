@@ -49,15 +49,6 @@ class CpuPacker final : public Packer {
   absl::Status Finish() override { return pipeline_ ? pipeline_->Drain() : absl::OkStatus(); }
 
  private:
-  static absl::Status UnpackTo(std::byte* plain, const Chunk& chunk, const std::byte* packed) {
-    if (chunk.codec == packing::Codec::kRaw) {
-      std::memcpy(plain, packed, chunk.size);
-    } else if (!packing::Unpack(chunk.codec, {packed, chunk.packed_size}, {plain, chunk.size})) {
-      return Error(Reason::kBadFile, "a packed chunk is malformed");
-    }
-    return absl::OkStatus();
-  }
-
   absl::Status Unpack(const Chunk& chunk, const std::byte* packed) {
     if (!pipeline_) return UnpackTo(PlainOf(blocks_, chunk), chunk, packed);
     ASSIGN_OR_RETURN(const auto slot, staging_->Take(Uninterrupted));
@@ -80,6 +71,15 @@ class CpuPacker final : public Packer {
 };
 
 }  // namespace
+
+absl::Status UnpackTo(std::byte* plain, const Chunk& chunk, const std::byte* packed) {
+  if (chunk.codec == packing::Codec::kRaw) {
+    std::memcpy(plain, packed, chunk.size);
+  } else if (!packing::Unpack(chunk.codec, {packed, chunk.packed_size}, {plain, chunk.size})) {
+    return Error(Reason::kBadFile, "a packed chunk is malformed");
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::unique_ptr<Packer>> MakeCpuPacker(const Blocks& blocks, Device& device,
                                                       StagingPool* staging) {

@@ -67,47 +67,57 @@ absl::Status ExpectDiskRoom(DiskAccounts& accounts, const std::string& tenant,
   return absl::OkStatus();
 }
 
-std::int64_t ChangeTimeOf(const UniqueFd& file) {
-  struct stat status{};
-  if (::fstat(file.get(), &status) != 0) return 0;
-  return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
+// Checks each chunk's checksum, and unpacks it unless there are no `blocks`.
+absl::Status ReadChunks(const DataReader& file, const DiskCopy& copy, const Blocks& blocks,
+                        StagingPool* staging, Interrupt interrupt) {
+  const std::int64_t changed = file.ChangeTime();
+  const PackingTeam team{DiskThreads(), blocks, staging};
+  std::vector<DirectBuffer> buffers(team.threads);
+  const auto read = [&](int thread, Packers& packers, std::uint64_t number) -> absl::Status {
+    Chunk chunk = file.chunks()[number];
+    ASSIGN_OR_RETURN(const Bytes bytes, file.Read(chunk, buffers[thread]));
+    chunk.position = 0;
+    return blocks.empty() ? absl::OkStatus() : packers.Unpack({&chunk, 1}, bytes.data());
+  };
+  RETURN_IF_ERROR(team.Run(file.chunks().size(), read, interrupt));
+  copy.verified = changed;
+  return absl::OkStatus();
 }
 
-// Checks each chunk's checksum, and unpacks it unless there are no `blocks`. Returns the chunks.
-absl::StatusOr<std::vector<Chunk>> ReadChunks(const BundleStore& store, const Bundle& bundle,
-                                              const UniqueFd& file, const Blocks& blocks,
-                                              StagingPool* staging, Interrupt interrupt) {
+}  // namespace
+
+absl::StatusOr<DataReader> DataReader::Open(const BundleStore& store, const Bundle& bundle) {
   const DiskCopy& copy = *bundle.disk;
-  const std::string path = store.folder().PathOf(copy.file);
-  const std::int64_t changed = ChangeTimeOf(file);
+  DataReader reader;
+  ASSIGN_OR_RETURN(reader.file_, store.folder().OpenDirect(copy.file));
+  reader.path_ = store.folder().PathOf(copy.file);
   std::uint64_t size = 0;
   std::uint64_t checksum = 0;
-  ASSIGN_OR_RETURN(const DataIndex index, DataIndex::Read(file, path, size, checksum));
+  ASSIGN_OR_RETURN(DataIndex index, DataIndex::Read(reader.file_, reader.path_, size, checksum));
   const auto fits = [&](const Chunk& chunk) {
     return chunk.Fits(*bundle.footprint, size) && chunk.position % StateFolder::kDirectBytes == 0;
   };
   if (size != copy.size || checksum != copy.checksum || !std::ranges::all_of(index.chunks, fits)) {
-    return Error(Reason::kBadFile, "{} is not the file that was written", path);
+    return Error(Reason::kBadFile, "{} is not the file that was written", reader.path_);
   }
-  const PackingTeam team{DiskThreads(), blocks, staging};
-  std::vector<DirectBuffer> buffers(team.threads);
-  const auto read = [&](int thread, Packers& packers, std::uint64_t number) -> absl::Status {
-    Chunk chunk = index.chunks[number];
-    const MutableBytes bytes = buffers[thread].Get(chunk.packed_size);
-    RETURN_IF_ERROR(ReadAt(file, chunk.position, bytes, path));
-    if (Checksum(bytes.first(chunk.packed_size)) != chunk.checksum) {
-      return Error(Reason::kBadFile, "{} is damaged in the {} bytes at {}", path, chunk.packed_size,
-                   chunk.position);
-    }
-    chunk.position = 0;
-    return blocks.empty() ? absl::OkStatus() : packers.Unpack({&chunk, 1}, bytes.data());
-  };
-  RETURN_IF_ERROR(team.Run(index.chunks.size(), read, interrupt));
-  copy.verified = changed;
-  return index.chunks;
+  reader.chunks_ = std::move(index.chunks);
+  return reader;
 }
 
-}  // namespace
+absl::StatusOr<Bytes> DataReader::Read(const Chunk& chunk, DirectBuffer& buffer) const {
+  const MutableBytes bytes = buffer.Get(chunk.packed_size);
+  RETURN_IF_ERROR(ReadAt(file_, chunk.position, bytes, path_));
+  const Bytes packed = bytes.first(chunk.packed_size);
+  if (Checksum(packed) == chunk.checksum) return packed;
+  return Error(Reason::kBadFile, "{} is damaged in the {} bytes at {}", path_, chunk.packed_size,
+               chunk.position);
+}
+
+std::int64_t DataReader::ChangeTime() const {
+  struct stat status{};
+  if (::fstat(file_.get(), &status) != 0) return 0;
+  return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
+}
 
 absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store,
                                                               const BundleTable::Key& key,
@@ -157,18 +167,18 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
 
 absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const Blocks& blocks,
                           StagingPool* staging, Interrupt interrupt) {
-  ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
-  ASSIGN_OR_RETURN(auto chunks, ReadChunks(store, bundle, file, blocks, staging, interrupt));
-  return ZeroAround(std::move(chunks), blocks);
+  ASSIGN_OR_RETURN(const DataReader file, DataReader::Open(store, bundle));
+  RETURN_IF_ERROR(ReadChunks(file, *bundle.disk, blocks, staging, interrupt));
+  return ZeroAround(file.chunks(), blocks);
 }
 
 absl::Status VerifyDiskCopy(const BundleStore& store, const Bundle& bundle, Interrupt interrupt) {
-  ASSIGN_OR_RETURN(const UniqueFd file, store.folder().OpenDirect(bundle.disk->file));
-  if (const std::int64_t changed = ChangeTimeOf(file);
+  ASSIGN_OR_RETURN(const DataReader file, DataReader::Open(store, bundle));
+  if (const std::int64_t changed = file.ChangeTime();
       changed != 0 && changed == bundle.disk->verified) {
     return absl::OkStatus();
   }
-  return ReadChunks(store, bundle, file, {}, nullptr, interrupt).status();
+  return ReadChunks(file, *bundle.disk, {}, nullptr, interrupt);
 }
 
 }  // namespace gpumemd::server

@@ -16,7 +16,25 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
                                                               StagingPool* staging,
                                                               Interrupt interrupt);
 
-// Both fail with kBadFile if the file is not as it was written.
+// These fail with kBadFile if the file is not as it was written.
+
+// A bundle's open data file. Thread-safe.
+class DataReader {
+ public:
+  static absl::StatusOr<DataReader> Open(const BundleStore& store, const Bundle& bundle);
+
+  const std::vector<Chunk>& chunks() const { return chunks_; }
+  // The packed bytes of one of them, in `buffer`.
+  absl::StatusOr<Bytes> Read(const Chunk& chunk, DirectBuffer& buffer) const;
+  // When it was last changed, in nanoseconds, or zero.
+  std::int64_t ChangeTime() const;
+
+ private:
+  UniqueFd file_;
+  std::string path_;
+  std::vector<Chunk> chunks_;
+};
+
 absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const Blocks& blocks,
                           StagingPool* staging, Interrupt interrupt);
 // Reads the file, unless that has been done since it last changed.

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "common/status.h"
+#include "server/tiers/scratch.h"
 
 namespace gpumemd::server {
 namespace {
@@ -10,33 +11,12 @@ namespace {
 using packing::Codec;
 using Step = packing::KernelCall::Step;
 
-// Memory of a pool that is charged to no tenant. An allocation that needs the room waits for it.
-class Scratch {
- public:
-  Scratch(std::shared_ptr<BlockPool> pool, std::unique_ptr<Block> block)
-      : pool_(std::move(pool)), block_(std::move(block)), free_id_(pool_->BeginFree()) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    pool_->Return(std::move(block_), {}, /*exported=*/false);
-    pool_->EndFree(free_id_);
-  }
-
-  std::byte* data() const { return block_->data(); }
-  std::uint64_t size() const { return block_->size(); }
-
- private:
-  const std::shared_ptr<BlockPool> pool_;
-  std::unique_ptr<Block> block_;
-  const std::uint64_t free_id_;
-};
-
 class GpuPacker final : public Packer {
  public:
-  GpuPacker(const Blocks& blocks, std::shared_ptr<BlockPool> pool, std::unique_ptr<Block> scratch,
-            StagingPool& staging, std::unique_ptr<Stream> stream, std::unique_ptr<Stream> copies)
+  GpuPacker(const Blocks& blocks, std::unique_ptr<Scratch> scratch, StagingPool& staging,
+            std::unique_ptr<Stream> stream, std::unique_ptr<Stream> copies)
       : blocks_(blocks),
-        scratch_(std::move(pool), std::move(scratch)),
+        scratch_(std::move(scratch)),
         staging_(staging),
         stream_(std::move(stream)),
         copies_(std::move(copies)) {}
@@ -48,9 +28,9 @@ class GpuPacker final : public Packer {
     if (chunk.codec == Codec::kRaw || SectionsOf(chunk).tiles == 0)
       return SetPackedSize(chunk, chunk.size);
     const packing::Sections sections = SectionsOf(chunk);
-    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_.data()));
+    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_->data()));
     ASSIGN_OR_RETURN(const auto headers,
-                     Fetch(scratch_.data() + sections.headers, sections.tail - sections.headers));
+                     Fetch(scratch_->data() + sections.headers, sections.tail - sections.headers));
     return SetPackedSize(
         chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(headers->data)));
   }
@@ -61,18 +41,18 @@ class GpuPacker final : public Packer {
       RETURN_IF_ERROR(stream_->Memset(verdict(), sizeof(std::uint32_t), 0, 1));
     }
     const std::byte* plain = PlainOf(blocks_, chunk);
-    std::byte* again = scratch_.data() + packing::kChunkBytes;
+    std::byte* again = scratch_->data() + packing::kChunkBytes;
     // The check brings the host's bytes back, as a wake would, in the bus's idle direction.
     if (chunk.codec == Codec::kRaw) {
       RETURN_IF_ERROR(stream_->Copy(packed, plain, chunk.size));
       RETURN_IF_ERROR(stream_->Copy(again, packed, chunk.size));
     } else {
       for (const Step step : {Step::kMeasure, Step::kFinish, Step::kPack}) {
-        RETURN_IF_ERROR(Run(step, chunk, plain, scratch_.data()));
+        RETURN_IF_ERROR(Run(step, chunk, plain, scratch_->data()));
       }
-      RETURN_IF_ERROR(stream_->Copy(packed, scratch_.data(), chunk.packed_size));
-      RETURN_IF_ERROR(stream_->Copy(scratch_.data(), packed, chunk.packed_size));
-      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_.data()));
+      RETURN_IF_ERROR(stream_->Copy(packed, scratch_->data(), chunk.packed_size));
+      RETURN_IF_ERROR(stream_->Copy(scratch_->data(), packed, chunk.packed_size));
+      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_->data()));
     }
     return stream_->RunPacking({.step = Step::kCompare,
                                 .plain = AddressOf(plain),
@@ -118,10 +98,6 @@ class GpuPacker final : public Packer {
     return last.position + last.packed_size - first.position;
   }
 
-  static std::uint64_t AddressOf(const std::byte* data) {
-    return reinterpret_cast<std::uintptr_t>(data);
-  }
-
   static packing::Sections SectionsOf(const Chunk& chunk) {
     return {packing::FormatOf(chunk.codec), static_cast<std::uint32_t>(chunk.size)};
   }
@@ -132,7 +108,7 @@ class GpuPacker final : public Packer {
                                 static_cast<std::uint32_t>(chunk.packed_size)});
   }
 
-  std::byte* verdict() const { return scratch_.data() + (2 * packing::kChunkBytes); }
+  std::byte* verdict() const { return scratch_->data() + (2 * packing::kChunkBytes); }
 
   // After all that has been queued.
   absl::StatusOr<std::shared_ptr<StagingPool::Slot>> Fetch(const std::byte* from,
@@ -144,7 +120,7 @@ class GpuPacker final : public Packer {
 
   // One part is being filled, one waits to be, and one is being unpacked.
   std::uint64_t BufferBytes() const {
-    return std::max<std::uint64_t>(scratch_.size() / 3 / kMiB * kMiB, packing::kChunkBytes);
+    return std::max<std::uint64_t>(scratch_->size() / 3 / kMiB * kMiB, packing::kChunkBytes);
   }
 
   std::span<const Chunk> FirstBatch(std::span<const Chunk> chunks) const {
@@ -162,8 +138,8 @@ class GpuPacker final : public Packer {
 
   // Queues a batch's copy behind that of the one before, and then has that one unpacked.
   absl::Status Send(std::span<const Chunk> chunks, const std::byte* from) {
-    std::byte* buffer = scratch_.data() + (batches_.size() * BufferBytes());
-    if (batches_.size() == scratch_.size() / BufferBytes()) {
+    std::byte* buffer = scratch_->data() + (batches_.size() * BufferBytes());
+    if (batches_.size() == scratch_->size() / BufferBytes()) {
       RETURN_IF_ERROR(Await(*batches_.front().unpacked));
       buffer = batches_.front().buffer;
       batches_.pop_front();
@@ -186,7 +162,7 @@ class GpuPacker final : public Packer {
   }
 
   const Blocks& blocks_;
-  const Scratch scratch_;
+  const std::unique_ptr<Scratch> scratch_;
   StagingPool& staging_;
   const std::unique_ptr<Stream> stream_;
   const std::unique_ptr<Stream> copies_;  // For Unpack.
@@ -197,17 +173,15 @@ class GpuPacker final : public Packer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Packer>> MakeGpuPacker(const Blocks& blocks,
-                                                      std::shared_ptr<BlockPool> pool,
+                                                      const std::shared_ptr<BlockPool>& pool,
                                                       StagingPool& staging,
                                                       std::uint64_t scratch_bytes) {
-  if (!pool->device().CanRunKernels().ok()) return nullptr;
+  ASSIGN_OR_RETURN(auto scratch, Scratch::Take(pool, scratch_bytes));
+  if (!scratch) return nullptr;
   ASSIGN_OR_RETURN(auto stream, pool->device().CreateStream());
   ASSIGN_OR_RETURN(auto copies, pool->device().CreateStream());
-  auto scratch = pool->Take(scratch_bytes, {}, Uninterrupted);
-  if (ReasonOf(scratch.status()) == Reason::kOutOfMemory) return nullptr;
-  RETURN_IF_ERROR(scratch);
-  return std::make_unique<GpuPacker>(blocks, std::move(pool), std::move(scratch->block), staging,
-                                     std::move(stream), std::move(copies));
+  return std::make_unique<GpuPacker>(blocks, std::move(scratch), staging, std::move(stream),
+                                     std::move(copies));
 }
 
 }  // namespace gpumemd::server

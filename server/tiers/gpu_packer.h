@@ -10,7 +10,7 @@ inline constexpr std::uint64_t kLeastScratchBytes = (2 * packing::kChunkBytes) +
 // Packs by the kernels of the pool's GPU, so that only packed bytes cross the bus. Null if it has
 // no kernels, or no room for the scratch memory.
 absl::StatusOr<std::unique_ptr<Packer>> MakeGpuPacker(const Blocks& blocks,
-                                                      std::shared_ptr<BlockPool> pool,
+                                                      const std::shared_ptr<BlockPool>& pool,
                                                       StagingPool& staging,
                                                       std::uint64_t scratch_bytes);
 

@@ -37,7 +37,7 @@ class HoldFinder {
   Occupant OfBuffers(const Bundle& bundle) {
     Occupant occupant = Describe(bundle);
     if (bundle.info.locked) Raise(occupant, Hold::kHeld, "locked");
-    if (bundle.activity->pinned()) Raise(occupant, Hold::kInUse, "being opened or moved");
+    if (bundle.activity->pinned()) Raise(occupant, Hold::kInUse, "being opened, moved or copied");
     if (bundle.in_use()) {
       for (const auto& holder : holders_) {
         if (const auto held = holder->Describe(bundle.storages)) AddHolder(occupant, *held);
@@ -51,7 +51,7 @@ class HoldFinder {
     Occupant occupant = Describe(bundle);
     occupant.is_host_copy = true;
     if (bundle.resident()) return occupant;
-    if (bundle.activity->pinned()) Raise(occupant, Hold::kHeld, "waking");
+    if (bundle.activity->pinned()) Raise(occupant, Hold::kHeld, "waking or being copied");
     ProtectFromOtherTenants(occupant);
     return occupant;
   }

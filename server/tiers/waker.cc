@@ -9,6 +9,31 @@
 
 namespace gpumemd::server {
 
+absl::StatusOr<Resident> PinCurrent(const BundleTable& bundles, const BundleTable::Key& key) {
+  while (true) {
+    ASSIGN_OR_RETURN(BundleTable::Entry bundle, bundles.Get(key));
+    const std::shared_ptr<Activity> activity = std::exchange(bundle, nullptr)->activity;
+    Activity::Guard pin = activity->Pin();
+    ASSIGN_OR_RETURN(bundle, bundles.Get(key));
+    if (bundle->activity == activity) return Resident{std::move(bundle), std::move(pin)};
+  }
+}
+
+absl::Status AllocateBlocksIn(const std::shared_ptr<BlockPool>& pool, const Footprint& footprint,
+                              const std::string& tenant, Blocks& blocks, Interrupt interrupt) {
+  const std::uint64_t size = footprint.BytesIn(*pool);
+  if (!pool->ExpectRoom(size, tenant).ok()) RETURN_IF_ERROR(pool->Reclaim(interrupt));
+  RETURN_IF_ERROR(pool->ExpectRoom(size, tenant));
+  const auto arena = std::make_shared<Arena>(pool, Account{tenant});
+  Blocks more = blocks;
+  for (std::size_t i = 0; i < more.size(); ++i) {
+    if (footprint.blocks[i].pool != pool) continue;
+    ASSIGN_OR_RETURN(more[i], arena->AllocateBlock(footprint.blocks[i].size, interrupt));
+  }
+  blocks = std::move(more);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Resident> Waker::Wake(const Requester& requester, const std::string& name, Mode mode,
                                      Interrupt interrupt, std::uint64_t* version) {
   const BundleTable::Key key{requester.tenant, name};
@@ -22,7 +47,7 @@ absl::StatusOr<Resident> Waker::Wake(const Requester& requester, const std::stri
                is_late();
       }));
     }
-    ASSIGN_OR_RETURN(Resident current, PinCurrent(key));
+    ASSIGN_OR_RETURN(Resident current, PinCurrent(context_.bundles, key));
     current.was_demoted = was_demoted;
     if (current.bundle->resident()) return current;
     if (mode == Mode::kResidentOnly) return Error(Reason::kBusy, "{} is not resident", Quote(name));
@@ -47,19 +72,9 @@ absl::StatusOr<Resident> Waker::Wake(const Requester& requester, const std::stri
     }
     RETURN_IF_ERROR(Annotate(status, "cannot wake " + Quote(name)));
     // The first pin lasts until there is another.
-    ASSIGN_OR_RETURN(Resident woken, PinCurrent(key));
+    ASSIGN_OR_RETURN(Resident woken, PinCurrent(context_.bundles, key));
     woken.was_demoted = was_demoted = true;
     if (woken.bundle->resident()) return woken;
-  }
-}
-
-absl::StatusOr<Resident> Waker::PinCurrent(const BundleTable::Key& key) const {
-  while (true) {
-    ASSIGN_OR_RETURN(BundleTable::Entry bundle, context_.bundles.Get(key));
-    const std::shared_ptr<Activity> activity = std::exchange(bundle, nullptr)->activity;
-    Activity::Guard pin = activity->Pin();
-    ASSIGN_OR_RETURN(bundle, context_.bundles.Get(key));
-    if (bundle->activity == activity) return Resident{std::move(bundle), std::move(pin)};
   }
 }
 
@@ -132,22 +147,13 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const B
     if (blocks[first]) continue;
     const std::shared_ptr<BlockPool>& pool = footprint.blocks[first].pool;
     const std::uint64_t size = footprint.BytesIn(*pool);
-    // All of one pool's or none, so that those who wait for room do not hold a part of it.
     const auto attempt = [&]() -> absl::Status {
       Activity::Guard mine = waking ? waking : bundle.activity->TryBeginWake();
       ASSIGN_OR_RETURN(
           const auto current,
           context_.bundles.Get({requester.tenant, bundle.info.name}, bundle.info.version));
       if (!mine || current->resident()) return Error(Reason::kAbandoned, "another has woken it");
-      if (!pool->ExpectRoom(size, requester.tenant).ok()) RETURN_IF_ERROR(pool->Reclaim(interrupt));
-      RETURN_IF_ERROR(pool->ExpectRoom(size, requester.tenant));
-      const auto arena = std::make_shared<Arena>(pool, Account{requester.tenant});
-      Blocks more = blocks;
-      for (std::size_t i = first; i < more.size(); ++i) {
-        if (footprint.blocks[i].pool != pool) continue;
-        ASSIGN_OR_RETURN(more[i], arena->AllocateBlock(footprint.blocks[i].size, interrupt));
-      }
-      blocks = std::move(more);
+      RETURN_IF_ERROR(AllocateBlocksIn(pool, footprint, requester.tenant, blocks, interrupt));
       waking = std::move(mine);
       return absl::OkStatus();
     };

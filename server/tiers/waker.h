@@ -16,6 +16,16 @@ struct Resident {
   bool was_demoted = false;
 };
 
+// Keeps a name's current version from going to a lower tier than it is in, which may be any.
+absl::StatusOr<Resident> PinCurrent(const BundleTable& bundles, const BundleTable::Key& key);
+
+// Gives `blocks` those of the footprint that are in `pool`: all or none, so that those who wait for
+// room do not hold a part of it. It evicts nothing.
+absl::Status AllocateBlocksIn(const std::shared_ptr<BlockPool>& pool, const Footprint& footprint,
+                              const std::string& tenant,
+                              std::vector<std::shared_ptr<Allocation>>& blocks,
+                              Interrupt interrupt);
+
 // Brings bundles back to their devices. Thread-safe.
 class Waker {
  public:
@@ -38,7 +48,6 @@ class Waker {
   // Those of one tenant who wait for one pool.
   using LineKey = std::pair<std::string, const BlockPool*>;
 
-  absl::StatusOr<Resident> PinCurrent(const BundleTable::Key& key) const;
   // Returns at the head of the line, at the deadline, or once the bundle needs no eviction.
   absl::StatusOr<std::shared_ptr<void>> AwaitTurn(const LineKey& line, const BundleTable::Key& key,
                                                   Activity::Clock::time_point deadline,

@@ -21,6 +21,7 @@
 #include "server/transport/grpc/credentials.h"
 #include "server/transport/grpc/grpc_log.h"
 #include "server/transport/grpc/health.h"
+#include "server/transport/grpc/peer_service.h"
 #include "server/transport/grpc/service.h"
 #include "server/transport/socket/descriptor_service.h"
 
@@ -79,12 +80,14 @@ struct Server::Parts {
                    metrics != nullptr ? std::bind_front(&Metrics::Observe, metrics)
                                       : Dispatcher::Observer()),
         service(MakeService(dispatcher, connections)),
+        peer_service(MakePeerService(dispatcher)),
         health(MakeHealthService(engine)) {}
 
   TcpConnections connections;
   Dispatcher dispatcher;
   DescriptorService descriptors{dispatcher};
   std::shared_ptr<grpc::Service> service;
+  std::shared_ptr<grpc::Service> peer_service;
   std::shared_ptr<grpc::Service> health;
   std::unique_ptr<grpc::Server> grpc;
   std::unique_ptr<Acceptor> acceptor;
@@ -102,7 +105,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const List
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
-  builder.RegisterService(parts->service.get()).RegisterService(parts->health.get());
+  for (const auto& service : {parts->service, parts->peer_service, parts->health}) {
+    builder.RegisterService(service.get());
+  }
 
   const TlsOptions& tls = authenticator.options().tls;
   const auto plain = AddExternalAcceptor(builder, grpc::InsecureServerCredentials());

@@ -100,9 +100,9 @@ TEST_F(Roots, AnEntryStaysWhatItWasWhenFound) {
   const Entry found = Must(FileTree::Beneath({root}).Find("sub/in"));
   fs::rename(root / "sub", root / "moved");
   Link("sub", top / "out");
-  for (const Entry& entry : {found, Must(found.Find("in"))}) {
-    const File file = Must(entry.Open());
-    EXPECT_TRUE(Must(file.Read(0, file.size())).ends_with("inside"));
+  for (const Entry& entry : {found, Must(found->Find("in"))}) {
+    const OpenFile file = Must(entry->Open());
+    EXPECT_TRUE(Must(file->Read(0, file->size())).ends_with("inside"));
   }
 }
 

@@ -61,6 +61,7 @@ absl::StatusOr<LoadResult> LoadThere(Connection& connection, std::string_view na
   if (options.expected_version) request.set_expected_version(*options.expected_version);
   request.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
   request.set_force(options.force);
+  request.set_follow(options.follow);
 
   const std::chrono::milliseconds limit = connection.options().timeout;
   Watchdog watchdog(options.stop);
@@ -161,6 +162,10 @@ absl::StatusOr<LoadResult> Client::Load(std::string_view name, std::string_view 
   RETURN_IF_ERROR(connection_->CheckUsable());
   RETURN_IF_ERROR(internal::CheckNameAndMetadata(name, options.metadata));
   RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
+  if (options.upload && (options.follow || IsUrl(path))) {
+    return Error(Reason::kInvalidArgument,
+                 "only files here can be uploaded; the daemon reads and follows URLs");
+  }
   if (options.stop.stop_requested()) return Stopped(name);
   auto result = [&]() -> absl::StatusOr<LoadResult> {
     RETURN_IF_ERROR(RecoverFirst(connection_, {.stop = options.stop}));

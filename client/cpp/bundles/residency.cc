@@ -1,4 +1,4 @@
-// The client's calls about which bundles are resident.
+// The client's calls about which bundles are resident, and others on a name that may take long.
 
 #include "client/cpp/objects/reference.h"
 #include "common/wire/messages.h"
@@ -26,6 +26,15 @@ absl::StatusOr<BundleInfo> CallOnName(const std::shared_ptr<internal::Connection
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> Client::Digest(std::string_view name) const {
+  RETURN_IF_ERROR(ExpectUtf8("the name", name));
+  v1::GetDigestRequest request;
+  request.set_name(std::string(name));
+  ASSIGN_OR_RETURN(const auto response,
+                   CallWithoutDeadline<v1::GetDigestResponse>(connection_, request));
+  return response.digest();
+}
 
 absl::StatusOr<BundleInfo> Client::Lock(std::string_view name) const {
   return CallOnName<v1::LockResponse>(connection_, name, v1::LockRequest());

@@ -13,7 +13,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
-#include "client/core/small_file.h"
+#include "common/base/small_file.h"
 #include "common/status.h"
 
 namespace gpumemd::internal {
@@ -194,11 +194,11 @@ std::string Explain(Probe& probe, const TlsSettings& settings) {
 absl::StatusOr<TlsFiles> ReadTlsFiles(const TlsSettings& settings) {
   TlsFiles files;
   if (!settings.ca.empty()) {
-    ASSIGN_OR_RETURN(files.ca, core::ReadSmallFile("the authorities' file", settings.ca));
+    ASSIGN_OR_RETURN(files.ca, ReadSmallFile("the authorities' file", settings.ca));
   }
   if (!settings.cert.empty()) {
-    ASSIGN_OR_RETURN(files.cert, core::ReadSmallFile("the certificate", settings.cert));
-    ASSIGN_OR_RETURN(files.key, core::ReadSmallFile("the key", settings.key));
+    ASSIGN_OR_RETURN(files.cert, ReadSmallFile("the certificate", settings.cert));
+    ASSIGN_OR_RETURN(files.key, ReadSmallFile("the key", settings.key));
   }
   ASSIGN_OR_RETURN(const Context context, NewContext());
   RETURN_IF_ERROR(LoadFiles(context.get(), settings));

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
@@ -289,24 +290,34 @@ class Client:
         expected_version: int | None = None,
         force: bool = False,
         upload: bool = False,
+        follow: bool = False,
         progress: Progress | None = None,
     ) -> LoadResult:
         """Publishes a checkpoint. After a failure, the name is as it was.
 
         So it is after Ctrl-C, unless the load was about to finish. `UnknownFileError`,
-        `BadFileError` and `PermissionDeniedError` give the file's name and fault.
+        `BadFileError` and `PermissionDeniedError` give the file's name and fault, and
+        `SourceError` says why a server did not deliver.
 
         Args:
             path: A model's folder, "org/name[@revision]" in a Hugging Face cache, a safetensors,
                 GGUF or .npy file, or a sharded checkpoint's index. Unless it is uploaded, it is
-                relative to one of `info.model_roots`, or absolute and inside one.
+                relative to one of `info.model_roots`, or absolute and inside one. Or a URL beneath
+                one: "hf://org/name[@revision]", "s3://bucket/key", "https://host/path", or
+                "gpumemd://host:port/name" for another daemon's bundle.
             metadata: Added to what the files have, and preferred to it.
             expected_version: As for `publish`.
             force: Make a new version even if the current one has the bytes of these very files.
                 Otherwise that version is reused. Changed files are loaded either way.
             upload: The files are this process's, not the daemon's: read them here, every time,
                 holding 8 MiB of them for each thread. The layout is the same either way.
+            follow: The daemon copies the other daemon's later versions too, until this name is
+                removed or replaced.
         """
+        if upload and (follow or re.match(r"[A-Za-z0-9]+://", os.fsdecode(path))):
+            raise InvalidArgumentError(
+                "only files here can be uploaded; the daemon reads and follows URLs"
+            )
         self._lease.tidy()
         request = message(
             "LoadRequest",
@@ -316,6 +327,7 @@ class Client:
             metadata=dict(metadata or {}),
             expected_version=expected_version,
             force=force,
+            follow=follow,
         )
         self._connection.recover_first()
         if upload:
@@ -442,6 +454,13 @@ class Client:
         """
         request = message("MakeRoomRequest", device=device, size_bytes=size, partial=partial)
         return int(self._connection.call_slowly(request).free_bytes)
+
+    def digest(self, name: str) -> str:
+        """64 hexadecimal digits, the same on every daemon that has the same content.
+
+        That is its tensors, files, metadata and layout. It wakes nothing.
+        """
+        return str(self._connection.call_slowly(message("GetDigestRequest", name=name)).digest)
 
     def describe_bundle(self, name: str) -> BundleDescription:
         """The current version of a name, and who holds it. It wakes nothing."""

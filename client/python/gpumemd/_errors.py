@@ -141,6 +141,12 @@ class LayoutMismatchError(Error):
     """A bundle cannot take the addresses of another, or does not fit a model."""
 
 
+class SourceError(Error):
+    """A server or another daemon did not deliver, however often the daemon tried."""
+
+    reason = "SOURCE_FAILED"
+
+
 _BY_REASON = {kind.reason: kind for kind in Error.__subclasses__()}
 
 

@@ -211,6 +211,8 @@ class BundleInfo:
     evictions: int = field(compare=False)
     wakes: int = field(compare=False)
     wake_us: int = field(compare=False)
+    follows: bool = field(compare=False)
+    """Whether the name tracks the bundle at `source_path`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -189,6 +189,7 @@ struct BundleInfo {
   std::uint64_t evictions = 0;
   std::uint64_t wakes = 0;
   std::uint64_t wake_us = 0;
+  bool follows = false;
 };
 
 using Metadata = std::map<std::string, std::string>;

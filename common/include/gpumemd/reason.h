@@ -42,6 +42,7 @@ enum class Reason : std::uint8_t {
   kUnknownFile,       // A file is missing, or a link to it dangles.
   kBadFile,           // A file is malformed, cut short, of another format, or changed while read.
   kLayoutMismatch,    // A bundle cannot take the addresses of another.
+  kSourceFailed,      // A server or another daemon did not deliver, however often it was tried.
 };
 
 // The reason as the protocol spells it, such as "OUT_OF_MEMORY".

@@ -91,11 +91,7 @@ absl::Status KernelModule::Launch(const StridedCopy& copy, CUstream stream) cons
 
 absl::Status KernelModule::Launch(const packing::KernelCall& call, CUstream stream) const {
   RETURN_IF_ERROR(status_);
-  using Step = packing::KernelCall::Step;
-  const int index = call.step == Step::kCompare  ? 4
-                    : call.step == Step::kFinish ? 3
-                                                 : std::countr_zero(call.format.bytes);
-  CUfunction function = packing_functions_[index];
+  CUfunction function = packing_functions_[kernels::KernelOf(call)];
   const auto blocks = RoundUp(kernels::ThreadsOf(call), kernels::kThreads) / kernels::kThreads;
   packing::KernelCall copy = call;
   void* arguments = &copy;

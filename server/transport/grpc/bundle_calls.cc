@@ -138,13 +138,15 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
 absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                        grpc::ServerWriter<v1::LoadResponse>& writer) {
   call.EndWithConnection();
-  const LoadOrder order{.name = request.name(),
-                        .path = request.path(),
-                        .model_roots = call.authenticated().principal.model_roots,
-                        .device = request.device(),
-                        .expected_version = ExpectedVersion(request),
-                        .metadata = {request.metadata().begin(), request.metadata().end()},
-                        .force = request.force()};
+  const LoadOrder order{
+      .name = request.name(),
+      .path = request.path(),
+      .model_roots = call.authenticated().principal.model_roots,
+      .device = request.device(),
+      .expected_version = ExpectedVersion(request),
+      .metadata = {request.metadata().begin(), request.metadata().end()},
+      .force = request.force(),
+      .follow = request.follow() ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo};
   v1::LoadResponse message;
   const auto report = [&](const LoadProgress& progress) {
     message.set_done_bytes(progress.done_bytes);
@@ -162,6 +164,15 @@ absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
   message.set_reused(loaded.reused);
   *message.mutable_bundle() = wire::ToProto(loaded.bundle);
   writer.WriteLast(message, {});
+  return absl::OkStatus();
+}
+
+absl::Status ServeGetDigest(Call& call, const v1::GetDigestRequest& request,
+                            v1::GetDigestResponse& response) {
+  call.EndWithConnection();
+  ASSIGN_OR_RETURN(const BundleDigest found, GetDigest(call.caller(), request.name()));
+  response.set_digest(found.digest);
+  response.set_version(found.version);
   return absl::OkStatus();
 }
 

@@ -15,6 +15,8 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer);
 absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                        grpc::ServerWriter<v1::LoadResponse>& writer);
+absl::Status ServeGetDigest(Call& call, const v1::GetDigestRequest& request,
+                            v1::GetDigestResponse& response);
 absl::Status ServeClaim(Call& call, const v1::ClaimRequest& request, v1::ClaimResponse& response);
 absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& request,
                                  v1::WaitForVersionResponse& response);

@@ -54,11 +54,8 @@ absl::Status ServeUpload(Call& call, RawStream& stream) {
 
 absl::Status ServeDownload(Call& call, RawStream& stream) {
   grpc::ByteBuffer buffer;
-  grpc::Slice bytes;
   v1::DownloadRequest request;
-  if (!call.Exchange([&] { return stream.Read(&buffer); }) ||
-      !buffer.DumpToSingleSlice(&bytes).ok() ||
-      !request.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) {
+  if (!call.Exchange([&] { return stream.Read(&buffer); }) || !wire::Parse(buffer, request)) {
     return Error(Reason::kInvalidArgument, "the message is not a DownloadRequest");
   }
   ASSIGN_OR_RETURN(Download download, Handlers(call.caller()).BeginDownload(request));

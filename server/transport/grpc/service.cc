@@ -62,6 +62,7 @@ class Service final : public v1::DaemonService::Service {
   GPUMEMD_METHOD(DescribeBundle, kReadOnly, LeaseOptional, ServeDescribeBundle)
   GPUMEMD_METHOD(Unpublish, kReadWrite, LeaseOptional, ServeUnpublish)
   GPUMEMD_METHOD(WaitForVersion, kReadOnly, Unary, ServeWaitForVersion)
+  GPUMEMD_METHOD(GetDigest, kReadOnly, Unary, ServeGetDigest)
   GPUMEMD_METHOD(Claim, kReadWrite, Unary, ServeClaim)
   GPUMEMD_METHOD(Move, kReadWrite, Unary, ServeMove)
 

@@ -72,6 +72,9 @@ struct LoadOptions {
   Progress progress = {};
   // Ends the load with Reason::kCancelled. One that was about to finish may still be published.
   std::stop_token stop = {};
+  // With a gpumemd:// URL: the daemon copies later versions too, until the name is removed or
+  // replaced.
+  bool follow = false;
 };
 
 struct LoadResult {

@@ -139,7 +139,8 @@ class Client {
                                      const PublishOptions& options = {}) const;
   // Publishes a safetensors file, a sharded checkpoint's index, a folder with either, or a .npy
   // file. Unless it is uploaded, `path` is relative to one of info().model_roots, or absolute and
-  // inside one. After a failure the name is as it was.
+  // inside one, or an hf://, s3://, https:// or gpumemd:// URL beneath one. After a failure the
+  // name is as it was.
   absl::StatusOr<LoadResult> Load(std::string_view name, std::string_view path,
                                   const LoadOptions& options = {}) const;
   // A demoted bundle is woken first, without a deadline. It stays resident while it is held.
@@ -172,7 +173,9 @@ class Client {
   absl::StatusOr<UnpublishResult> Unpublish(std::string_view name,
                                             const UnpublishOptions& options = {}) const;
 
-  // None of these four has a deadline.
+  // None of these five has a deadline.
+  // 64 hexadecimal digits, the same on every daemon that has the same content. It wakes nothing.
+  absl::StatusOr<std::string> Digest(std::string_view name) const;
   // Wakes a bundle, and keeps it and its later versions resident until Unlock.
   absl::StatusOr<BundleInfo> Lock(std::string_view name) const;
   absl::StatusOr<BundleInfo> Unlock(std::string_view name) const;

@@ -4,15 +4,19 @@
 #pragma once
 
 #include "server/device/cuda/kernels/arguments.h"
+#include "server/device/cuda/kernels/patch.h"
 #include "server/device/packing.h"
 
-// Their names and functions: for values of 1, 2 and 4 bytes, for the headers, and for comparing.
+// Their names and functions: for values of 1, 2 and 4 bytes, for the headers, for comparing, and
+// those of patch.h.
 #define GPUMEMD_PACKING_KERNELS(F)    \
   F(Packing1, PackOrUnpack<1>)        \
   F(Packing2, PackOrUnpack<2>)        \
   F(Packing4, PackOrUnpack<4>)        \
   F(FinishTileHeaders, FinishHeaders) \
-  F(CompareBytes, Compare)
+  F(CompareBytes, Compare)            \
+  F(HashChunk, HashLeaves)            \
+  F(PatchChunk, Patch)
 
 namespace gpumemd::kernels {
 
@@ -21,11 +25,22 @@ inline constexpr std::uint32_t kTileGroups = packing::kTileValues / kGroupValues
 
 inline constexpr std::uint32_t kPackingSharedBytes = 4 * kThreads;
 
+// Which of GPUMEMD_PACKING_KERNELS a call needs.
+inline std::uint32_t KernelOf(const packing::KernelCall& call) {
+  using Step = packing::KernelCall::Step;
+  if (call.step == Step::kFinish) return 3;
+  if (call.step == Step::kCompare) return 4;
+  if (call.step == Step::kHashLeaves) return 5;
+  return call.step > Step::kHashLeaves ? 6 : call.format.bytes / 2;
+}
+
 // How many threads a call needs. The tail, or the end of a comparison, has one of its own.
 inline std::uint32_t ThreadsOf(const packing::KernelCall& call) {
   using Step = packing::KernelCall::Step;
   if (call.step == Step::kFinish) return kThreads;
   if (call.step == Step::kCompare) return (call.size / kChunkBytes) + 1;
+  if (call.step == Step::kHashLeaves) return call.size / patch::kLeafBytes;
+  if (call.step > Step::kHashLeaves) return call.size / patch::kTileBytes;
   return (call.sections.tiles * (call.step == Step::kUnpack ? kTileGroups : 1)) + 1;
 }
 

@@ -1,7 +1,8 @@
-#include "client/core/small_file.h"
+#include "common/base/small_file.h"
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <array>
 #include <system_error>
 
@@ -9,7 +10,7 @@
 #include "common/base/status.h"
 #include "common/base/unique_fd.h"
 
-namespace gpumemd::core {
+namespace gpumemd {
 
 StatusOr<std::string> ReadSmallFile(std::string_view what, const std::string& path) {
   // Several times any system's bundle of authorities.
@@ -31,4 +32,23 @@ StatusOr<std::string> ReadSmallFile(std::string_view what, const std::string& pa
   return unreadable(EFBIG);
 }
 
-}  // namespace gpumemd::core
+StatusOr<std::string> CleanToken(std::string token, std::string_view what) {
+  // With the rest of a call's metadata, it must fit the 8 KiB that gRPC accepts.
+  constexpr std::size_t kMaxTokenBytes = 4096;
+  token = std::string(Trim(token));
+  if (token.empty()) return Error(Reason::kInvalidArgument, "{} is empty", what);
+  if (token.size() > kMaxTokenBytes ||
+      !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
+    return Error(Reason::kInvalidArgument,
+                 "{} must be one word of at most {} printable ASCII characters", what,
+                 kMaxTokenBytes);
+  }
+  return token;
+}
+
+StatusOr<std::string> ReadToken(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadSmallFile("the token file", path));
+  return CleanToken(std::move(text), "the token in " + Quote(path));
+}
+
+}  // namespace gpumemd

@@ -1,0 +1,62 @@
+// What a load reads: files, here or on a server, or another daemon's bundle.
+
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/operations/load.h"
+#include "server/sources/url.h"
+
+namespace gpumemd::server {
+
+// One load, as its source sees it.
+struct LoadJob {
+  // For what makes no progress of the load's own.
+  template <typename Work>
+  std::invoke_result_t<Work> WhileWaiting(Work work) {
+    const bool before = std::exchange(progress.waiting, true);
+    auto result = work();
+    progress.waiting = before;
+    return result;
+  }
+
+  Caller caller;  // Its interrupt also reports the progress.
+  const LoadOrder& order;
+  const BundleTable::Key key;
+  LoadProgress progress{.waiting = true};
+  // Becomes progress.done_bytes.
+  const std::shared_ptr<ByteCounter> done = std::make_shared<ByteCounter>(0);
+};
+
+// It is open, and has set the job's total. Not thread-safe.
+class LoadSource {
+ public:
+  virtual ~LoadSource() = default;
+
+  virtual const Metadata& metadata() const = 0;
+  // Equal for two sources only if they have the same bytes, as far as they can tell.
+  virtual std::string fingerprint() const = 0;
+  // Whether they can.
+  virtual bool reliable() const = 0;
+  // Whether an earlier load of this source is on the devices that this one would use.
+  virtual bool IsPlacedAlike(const Bundle& bundle) const = 0;
+  // For a resident bundle of the same fingerprint, if that does not tell.
+  virtual absl::StatusOr<bool> HasTheBytes(const Bundle& bundle) = 0;
+
+  // A new bundle, which is resident and sealed.
+  virtual absl::StatusOr<Bundle> Read() = 0;
+  // Says that it is in the catalogue.
+  virtual void NoteCommitted() = 0;
+};
+
+// `job` must outlive these. Without a URL, the files are on this host.
+absl::StatusOr<std::unique_ptr<LoadSource>> OpenCheckpoint(LoadJob& job,
+                                                           const std::optional<SourceUrl>& url);
+absl::StatusOr<std::unique_ptr<LoadSource>> OpenPeerBundle(LoadJob& job, const SourceUrl& url);
+
+// The daemon that a gpumemd:// URL names.
+absl::StatusOr<PeerAddress> PeerAddressOf(const SourceUrl& url);
+
+}  // namespace gpumemd::server
