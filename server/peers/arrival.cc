@@ -13,7 +13,7 @@ namespace gpumemd::server {
 namespace {
 
 // One connection fills neither a fast network nor, with its one thread at each end, a bus.
-const std::size_t kConnections = std::getenv("SWEEP") ? std::atoi(std::getenv("SWEEP")) : 16;
+constexpr std::size_t kConnections = 12;
 
 absl::Status WrongBytes(std::string_view what) { return Error(Reason::kBadFile, "{}", what); }
 

@@ -8,13 +8,17 @@ set(GPUMEMD_SANITIZE address,undefined)
 include(${root}/cmake/Toolchain.cmake)
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
+find_package(CURL REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(pugixml CONFIG REQUIRED)
 add_compile_options(-gline-tables-only -D_GLIBCXX_ASSERTIONS)
 
 add_compile_definitions(GPUMEMD_VERSION="fuzz")
 include_directories(${root} ${root}/common/include)
-link_libraries(absl::flat_hash_map absl::statusor absl::strings fmt::fmt Threads::Threads)
+link_libraries(absl::flat_hash_map absl::statusor absl::strings CURL::libcurl fmt::fmt
+               OpenSSL::Crypto pugixml::pugixml Threads::Threads)
 
 # Adds code to fuzz, from patterns. What one call adds is compiled as one file, as headers take
 # most of the time.
@@ -35,11 +39,13 @@ add_subject(server/device backend.cc device.cc gpu_presence.cc strided_copy.cc c
             cuda/not_built.cc ../sync/*.cc)
 add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
 add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
-add_subject(server/operations buffers.cc bundles.cc checkpoint_io.cc copies.cc exports.cc
-            file_task.cc load.cc move.cc publish.cc residency.cc streams.cc ../dispatch/*.cc
-            ../engine/*.cc ../tiers/*.cc ../transfer/*.cc ../transport/socket/*.cc)
+add_subject(server/peers *.cc ../sources/*.cc ../tiers/*.cc ../transfer/*.cc)
+add_subject(server/operations buffers.cc bundles.cc checkpoint_*.cc copies.cc exports.cc file_task.cc
+            load.cc move.cc peer_source.cc publish.cc residency.cc streams.cc ../dispatch/*.cc
+            ../engine/*.cc ../transport/socket/*.cc)
 
-foreach(target chunk descriptors gguf json keeper npy record requests safetensors shard_index)
+foreach(target chunk descriptors gguf json keeper npy patch record requests safetensors shard_index
+               url)
   add_executable(${target} ${target}.cc)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE subject nlohmann_json::nlohmann_json)

@@ -2,7 +2,9 @@
 
 #include "server/persistence/record.h"
 
-#include "tests/fuzz/fuzz.h"
+#include "server/peers/description.h"
+#include "server/tiers/chunks.h"
+#include "tests/fuzz/engine.h"
 
 namespace gpumemd::server {
 namespace {
@@ -11,6 +13,20 @@ void RequireInside(const auto& wholes, std::uint64_t index, std::uint64_t offset
                    std::uint64_t size) {
   Require(index < wholes.size());
   Require(offset <= wholes[index].size && size <= wholes[index].size - offset);
+}
+
+// As another daemon's description, it gives chunks that lie apart in their blocks.
+void RequireSoundCopy(std::string_view input, std::size_t buffers) {
+  const auto copy =
+      PlanCopy({"", std::string(input), {buffers, "cpu:1"}}, SharedEngine().pools(), "", kLimits);
+  const auto is_huge = [](const Footprint::Block& block) { return block.size > kGiB; };
+  if (!copy.ok() || std::ranges::any_of(copy->footprint->blocks, is_huge)) return;
+  std::pair<std::uint64_t, std::uint64_t> end;
+  for (const Chunk& chunk : PlanChunks(*copy)) {
+    RequireInside(copy->footprint->blocks, chunk.block, chunk.offset, chunk.size);
+    Require(std::exchange(end, {chunk.block, chunk.offset + chunk.size}) <=
+            std::pair(chunk.block, chunk.offset));
+  }
 }
 
 void Fuzz(std::string_view input) {
@@ -27,6 +43,7 @@ void Fuzz(std::string_view input) {
     RequireInside(record->buffers, buffer, layout.begin_byte(),
                   layout.end_byte() - layout.begin_byte());
   }
+  RequireSoundCopy(input, record->buffers.size());
 
   const std::string encoded = record->Encode();
   const Record again = Record::Decode(encoded).value();

@@ -12,6 +12,7 @@ from programs import MIB, eventually, lock_byte, packet_socket
 FORMAT_1 = Path(__file__).with_name("record_format_1.bin")
 FORMAT_2 = Path(__file__).with_name("record_format_2.bin")
 FORMAT_3 = Path(__file__).with_name("record_format_3.bin")
+FORMAT_4 = Path(__file__).with_name("record_format_4.bin")
 
 
 @pytest.fixture
@@ -37,16 +38,17 @@ FILES = [("unet/config.json", 40, 5)]
 
 
 @pytest.mark.parametrize(
-    ("record", "files"), [(FORMAT_1, []), (FORMAT_2, FILES), (FORMAT_3, FILES)], ids=["1", "2", "3"]
+    ("record", "files"), [(FORMAT_1, []), (FORMAT_2, FILES), (FORMAT_3, FILES), (FORMAT_4, FILES)], ids=["1", "2", "3", "4"]
 )
 def test_a_record_of_each_format_opens_whole(host, record, files):
-    """That of format 3 is locked, and has only a copy in host memory, which is as its block was."""
+    """From format 3 on it is locked, and has only a host copy, which is as its block was."""
     shelve(host, "old", file_with(record.read_bytes()), file_with(bytes(range(256)) * 8192))
     stub = host.start()
     [opened] = stub.Open(name="old")
     assert (opened.bundle.version, opened.bundle.published_unix_ms) == (1234567, 1700000000000)
     assert (opened.bundle.source_path, opened.bundle.moved) == ("a/path", True)
-    assert (opened.bundle.locked, opened.bundle.wakes) == (record == FORMAT_3,) * 2
+    assert (opened.bundle.locked, opened.bundle.wakes) == (record in (FORMAT_3, FORMAT_4),) * 2
+    assert opened.bundle.follows == (record == FORMAT_4)
     assert dict(opened.metadata) == {"key": "value"}
     assert stub.read(opened.buffers[0].handle) == bytes(range(16, 64))
     [tensor] = opened.tensors
