@@ -90,6 +90,13 @@ def size_name(size: int) -> str:
     return f"{size // unit} {name}"
 
 
+def sent_bytes(interface: str, pid: int | str = "self") -> int:
+    """The kernel's count, with all headers, for an interface in that process's network."""
+    lines = Path(f"/proc/{pid}/net/dev").read_text().splitlines()
+    rows = (line.replace(":", " ").split() for line in lines)
+    return next(int(row[9]) for row in rows if row[0] == interface)
+
+
 @dataclass
 class Daemon:
     pid: int
@@ -105,9 +112,12 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def serving(program: str, *flags: str) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
+def serving(
+    program: str, *flags: str, wrapper: Sequence[str] = ()
+) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
     """Runs a server, and yields it with the addresses of its ready line."""
-    with subprocess.Popen([BIN / program, *flags], stdout=subprocess.PIPE, text=True) as process:
+    command = [*wrapper, str(BIN / program), *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
             ready, *addresses = process.stdout.readline().split()

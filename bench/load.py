@@ -14,7 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -103,7 +103,7 @@ def with_instanttensor(files: list[Path], backend: str | None) -> Tensors:
         return dict(opened.tensors())
 
 
-def with_runai(files: list[Path]) -> Tensors:
+def with_runai(files: Sequence[Path | str]) -> Tensors:
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:

@@ -31,6 +31,9 @@ SUITES = (
     "pretrained",
     "vllm_starts",
     "tiers",
+    "s3",
+    "peers",
+    "fleet",
     "plans",
     "secure",
     "survival",
@@ -38,11 +41,15 @@ SUITES = (
 )
 
 
+def describe_cpus() -> str:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{len(os.sched_getaffinity(0))} CPUs of {cpu}"
+
+
 def describe_host() -> str:
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     gpu, driver = subprocess.check_output(query, text=True).strip().split(", ")
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"{gpu}, driver {driver}, {len(os.sched_getaffinity(0))} CPUs of {cpu}"
+    return f"{gpu}, driver {driver}, {describe_cpus()}"
 
 
 def run_suite(name: str) -> list[Any] | None:
@@ -65,6 +72,7 @@ def figures_of(suite: dict[str, Any]) -> list[Figure]:
 
 def draw(results: dict[str, Any], path: Path) -> None:
     suites = [results[name] for name in SUITES if name in results]
+    suites = [suite for suite in suites if any(figure.chart for figure in figures_of(suite))]
     hosts = "; ".join(sorted({suite["host"] for suite in suites}))
     chart.draw((figure for suite in suites for figure in figures_of(suite)), hosts, path)
 
@@ -102,9 +110,9 @@ def main() -> None:
         return
 
     try:
-        host = describe_host()
+        host = describe_cpus() if options.suites == ["fleet"] else describe_host()
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"the benchmarks need an NVIDIA GPU: {error}")
+        sys.exit(f"all suites but fleet need an NVIDIA GPU: {error}")
     options.out.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in options.suites or SUITES:
