@@ -42,7 +42,8 @@ set(CPACK_DEBIAN_DAEMON_PACKAGE_NAME gpumemd)
 set(CPACK_DEBIAN_DAEMON_DESCRIPTION
     "Programs allocate, fill, copy and share GPU memory through it, and map it with no copy.")
 set(CPACK_DEBIAN_DAEMON_PACKAGE_SECTION admin)
-set(CPACK_DEBIAN_DAEMON_PACKAGE_DEPENDS passwd)
+# libcurl only recommends the authorities, without which no load by HTTPS works.
+set(CPACK_DEBIAN_DAEMON_PACKAGE_DEPENDS "ca-certificates, passwd")
 set(CPACK_DEBIAN_DAEMON_PACKAGE_SHLIBDEPS ON)
 foreach(file conffiles postinst prerm)
   list(APPEND CPACK_DEBIAN_DAEMON_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/deploy/debian/${file})

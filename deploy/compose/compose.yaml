@@ -1,5 +1,5 @@
 # The daemon, its keeper, and two workers that map one copy of a model.
-# Add `-f gpu.yaml` to use a GPU.
+# Add `-f gpu.yaml` to use a GPU, and `-f sources.yaml` to load from URLs.
 name: gpumemd
 
 x-confined: &confined

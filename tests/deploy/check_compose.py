@@ -77,6 +77,18 @@ def test_the_gpu_file_gives_daemon_and_workers_the_same_gpus():
     assert worker["replicas"] == 2
 
 
+def test_the_sources_file_gives_only_the_daemon_a_network_and_credentials(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setenv("MODEL_ROOTS", "hf://org")
+    others = services("compose.yaml", "gpu.yaml", "sources.yaml")
+    daemon = others.pop("daemon")
+    assert daemon["network_mode"] == "bridge"
+    assert daemon["environment"]["HF_TOKEN"] == "secret"
+    assert daemon["environment"]["GPUMEMD_MODEL_ROOT"] == "/models,hf://org"
+    assert {service["network_mode"] for service in others.values()} == {"none"}
+    assert "secret" not in json.dumps(others)
+
+
 def test_the_engines_share_the_daemons_socket_and_gpus(monkeypatch):
     monkeypatch.setenv("MODEL", "tiny")
     described = services("compose.yaml", "gpu.yaml", "../engines/compose.yaml")

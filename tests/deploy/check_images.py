@@ -36,6 +36,7 @@ def test_it_serves_a_worker_as_a_user_without_privileges(stack, folder):
     assert stop(daemon, folder / "run") == 0
     with pytest.raises(subprocess.CalledProcessError):
         container.run(*health_check)
+    assert (container.root / "etc/ssl/certs/ca-certificates.crt").stat().st_size > 0
     assert not shutil.which("gcc", path=container.root / "usr/bin")
 
 

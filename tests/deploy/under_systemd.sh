@@ -44,6 +44,13 @@ sed -i 's/^# \(model-root\|metrics-listen\)/\1/' /etc/gpumemd/gpumemd.toml
 systemctl restart gpumemd
 survive_everything sudo systemctl
 
+# The sandbox lets it resolve a name and connect, with the variables of a file that only root reads.
+# The metrics' server stands in for a hub that has no such model.
+install -m 600 <(echo HF_ENDPOINT=http://localhost:9447) /etc/gpumemd/gpumemd.env
+echo '127.0.0.1 localhost' >>/etc/hosts
+systemctl restart gpumemd
+(as_user gpumemctl load absent hf://my-org/absent 2>&1 || true) | grep "status 404"
+
 # The host's daemon goes on, and this user's own takes its place for them.
 loginctl enable-linger user
 as_user ". without_root.sh; cp /srv/models/model.npy models"
