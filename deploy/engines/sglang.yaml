@@ -1,4 +1,4 @@
-# SGLang beside the daemon of ../kubernetes. Put in your image and your model.
+# SGLang beside the daemon of ../helm/gpumemd. Put in your image and your model.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

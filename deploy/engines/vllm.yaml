@@ -1,4 +1,4 @@
-# vLLM beside the daemon of ../kubernetes. Put in your image and your model.
+# vLLM beside the daemon of ../helm/gpumemd. Put in your image and your model.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -8,7 +8,10 @@ import subprocess
 
 from containers import eventually, output, start
 
-CONTROLLERS = "daemonset,deployment,replicaset,serviceaccount,persistentvolume-binder"
+CONTROLLERS = (
+    "daemonset,deployment,replicaset,serviceaccount,endpointslice,garbagecollector,"
+    "persistentvolume-binder,pv-protection,pvc-protection"
+)
 
 
 def free_port():
@@ -23,6 +26,7 @@ class Cluster:
         (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
         output("openssl", "genrsa", "-out", key)
         self.env = os.environ | {"KUBECONFIG": str(config), "KUBECACHEDIR": str(folder / "cache")}
+        self.env |= {f"HELM_{kind}_HOME": str(folder / "helm") for kind in ("CACHE", "CONFIG")}
 
         def launch(program, **flags):
             arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
@@ -70,6 +74,9 @@ class Cluster:
 
     def kubectl(self, *arguments, **options):
         return output("kubectl", *arguments, env=self.env, **options)
+
+    def helm(self, *arguments, **options):
+        return output("helm", "--namespace=gpumemd", *arguments, env=self.env, **options)
 
     def create(self, api, kind, metadata, **fields):
         document = {"apiVersion": api, "kind": kind, "metadata": metadata, **fields}

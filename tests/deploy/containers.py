@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -30,9 +31,16 @@ def eventually(condition, seconds=120):
     return value
 
 
-def example_of(heading):
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        url, timeout=60
+    ) as reply:
+        return reply.read().decode()
+
+
+def example_of(heading, root=ROOT):
     """The first shell example under a heading of docs/deployment.md."""
-    section = (ROOT / "docs/deployment.md").read_text().split(f"## {heading}\n")[1]
+    section = (root / "docs/deployment.md").read_text().split(f"## {heading}\n")[1]
     return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 

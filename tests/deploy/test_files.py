@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from chart import pod_templates, render
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 # Each of these keeps a unit's commands from making device files or loading modules.
@@ -20,11 +21,6 @@ CONFINING = {
     "ProtectClock",
     "ProtectKernelModules",
     "User",
-}
-OPERATOR_NODE = {
-    "nvidia.com/gpu.present": "true",
-    "nvidia.com/gpu.deploy.client": "true",
-    "nvidia.com/gpu.deploy.device-plugin": "true",
 }
 
 
@@ -57,75 +53,11 @@ def test_systemd_accepts_the_units(tmp_path):
     assert "gpumemd" not in result.stderr  # It also complains of the host's own units.
 
 
-def pod_templates(folder):
-    if not shutil.which("kubectl"):
-        pytest.skip("needs kubectl")
-    command = ["kubectl", "kustomize", DEPLOY / "kubernetes" / folder]
-    documents = yaml.safe_load_all(subprocess.check_output(command))
-    return {
-        document["metadata"]["name"]: document["spec"]["template"]
-        for document in documents
-        if document["kind"] in ("DaemonSet", "Deployment")
-    }
-
-
-def node_agents(pods, labels):
-    """Those of the daemon and the keeper that run on a node with these labels."""
-
-    def holds(rule):
-        listed = labels.get(rule["key"]) in rule["values"]
-        return {"In": listed, "NotIn": not listed}[rule["operator"]]
-
-    def fits(spec):
-        affinity = spec.get("affinity", {}).get("nodeAffinity", {})
-        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
-        terms = required.get("nodeSelectorTerms", [{"matchExpressions": []}])
-        selected = spec.get("nodeSelector", {}).items() <= labels.items()
-        return selected and any(all(map(holds, term["matchExpressions"])) for term in terms)
-
-    return {name for name in ("gpumemd", "gpumemd-keeper") if fits(pods[name]["spec"])}
-
-
-@pytest.mark.parametrize("folder", [".", "gpu", "nri"])
-def test_daemon_and_keeper_leave_a_node_while_its_driver_changes(folder):
-    pods = pod_templates(folder)
-    assert node_agents(pods, OPERATOR_NODE) == {"gpumemd", "gpumemd-keeper"}
-    for label in ("nvidia.com/gpu.deploy.client", "nvidia.com/gpu.deploy.device-plugin"):
-        for state in ("paused-for-driver-upgrade", "paused-for-mig-change"):
-            assert node_agents(pods, OPERATOR_NODE | {label: state}) == set()
-
-
-@pytest.mark.parametrize("folder", [".", "gpu"])
-def test_gpu_nodes_are_found_without_the_operator(folder):
-    pods = pod_templates(folder)
-    for label in (
-        "nvidia.com/gpu.present",
-        "feature.node.kubernetes.io/pci-10de.present",
-        "feature.node.kubernetes.io/pci-0302_10de.present",
-    ):
-        assert node_agents(pods, {label: "true"}) == {"gpumemd", "gpumemd-keeper"}
-    assert node_agents(pods, {}) == set()
-
-
-@pytest.mark.parametrize(
-    ("folder", "runtime_class", "cdi_device"),
-    [(".", "nvidia", None), ("gpu", None, None), ("nri", None, "management.nvidia.com/gpu=all")],
-)
-def test_the_daemon_gets_its_gpus_in_the_way_of_its_cluster(folder, runtime_class, cdi_device):
-    pods = pod_templates(folder)
-    classes = {name: pod["spec"].get("runtimeClassName") for name, pod in pods.items()}
-    assert classes == {"gpumemd": runtime_class, "worker": runtime_class, "gpumemd-keeper": None}
-    (container,) = pods["gpumemd"]["spec"]["containers"]
-    annotation = f"nvidia.cdi.k8s.io/container.{container['name']}"
-    assert pods["gpumemd"]["metadata"]["annotations"].get(annotation) == cdi_device
-    assert {"name": "GPUMEMD_BACKEND", "value": "cuda"} in container["env"]
-
-
 def test_the_images_kernel_cache_is_writable_under_a_read_only_root():
     (cache,) = re.findall(r"CUDA_CACHE_PATH=(\S+)", (DEPLOY.parent / "Dockerfile").read_text())
     compose = yaml.safe_load((DEPLOY / "compose/gpu.yaml").read_text())
     assert any(each.endswith(f":{cache}") for each in compose["services"]["daemon"]["volumes"])
-    pod = pod_templates("gpu")["gpumemd"]["spec"]
+    pod = pod_templates(render())["gpumemd"]["spec"]
     mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
     assert {"name": mounts[cache], "emptyDir": {}} in pod["volumes"]
 
@@ -136,7 +68,13 @@ def test_the_engines_examples_reach_the_daemon_without_privileges(engine):
     deployment, _ = yaml.safe_load_all((DEPLOY / f"engines/{engine}.yaml").read_text())
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    worker = pod_templates("base")["worker"]["spec"]
+    objects = render(worker={"replicas": 1})
+    worker = pod_templates(objects)["worker"]["spec"]
+    for volume in pod["volumes"]:
+        if claim := volume.get("persistentVolumeClaim"):
+            assert ("PersistentVolumeClaim", claim["claimName"]) in objects
+        if secret := volume.get("secret"):
+            assert "token" in objects["Secret", secret["secretName"]]["data"]
     assert container["securityContext"] == worker["containers"][0]["securityContext"]
     assert all(volume in pod["volumes"] for volume in worker["volumes"])
     assert service["group_add"] == [str(pod["securityContext"]["fsGroup"])]

@@ -3,6 +3,8 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpumemd-keeper
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "gpumemd.labels" . | nindent 4 }}
 spec:
   selector:
     matchLabels:
@@ -15,9 +17,7 @@ spec:
       labels:
         app.kubernetes.io/name: gpumemd-keeper
     spec:
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      {{- include "gpumemd.nodeAgent" . | nindent 6 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001 # That of the daemon.
@@ -26,29 +26,22 @@ spec:
       initContainers:
         # As for the daemon's folder, but closed to all others.
         - name: socket-folder
-          image: gpumemd
+          {{- include "gpumemd.image" (list . .Values.image) | nindent 10 }}
           command: [sh, -c, chgrp 10001 /run/gpumemd-keeper && chmod 770 /run/gpumemd-keeper]
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            {{- include "gpumemd.confined" . | nindent 12 }}
           volumeMounts:
             - {name: keeper, mountPath: /run/gpumemd-keeper}
       containers:
         - name: keeper
-          image: gpumemd
+          {{- include "gpumemd.image" (list . .Values.image) | nindent 10 }}
           command: [gpumemd-keeper, --listen=/run/gpumemd-keeper/keeper.sock]
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-          # For names and descriptors. The bundles' memory is not charged to it.
-          resources:
-            requests: {cpu: 10m, memory: 128Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          resources: {{ toJson .Values.keeper.resources }}
+          securityContext: {{- include "gpumemd.confined" . | nindent 12 }}
           volumeMounts:
             - {name: keeper, mountPath: /run/gpumemd-keeper}
       volumes:

@@ -1,9 +1,12 @@
+{{- if .Values.worker.replicas -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: worker
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "gpumemd.labels" . | nindent 4 }}
 spec:
-  replicas: 2
+  replicas: {{ int .Values.worker.replicas }}
   selector:
     matchLabels:
       app.kubernetes.io/name: worker
@@ -12,8 +15,10 @@ spec:
       labels:
         app.kubernetes.io/name: worker
     spec:
-      automountServiceAccountToken: false
-      enableServiceLinks: false
+      {{- include "gpumemd.pod" . | nindent 6 }}
+      {{- if eq .Values.gpu.access "runtimeClass" }}
+      runtimeClassName: {{ quote .Values.gpu.runtimeClass }}
+      {{- end }}
       affinity:
         podAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -29,15 +34,15 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
-          image: gpumemd-worker
+          {{- include "gpumemd.image" (list . .Values.worker.image) | nindent 10 }}
           env:
             - {name: GPUMEMD_TOKEN_FILE, value: /etc/worker/token}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            {{- if ne .Values.gpu.access "none" }}
+            limits: {nvidia.com/gpu: 1}
+            {{- end }}
+          securityContext: {{- include "gpumemd.confined" . | nindent 12 }}
           volumeMounts:
             # Connecting needs no write access, and without it no worker can replace the socket.
             - {name: socket, mountPath: /run/gpumemd, readOnly: true}
@@ -46,4 +51,5 @@ spec:
         - name: socket
           persistentVolumeClaim: {claimName: socket}
         - name: token
-          secret: {secretName: worker-token, defaultMode: 0440}
+          secret: {secretName: {{ quote .Values.worker.tokenSecret }}, defaultMode: 0440}
+{{- end }}
