@@ -34,10 +34,11 @@ Parameter Describe(const CLI::Option& option, const Manual& manual) {
              listing != manual.listings.end()) {
     parameter.kind = Kind::kListed;
     parameter.choices = listing->second;
-  } else if (parameter.value == "FILE" || parameter.value == "PATH") {
+  } else if (parameter.value == "FILE" || parameter.value == "PATH" ||
+             parameter.value == "SOURCE") {
     parameter.kind = Kind::kFile;
   } else {
-    parameter.kind = parameter.value == "DIR" ? Kind::kFolder : Kind::kText;
+    parameter.kind = parameter.value.starts_with("DIR") ? Kind::kFolder : Kind::kText;
   }
   return parameter;
 }

@@ -21,8 +21,6 @@ constexpr int kRemoteReaders = 32;
 constexpr std::uint64_t kChunkBytes = StagingPool::kSlotBytes;
 // A reader goes through this much in order, so that the kernel reads ahead for it in large pieces.
 constexpr std::uint64_t kStripeBytes = 32 * kMiB;
-// Less than this is not worth a request of its own.
-constexpr std::uint64_t kLeastRequestBytes = 8 * kMiB;
 // If no slot for files comes free in this time, disks that hang have them.
 constexpr std::chrono::milliseconds kSlotTimeout(500);
 
@@ -103,13 +101,12 @@ class Readers {
 
   // Takes `step` for each piece of the ranges, until one differs.
   absl::Status Run(Step step, Interrupt interrupt) {
-    const std::uint64_t share = RoundUp(image_.size() / kRemoteReaders, kChunkBytes);
-    const std::vector<format::Image::Stripe> stripes = image_.PlanStripes(
-        ranges_, session_ ? std::clamp(share, kLeastRequestBytes, kStripeBytes) : kStripeBytes);
+    const auto [readers, stripe_bytes] = ChooseTeam();
+    const std::vector<format::Image::Stripe> stripes = image_.PlanStripes(ranges_, stripe_bytes);
     const auto read = [&](int reader, std::uint64_t stripe, Interrupt stop) {
       return ReadStripe(reader, stripes[stripe], step, stop);
     };
-    RETURN_IF_ERROR(InTeam(session_ ? kRemoteReaders : kReaders, stripes.size(), read, interrupt));
+    RETURN_IF_ERROR(InTeam(readers, stripes.size(), read, interrupt));
     return checkpoint_->ExpectUnchanged();
   }
 
@@ -149,6 +146,17 @@ class Readers {
   }
 
  private:
+  // How many readers, and how long their stripes are.
+  std::pair<int, std::uint64_t> ChooseTeam() const {
+    if (!session_) return {kReaders, kStripeBytes};
+    // Other daemons get the chunks in order, and what they have not got is lost if this one dies.
+    const std::uint64_t in_flight = image_.size() / (on_filled_ ? 8 : 1);
+    const std::uint64_t stripe_bytes =
+        std::clamp(RoundUp(in_flight / kRemoteReaders, kChunkBytes), kChunkBytes, kStripeBytes);
+    const std::uint64_t readers = RoundUp(in_flight, stripe_bytes) / stripe_bytes;
+    return {std::clamp<std::uint64_t>(readers, 2, kRemoteReaders), stripe_bytes};
+  }
+
   // As InParallel, and the first failure also ends the requests that others are waiting for.
   absl::Status InTeam(int threads, std::uint64_t count,
                       absl::FunctionRef<absl::Status(int, std::uint64_t, Interrupt)> step,

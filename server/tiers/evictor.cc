@@ -207,8 +207,13 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
   Recalls recalls;
   while (true) {
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, context_.bundles.Get(key, version));
+    const std::shared_ptr<Activity> activity = bundle->activity;
     const std::shared_ptr<const Footprint> footprint = std::exchange(bundle, nullptr)->footprint;
     if (footprint->blocks.empty()) return absl::OkStatus();
+    // A pin is the daemon's own, as for a delta, and passes by itself.
+    RETURN_IF_ERROR(PollUntil(interrupt, [&] {
+      return !activity->pinned() || Activity::Clock::now() > start + Requester::kLeastWait;
+    }));
     // Not a pinned pool, whose lock making room in host memory would take again.
     const std::string& device = footprint->blocks.front().pool->device().info().id;
     ASSIGN_OR_RETURN(const auto pool, context_.pools.FindPool(device, /*pinned=*/false));

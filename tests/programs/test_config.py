@@ -64,7 +64,7 @@ def test_every_flag_is_a_variable_and_a_key(tmp_path):
     """Most refuse "?", naming its source. The rest are shown to be known by name."""
     config = tmp_path / "config"
     take_any_text = {"tls-cert", "tls-key", "tls-client-ca", "tenants"}
-    take_any_text |= {"listen", "devices", "keeper", "state-dir"}
+    take_any_text |= {"listen", "devices", "keeper", "state-dir", "peer-ca", "peer-token-file"}
     settings = flags() - ACTIONS - {"config"}
     assert len(settings) > 20
     unfinished = "--tls-client-optional"  # Is refused, last of all, so that no daemon starts.

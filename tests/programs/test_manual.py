@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -36,7 +37,8 @@ RUN_ELSEWHERE = {
     ("docs/deployment.md", "scripts/package"): "scripts/check-deployment packages; needs root",
     ("docs/deployment.md", "sudo apt install"): "scripts/check-deployment systemd; needs root",
     ("docs/deployment.md", "systemctl --user"): "scripts/check-deployment systemd; needs root",
-    ("docs/deployment.md", "kubectl apply"): "scripts/check-deployment kubernetes; needs a cluster",
+    ("docs/deployment.md", "helm upgrade --install"): "scripts/check-deployment kubernetes",
+    ("docs/deployment.md", "--cascade=orphan"): "scripts/check-deployment kubernetes",
     ("docs/deployment.md", "docker build"): "nothing, as it needs Docker; see the stage `images`",
     (
         "docs/deployment.md",
@@ -167,12 +169,26 @@ def test_a_checkpoint_goes_in_and_out(terminal, examples):
 def test_a_model_is_demoted_and_used(terminal, examples):
     start, use = examples
     folder = terminal.home / "models/Llama-3.1-8B"
-    config = "transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2)"
+    config = "transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, eos_token_id=None)"
     terminal.python(
         f"import transformers\ntransformers.GPT2LMHeadModel({config}).save_pretrained('{folder}')"
     )
     assert re.search(r'" is in the (disk|host) tier\n.*\nlocked', terminal.run(start), re.DOTALL)
     assert terminal.python(use + "print(tokens.shape[1])") == "9\n"
+
+
+@runs("docs/sources.md", "hf://distilbert")
+def test_a_model_comes_from_the_hub(terminal, examples):
+    assert "82 tensor(s)" in terminal.run(*examples)
+
+
+@runs("docs/fleet.md", "--follow")
+def test_a_daemon_copies_from_another(terminal, examples):
+    write_model(terminal.home / "models/Llama-3.1-8B", layers=2)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    digest = terminal.run(examples[0].replace("7447", port)).split()[-1]
+    assert terminal.run(f"gpumemctl -a 127.0.0.1:{port} digest llama") == f"{digest}\n"
 
 
 @runs("docs/daemon.md", "--memory-limit")

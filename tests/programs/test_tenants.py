@@ -126,6 +126,7 @@ def attempts(theirs, own_handle):
         "DropClaim": ({"claim": theirs.claim}, "OTHER_LEASE"),
         "WaitForVersion": (name, None),
         "Move": ({"device": "cpu:1", **name}, "UNKNOWN_BUNDLE"),
+        "GetDigest": (name, "UNKNOWN_BUNDLE"),
         "Lock": (name, "UNKNOWN_BUNDLE"),
         "Unlock": (name, "UNKNOWN_BUNDLE"),
         "Demote": (name, "UNKNOWN_BUNDLE"),
