@@ -22,11 +22,12 @@ from pathlib import Path
 import numpy as np
 from figures import Baseline, report
 from harness import MIB, Bytes, same, sent_bytes, serving, verify
-from object_store import BUCKET, minio
+from minio_server import Minio
 from safetensors import TensorSpec, serialize_file
 
 import gpumemd
 
+BUCKET = "models"
 NODES = 8
 TENSORS, TENSOR_BYTES = 64, 4 * MIB
 SIZE = TENSORS * TENSOR_BYTES
@@ -186,11 +187,12 @@ def measure(fleet: Fleet) -> None:
 def main(folder: Path) -> None:
     build_network(folder)
     tensors = write_model(folder / "model.safetensors")
-    with minio(folder, f"{SOURCE}:9000", inside("source")) as store:
-        store.put("model.safetensors", folder / "model.safetensors")
+    with Minio(folder, f"{SOURCE}:9000", wrapper=inside("source")) as store:
+        store.make_bucket(BUCKET)
+        store.put(BUCKET, "model.safetensors", folder / "model.safetensors")
         os.environ.update(store.environment)
         limit_links()
-        measure(Fleet(folder, tensors, store.pid))
+        measure(Fleet(folder, tensors, store.process.pid))
 
 
 if __name__ == "__main__":

@@ -19,11 +19,12 @@ from unittest import mock
 from figures import Baseline, report
 from harness import GIB, MIB, gpu_daemon, median_seconds
 from load import Tensors, is_installed, measure, with_runai, write_checkpoint
-from object_store import BUCKET, ObjectStore, free_address, minio
+from minio_server import Minio
 
 import gpumemd
 import gpumemd.torch
 
+BUCKET = "models"
 RANGE = 32 * MIB
 STREAMER_SETTINGS = [
     {
@@ -37,20 +38,26 @@ STREAMER_SETTINGS = [
 ]
 
 
-def upload(store: ObjectStore, folder: Path) -> tuple[Tensors, dict[str, int]]:
+def upload(store: Minio, folder: Path) -> tuple[Tensors, dict[str, int]]:
     """Returns the tensors, and the size of each shard by its key."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
         tensors, shards = write_checkpoint(Path(scratch))
-        list(pool.map(lambda file: store.put(f"model/{file.name}", file), Path(scratch).iterdir()))
+        list(
+            pool.map(
+                lambda file: store.put(BUCKET, f"model/{file.name}", file), Path(scratch).iterdir()
+            )
+        )
         return tensors, {f"model/{file.name}": file.stat().st_size for file in shards}
 
 
-def discarding_rate(store: ObjectStore, shards: Mapping[str, int], threads: int) -> float:
+def discarding_rate(store: Minio, shards: Mapping[str, int], threads: int) -> float:
     """GB/s of ranged requests whose bytes go nowhere."""
 
     def read(key: str, start: int) -> None:
         buffer = bytearray(MIB)
-        with store.request("GET", key, {"Range": f"bytes={start}-{start + RANGE - 1}"}) as reply:
+        with store.send(
+            "GET", f"/{BUCKET}/{key}", b"", {"Range": f"bytes={start}-{start + RANGE - 1}"}
+        ) as reply:
             while reply.readinto(buffer):
                 pass
 
@@ -80,7 +87,8 @@ def streamer_baselines(tensors: Tensors, shards: Mapping[str, int]) -> Iterator[
 
 
 def main(folder: Path) -> None:
-    with minio(folder, free_address()) as store:
+    with Minio(folder) as store:
+        store.make_bucket(BUCKET)
         os.environ.update(store.environment)
         tensors, shards = upload(store, folder)
         ceiling = max(discarding_rate(store, shards, threads) for threads in (16, 32))

@@ -75,6 +75,15 @@ std::string Bundle::OnlyDevice() const {
   return devices.size() == 1 ? *devices.begin() : "";
 }
 
+Metadata Bundle::AddedMetadata() const {
+  Metadata added;
+  for (const std::string& key : added_keys) {
+    if (const auto found = manifest->metadata.find(key); found != manifest->metadata.end())
+      added.insert(*found);
+  }
+  return added;
+}
+
 Tier Bundle::tier() const {
   if (resident()) return Tier::kDevice;
   if (host) return Tier::kHost;

@@ -15,6 +15,9 @@
 
 namespace gpumemd::server {
 
+// Stands for the query of the URL that a bundle was loaded from, which may be a secret.
+inline constexpr std::string_view kHiddenQuery = "?...";
+
 // What a bundle says about its contents. It keeps no memory alive.
 struct Manifest {
   struct Tensor {
@@ -51,6 +54,12 @@ struct Bundle {
   // The id of the device that its tensors are on when it is resident; empty if there are several.
   std::string OnlyDevice() const;
 
+  Metadata AddedMetadata() const;
+  // Whether it has a source, and knows all of that source's URL.
+  bool can_be_loaded_again() const {
+    return !info.source_path.empty() && !info.source_path.ends_with(kHiddenQuery);
+  }
+
   // One without buffers is always so.
   bool resident() const { return buffers.size() == footprint->buffers.size(); }
   Tier tier() const;
@@ -71,6 +80,8 @@ struct Bundle {
   std::shared_ptr<const Manifest> manifest;
   // Of the files or the other daemon's bundle that it was loaded from, if it was.
   std::string fingerprint = {};
+  // The keys of its metadata that the load added to the source's.
+  std::vector<std::string> added_keys = {};
   // Its publisher wants it on disk only if it has to leave memory.
   bool transient = false;
   // Its lock comes from the configuration file, and so is not recorded.

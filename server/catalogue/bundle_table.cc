@@ -96,7 +96,8 @@ absl::StatusOr<BundleTable::Entry> BundleTable::Update(
   // So a bundle can change tiers while the disk is full, and without waiting for it.
   const auto stored = [](const Bundle& bundle) {
     return std::tie(bundle.disk, bundle.fingerprint, bundle.info.locked, bundle.lock_is_declared,
-                    bundle.info.device_bytes, bundle.info.source_path, bundle.info.follows);
+                    bundle.info.device_bytes, bundle.info.source_path, bundle.info.follows,
+                    bundle.added_keys);
   };
   RETURN_IF_ERROR(Commit(key, entry, old, stored(*entry) == stored(*old) ? nullptr : store_));
   return entry;

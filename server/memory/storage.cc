@@ -142,10 +142,9 @@ std::shared_ptr<void> Storage::BeginMove() {
           }};
 }
 
-void Storage::MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset) {
+void Storage::MoveTo(std::shared_ptr<Storage> successor) {
   const std::lock_guard lock(mutex_);
   successor_ = std::move(successor);
-  offset_in_successor_ = offset;
 }
 
 std::byte* View::data() const {
@@ -174,7 +173,6 @@ View View::Current() const {
     std::unique_lock lock(view.storage_->mutex_);
     std::shared_ptr<Storage> successor = view.storage_->successor_;
     if (!successor) return view;
-    view.offset_ += view.storage_->offset_in_successor_;
     lock.unlock();
     view.storage_ = std::move(successor);
   }

@@ -73,9 +73,9 @@ class Storage : public std::enable_shared_from_this<Storage> {
   // Makes View::Anchor wait until the result is destroyed. Null if the storage is anchored.
   std::shared_ptr<void> BeginMove();
 
-  // Says that this sealed storage's bytes now also lie at `offset` in `successor`, to which all who
+  // Says that this sealed storage's bytes are now also those of `successor`, to which all who
   // hold it should change over. View::Current does so.
-  void MoveTo(std::shared_ptr<Storage> successor, std::uint64_t offset);
+  void MoveTo(std::shared_ptr<Storage> successor);
 
  private:
   friend class View;
@@ -104,7 +104,6 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::vector<std::weak_ptr<WriteWatch>> watches_;
   std::vector<Fence> writes_;  // The last of each queue.
   std::shared_ptr<Storage> successor_;
-  std::uint64_t offset_in_successor_ = 0;
 };
 
 // A range of a storage, and the right to write to it or not.

@@ -106,7 +106,11 @@ class CheckpointSource final : public LoadSource {
     Bundle bundle{.manifest = std::make_shared<Manifest>(std::move(manifest_))};
     bundle.SetBuffers(buffers);
     RETURN_IF_ERROR(Fill(bundle, image));
-    RETURN_IF_ERROR(Check(image));
+    const absl::Status checked = Check(image);
+    if (has_peers_bytes_ && ReasonOf(checked) == Reason::kBadFile) {
+      return Error(Reason::kUnreachable, "wrong bytes from a peer: {}", MessageOf(checked));
+    }
+    RETURN_IF_ERROR(checked);
     RETURN_IF_ERROR(image.storage()->Seal());
     return bundle;
   }
@@ -148,13 +152,15 @@ class CheckpointSource final : public LoadSource {
   absl::Status Fill(const Bundle& bundle, const View& image) {
     CheckpointPass pass = PassOver(image);
     Peers& peers = caller_.engine().peers();
-    if (session_ && reliable() && !peers.options().fleet.empty()) {
+    if (session_ && reliable() && !peers.options().fleet.empty() &&
+        job_.fleet_attempts_left-- > 0) {
       RETURN_IF_ERROR(Await(image.storage()->zeroed(), interrupt_));
       ASSIGN_OR_RETURN(
           arrival_,
           Arrival::Begin(peers, {job_.key, fingerprint_, bundle, image.size(), *job_.done},
                          interrupt_));
       RETURN_IF_ERROR(arrival_->TakeFromFleet(interrupt_));
+      has_peers_bytes_ = *job_.done > 0;
       pass.ranges = arrival_->MissingRanges();
       pass.on_filled = arrival_->FillObserver();
     }
@@ -194,6 +200,7 @@ class CheckpointSource final : public LoadSource {
   const std::shared_ptr<format::FileContents> side_files_ =
       std::make_shared<format::FileContents>();
   std::unique_ptr<Arrival> arrival_;
+  bool has_peers_bytes_ = false;
 };
 
 }  // namespace

@@ -100,9 +100,11 @@ absl::Status Followers::Step(const BundleTable::Key& key, Seen& seen, Interrupt 
   }
   ASSIGN_OR_RETURN(const std::uint64_t version,
                    seen.link->AwaitVersion(url.path, seen.version, interrupt));
-  if (version == seen.version) return absl::OkStatus();
+  // The pause is for a server that did not wait.
+  if (version == seen.version) return Sleep(std::chrono::milliseconds(10), interrupt);
   ASSIGN_OR_RETURN(BundleTable::Entry current, engine_.bundles().Get(key));
   order.expected_version = current->info.version;
+  order.metadata = current->AddedMetadata();
   order.device = std::exchange(current, nullptr)->OnlyDevice();
   RETURN_IF_ERROR(LoadAsDaemon(engine_, key.tenant, order, interrupt));
   seen.version = version;

@@ -49,10 +49,8 @@ class Loader {
 
   absl::Status CheckFollowing() const {
     if (!follows()) return absl::OkStatus();
-    if (!is_of_daemon() || !order_.metadata.empty()) {
-      return Error(Reason::kInvalidArgument,
-                   "only a gpumemd:// URL can be followed, and with no metadata but its own");
-    }
+    if (!is_of_daemon())
+      return Error(Reason::kInvalidArgument, "only a gpumemd:// URL can be followed");
     const BundleTable::Entry current = bundles_.Get(job_.key).value_or(nullptr);
     const bool is_follower = current && current->info.follows;
     if (order_.follow == LoadOrder::Follow::kContinue) {
@@ -94,6 +92,8 @@ class Loader {
   void NoteSource(Bundle& bundle, const LoadSource& source) const {
     bundle.info.source_path = ShownSource(order_.path);
     bundle.info.follows = follows();
+    bundle.added_keys.clear();
+    for (const auto& [key, value] : order_.metadata) bundle.added_keys.push_back(key);
     bundle.fingerprint = source.fingerprint() + std::string(source.reliable() ? kReliableMark : "");
   }
 
@@ -118,6 +118,7 @@ class Loader {
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, bundles_.Get(job_.key, version));
     const bool is_noted = bundle->info.source_path == ShownSource(order_.path) &&
                           bundle->info.follows == follows() &&
+                          bundle->AddedMetadata() == order_.metadata &&
                           (bundle->fingerprint.ends_with(kReliableMark) || !source.reliable());
     if (is_noted) return bundle->CurrentInfo();
     const auto noted = bundles_.Update(job_.key, version, [&](Bundle& current) {

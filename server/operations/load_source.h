@@ -26,6 +26,8 @@ struct LoadJob {
   const LoadOrder& order;
   const BundleTable::Key key;
   LoadProgress progress{.waiting = true};
+  // A peer passes on what it could not check yet. After two such results, only the source is read.
+  int fleet_attempts_left = 2;
   // Becomes progress.done_bytes.
   const std::shared_ptr<ByteCounter> done = std::make_shared<ByteCounter>(0);
 };

@@ -179,16 +179,24 @@ absl::StatusOr<std::vector<std::shared_ptr<void>>> BeginMoves(
 absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& key,
                                       const Bundle& bundle,
                                       const std::vector<BlockMove>& block_moves) {
-  absl::flat_hash_map<const Storage*, const BlockMove*> move_of;
+  // Each storage keeps its size and its place in the block, and so the bundle its chunks and
+  // digest.
+  absl::flat_hash_map<Storage*, std::shared_ptr<Storage>> successors;
   for (const BlockMove& block_move : block_moves) {
-    for (const auto& storage : block_move.storages) move_of[storage.get()] = &block_move;
+    const std::shared_ptr<Allocation>& block = block_move.successor->allocation();
+    for (const auto& storage : block_move.storages) {
+      successors[storage.get()] =
+          block ? Storage::Adopt(block->arena(),
+                                 block->AdoptRange(OffsetInBlock(*storage), storage->size()),
+                                 storage->size(), /*staging=*/false)
+                : block_move.successor;
+    }
   }
   std::vector<View> buffers = bundle.buffers;
   for (View& buffer : buffers) {
-    const auto found = move_of.find(buffer.storage().get());
-    if (found == move_of.end()) continue;
-    const std::uint64_t offset = OffsetInBlock(*buffer.storage()) + buffer.offset();
-    ASSIGN_OR_RETURN(buffer, View(found->second->successor).Slice(offset, buffer.size(), "move"));
+    const auto found = successors.find(buffer.storage().get());
+    if (found == successors.end()) continue;
+    ASSIGN_OR_RETURN(buffer, View(found->second).Slice(buffer.offset(), buffer.size(), "move"));
   }
 
   Engine& engine = caller.engine();
@@ -202,11 +210,7 @@ absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& ke
   };
   ASSIGN_OR_RETURN(const auto moved,
                    engine.bundles().Update(key, bundle.info.version, change_over));
-  for (const BlockMove& block_move : block_moves) {
-    for (const auto& storage : block_move.storages) {
-      storage->MoveTo(block_move.successor, OffsetInBlock(*storage));
-    }
-  }
+  for (const auto& [storage, successor] : successors) storage->MoveTo(successor);
   return moved->CurrentInfo();
 }
 

@@ -55,7 +55,7 @@ class PeerSource final : public LoadSource {
         arrival_, Arrival::Begin(engine_.peers(),
                                  {job_.key, digest_, bundle, UINT64_MAX, *job_.done}, interrupt_));
     RETURN_IF_ERROR(ZeroAround(arrival_->bundle().chunks(), arrival_->bundle().blocks()));
-    RETURN_IF_ERROR(arrival_->TakeFromFleet(interrupt_));
+    if (job_.fleet_attempts_left-- > 0) RETURN_IF_ERROR(arrival_->TakeFromFleet(interrupt_));
     RETURN_IF_ERROR(TakeFromOrigin());
     ASSIGN_OR_RETURN(const Content::Digests digests, DigestsOf(arrival_->bundle(), interrupt_));
     if (digests.of_bundle != digest_) {

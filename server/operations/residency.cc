@@ -36,21 +36,21 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
   const Bundle& bundle = **current;
   Log(bundle.disk ? Level::kError : Level::kInfo, "tenant {}: {}", Quote(key.tenant),
       MessageOf(damage));
-  if (bundle.info.source_path.empty()) {
+  const std::optional<DeclaredModel> model = engine.declared_models().Find(key);
+  const bool is_declared = model && ShownSource(model->source) == bundle.info.source_path;
+  if (!is_declared && !bundle.can_be_loaded_again()) {
     if (engine.store() != nullptr && engine.bundles().Forget(key, version).ok()) {
       engine.store()->MarkDamaged(key, damage);
     }
     return damage;
   }
-  const std::optional<DeclaredModel> model = engine.declared_models().Find(key);
-  const bool is_declared = model && ShownSource(model->source) == bundle.info.source_path;
   const bool follows = bundle.info.follows;
   const LoadOrder load{.name = key.name,
                        .path = is_declared ? model->source : bundle.info.source_path,
                        .model_roots = is_declared ? model->model_roots : order.model_roots,
                        .device = bundle.OnlyDevice(),
                        .expected_version = version,
-                       .metadata = follows ? Metadata() : bundle.manifest->metadata,
+                       .metadata = bundle.AddedMetadata(),
                        .follow = follows ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo,
                        .if_demoted = LoadOrder::IfDemoted::kReadAgain};
   const absl::Status status = LoadAsDaemon(engine, key.tenant, load, caller.interrupt());

@@ -101,8 +101,8 @@ absl::Status Arrival::TakeFrom(const PeerAddress& peer, Interrupt interrupt) {
     }
     std::size_t taken = 0;
     const auto take = [&](const ChunkMessage& message) -> absl::Status {
-      const bool expected =
-          taken < wanted.indices.size() && message.index == wanted.indices[taken++];
+      const bool expected = taken < wanted.indices.size() && message.index == wanted.indices[taken];
+      ++taken;
       absl::Status status =
           expected ? Take(message) : WrongBytes("it sent another chunk than the next");
       if (ReasonOf(status) != Reason::kBadFile) return status;

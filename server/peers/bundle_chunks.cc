@@ -43,8 +43,7 @@ absl::StatusOr<BundleChunks::Pointer> BundleChunks::OfDraft(const TierContext& c
 absl::StatusOr<BundleChunks::Pointer> BundleChunks::Open(const TierContext& context,
                                                          BundleTable::Entry entry,
                                                          Activity::Guard pin) {
-  const std::shared_ptr<BundleChunks> self(
-      new BundleChunks(context, std::move(entry), std::move(pin)));
+  std::unique_ptr<BundleChunks> self(new BundleChunks(context, std::move(entry), std::move(pin)));
   const Bundle& bundle = self->bundle();
   const auto order = [ranks = RanksOfBlocks(bundle)](const Chunk& chunk) {
     return std::tuple(ranks[chunk.block], chunk.block, chunk.offset, chunk.size);
@@ -56,16 +55,16 @@ absl::StatusOr<BundleChunks::Pointer> BundleChunks::Open(const TierContext& cont
     for (const HostCopy::Segment& segment : bundle.host->segments) {
       for (const Chunk& chunk : segment.chunks) self->stored_.push_back({chunk, &segment});
     }
-  } else if (bundle.resident()) {
-    return self;
-  } else if (bundle.disk) {
+  } else if (bundle.tier() == Tier::kDisk) {
     ASSIGN_OR_RETURN(self->file_, DataReader::Open(*context.store, bundle));
     for (const Chunk& chunk : self->file_->chunks()) self->stored_.push_back({chunk});
   }
   const auto place = [&order](const Stored& stored) { return order(stored.chunk); };
   std::ranges::sort(self->stored_, {}, place);
   if (std::ranges::equal(self->stored_, self->chunks_, {}, place, std::cref(order))) return self;
-  return Error(Reason::kBadFile, "only its source has the bytes of {}; open it first",
+  self->stored_.clear();
+  if (bundle.resident()) return self;
+  return Error(Reason::kBadFile, "{} has no copy here that can be read by chunks; open it first",
                Quote(bundle.info.name));
 }
 
@@ -83,17 +82,18 @@ absl::StatusOr<PlainChunk> BundleChunks::Plain(std::size_t index) const {
 }
 
 absl::StatusOr<PackedChunk> BundleChunks::Packed(std::size_t index) const {
-  if (!stored_.empty()) {
-    const auto& [chunk, segment] = stored_[index];
-    if (segment != nullptr) {
-      const std::byte* bytes = segment->storage->allocation()->data() + chunk.position;
-      return PackedChunk{chunk.codec, {bytes, chunk.packed_size}, segment->storage};
-    }
-    const auto buffer = std::make_shared<DirectBuffer>();
-    ASSIGN_OR_RETURN(const Bytes bytes, file_->Read(chunk, *buffer));
-    return PackedChunk{chunk.codec, bytes, buffer};
+  if (stored_.empty()) return PackInPlace(chunks_[index]);
+  const auto& [chunk, segment] = stored_[index];
+  if (segment != nullptr) {
+    const std::byte* bytes = segment->storage->allocation()->data() + chunk.position;
+    return PackedChunk{chunk.codec, {bytes, chunk.packed_size}, segment->storage};
   }
-  Chunk chunk = chunks_[index];
+  const auto buffer = std::make_shared<DirectBuffer>();
+  ASSIGN_OR_RETURN(const Bytes bytes, file_->Read(chunk, *buffer));
+  return PackedChunk{chunk.codec, bytes, buffer};
+}
+
+absl::StatusOr<PackedChunk> BundleChunks::PackInPlace(Chunk chunk) const {
   ASSIGN_OR_RETURN(const auto slot, SlotFor(chunk));
   const PlainChunk room =
       slot ? PlainChunk{.data = slot->data, .owner = slot} : PlainChunk::Allocate(chunk.size);

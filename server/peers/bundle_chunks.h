@@ -59,6 +59,7 @@ class BundleChunks {
 
   static absl::StatusOr<Pointer> Open(const TierContext& context, BundleTable::Entry bundle,
                                       Activity::Guard pin);
+  absl::StatusOr<PackedChunk> PackInPlace(Chunk chunk) const;
   // Pinned memory for a GPU's chunk if some is to spare, and else null.
   absl::StatusOr<std::shared_ptr<StagingPool::Slot>> SlotFor(const Chunk& chunk) const;
 
@@ -66,8 +67,9 @@ class BundleChunks {
   const BundleTable::Entry bundle_;
   const Activity::Guard pin_;
   std::vector<Chunk> chunks_;
-  Blocks blocks_;               // Empty unless it is resident.
-  std::vector<Stored> stored_;  // As chunks_; empty if they are to be packed as they are read.
+  Blocks blocks_;  // Empty unless it is resident.
+  // As chunks_; empty if they are to be packed as they are read.
+  std::vector<Stored> stored_;
   std::optional<DataReader> file_;
 };
 

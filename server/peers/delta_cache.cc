@@ -116,7 +116,9 @@ std::optional<std::vector<Delta::Patch>> PatchesSince(const std::string& base_di
   for (auto delta = std::prev(newest.base()); delta != history.end(); ++delta) {
     Delta::Patch patch =
         *delta == history.back() ? (*delta)->Make(later, index) : (*delta)->Find(index);
-    if (!patch || (bytes += patch->size()) > later.chunks()[index].size / 2) return std::nullopt;
+    if (!patch) return std::nullopt;
+    bytes += patch->size();
+    if (bytes > later.chunks()[index].size / 2) return std::nullopt;
     if (!patch->empty()) patches.push_back(std::move(patch));
   }
   return patches;

@@ -56,6 +56,7 @@ Description Describe(const BundleChunks& bundle) {
   Record record = Record::Of(bundle.bundle());
   record.source_path = record.fingerprint = "";
   record.locked = record.follows = false;
+  record.added_keys.clear();
   Description description{bundle.content().digests().value_or(Content::Digests()).of_bundle,
                           record.Encode()};
   for (const auto& home : bundle.bundle().homes)

@@ -21,6 +21,10 @@ std::uint64_t BytesOnDisk(std::string_view contents) {
   return RoundUp(contents.size(), StateFolder::kDirectBytes);
 }
 
+std::string FollowedBy(const Bundle& bundle) {
+  return bundle.info.follows ? bundle.info.source_path : "";
+}
+
 absl::StatusOr<Bundle> ToBundle(const RecordFile& file, const std::string& stem,
                                 const Pools& pools) {
   if (StemOf(file.key) != stem) return Error(Reason::kBadFile, "it is the file of another name");
@@ -124,6 +128,7 @@ void BundleStore::Adopt(Found& found, BundleTable& table) {
       found.bundle.disk = entry.copies.emplace_back(copy);
     }
     entry.locked = found.bundle.info.locked;
+    entry.followed = FollowedBy(found.bundle);
     table.AdoptStored(file.key, std::move(found.bundle));
   } else {
     Log(Level::kError, "cannot restore {}: {}", Quote(entry.key.name), MessageOf(entry.damage));
@@ -181,7 +186,7 @@ bool BundleStore::Has(const Key& key) const {
 
 absl::StatusOr<bool> BundleStore::Write(const Key& key, const Bundle* bundle) {
   const std::string stem = StemOf(key);
-  const bool is_stored = bundle != nullptr && (bundle->disk || !bundle->info.source_path.empty());
+  const bool is_stored = bundle != nullptr && NeedsRecord(stem, *bundle);
   if (!is_stored) {
     if (bundle != nullptr && DamageOf(key).ok()) {
       // The last version that was stored stays, as the one for after a reboot.
@@ -193,7 +198,7 @@ absl::StatusOr<bool> BundleStore::Write(const Key& key, const Bundle* bundle) {
   }
   const Record record = Record::Of(*bundle);
   RecordFile file{key, record.Encode()};
-  Entry next{.key = key, .locked = record.locked};
+  Entry next{.key = key, .locked = record.locked, .followed = FollowedBy(*bundle)};
   if (const auto& copy = bundle->disk) {
     file.data_file = copy->file;
     file.data_size = copy->size;
@@ -202,6 +207,18 @@ absl::StatusOr<bool> BundleStore::Write(const Key& key, const Bundle* bundle) {
   }
   RETURN_IF_ERROR(Commit(stem, std::move(next), file.Encode()));
   return true;
+}
+
+bool BundleStore::NeedsRecord(const std::string& stem, const Bundle& bundle) const {
+  if (bundle.disk) return true;
+  // A follower will catch up from any version, so the last one on disk stays until there is a
+  // later.
+  const std::lock_guard lock(mutex_);
+  const auto earlier = entries_.find(stem);
+  const bool goes_on = bundle.info.follows && earlier != entries_.end() &&
+                       earlier->second.followed == bundle.info.source_path &&
+                       earlier->second.damage.ok();
+  return bundle.can_be_loaded_again() && !goes_on;
 }
 
 absl::Status BundleStore::SetLockOfEarlier(const std::string& stem, bool locked) {

@@ -62,6 +62,7 @@ class BundleStore final : public BundleTable::Journal {
     std::vector<std::shared_ptr<const DiskCopy>> copies = {};
     absl::Status damage = {};
     bool locked = false;
+    std::string followed = {};  // The source, if the name follows it.
   };
   struct Found;
 
@@ -72,6 +73,7 @@ class BundleStore final : public BundleTable::Journal {
   absl::Status ReadRecord(Found& found, const Pools& pools) const;
   absl::Status RecoverRecord(Found& found, const Pools& pools) const;
   void Adopt(Found& found, BundleTable& table);
+  bool NeedsRecord(const std::string& stem, const Bundle& bundle) const;
   // For a name whose current version is not stored.
   absl::Status SetLockOfEarlier(const std::string& stem, bool locked);
   // Without `contents`, the record is removed.

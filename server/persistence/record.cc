@@ -115,7 +115,8 @@ Record Record::Of(const Bundle& bundle) {
       .locked = bundle.info.locked && !bundle.lock_is_declared,
       .transient = bundle.transient,
       .resident = false,
-      .follows = bundle.info.follows};
+      .follows = bundle.info.follows,
+      .added_keys = bundle.added_keys};
   const Footprint& footprint = *bundle.footprint;
   for (const Footprint::Block& block : footprint.blocks) record.blocks.push_back({0, block.size});
   for (const auto& [pool, block, offset, size] : footprint.storages) {
@@ -137,6 +138,7 @@ absl::StatusOr<Bundle> Record::ToBundle(const std::string& name, const Pools& po
                          .follows = follows},
                 .manifest = manifest,
                 .fingerprint = fingerprint,
+                .added_keys = added_keys,
                 .transient = transient};
   bundle.info.published += microseconds(published_unix_us);
   Footprint footprint{.blocks = std::vector<Footprint::Block>(blocks.size())};
@@ -173,7 +175,7 @@ std::string Record::Encode() const {
     }
   }
   LastFields(write, *this);
-  write(follows);
+  write(follows, added_keys);
   return write.Take();
 }
 
@@ -192,7 +194,11 @@ absl::StatusOr<Record> Record::Decode(std::string_view bytes) {
   read(manifest.metadata, manifest.tensors);
   if (format >= 2) read(manifest.files);
   if (format >= 3) LastFields(read, record);
-  if (format >= 4) read(record.follows);
+  if (format >= 4) {
+    read(record.follows, record.added_keys);
+  } else if (!record.source_path.empty()) {
+    for (const auto& [key, value] : manifest.metadata) record.added_keys.push_back(key);
+  }
   if (!read.ended_exactly()) return Error(Reason::kBadFile, "its record has the wrong length");
   RETURN_IF_ERROR(Annotate(Complete(record, std::move(manifest)), "its record is damaged"));
   return record;

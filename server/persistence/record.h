@@ -85,6 +85,7 @@ struct Record {
   std::vector<Segment> segments;
   // Since format 4.
   bool follows = false;
+  std::vector<std::string> added_keys = {};
 };
 
 }  // namespace gpumemd::server

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "common/base/address.h"
 #include "common/base/bytes.h"
+#include "server/catalogue/bundle.h"
 
 namespace gpumemd::server {
 namespace {
@@ -159,7 +160,8 @@ std::string SourceUrl::ToString() const {
 
 std::string ShownSource(const std::string& source) {
   const auto url = SourceUrl::Parse(source);
-  return url.ok() && url->scheme == Scheme::kHttps ? url->ToString() : source;
+  if (!url.ok() || url->scheme != Scheme::kHttps) return source;
+  return url->ToString() + std::string(url->query.empty() ? "" : kHiddenQuery);
 }
 
 std::string EncodeComponent(std::string_view text) {

@@ -19,7 +19,7 @@ bool NeedsDiskCopy(const Bundle& bundle) {
 }
 
 bool WouldBeLost(const Bundle& bundle) {
-  return NeedsDiskCopy(bundle) && bundle.info.source_path.empty();
+  return NeedsDiskCopy(bundle) && !bundle.can_be_loaded_again();
 }
 
 std::vector<BundleTable::Key> KeysWhere(BundleTable& bundles, bool (*matches)(const Bundle&)) {
@@ -92,7 +92,7 @@ void WriteBehind::Run(const std::stop_token& stop) {
 absl::Status WriteBehind::Write(const BundleTable::Key& key, const std::stop_token& stop) {
   auto entry = context_.bundles.Get(key);
   const auto gives_way = [this](const Bundle& one) {
-    return stopping_ && !one.info.source_path.empty();
+    return stopping_ && one.can_be_loaded_again();
   };
   if (!entry.ok() || !NeedsDiskCopy(**entry) || gives_way(**entry)) return absl::OkStatus();
   Bundle bundle = **entry;

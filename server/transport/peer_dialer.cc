@@ -18,6 +18,10 @@ namespace {
 // A chunk that does not shrink, and its other fields.
 constexpr int kLargestPeerMessage = packing::kChunkBytes + (64 * kKiB);
 
+// A daemon may wait for a source that throttles it, or hash a bundle on its disk. After this many
+// heartbeats and nothing else, which is 40 timeouts, it is taken to hang.
+constexpr int kMostHeartbeats = 120;
+
 void SetQuery(v1::ContentQuery& message, const ContentQuery& query) {
   message.set_key(query.key);
   message.set_ticket(query.ticket);
@@ -71,7 +75,7 @@ class GrpcPeerLink final : public PeerLink {
       request.mutable_base_hashes()->Add(hash.begin(), hash.end());
     request.set_heartbeat_ms(HeartbeatMs());
     const auto call = Begin("ReadChunks", request);
-    while (true) {
+    for (int heartbeats = 0; heartbeats < kMostHeartbeats; ++heartbeats) {
       grpc::ByteBuffer buffer;
       ASSIGN_OR_RETURN(const bool more, call->Read(buffer, interrupt));
       if (!more) return absl::OkStatus();
@@ -89,11 +93,17 @@ class GrpcPeerLink final : public PeerLink {
                            received->payload};
       if (fields.has_codec()) message.codec = static_cast<packing::Codec>(fields.codec());
       RETURN_IF_ERROR(take(message));
+      heartbeats = 0;
     }
+    return Stuck();
   }
 
  private:
   std::uint64_t HeartbeatMs() const { return route_.timeout.count() / 3; }
+
+  absl::Status Stuck() const {
+    return Error(Reason::kUnreachable, "gpumemd at {} answers, but gets no further", route_.peer);
+  }
 
   absl::Status Garbled() const {
     return Error(Reason::kUnreachable, "wrong bytes from {}: a message is malformed", route_.peer);
@@ -117,9 +127,12 @@ class GrpcPeerLink final : public PeerLink {
     request.set_heartbeat_ms(HeartbeatMs());
     hold_ = Begin("Hold", request);
     Description description;
+    int heartbeats = 0;
     // A record has more than its manifest for each tensor, but not this much more.
     for (std::uint64_t bytes = 0; bytes <= 8 * kLimits.manifest_bytes;) {
       ASSIGN_OR_RETURN(const auto part, Next<v1::HoldResponse>(*hold_, interrupt));
+      heartbeats += part.ByteSizeLong() == 0 ? 1 : 0;
+      if (heartbeats == kMostHeartbeats) return Stuck();
       bytes += part.record().size() + (sizeof(std::string) * part.devices_size());
       description.record += part.record();
       description.devices.insert(description.devices.end(), part.devices().begin(),

@@ -1,6 +1,7 @@
 """Daemons with --peers, which share what they load."""
 
 import contextlib
+import dataclasses
 import http.server
 import re
 import ssl
@@ -11,6 +12,7 @@ from peer_hosts import IMPATIENT, changed, finish, make_network, on_every_backen
 from programs import MIB, credential, fails
 from secured import Identity, write_tenants
 from tiered_host import read, save, weights
+from web_server import Hub, WebServer, for_weights
 
 MODEL = weights(1, 20 * MIB)
 MOST = 16 * MIB
@@ -260,3 +262,29 @@ def test_a_fleet_of_followers_takes_each_difference_from_the_origin_once(network
             assert node.has(data)
             assert node.transferred("from_peer") - received <= 0.05 * network.size
         assert proxy.sent - sent <= 1.5 * 0.05 * network.size
+
+
+def test_bytes_that_only_the_hubs_checksum_shows_wrong_fail_only_the_daemon_that_read_them(network):
+    save(network.folder / "m.safetensors", MODEL)
+    downloads = network.enter_context(WebServer())
+    hub = network.enter_context(Hub(downloads))
+    hub.commit({"m.safetensors": (network.folder / "m.safetensors").read_bytes()})
+    network.environment["HF_ENDPOINT"] = hub.url
+    first, second = start_fleet(network, 2, "--model-root=hf://org")
+    joined = threading.Event()
+
+    def blank(_, reply):
+        joined.wait()
+        return dataclasses.replace(reply, body=bytes(len(reply.body)))
+
+    downloads.inject(
+        blank, lambda request: for_weights(request) and request.range.start > MOST, times=1
+    )
+    loads = []
+    for node in (first, second):
+        loads.append(node.begin("hf://org/model/m.safetensors"))
+        assert any(progress.done_bytes >= len(MODEL) // 2 for progress in loads[-1])
+    joined.set()
+    with fails("BAD_FILE", "checksum"):
+        finish(loads[0])
+    finish_all({second: loads[1]})

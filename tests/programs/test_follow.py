@@ -171,8 +171,6 @@ def test_only_another_daemons_name_can_be_followed(network, origin):
     node = network.node().start(f"--model-root={network.folder}", origin.root)
     with fails("INVALID_ARGUMENT", "gpumemd://"):
         node.load("m.safetensors", follow=True)
-    with fails("INVALID_ARGUMENT", "metadata"):
-        node.load(origin.url, follow=True, metadata={"by": "me"})
     with fails("UNKNOWN_BUNDLE"):
         node.load(origin.url + "issing", follow=True)
     assert node.info() is None
@@ -183,3 +181,37 @@ def test_only_another_daemons_name_can_be_followed(network, origin):
     result = run("gpumemd", *flags, text=True)
     assert result.returncode == 2
     assert "gpumemd://" in result.stderr
+
+
+def test_added_metadata_stays_and_the_origins_is_never_stale(network):
+    origin, copier = network.node().start(), network.node()
+
+    def step(number):
+        origin.publish(
+            weights(number), metadata={"step": str(number)}, durability="DURABILITY_NONE"
+        )
+
+    def metadata(name):
+        return dict(next(iter(copier.stub.Open(name=name))).metadata)
+
+    step(1)
+    copier.start(origin.root, copier.state)
+    copier.load(origin.url, "copied", metadata={"by": "me"})
+    copier.load(origin.url, "followed", metadata={"by": "me"}, follow=True)
+    copier.kill()
+    step(2)
+    copier.restart()
+    for name in ("copied", "followed"):
+        assert copier.has(weights(2), name)
+        assert metadata(name) == {"step": "2", "by": "me"}
+
+
+def test_a_follower_keeps_the_last_version_on_its_disk_until_a_later_is(network, origin):
+    follower = network.node()
+    follower.start(origin.root, follower.state).load(origin.url, follow=True)
+    assert eventually(lambda: follower.info().durable)
+    origin.publish(weights(2), durability="DURABILITY_NONE")
+    assert eventually(lambda: follower.has(weights(2)))
+    origin.kill()
+    assert follower.restart().has(weights(1))
+    assert arrives(origin.restart(), follower, 3)

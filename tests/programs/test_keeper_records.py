@@ -38,7 +38,9 @@ FILES = [("unet/config.json", 40, 5)]
 
 
 @pytest.mark.parametrize(
-    ("record", "files"), [(FORMAT_1, []), (FORMAT_2, FILES), (FORMAT_3, FILES), (FORMAT_4, FILES)], ids=["1", "2", "3", "4"]
+    ("record", "files"),
+    [(FORMAT_1, []), (FORMAT_2, FILES), (FORMAT_3, FILES), (FORMAT_4, FILES)],
+    ids=["1", "2", "3", "4"],
 )
 def test_a_record_of_each_format_opens_whole(host, record, files):
     """From format 3 on it is locked, and has only a host copy, which is as its block was."""

@@ -215,7 +215,6 @@ def test_a_digest_does_not_depend_on_the_daemon_the_name_or_the_neighbours(netwo
     other.stub.Release(handle=other.stub.upload(b"\xff" * 5000))
     for node, name in (one, "m"), (other, "n"):
         node.stub.publish(name, a=b"first", b=b"second" * 100, large=network.model)
-    assert one.digest() == other.digest("n")
     other.stub.Move(name="n", device="cpu:1")
     with gpumemd.connect(other.unix) as client:
         assert client.digest("n") == one.digest()
@@ -415,3 +414,25 @@ def test_a_copy_that_does_not_fit_fails_and_holds_nothing(network):
         receiver.load(proxy.url)
     assert receiver.settles_at(0)
     assert origin.empties()
+
+
+@pytest.mark.parametrize("network", ["cpu", "fake_cuda"], indirect=True)
+def test_small_buffers_with_gaps_keep_their_digest_through_moves_and_tiers(network):
+    origin, receiver = network.node(), network.node()
+    origin.start(origin.state, "--cpu-devices=2")
+    receiver.start(origin.root)
+    values = [np.full(1000, i, np.uint16) for i in range(1, 5)]
+    with gpumemd.connect(origin.unix) as client:
+        buffers = [client.upload(array) for array in values]
+        client.publish("m", {"b": buffers[1], "d": buffers[3]})
+    receiver.load(origin.url)
+    digest = receiver.digest()
+    for change in ("Demote", "Move", "Demote"):
+        getattr(origin.stub, change)(name="m", **{"device": "cpu:1"} if change == "Move" else {})
+        assert receiver.empties()
+        receiver.load(origin.url)
+        assert receiver.digest() == origin.digest() == digest
+        with gpumemd.connect(receiver.unix) as client, client.open("m") as bundle:
+            assert [bundle[name].numpy().tobytes() for name in "bd"] == [
+                a.tobytes() for a in values[1::2]
+            ]

@@ -114,6 +114,14 @@ def test_a_url_is_sent_as_it_is_and_its_query_is_never_shown(host, web):
     host.refuses(f"https://{host.closed_address}/m.safetensors{query}", "PERMISSION_DENIED")
 
 
+def test_a_url_is_never_fetched_again_without_its_query(start, web, tmp_path):
+    flags = [f"--state-dir={tmp_path}", "--state-limit=512KiB"]  # Too small for it.
+    assert start(flags=flags).load(web.model).bundle.source_path.endswith("/m.safetensors?...")
+    host = start(flags=flags)
+    with fails("UNKNOWN_BUNDLE"):
+        host.image()
+
+
 def test_odd_names_are_encoded_once(host, web):
     shard = "a b+c%41#?ü.safetensors"
     index = json.dumps({"weight_map": {"w": shard}}).encode()

@@ -55,13 +55,18 @@ class PeerCall {
     const auto wait = [&] {
       return Beat(request.heartbeat_ms(), [&] { return writer.Write({}); });
     };
-    ASSIGN_OR_RETURN(const std::shared_ptr<Share> share,
+    ASSIGN_OR_RETURN(std::shared_ptr<Share> share,
                      request.has_content()
                          ? shares_.OpenContent(tenant_, QueryOf(request.content()))
                          : shares_.OpenName({tenant_, request.name()}, wait));
-    if (!Send(request.has_content() ? Description() : Describe(share->bundle()), writer))
-      return Gone();
-    // A caller that has stopped must not keep the memory.
+    const Description description =
+        request.has_content() ? Description() : Describe(share->bundle());
+    // A caller that has stopped must not keep the memory, and a long write to it would block.
+    if (description.record.size() > kRecordPartBytes) share = nullptr;
+    if (!Send(description, writer)) return Gone();
+    if (!share) {
+      ASSIGN_OR_RETURN(share, shares_.OpenContent(tenant_, {description.digest}));
+    }
     const Clock::time_point since = Clock::now();
     const auto is_wanted = [&] {
       return Clock::now() - std::max(since, share->last_read()) <

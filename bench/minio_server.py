@@ -1,18 +1,23 @@
 """A real MinIO that contacts nothing, and as much of an S3 client as it takes to fill it.
 
-Benchmarks use this too, so it needs only the standard library.
+The tests use this too.
 """
+
+from __future__ import annotations
 
 import contextlib
 import hashlib
 import hmac
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
 
@@ -20,28 +25,37 @@ ACCESS_KEY = "gpumemd-access"
 SECRET_KEY = "gpumemd/secret+key"
 UNSIGNED = "UNSIGNED-PAYLOAD"
 
+Body = bytes | BinaryIO
+Headers = Mapping[str, str] | None
 
-def find_minio():
+
+def find_minio() -> str | None:
     """The program from build/tools/bin or the PATH, or None."""
-    tools = Path(__file__).parents[2] / "build/tools/bin"
+    tools = Path(__file__).parents[1] / "build/tools/bin"
     return shutil.which("minio", path=tools) or shutil.which("minio")
 
 
-def free_port(host):
-    with socket.create_server((host, 0)) as listener:
-        return listener.getsockname()[1]
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 class Minio:
-    """Serves from `folder` until the end of its `with` block. `host` is a local address."""
+    """Serves from `folder` until the end of its `with` block. `wrapper` starts its command."""
 
-    def __init__(self, folder, host="127.0.0.1", region="us-east-1", program=None):
-        folder = Path(folder)
+    def __init__(
+        self,
+        folder: Path,
+        address: str = "",
+        region: str = "us-east-1",
+        wrapper: Sequence[str] = (),
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.region, self.address = region, f"{host}:{free_port(host)}"
+        self.region, self.address = region, address or free_address()
         self.url = f"http://{self.address}"
         environment = {
             "HOME": str(folder),
+            "PATH": os.environ["PATH"],
             "MINIO_ROOT_USER": ACCESS_KEY,
             "MINIO_ROOT_PASSWORD": SECRET_KEY,
             "MINIO_SITE_REGION": region,
@@ -50,7 +64,8 @@ class Minio:
             "MINIO_CALLHOME_ENABLE": "off",
             "MINIO_CI_CD": "on",  # Lets it use the root file system, and sets less memory aside.
         }
-        command = [program or find_minio(), "server", "--address", self.address, folder / "data"]
+        arguments = ["server", "--address", self.address, f"{folder}/data"]
+        command = [*wrapper, find_minio() or "minio", *arguments]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         deadline = time.monotonic() + 60
@@ -60,60 +75,76 @@ class Minio:
                 raise RuntimeError("MinIO did not start:\n" + (folder / "log").read_text())
             time.sleep(0.02)
 
-    def __enter__(self):
+    def __enter__(self) -> Minio:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def stop(self):
+    def stop(self) -> None:
         self.process.kill()
         self.process.wait()
 
     @property
-    def environment(self):
+    def environment(self) -> dict[str, str]:
         """The variables that lead an AWS client here, with every permission."""
         return {
             "AWS_ENDPOINT_URL": self.url,
+            "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_REGION": self.region,
             "AWS_ACCESS_KEY_ID": ACCESS_KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
         }
 
-    def make_bucket(self, bucket, public=False):
+    def make_bucket(self, bucket: str, public: bool = False) -> None:
         self.request("PUT", f"/{bucket}")
         if public:
             rules = policy("s3:GetObject", "s3:ListBucket", bucket=bucket, Principal={"AWS": "*"})
             self.request("PUT", f"/{bucket}", rules.encode(), query="policy=")
 
-    def put(self, bucket, key, data, headers=None):
+    def put(self, bucket: str, key: str, data: bytes | Path, headers: Headers = None) -> None:
         """Stores bytes, or the file at a Path."""
         if not isinstance(data, Path):
             self.request("PUT", f"/{bucket}/{key}", data, headers)
             return
         with data.open("rb") as file:
             length = {"content-length": str(data.stat().st_size)}
-            self.request("PUT", f"/{bucket}/{key}", file, length | (headers or {}))
+            self.request("PUT", f"/{bucket}/{key}", file, {**length, **(headers or {})})
 
-    def put_folder(self, bucket, prefix, folder):
-        for path in Path(folder).rglob("*"):
+    def put_folder(self, bucket: str, prefix: str, folder: Path) -> None:
+        for path in folder.rglob("*"):
             if path.is_file():
                 self.put(bucket, f"{prefix}/{path.relative_to(folder)}", path)
 
-    def assume_role(self, *actions):
+    def assume_role(self, *actions: str) -> dict[str, str]:
         """Temporary credentials that allow only `actions`, under the names that STS gives them."""
         form = {"Action": "AssumeRole", "Version": "2011-06-15", "Policy": policy(*actions)}
         headers = {"content-type": "application/x-www-form-urlencoded"}
         reply = self.request("POST", "/", urlencode(form).encode(), headers, service="sts")
-        credentials = ElementTree.fromstring(reply).find(".//{*}Credentials")
-        return {field.tag.partition("}")[2]: field.text for field in credentials}
+        fields = ElementTree.fromstring(reply).findall(".//{*}Credentials/*")
+        return {field.tag.partition("}")[2]: field.text or "" for field in fields}
 
-    def request(self, method, path, body=b"", headers=None, query="", service="s3"):
-        """Signs with Signature Version 4, and returns the reply's body. `query` is canonical."""
+    def request(
+        self, method: str, path: str, body: Body = b"", headers: Headers = None, **more: str
+    ) -> bytes:
+        with self.send(method, path, body, headers, **more) as reply:
+            return reply.read()
+
+    @contextlib.contextmanager
+    def send(
+        self,
+        method: str,
+        path: str,
+        body: Body,
+        headers: Headers,
+        query: str = "",
+        service: str = "s3",
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Signs with Signature Version 4. `query` is canonical."""
         path, now = quote(path), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         payload = hashlib.sha256(body).hexdigest() if isinstance(body, bytes) else UNSIGNED
         own = {"host": self.address, "x-amz-content-sha256": payload, "x-amz-date": now}
-        headers = dict(sorted((own | (headers or {})).items()))
+        headers = dict(sorted({**own, **(headers or {})}.items()))
         names = ";".join(headers)
         lines = "".join(f"{name}:{value}\n" for name, value in headers.items())
         canonical = "\n".join([method, path, query, lines, names, payload])
@@ -129,13 +160,11 @@ class Minio:
         connection = http.client.HTTPConnection(self.address, timeout=300, blocksize=1 << 20)
         with contextlib.closing(connection):
             connection.request(method, f"{path}?{query}" if query else path, body, headers)
-            reply = connection.getresponse()
-            answer = reply.read()
-        if reply.status >= 300:
-            raise OSError(f"{method} {path}: {reply.status} {answer.decode()}")
-        return answer
+            if (reply := connection.getresponse()).status >= 300:
+                raise OSError(f"{method} {path}: {reply.status} {reply.read().decode()}")
+            yield reply
 
-    def _answers(self):
+    def _answers(self) -> bool:
         try:
             self.request("GET", "/")
         except OSError:
@@ -143,7 +172,7 @@ class Minio:
         return True
 
 
-def policy(*actions, bucket="*", **more):
+def policy(*actions: str, bucket: str = "*", **more: object) -> str:
     resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
     statement = {"Effect": "Allow", "Action": actions, "Resource": resources, **more}
     return json.dumps({"Version": "2012-10-17", "Statement": [statement]})
