@@ -140,7 +140,7 @@ class Minio:
         query: str = "",
         service: str = "s3",
     ) -> Iterator[http.client.HTTPResponse]:
-        """Signs with Signature Version 4. `query` is canonical."""
+        """Signs with Signature Version 4. `query` is canonical, and headers are in lower case."""
         path, now = quote(path), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         payload = hashlib.sha256(body).hexdigest() if isinstance(body, bytes) else UNSIGNED
         own = {"host": self.address, "x-amz-content-sha256": payload, "x-amz-date": now}

@@ -56,7 +56,7 @@ def discarding_rate(store: Minio, shards: Mapping[str, int], threads: int) -> fl
     def read(key: str, start: int) -> None:
         buffer = bytearray(MIB)
         with store.send(
-            "GET", f"/{BUCKET}/{key}", b"", {"Range": f"bytes={start}-{start + RANGE - 1}"}
+            "GET", f"/{BUCKET}/{key}", b"", {"range": f"bytes={start}-{start + RANGE - 1}"}
         ) as reply:
             while reply.readinto(buffer):
                 pass
