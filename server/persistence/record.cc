@@ -53,6 +53,12 @@ absl::Status CheckBlock(const Record::Block& block) {
   return Error(Reason::kOutOfRange, "a block has {} bytes", block.size);
 }
 
+absl::Status CheckTime(microseconds since_epoch) {
+  constexpr auto kMost = duration_cast<microseconds>(std::chrono::system_clock::duration::max());
+  if (since_epoch >= -kMost && since_epoch <= kMost) return absl::OkStatus();
+  return Error(Reason::kOutOfRange, "its time is beyond the clock's range");
+}
+
 absl::Status CheckInside(const auto& wholes, std::uint64_t index, std::uint64_t offset,
                          std::uint64_t size, std::string_view part) {
   if (index < wholes.size()) return Range::Within(wholes[index].size, offset, size, part).status();
@@ -70,6 +76,7 @@ absl::StatusOr<Manifest::Tensor> CheckTensor(const Record& record, StoredTensor 
 }
 
 absl::Status Complete(Record& record, StoredManifest stored) {
+  RETURN_IF_ERROR(CheckTime(microseconds(record.published_unix_us)));
   for (const Record::Block& block : record.blocks) RETURN_IF_ERROR(CheckBlock(block));
   for (const Record::Segment& segment : record.segments) {
     RETURN_IF_ERROR(CheckBlock(segment.block));

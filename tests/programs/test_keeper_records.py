@@ -66,6 +66,7 @@ def test_a_record_of_each_format_opens_whole(host, record, files):
         (lambda record: record[:8] + b"\x63" + record[9:], "format 99"),
         (lambda record: record[:-1], "wrong length"),
         (lambda record: record[:-8] + (48).to_bytes(8, "little"), "damaged"),
+        (lambda record: record[:31] + b"\x01" + record[32:], "clock's range"),
         (lambda record: record, "lists 1 blocks"),
     ],
 )
