@@ -31,7 +31,7 @@ class Activity : public std::enable_shared_from_this<Activity> {
   // Says that somebody waits for its workers to let go of it.
   Guard MarkRecalled() { return Counting(recalls_); }
   bool recalled() const { return recalls_ > 0; }
-  // Says that it has its memory, and is waking.
+  // Says that it is waking, and has its memory or is just taking it.
   Guard MarkFilling() { return Counting(fills_); }
   bool filling() const { return fills_ > 0; }
 

@@ -160,13 +160,20 @@ absl::Status Evictor::MakeRoom(const Requester& requester, const RoomRequest& re
   const auto blocked = MarkBlocked(requester.holding);
   const auto start = Activity::Clock::now();
   Search search(*this, requester, request, interrupt);
+  // A survey is no snapshot, and can miss memory that changes hands. So it takes two to give up.
+  bool found_nothing = false;
   while (true) {
     ASSIGN_OR_RETURN(auto lock, BeginEvicting(*request.pool, interrupt));
     for (auto progress = Search::Progress::kEvicted; progress == Search::Progress::kEvicted;) {
       context_.inherited_mappings.DropEnded();
       status = attempt();
       if (ReasonOf(status) != Reason::kOutOfMemory) return status;
-      ASSIGN_OR_RETURN(progress, search.Step(status));
+      const absl::StatusOr<Search::Progress> step = search.Step(status);
+      if (!step.ok() && (found_nothing || ReasonOf(step.status()) != Reason::kOutOfMemory)) {
+        return step.status();
+      }
+      found_nothing = !step.ok();
+      progress = step.value_or(Search::Progress::kWaiting);
     }
     lock.unlock();
     RETURN_IF_ERROR(PauseSince(start, interrupt));
@@ -237,6 +244,11 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
     lock.unlock();
     RETURN_IF_ERROR(PauseSince(start, interrupt));
   }
+}
+
+bool Evictor::IsEvicting(const BlockPool& pool) {
+  const std::lock_guard lock(mutex_);
+  return !std::unique_lock(evicting_[&pool], std::try_to_lock);
 }
 
 absl::StatusOr<std::unique_lock<std::mutex>> Evictor::BeginEvicting(const BlockPool& pool,

@@ -48,6 +48,9 @@ class Evictor {
   absl::Status Demote(const BundleTable::Key& key, std::uint64_t version, bool to_disk,
                       Interrupt interrupt);
 
+  // Whether a thread is at work on the pool just now, rather than waiting for workers.
+  bool IsEvicting(const BlockPool& pool);
+
  private:
   class Recalls;
   class Search;

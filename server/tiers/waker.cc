@@ -97,6 +97,7 @@ absl::StatusOr<std::shared_ptr<void>> Waker::AwaitTurn(const LineKey& line_key,
     if (!current.ok()) return true;
     const Bundle& bundle = **current;
     if (bundle.resident()) return !bundle.activity->recalled();
+    if (evictor_.IsEvicting(*line_key.second)) return false;  // The room is made for another.
     const auto shortfall =
         line_key.second->ShortfallFor(bundle.footprint->BytesIn(*line_key.second), key.tenant);
     return shortfall.ok() && shortfall->of_pool + shortfall->of_tenant == 0;
@@ -112,10 +113,9 @@ absl::Status Waker::Promote(const Requester& requester, const BundleTable::Key& 
   if (tier == Tier::kSource) {
     return Error(Reason::kBadFile, "it had not been written to disk when the daemon ended");
   }
-  Activity::Guard waking;
-  ASSIGN_OR_RETURN(Blocks blocks, AllocateBlocks(requester, *bundle, waking, interrupt));
+  Marks marks;
+  ASSIGN_OR_RETURN(Blocks blocks, AllocateBlocks(requester, *bundle, marks, interrupt));
   const auto start = Activity::Clock::now();
-  const Activity::Guard filling = bundle->activity->MarkFilling();
   RETURN_IF_ERROR(
       tier == Tier::kHost
           ? ReadHostCopy(*bundle->host, blocks, context_.staging, interrupt)
@@ -140,7 +140,7 @@ absl::Status Waker::Promote(const Requester& requester, const BundleTable::Key& 
 }
 
 absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const Bundle& bundle,
-                                             Activity::Guard& waking, Interrupt interrupt) {
+                                             Marks& marks, Interrupt interrupt) {
   const Footprint& footprint = *bundle.footprint;
   Blocks blocks(footprint.blocks.size());
   for (std::size_t first = 0; first < blocks.size(); ++first) {
@@ -148,13 +148,16 @@ absl::StatusOr<Blocks> Waker::AllocateBlocks(const Requester& requester, const B
     const std::shared_ptr<BlockPool>& pool = footprint.blocks[first].pool;
     const std::uint64_t size = footprint.BytesIn(*pool);
     const auto attempt = [&]() -> absl::Status {
-      Activity::Guard mine = waking ? waking : bundle.activity->TryBeginWake();
+      Activity::Guard mine = marks.waking ? marks.waking : bundle.activity->TryBeginWake();
       ASSIGN_OR_RETURN(
           const auto current,
           context_.bundles.Get({requester.tenant, bundle.info.name}, bundle.info.version));
       if (!mine || current->resident()) return Error(Reason::kAbandoned, "another has woken it");
+      // Before the first block, or a survey would find memory that nobody has.
+      Activity::Guard filling = bundle.activity->MarkFilling();
       RETURN_IF_ERROR(AllocateBlocksIn(pool, footprint, requester.tenant, blocks, interrupt));
-      waking = std::move(mine);
+      marks.waking = std::move(mine);
+      if (std::ranges::find(blocks, nullptr) == blocks.end()) marks.filling = std::move(filling);
       return absl::OkStatus();
     };
     RETURN_IF_ERROR(evictor_.MakeRoom(requester, {pool, size}, attempt, interrupt));

@@ -47,6 +47,11 @@ class Waker {
  private:
   // Those of one tenant who wait for one pool.
   using LineKey = std::pair<std::string, const BlockPool*>;
+  // What a bundle's Activity says while a thread promotes it.
+  struct Marks {
+    Activity::Guard waking;
+    Activity::Guard filling;
+  };
 
   // Returns at the head of the line, at the deadline, or once the bundle needs no eviction.
   absl::StatusOr<std::shared_ptr<void>> AwaitTurn(const LineKey& line, const BundleTable::Key& key,
@@ -54,11 +59,10 @@ class Waker {
                                                   Interrupt interrupt);
   absl::Status Promote(const Requester& requester, const BundleTable::Key& key,
                        std::uint64_t version, Interrupt interrupt);
-  // Sets `waking` only when there is room, so that nobody waits for one who is waiting. Fails with
+  // Sets `marks` only when there is room, so that nobody waits for one who is waiting. Fails with
   // kAbandoned if another thread is waking the bundle, or has.
   absl::StatusOr<std::vector<std::shared_ptr<Allocation>>> AllocateBlocks(
-      const Requester& requester, const Bundle& bundle, Activity::Guard& waking,
-      Interrupt interrupt);
+      const Requester& requester, const Bundle& bundle, Marks& marks, Interrupt interrupt);
 
   const TierContext& context_;
   Evictor& evictor_;

@@ -130,6 +130,20 @@ def test_busy_workers_all_get_their_turns_even_if_one_is_killed(daemon, client):
             program.finish()
 
 
+def test_nobody_is_refused_room_that_another_is_just_taking(client, threads):
+    mappings = [worker(client, name)[0] for name in "abcd"]
+
+    def take_turns(first):
+        for turn in range(50):
+            mapping = mappings[(first + turn * (1 + first % 3)) % 4]
+            with mapping.use():
+                assert mapping["w"].numpy()[-1] == ord(mapping.info.name)
+
+    with client.allocate(SIZE):  # Leaves room for one.
+        list(threads.map(take_turns, range(6)))
+    assert client.usage().tenants["default"].wakes > 20
+
+
 def test_a_version_that_only_a_worker_has_is_never_let_go_of(daemon, client):
     mapping, values = worker(client, "a")
     client.publish("a", {"w": np.zeros(SIZE, np.uint8)})
