@@ -181,7 +181,8 @@ def test_a_quantized_model_is_quantized_once(client, tmp_path, device, bits, sto
     pytest.importorskip("bitsandbytes")
     kind = transformers.AutoModelForCausalLM
     options = {"quantization_config": transformers.BitsAndBytesConfig(**{bits: True})}
-    expected = kind.from_pretrained(saved(tmp_path), device_map=device, **options)
+    saved(tmp_path, intermediate_size=128)  # With AVX512-BF16, a row must be whole blocks of 64.
+    expected = kind.from_pretrained(tmp_path, device_map=device, **options)
     if stored == "quantized":
         expected.save_pretrained(tmp_path)
         options = {}
