@@ -1,9 +1,12 @@
 """The pytest plugin, as its users meet it."""
 
+import gc
 import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -101,6 +104,18 @@ def test_a_daemon_takes_no_settings_from_the_shell(monkeypatch):
 
     monkeypatch.setenv("GPUMEMD_CPU_DEVICES", "3")
     assert (devices(), devices(environment={"GPUMEMD_CPU_DEVICES": "2"})) == (1, 2)
+
+
+def test_a_slow_collection_of_garbage_is_no_leak(daemon, client, monkeypatch):
+    release = threading.Timer(0.05, client.allocate(1).release)
+
+    def collect():
+        time.sleep(2.1)
+        release.start()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "collect", collect)
+        daemon.assert_nothing_in_use()
 
 
 def test_a_daemon_starts_no_keeper_that_would_outlive_it(client):

@@ -129,11 +129,11 @@ class Daemon:
 
     def assert_nothing_in_use(self) -> None:
         """Raises AssertionError, saying what is held, unless all memory is given up in a moment."""
-        deadline = time.monotonic() + _SETTLE_SECONDS
         with self.connect() as client:
             if client.usage().used_bytes:
-                gc.collect()
+                gc.collect()  # In a large process, this alone can take seconds.
             # The daemon takes a moment to notice that a client or a mapping has gone.
+            deadline = time.monotonic() + _SETTLE_SECONDS
             while (usage := client.usage()).used_bytes:
                 if time.monotonic() > deadline:
                     raise AssertionError(
