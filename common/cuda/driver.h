@@ -43,8 +43,10 @@
   F(MemExportToShareableHandle, 10020)      \
   F(MemImportFromShareableHandle, 10020)    \
   F(MemHostRegister, 6050)                  \
+  F(MemHostGetDevicePointer, 3020)          \
   F(MemHostUnregister, 4000)                \
   F(MemcpyAsync, 4000)                      \
+  F(Memcpy2DAsync, 3020)                    \
   F(MemsetD8Async, 3020)                    \
   F(MemsetD16Async, 3020)                   \
   F(MemsetD32Async, 3020)                   \
@@ -56,6 +58,7 @@
   F(ThreadExchangeStreamCaptureMode, 10010) \
   F(StreamDestroy, 4000)                    \
   F(StreamSynchronize, 2000)                \
+  F(StreamWriteValue32, 11070)              \
   F(EventCreate, 2000)                      \
   F(EventDestroy, 4000)                     \
   F(EventRecord, 2000)                      \

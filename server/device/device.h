@@ -57,6 +57,10 @@ class Stream {
                               int width) = 0;
   // The ranges may overlap only on a CPU.
   virtual absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) = 0;
+  // From the host into the device's own memory.
+  virtual absl::Status Upload(std::byte* to, const std::byte* from, std::uint64_t size) {
+    return Copy(to, from, size);
+  }
   // Both ends must be on the host for a CPU, and on itself or its peers for a GPU. It may read the
   // bytes between the source's elements, and up to 15 around them, but never outside their block.
   // After an error, no earlier work is still running.

@@ -93,6 +93,10 @@ Operation CopyOperation(const View& to_view, const View& from_view, Device& devi
 
   if (to.data == from.data) {
     operation.issue = [](Stream&) { return absl::OkStatus(); };
+  } else if (reachable && from.device->is_cpu() && !to.device->is_cpu()) {
+    operation.issue = [to, from, size](Stream& stream) {
+      return stream.Upload(to.data, from.data, size);
+    };
   } else if (reachable && (step == size || step >= StagingPool::kSlotBytes)) {
     operation.slow = operation.slow || step < size;
     operation.issue = [to, from, size, step](Stream& stream) {

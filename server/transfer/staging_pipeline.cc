@@ -10,7 +10,7 @@ absl::StatusOr<std::unique_ptr<StagingPipeline>> StagingPipeline::Open(Device& d
 }
 
 absl::Status StagingPipeline::Send(StagingPool::Slot& from, std::byte* to, std::uint64_t size) {
-  RETURN_IF_ERROR(stream_->Copy(to, from.data, size));
+  RETURN_IF_ERROR(stream_->Upload(to, from.data, size));
   return Mark(from);
 }
 

@@ -277,6 +277,10 @@ CUresult MemHostRegister(void* data, std::size_t size, unsigned flags) {
   return kOk;
 }
 
+CUresult MemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned /*flags*/) {
+  return Give(address, std::bit_cast<CUdeviceptr>(data));
+}
+
 CUresult MemHostUnregister(void* data) {
   const auto pinned = M().registered.extract(std::bit_cast<CUdeviceptr>(data));
   Require(pinned && pinned.mapped().second == Machine::Current(), "memory is unpinned wrongly");
@@ -313,6 +317,17 @@ CUresult MemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstrea
                                       M().Translate(from, size, device, false), size);
                         }});
   return kOk;
+}
+
+// Only as the daemon uses it: from the host, with no gaps between the rows.
+CUresult Memcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
+  const std::size_t width = copy->WidthInBytes;
+  Require(copy->srcMemoryType == CU_MEMORYTYPE_HOST &&
+              copy->dstMemoryType == CU_MEMORYTYPE_DEVICE && copy->srcPitch == width &&
+              copy->dstPitch == width,
+          "a 2D copy is not one that the fake driver knows");
+  return MemcpyAsync(copy->dstDevice, reinterpret_cast<CUdeviceptr>(copy->srcHost),
+                     width * copy->Height, stream);
 }
 
 template <typename T>
@@ -360,6 +375,15 @@ CUresult StreamDestroy(CUstream stream) {
 CUresult StreamSynchronize(CUstream stream) {
   if (stream == nullptr) return kOk;
   M().Drain([&used = M().Use(stream)](const CUstream_st& other) { return &other == &used; });
+  return kOk;
+}
+
+CUresult StreamWriteValue32(CUstream stream, CUdeviceptr to, cuuint32_t value, unsigned /*flags*/) {
+  const int device = M().Use(stream).context->device;
+  M().Enqueue(*stream, {Control::kNothing, [=] {
+                          std::byte* word = M().Translate(to, sizeof value, device, true);
+                          std::atomic_ref(*reinterpret_cast<cuuint32_t*>(word)) = value;
+                        }});
   return kOk;
 }
 

@@ -10,9 +10,17 @@ absl::StatusOr<std::shared_ptr<CudaContext>> CudaContext::Create(
   return std::shared_ptr<CudaContext>(new CudaContext(driver, device, context, std::move(fault)));
 }
 
+CudaContext::CudaContext(const cuda::Driver& driver, CUdevice device, CUcontext context,
+                         std::shared_ptr<ErrorLatch> fault)
+    : driver_(driver), device_(device), context_(context), fault_(std::move(fault)) {
+  const cuda::ScopedContext current(driver_, context_);
+  if (current.result() == CUDA_SUCCESS) flags_ = CompletionFlags::Create(driver_);
+}
+
 CudaContext::~CudaContext() {
   {
     const cuda::ScopedContext current(driver_, context_);
+    flags_ = nullptr;
     for (CUevent event : idle_events_) driver_.EventDestroy(event);
     for (CUstream stream : idle_streams_) driver_.StreamDestroy(stream);
   }

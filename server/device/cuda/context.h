@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "common/cuda/driver.h"
+#include "server/device/cuda/completion_flags.h"
 #include "server/sync/error_latch.h"
 
 namespace gpumemd::server {
@@ -25,6 +26,8 @@ class CudaContext {
 
   const cuda::Driver& driver() const { return driver_; }
   CUdevice device() const { return device_; }
+  // May be null.
+  CompletionFlags* flags() const { return flags_.get(); }
 
   // Makes a driver call with the context current. `action` describes it in an error.
   absl::Status Call(std::string_view action, absl::FunctionRef<CUresult(const cuda::Driver&)> call);
@@ -38,8 +41,7 @@ class CudaContext {
 
  private:
   CudaContext(const cuda::Driver& driver, CUdevice device, CUcontext context,
-              std::shared_ptr<ErrorLatch> fault)
-      : driver_(driver), device_(device), context_(context), fault_(std::move(fault)) {}
+              std::shared_ptr<ErrorLatch> fault);
 
   template <typename Handle>
   Handle TakeIdle(std::vector<Handle>& idle);
@@ -48,6 +50,7 @@ class CudaContext {
   const CUdevice device_;
   CUcontext context_;
   const std::shared_ptr<ErrorLatch> fault_;
+  std::unique_ptr<CompletionFlags> flags_;
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<CUstream> idle_streams_;

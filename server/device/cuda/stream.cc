@@ -1,5 +1,7 @@
 #include "server/device/cuda/stream.h"
 
+#include <chrono>
+
 #include "common/cuda/virtual_memory.h"
 #include "common/status.h"
 
@@ -26,7 +28,19 @@ class CudaEvent final : public Event {
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override { context_->Return(event_); }
 
+  absl::Status Record() {
+    // Longer work loses nothing by the time that a query takes.
+    constexpr std::chrono::microseconds kTimeForFlag(50);
+    return context_->Call("recording an event", [&](const Driver& driver) {
+      if (CompletionFlags* flags = context_->flags()) flag_ = flags->Queue(stream_);
+      if (flag_) query_from_ = Clock::now() + kTimeForFlag;
+      return driver.EventRecord(event_, stream_);
+    });
+  }
+
   absl::StatusOr<bool> Done() override {
+    if (flag_ && flag_->raised()) return true;
+    if (Clock::now() < query_from_) return false;
     bool done = false;
     const absl::Status status = context_->Call("queued work", [&](const Driver& driver) {
       const CUresult result = driver.EventQuery(event_);
@@ -38,9 +52,13 @@ class CudaEvent final : public Event {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   std::shared_ptr<CudaContext> context_;
   CUstream stream_;  // Valid as long as the context, though perhaps in other hands.
   CUevent event_;
+  std::optional<CompletionFlags::Flag> flag_;
+  Clock::time_point query_from_;
 };
 
 class CudaStream final : public Stream {
@@ -68,6 +86,17 @@ class CudaStream final : public Stream {
     });
   }
 
+  // The driver gives a small upload to the compute engine, where beside a busy process it waits for
+  // a time slice of over 2 ms. One of two rows goes to a copy engine.
+  absl::Status Upload(std::byte* to, const std::byte* from, std::uint64_t size) override {
+    constexpr std::uint64_t kSmallestForCopyEngine = 32 * kKiB;
+    if (size < 2 || size >= kSmallestForCopyEngine) return Copy(to, from, size);
+    RETURN_IF_ERROR(UploadTwoRows(to, from, size / 2));
+    return size % 2 == 0 ? absl::OkStatus()
+                         : DrainIfFailed(*context_, stream_,
+                                         UploadTwoRows(to + size - 2, from + size - 2, 1));
+  }
+
   absl::Status CopyStrided(const StridedCopy& copy) override {
     return DrainIfFailed(*context_, stream_,
                          copy.contiguous() ? Copy(copy.to(), copy.from(), copy.bytes())
@@ -85,12 +114,23 @@ class CudaStream final : public Stream {
   }
 
  private:
+  absl::Status UploadTwoRows(std::byte* to, const std::byte* from, std::uint64_t width) {
+    const CUDA_MEMCPY2D rows{.srcMemoryType = CU_MEMORYTYPE_HOST,
+                             .srcHost = from,
+                             .srcPitch = width,
+                             .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                             .dstDevice = ToDevicePointer(to),
+                             .dstPitch = width,
+                             .WidthInBytes = width,
+                             .Height = 2};
+    return context_->Call(
+        "copy", [&](const Driver& driver) { return driver.Memcpy2DAsync(&rows, stream_); });
+  }
+
   absl::StatusOr<std::shared_ptr<Event>> TryRecord() {
     ASSIGN_OR_RETURN(CUevent handle, context_->TakeEvent());
     auto event = std::make_shared<CudaEvent>(context_, stream_, handle);
-    RETURN_IF_ERROR(context_->Call("recording an event", [&](const Driver& driver) {
-      return driver.EventRecord(handle, stream_);
-    }));
+    RETURN_IF_ERROR(event->Record());
     return event;
   }
 
