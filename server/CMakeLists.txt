@@ -59,7 +59,7 @@ add_library(gpumemd_engine STATIC
   operations/checkpoint_source.cc operations/copies.cc operations/exports.cc operations/file_task.cc
   operations/followers.cc operations/listing.cc operations/load.cc operations/move.cc
   operations/peer_source.cc operations/plans.cc operations/preloader.cc operations/publish.cc
-  operations/residency.cc operations/streams.cc
+  operations/residency.cc operations/streams.cc operations/striped_copy.cc
   dispatch/call.cc dispatch/dispatcher.cc)
 target_link_libraries(gpumemd_engine PUBLIC gpumemd_tiers PRIVATE gpumemd_format)
 
@@ -71,12 +71,13 @@ add_library(gpumemd_transport STATIC
   metrics/metrics.cc metrics/metrics_listener.cc
   transport/peer_dialer.cc transport/server.cc
   transport/grpc/anonymous_calls.cc transport/grpc/bundle_calls.cc transport/grpc/byte_streams.cc
-  transport/grpc/context.cc transport/grpc/credentials.cc transport/grpc/daemon_calls.cc
-  transport/grpc/grpc_log.cc transport/grpc/handlers.cc transport/grpc/health.cc
+  transport/grpc/cancellation_watch.cc transport/grpc/context.cc transport/grpc/credentials.cc
+  transport/grpc/daemon_calls.cc transport/grpc/grpc_log.cc transport/grpc/health.cc
   transport/grpc/outgoing_call.cc transport/grpc/peer_service.cc transport/grpc/service.cc
   transport/grpc/tier_calls.cc
-  transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc
-  transport/socket/transfer_requests.cc)
+  transport/handlers/encoded_methods.cc transport/handlers/handlers.cc
+  transport/ring/ring_connection.cc
+  transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc)
 # It sets a macro that must come before the first header of OpenSSL.
 set_source_files_properties(auth/tenants.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_transport

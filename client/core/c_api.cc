@@ -1,9 +1,10 @@
-// The functions of gpumemd/core.h about sessions, mappings and transfers.
+// The functions of gpumemd/core.h about sessions, calls, mappings and transfers.
 
 #include <algorithm>
 
 #include "client/core/c_api.h"
 #include "client/core/gpu.h"
+#include "client/core/local_call.h"
 #include "client/core/mapping.h"
 #include "client/core/transfer.h"
 #include "common/base/layout.h"
@@ -84,8 +85,7 @@ Transfer TransferOf(const gpumemd_transfer& given) {
                     .handle = given.handle,
                     .offset = given.offset,
                     .size = given.size,
-                    .stream = given.stream != nullptr ? given.stream : "",
-                    .write_id = given.write_id};
+                    .stream = given.stream != nullptr ? given.stream : ""};
   if (given.pinned_handle != nullptr) {
     transfer.local = PinnedPlace{given.pinned_handle, given.pinned_offset};
   } else if (given.checkpoint != nullptr) {
@@ -172,6 +172,29 @@ void gpumemd_session_drop_inherited_sockets(const gpumemd_session* session) {
   session->session->DropInheritedSockets();
 }
 
+bool gpumemd_session_may_call(const gpumemd_session* session, const char* method) {
+  return MayCallLocally(*session->session, method);
+}
+
+gpumemd_error* gpumemd_session_call(gpumemd_session* session, const gpumemd_call* call) {
+  return Guarded([&]() -> Status {
+    const auto go_on = [call] {
+      return call->go_on == nullptr || call->go_on(call->context)
+                 ? OkStatus()
+                 : Error(Reason::kCancelled, "the call was stopped");
+    };
+    const LocalCall local{call->method,
+                          {static_cast<const char*>(call->request), call->request_size},
+                          call->sequence};
+    std::string response;
+    ASSIGN_OR_RETURN(const bool done,
+                     CallLocally(*session->session, local,
+                                 {std::chrono::milliseconds(call->timeout_ms), go_on}, response));
+    if (done) call->take(call->context, response.data(), response.size());
+    return OkStatus();
+  });
+}
+
 gpumemd_error* gpumemd_session_expect_local(gpumemd_session* session) {
   return Guarded([&] { return session->session->Descriptors().status(); });
 }
@@ -226,6 +249,10 @@ gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session) {
     const std::optional<std::string> obstacle = ObstacleToLocalTransfers(*session->session);
     return obstacle ? MakeError(Reason::kUnsupported, *obstacle) : OkStatus();
   });
+}
+
+bool gpumemd_session_release_staging(gpumemd_session* session) {
+  return session->session->rings().ReleaseStaging();
 }
 
 gpumemd_error* gpumemd_gpu_find(const char* device, const char* uuid, int* ordinal) {

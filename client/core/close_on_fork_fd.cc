@@ -20,10 +20,12 @@ struct CloseOnForkFd::Registry {
     ::pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
                      [] {
                        for (CloseOnForkFd* file : Get().files) file->CloseInChild();
+                       ++Get().forks;
                        Get().mutex.unlock();
                      });
   }
 
+  std::uint64_t forks = 0;  // Changed only while the process has one thread.
   std::mutex mutex;
   std::set<CloseOnForkFd*> files;
 };
@@ -42,6 +44,8 @@ int CloseOnForkFd::Lend() {
   const std::lock_guard lock(Registry::Get().mutex);
   return lent_ = ::fcntl(get(), F_DUPFD_CLOEXEC, 0);
 }
+
+std::uint64_t CloseOnForkFd::Forks() { return Registry::Get().forks; }
 
 void CloseOnForkFd::CloseInChild() {
   // The borrower may have closed the duplicate, and its number may be another file's by now.

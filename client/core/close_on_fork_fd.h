@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "common/base/unique_fd.h"
 
 namespace gpumemd::core {
@@ -17,6 +19,9 @@ class CloseOnForkFd {
   int get() const { return file_.get(); }
   // A duplicate for somebody else to own, which a child does not keep either. At most once.
   int Lend();
+
+  // A number that is greater in a forked child than it was in its parent. It takes no system call.
+  static std::uint64_t Forks();
 
  private:
   struct Registry;

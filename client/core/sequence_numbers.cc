@@ -1,22 +1,34 @@
 #include "client/core/sequence_numbers.h"
 
+#include "common/base/stripes.h"
+
 namespace gpumemd::core {
 
 std::optional<SequenceNumbers::Call> SequenceNumbers::Begin(std::chrono::milliseconds wait,
                                                             bool urgent) {
   std::unique_lock lock(mutex_);
-  if (!urgent && !ended_.wait_for(lock, wait, [this] { return awaited_.size() < kMaxInFlight; })) {
-    return std::nullopt;
-  }
+  const auto has_room = [this] { return awaited_.size() < kMaxInFlight; };
+  if (!urgent && !has_room() && !ended_.wait_for(lock, wait, has_room)) return std::nullopt;
   Call call{++last_, std::to_string(last_)};
   for (const std::uint64_t earlier : awaited_) call.metadata.append(" ") += std::to_string(earlier);
-  awaited_.insert(call.number);
+  awaited_.push_back(call.number);
   return call;
+}
+
+StatusOr<SequenceNumbers::Call> SequenceNumbers::BeginWithin(const WaitLimits& limits) {
+  for (auto waited = kMonitorInterval;; waited += kMonitorInterval) {
+    if (std::optional<Call> call = Begin(kMonitorInterval)) return *std::move(call);
+    if (limits.go_on) RETURN_IF_ERROR(limits.go_on());
+    if (waited >= limits.timeout) {
+      return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",
+                   kMaxInFlight);
+    }
+  }
 }
 
 void SequenceNumbers::End(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
-  awaited_.erase(number);
+  std::erase(awaited_, number);
   ended_.notify_one();
 }
 

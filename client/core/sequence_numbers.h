@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <string>
+#include <vector>
+
+#include "client/core/wait_limits.h"
 
 namespace gpumemd::core {
 
@@ -25,6 +27,8 @@ class SequenceNumbers {
   // Waits while too many calls are in flight, unless it is `urgent`. Nothing if that outlasts
   // `wait`.
   std::optional<Call> Begin(std::chrono::milliseconds wait, bool urgent = false);
+  // The same, with an error for a wait that ends early.
+  StatusOr<Call> BeginWithin(const WaitLimits& limits);
   // The call counts as given up from now on. Repeating it is harmless.
   void End(std::uint64_t number);
 
@@ -32,7 +36,7 @@ class SequenceNumbers {
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable ended_;
   std::uint64_t last_ = 0;
-  std::set<std::uint64_t> awaited_;
+  std::vector<std::uint64_t> awaited_;
 };
 
 }  // namespace gpumemd::core

@@ -53,8 +53,7 @@ void Session::SetLease(std::string token, bool may_map) {
     may_map_ = may_map;
     descriptors_ = nullptr;
   }
-  staged_channels_.Reset();
-  plain_channels_.Reset();
+  rings_.Reset();
 }
 
 void Session::Close() {
@@ -116,9 +115,8 @@ std::optional<std::string> Session::ObstacleToStaging() const {
   return std::nullopt;
 }
 
-std::string Session::MetadataFor(const SequenceNumbers::Call& call) {
-  std::string lines = Format("\n{}: {}", kSequenceKey, call.metadata);
-  if (token_) lines += Format("\n{}: {}", kAuthorizationKey, Authorization());
+std::string Session::LeaseMetadata() {
+  const std::string lines = token_ ? Format("\n{}: {}", kAuthorizationKey, Authorization()) : "";
   const std::lock_guard lock(mutex_);
   return lines + Format("\n{}: {}", kLeaseKey, lease_);
 }

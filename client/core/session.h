@@ -1,6 +1,6 @@
 #pragma once
 
-#include <unistd.h>
+#include <sys/types.h>
 
 #include <atomic>
 #include <chrono>
@@ -9,9 +9,9 @@
 #include <optional>
 #include <string>
 
-#include "client/core/channel_pool.h"
 #include "client/core/credentials.h"
 #include "client/core/descriptor_client.h"
+#include "client/core/ring_pool.h"
 #include "client/core/sequence_numbers.h"
 #include "common/base/executor.h"
 
@@ -52,7 +52,7 @@ class Session {
   // As SetLease, for good.
   void Close();
   // Whether this is a forked child's copy.
-  bool inherited() const { return process_ != ::getpid(); }
+  bool inherited() const { return forks_ != CloseOnForkFd::Forks(); }
   // An error if the session is closed, or belongs to the parent of this process.
   Status CheckUsable() const;
 
@@ -62,16 +62,16 @@ class Session {
   Status Probe();
   void DropInheritedSockets() const;
 
-  // The rest is for mappings and transfers.
+  // The rest is for mappings, local calls and transfers.
 
   // Fails, saying why, unless descriptors can pass.
   StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
   // Why no transfer can pass through staging, if that is known without asking.
   std::optional<std::string> ObstacleToStaging() const;
-  // The lines that make a request on the descriptor socket a call of the lease.
-  std::string MetadataFor(const SequenceNumbers::Call& call);
-  ChannelPool& staged_channels() { return staged_channels_; }
-  ChannelPool& plain_channels() { return plain_channels_; }
+  bool may_use_rings() const { return shared_memory_ && address_.is_unix(); }
+  // The lines that name the lease in a request on the descriptor socket.
+  std::string LeaseMetadata();
+  RingPool& rings() { return rings_; }
   Executor& executor() { return executor_; }
 
  private:
@@ -79,6 +79,7 @@ class Session {
           const SessionOptions& options);
 
   const pid_t process_;
+  const std::uint64_t forks_ = CloseOnForkFd::Forks();
   const Address address_;
   const std::optional<TlsSettings> tls_;
   const std::unique_ptr<BearerToken> token_;  // May be null.
@@ -94,9 +95,8 @@ class Session {
   // The daemon's own name for its socket, which differs from ours in a container. Set once.
   std::string peer_name_;
 
-  ChannelPool staged_channels_{*this, /*with_slots=*/true};
-  ChannelPool plain_channels_{*this, /*with_slots=*/false};
-  Executor executor_;
+  RingPool rings_{*this};
+  Executor executor_{Executor::Idling::kSpinFirst};
 };
 
 }  // namespace gpumemd::core

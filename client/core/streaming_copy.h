@@ -5,7 +5,7 @@
 namespace gpumemd::core {
 
 // Like memcpy, but writes past the CPU's caches, which spares reading each line before it is
-// overwritten. That pays only for data too large to stay there anyway.
+// overwritten.
 void StreamingCopy(std::byte* to, const std::byte* from, std::size_t size);
 
 }  // namespace gpumemd::core

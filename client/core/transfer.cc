@@ -1,66 +1,38 @@
 #include "client/core/transfer.h"
 
-#include <algorithm>
-#include <cstring>
-
-#include "client/core/streaming_copy.h"
-#include "common/base/host.h"
+#include "client/core/stripe_pipeline.h"
 
 namespace gpumemd::core {
 namespace {
 
-// More threads than this only queue for the bus, and take CPUs from the daemon.
-constexpr unsigned kMaxWorkers = 12;
-// A shorter one does not pay for its call and its thread.
-constexpr std::uint64_t kShortestLocalStripe = 2 * kMiB;
-// A longer transfer is bound by the memory's bandwidth, and gains nothing from the CPU's caches.
-constexpr std::uint64_t kLongestCached = 64 * kMiB;
+// False if the ring cannot carry it after all.
+StatusOr<bool> TransferThrough(RingClient& ring, Session& session, const Transfer& transfer,
+                               const WaitLimits& limits) {
+  const auto* pinned = std::get_if<PinnedPlace>(&transfer.local);
+  const std::string_view pinned_handle = pinned != nullptr ? pinned->handle : std::string_view();
+  const std::string authorization = session.Authorization();
+  ASSIGN_OR_RETURN(const SequenceNumbers::Call call, session.sequence().BeginWithin(limits));
+  const auto end_call = [&call](SequenceNumbers* sequence) { sequence->End(call.number); };
+  const std::unique_ptr<SequenceNumbers, decltype(end_call)> at_end(&session.sequence(), end_call);
 
-// Each copy has the client's deadline, so nothing else need watch for a stall.
-StripePlan StripesFor(std::uint64_t size) {
-  // With one CPU, a second thread still fills its slot while the first one's is on the bus.
-  static const unsigned workers = std::clamp(AvailableCpus(), 2U, kMaxWorkers);
-  const std::uint64_t share = RoundUp(size / workers, kShortestLocalStripe);
-  return {size, std::clamp(share, kShortestLocalStripe, kTransferSlotBytes),
-          static_cast<int>(workers)};
-}
-
-void CopyOnCpu(const Transfer& transfer, std::byte* to, const std::byte* from, std::uint64_t size) {
-  if (transfer.size > kLongestCached) {
-    StreamingCopy(to, from, size);
-  } else {
-    std::memcpy(to, from, size);
+  const auto fields = std::tie(call.metadata, authorization, transfer.handle, transfer.offset,
+                               transfer.size, transfer.stream, pinned_handle);
+  if (!std::apply([](const auto&... all) { return ring::Endpoint::Fits(all...); }, fields)) {
+    return false;
   }
-}
-
-// Has the daemon copy a stripe between pinned memory and the buffer, in the transfer's direction.
-Status CopyStripe(Channel& channel, const Transfer& transfer, const Stripe& stripe,
-                  const PinnedPlace& pinned) {
-  std::string to = Format("{} {}", transfer.handle, transfer.offset + stripe.offset);
-  std::string from = Format("{} {}", pinned.handle, pinned.offset);
-  if (!transfer.is_upload) std::swap(to, from);
-  std::string command = Format("copy {} {} {} {}", to, from, stripe.size,
-                               transfer.stream.empty() ? "-" : transfer.stream);
-  if (transfer.is_upload && stripe.size < transfer.size) {
-    command += Format(" {} {} {}", transfer.write_id, transfer.offset, transfer.size);
-  }
-  return channel.Call(command, stripe).status();
-}
-
-Status MoveStripe(Channel& channel, const Transfer& transfer, const Stripe& stripe) {
-  if (const auto* pinned = std::get_if<PinnedPlace>(&transfer.local)) {
-    return CopyStripe(channel, transfer, stripe, *pinned);
-  }
-  const PinnedPlace slot{"slot"};
-  if (const auto* read = std::get_if<Reader>(&transfer.local)) {
-    RETURN_IF_ERROR((*read)(stripe.offset, {channel.slot(), stripe.size}));
-    return CopyStripe(channel, transfer, stripe, slot);
-  }
-  std::byte* const memory = std::get<std::byte*>(transfer.local) + stripe.offset;
-  if (transfer.is_upload) CopyOnCpu(transfer, channel.slot(), memory, stripe.size);
-  RETURN_IF_ERROR(CopyStripe(channel, transfer, stripe, slot));
-  if (!transfer.is_upload) CopyOnCpu(transfer, memory, channel.slot(), stripe.size);
-  return OkStatus();
+  const ring::Kind kind = transfer.is_upload ? ring::Kind::kUpload : ring::Kind::kDownload;
+  std::apply([&](const auto&... all) { ring.Post(kind, all...); }, fields);
+  // The daemon checks the call while the first stripe is being filled.
+  ring.Wake();
+  // After any failure there may be stripes on their way.
+  ring.set_abandoned(true);
+  Status status = pinned != nullptr ? MoveOneStripe(session, ring, transfer, pinned->offset)
+                                    : MoveStripes(session, ring, transfer);
+  if (status.reason() == Reason::kUnreachable && ring.hung_up()) return false;
+  if (status.reason() == Reason::kTimeout) return Annotate(status, "the transfer stood still");
+  RETURN_IF_ERROR(status);
+  ring.set_abandoned(false);
+  return true;
 }
 
 }  // namespace
@@ -68,43 +40,32 @@ Status MoveStripe(Channel& channel, const Transfer& transfer, const Stripe& stri
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   RETURN_IF_ERROR(session.CheckUsable());
   const bool is_pinned = std::holds_alternative<PinnedPlace>(transfer.local);
-  ChannelPool& pool = is_pinned ? session.plain_channels() : session.staged_channels();
   if (transfer.size == 0 || (!is_pinned && session.ObstacleToStaging())) return false;
-  if (!is_pinned && transfer.size <= kInlineBytes && !pool.PaysFor(transfer.size)) return false;
 
-  // A monitor runs while its thread has a channel, which may be the only one that can be had.
-  thread_local bool transferring = false;
-  if (std::exchange(transferring, true)) return false;
-  const std::unique_ptr<bool, void (*)(bool*)> at_end(&transferring,
-                                                      [](bool* flag) { *flag = false; });
-
-  const StripePlan plan =
-      is_pinned ? StripePlan{transfer.size, transfer.size, 1} : StripesFor(transfer.size);
-  std::atomic<bool> begun = false;
-  std::atomic<bool> refused = false;
-  Status status = RunStripes(session.executor(), plan, transfer.monitor, [&](const Stripe& stripe) {
-    Status moved = pool.Use(stripe, [&](Channel& channel) {
-      begun = true;
-      return MoveStripe(channel, transfer, stripe);
-    });
-    if (!moved.ok() && moved.reason() != Reason::kTimeout && !stripe.stop.stop_requested()) {
-      refused = true;
-    }
-    return moved;
-  });
-  if (status.ok()) return true;
-  if (refused && !begun) return false;
-  // A channel without a slot is counted against the limits only at its first copy.
-  if (is_pinned && status.reason() == Reason::kLimitExceeded) return false;
-  return status;
+  Status stopped;
+  const auto go_on = [&transfer, &stopped] { return stopped = Monitored(transfer); };
+  const WaitLimits limits{session.timeout(), go_on};
+  StatusOr<RingPool::Loan> loan = session.rings().Take(limits);
+  Status ready = loan.status();
+  if (ready.ok() && !is_pinned) {
+    const bool small = transfer.size <= kInlineBytes;
+    if (small && loan->ring().staging().empty() && !session.rings().StagingPays()) return false;
+    ready = loan->EnsureStaging(StagingFor(transfer.size), limits);
+  }
+  RETURN_IF_ERROR(stopped);
+  if (ready.ok()) return TransferThrough(loan->ring(), session, transfer, limits);
+  if (IsRefusal(ready)) return false;
+  return Annotate(ready, "the transfer stood still");
 }
 
 std::optional<std::string> ObstacleToLocalTransfers(Session& session) {
   if (const Status usable = session.CheckUsable(); !usable.ok()) return usable.message();
   if (auto obstacle = session.ObstacleToStaging()) return obstacle;
-  session.staged_channels().ForgetRefusal();
-  const Status status = session.staged_channels().Use({.moved = [](std::uint64_t) {}},
-                                                      [](Channel&) { return OkStatus(); });
+  session.rings().ForgetRefusals();
+  const WaitLimits limits{session.timeout()};
+  StatusOr<RingPool::Loan> loan = session.rings().Take(limits);
+  const Status status =
+      loan.ok() ? loan->EnsureStaging(RingPool::kSmallestStaging, limits) : loan.status();
   return status.ok() ? std::nullopt : std::optional(status.message());
 }
 

@@ -9,6 +9,8 @@
 #include <variant>
 
 #include "client/core/session.h"
+#include "common/base/stripes.h"
+#include "gpumemd/core.h"
 
 namespace gpumemd::core {
 
@@ -34,15 +36,14 @@ struct Transfer {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   std::string_view stream;
-  // For an upload: a new id of a Write. After a failure, the caller must end that.
-  std::uint64_t write_id = 0;
   Monitor monitor;
 };
 
-// False if the transfer should go over gRPC instead; nothing has then changed.
+// False if the transfer should be made of other calls instead: then nothing has changed, or the
+// lease is over.
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer);
 
-// Why large transfers cannot take this way now, if so. Finding out takes one slot of staging.
+// Why large transfers cannot take this way now, if so. Finding out takes a little staging.
 std::optional<std::string> ObstacleToLocalTransfers(Session& session);
 
 }  // namespace gpumemd::core

@@ -12,15 +12,12 @@
 #include <utility>
 #include <vector>
 
-#include "common/base/bytes.h"
 #include "common/base/status.h"
 #include "common/base/unique_fd.h"
 
 namespace gpumemd {
 
 inline constexpr std::size_t kDescriptorsPerPacket = 128;
-// The pinned staging that a connection gets for its transfers.
-inline constexpr std::uint64_t kTransferSlotBytes = 8 * kMiB;
 
 // The path of the descriptor socket that belongs to a gRPC socket.
 inline std::string DescriptorSocketPath(const std::string& grpc_path) { return grpc_path + ".fd"; }

@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "common/base/spinner.h"
 #include "common/base/status.h"
 
 namespace gpumemd {
@@ -27,10 +28,11 @@ StatusOr<std::jthread> StartThread(std::function<void(std::stop_token)> body) {
 }
 
 Status Executor::Run(std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const auto lock = LockBriefly(mutex_);
   tasks_.push_back(std::move(task));
+  task_count_ = tasks_.size();
   if (tasks_.size() <= idle_) {
-    task_added_.notify_one();
+    if (tasks_.size() > spinning_) task_added_.notify_one();
     return OkStatus();
   }
   const auto self = threads_.emplace(threads_.end());
@@ -55,18 +57,30 @@ void Executor::Stop() {
 void Executor::Work(Threads::iterator self) {
   constexpr std::chrono::seconds kIdleLifetime(2);
   std::jthread previous;
+  Spinner spinner;
   std::unique_lock lock(mutex_);
+  const auto locked_with_task = [&] {
+    if (task_count_ > 0 && lock.try_lock() && tasks_.empty()) lock.unlock();
+    return lock.owns_lock();
+  };
   while (true) {
     ++idle_;
+    if (idling_ == Idling::kSpinFirst && tasks_.empty()) {
+      ++spinning_;
+      lock.unlock();
+      if (!spinner.Spin(locked_with_task)) lock.lock();
+      --spinning_;
+    }
     task_added_.wait_for(lock, kIdleLifetime, [this] { return !tasks_.empty() || stopping_; });
     --idle_;
     if (tasks_.empty()) break;
     std::function<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
+    task_count_ = tasks_.size();
     lock.unlock();
     task();
     task = nullptr;
-    lock.lock();
+    lock = LockBriefly(mutex_);
   }
   previous = std::exchange(last_ended_, std::move(*self));
   threads_.erase(self);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <list>
@@ -19,7 +20,10 @@ StatusOr<std::jthread> StartThread(std::function<void(std::stop_token)> body);
 // threads that stay idle end. Thread-safe.
 class Executor {
  public:
-  Executor() = default;
+  // For tasks of microseconds, a thread that has run one should spin for the next before it sleeps.
+  enum class Idling : std::uint8_t { kSleep, kSpinFirst };
+
+  explicit Executor(Idling idling = Idling::kSleep) : idling_(idling) {}
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() { Stop(); }
@@ -37,13 +41,16 @@ class Executor {
 
   void Work(Threads::iterator self);
 
+  const Idling idling_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<std::size_t> task_count_ = 0;  // For threads that spin.
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable task_added_;
   std::condition_variable thread_ended_;
   std::deque<std::function<void()>> tasks_;
   std::size_t idle_ = 0;
+  std::size_t spinning_ = 0;  // Of those.
   Threads threads_;
   std::jthread last_ended_;  // Joined by the next thread to end.
 };

@@ -20,14 +20,12 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
   Status Execute(Executor& executor) {
     const std::uint64_t stripes = (plan_.total_bytes + plan_.stripe_bytes - 1) / plan_.stripe_bytes;
     const int count = static_cast<int>(std::min<std::uint64_t>(plan_.workers, stripes));
-    const bool caller_works = !plan_.stall_timeout;
-    for (int worker = caller_works ? 1 : 0; worker < count; ++worker) {
-      const Status started = executor.Run(
-          [self = shared_from_this(), worker] { self->Work(worker, /*is_caller=*/false); });
+    for (int worker = 0; worker < count; ++worker) {
+      const Status started =
+          executor.Run([self = shared_from_this(), worker] { self->Work(worker); });
       if (!started.ok() && worker == 0) Fail(started);
       if (!started.ok()) break;
     }
-    if (caller_works) Work(0, /*is_caller=*/true);
 
     std::unique_lock lock(mutex_);
     while (!finished_.wait_for(lock, kMonitorInterval,
@@ -45,25 +43,24 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void Work(int worker, bool is_caller) {
+  void Work(int worker) {
     std::unique_lock lock(mutex_);
     while (MoreToTake()) {
       const std::uint64_t offset = std::exchange(next_, next_ + plan_.stripe_bytes);
       ++moving_;
       lock.unlock();
-      Move(worker, is_caller, offset, std::min(plan_.stripe_bytes, plan_.total_bytes - offset));
+      Move(worker, offset, std::min(plan_.stripe_bytes, plan_.total_bytes - offset));
       lock.lock();
       --moving_;
     }
     if (moving_ == 0) finished_.notify_one();
   }
 
-  void Move(int worker, bool is_caller, std::uint64_t offset, std::uint64_t size) noexcept {
+  void Move(int worker, std::uint64_t offset, std::uint64_t size) noexcept {
     std::uint64_t counted = 0;
     const std::function moved = [&](std::uint64_t bytes) {
       ++signs_of_life_;
       if (bytes > counted) done_ += bytes - std::exchange(counted, bytes);
-      if (is_caller && Clock::now() - watched_ >= kMonitorInterval) Watch();
     };
     const Status status = move_({worker, offset, size, stop_.get_token(), moved});
     if (!status.ok()) Fail(status);
@@ -72,7 +69,6 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
 
   // On the calling thread.
   void Watch() noexcept {
-    watched_ = Clock::now();
     if (monitor_ && !stop_.stop_requested() && done_ < plan_.total_bytes) {
       try {
         if (const Status status = monitor_(done_); !status.ok()) Fail(status);
@@ -83,10 +79,10 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
     }
     if (std::exchange(signs_seen_, signs_of_life_) != signs_of_life_) last_change_ = Clock::now();
     const auto still = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - last_change_);
-    if (plan_.stall_timeout && still > *plan_.stall_timeout) {
+    if (still > plan_.stall_timeout) {
       Fail(Error(Reason::kTimeout, "the transfer stood still for {} ms, at {} of {} bytes",
-                 plan_.stall_timeout->count(), done_.load(), plan_.total_bytes));
-      if (plan_.on_stall) plan_.on_stall();
+                 plan_.stall_timeout.count(), done_.load(), plan_.total_bytes));
+      plan_.on_stall();
     }
   }
 
@@ -110,8 +106,7 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
   std::atomic<std::uint64_t> signs_of_life_ = 0;
 
   // Only the calling thread uses these.
-  Clock::time_point watched_ = Clock::now();
-  Clock::time_point last_change_ = watched_;
+  Clock::time_point last_change_ = Clock::now();
   std::uint64_t signs_seen_ = 0;
   std::exception_ptr thrown_;
 

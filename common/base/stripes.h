@@ -33,15 +33,14 @@ struct StripePlan {
   std::uint64_t total_bytes;
   std::uint64_t stripe_bytes;
   int workers;
-  // With one, the calling thread only watches. Without, it is one of the workers, and reaches the
-  // monitor only through Stripe::moved, which a waiting stripe must call now and then.
-  std::optional<std::chrono::milliseconds> stall_timeout = {};
+  // How long all stripes may stand still.
+  std::chrono::milliseconds stall_timeout;
   // Called after a stall has stopped the stripes.
-  std::function<void()> on_stall = {};
+  std::function<void()> on_stall;
 };
 
-// Has up to `plan.workers` threads take stripes in turn. `monitor` may be empty. Returns the first
-// failure, when no stripe is moving any more.
+// Has up to `plan.workers` threads take stripes in turn, while the calling thread watches.
+// `monitor` may be empty. Returns the first failure, when no stripe is moving any more.
 Status RunStripes(Executor& executor, const StripePlan& plan, const Monitor& monitor,
                   const std::function<Status(const Stripe&)>& move);
 

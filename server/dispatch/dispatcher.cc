@@ -42,14 +42,15 @@ absl::Status RunOrReplay(Call& call, Dispatcher::Reply reply, Dispatcher::Leased
 }  // namespace
 
 absl::Status Dispatcher::Admit(Method method, CallContext& context, Body body) const {
-  const auto start = std::chrono::steady_clock::now();
+  using Clock = std::chrono::steady_clock;
+  const auto start = observe_ ? Clock::now() : Clock::time_point();
   absl::Status status = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const auto principal, identify_(context));
     if (principal->role >= method.needed) return body({engine_, *principal, context});
     return Error(Reason::kPermissionDenied, "{} needs the role {}, and the credentials are {}",
                  method.name, RoleName(method.needed), RoleName(principal->role));
   }();
-  if (observe_) observe_(method.name, status, std::chrono::steady_clock::now() - start);
+  if (observe_) observe_(method.name, status, Clock::now() - start);
   // Not its message, which may name a handle.
   if (!status.ok()) {
     Log(Level::kDebug, "{} failed with {}", method.name, ReasonName(ReasonOf(status)));

@@ -3,6 +3,8 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <bit>
+#include <cstring>
 #include <system_error>
 
 #include "common/status.h"
@@ -18,18 +20,25 @@ constexpr std::size_t kLength = kPrefix + (std::tuple_size_v<Words> * kWordDigit
 
 constexpr std::string_view kDigits = "0123456789abcdef";
 
-// Batches parse and print ids by the million; the general routines took a tenth of their time.
+// Eight digits at once. Every call has two ids or more, and a loop over their digits took a tenth
+// of the time of a call through a ring.
 bool ParseWords(std::string_view text, Words& words) {
-  bool valid = true;
-  for (std::size_t i = 0; i < words.size(); ++i) {
-    std::uint64_t word = 0;  // A local stays in a register; `words` might alias the text.
-    for (const char digit : text.substr(i * kWordDigits, kWordDigits)) {
-      valid &= static_cast<unsigned>(digit - '0') < 10 || static_cast<unsigned>(digit - 'a') < 6;
-      word = (word << 4) | ((digit & 0xFU) + (9 * ((digit >> 6) & 1U)));
-    }
-    words[i] = word;
+  static_assert(std::endian::native == std::endian::little);
+  constexpr std::uint64_t kEach = 0x0101010101010101;
+  std::uint64_t wrong = 0;
+  for (std::size_t half = 0; half < 2 * words.size(); ++half) {
+    std::uint64_t digits = 0;
+    std::memcpy(&digits, &text[half * sizeof digits], sizeof digits);
+    std::uint64_t values =
+        ((digits & (0xF * kEach)) + (9 * ((digits >> 6) & kEach))) & (0xF * kEach);
+    // They were digits if their values print as they were.
+    const std::uint64_t letters = ((values + (6 * kEach)) >> 4) & kEach;
+    wrong |= digits ^ (values + ('0' * kEach) + (('a' - '0' - 10) * letters));
+    values = ((values << 4) | (values >> 8)) & 0x00FF00FF00FF00FF;
+    values = ((values << 8) | (values >> 16)) & 0x0000FFFF0000FFFF;
+    words[half / 2] = (words[half / 2] << 32) | (((values << 16) | (values >> 32)) & 0xFFFFFFFF);
   }
-  return valid;
+  return wrong == 0;
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ class Lease {
   const std::shared_ptr<Holder>& holder() const { return holder_; }
   const std::shared_ptr<Budget>& budget() const { return budget_; }
   LeaseObjects& objects() { return objects_; }
-  BoundedCounter& transfer_connections() { return transfer_connections_; }
+  BoundedCounter& rings() { return rings_; }
   OpenWrites& writes() { return writes_; }
   Offers& offers() { return offers_; }
   Sequencer& sequencer() { return sequencer_; }
@@ -90,7 +90,7 @@ class Lease {
   std::atomic<int> holds_ = 0;
   BoundedCounter attachments_;
   BoundedCounter calls_;
-  BoundedCounter transfer_connections_;
+  BoundedCounter rings_;
 };
 
 }  // namespace gpumemd::server

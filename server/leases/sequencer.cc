@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "common/status.h"
 
 namespace gpumemd::server {
@@ -11,9 +9,11 @@ namespace gpumemd::server {
 absl::StatusOr<Sequence> Sequence::Parse(std::string_view text) {
   Sequence sequence;
   bool valid = true;
-  for (const absl::string_view word : absl::StrSplit(std::string(text), ' ')) {
-    std::uint64_t number = 0;
-    valid = valid && absl::SimpleAtoi(word, &number) && number > 0;
+  for (std::size_t start = 0; valid && start <= text.size();) {
+    const std::string_view word = text.substr(start, text.find(' ', start) - start);
+    start += word.size() + 1;
+    const std::uint64_t number = ParseNumber(word).value_or(0);
+    valid = number > 0;
     if (sequence.number == 0) {
       sequence.number = number;
     } else {

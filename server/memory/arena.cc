@@ -11,6 +11,8 @@ namespace {
 // Larger allocations get a block of their own.
 constexpr std::uint64_t kSmallBytes = kBlockBytes / 2;
 
+constexpr std::chrono::microseconds kNewBlockTime(100);
+
 // Queues the zeroing of `size` bytes from the start of `allocation`.
 absl::StatusOr<Fence> Zero(Device& device, const std::shared_ptr<Allocation>& allocation,
                            std::uint64_t size, Timeline& timeline) {
@@ -80,6 +82,12 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t siz
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint64_t size,
                                                                       Timeline& timeline,
                                                                       Interrupt interrupt) {
+  // In a loop of allocating and releasing, the last block is still being zeroed. To make a new one
+  // would take the driver longer than to finish that.
+  const auto end = std::chrono::steady_clock::now() + kNewBlockTime;
+  while (!pool_->device().is_cpu() && pool_->MayGetFreeBlock(size) && !timeline.Idle() &&
+         std::chrono::steady_clock::now() < end) {
+  }
   ASSIGN_OR_RETURN(BlockPool::Taken taken, pool_->Take(size, account_, interrupt));
   const std::uint64_t block_size = taken.block->size();
   size = size <= kSmallBytes ? RoundUp(size, kAlignment) : block_size;

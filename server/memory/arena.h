@@ -144,7 +144,7 @@ class Allocation {
 
 // Whether a memset or copy of `size` bytes is a slow Operation on `device`.
 inline bool IsSlow(const Device& device, std::uint64_t size) {
-  return size > 64 * kKiB && device.is_cpu();
+  return size > 256 * kKiB && device.is_cpu();
 }
 
 }  // namespace gpumemd::server

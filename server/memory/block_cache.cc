@@ -7,6 +7,11 @@ namespace gpumemd::server {
 BlockCache::BlockCache(std::mutex& mutex, std::condition_variable& freed)
     : mutex_(mutex), freed_(freed), reaper_([this](const std::stop_token& stop) { Reap(stop); }) {}
 
+bool BlockCache::Has(std::uint64_t size) const {
+  return std::ranges::any_of(cache_,
+                             [size](const Entry& free) { return free.block->size() == size; });
+}
+
 std::unique_ptr<Block> BlockCache::Take(std::uint64_t size) {
   const auto found = std::find_if(cache_.rbegin(), cache_.rend(),
                                   [size](const Entry& free) { return free.block->size() == size; });

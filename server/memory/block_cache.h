@@ -22,6 +22,7 @@ class BlockCache {
   // Both must outlive this. `freed` is notified of each block that has gone.
   BlockCache(std::mutex& mutex, std::condition_variable& freed);
 
+  bool Has(std::uint64_t size) const;
   // Null if there is none of just that size.
   std::unique_ptr<Block> Take(std::uint64_t size);
   void Put(std::unique_ptr<Block> block, bool reusable);

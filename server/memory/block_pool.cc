@@ -129,6 +129,12 @@ void BlockPool::EndFree(std::uint64_t id) {
   freed_.notify_all();
 }
 
+bool BlockPool::MayGetFreeBlock(std::uint64_t size) const {
+  const std::lock_guard lock(mutex_);
+  return !pending_frees_.empty() && size <= BlockCache::kCapacityBytes &&
+         !cache_.Has(RoundUp(size, kBlockBytes));
+}
+
 absl::Status BlockPool::Reclaim(Interrupt interrupt) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(WaitUntil(freed_, lock, interrupt, [this, last = last_free_id_] {

@@ -63,6 +63,8 @@ class BlockPool {
   // that an allocation can wait for it. The result identifies it to EndFree.
   std::uint64_t BeginFree();
   void EndFree(std::uint64_t id);
+  // Whether there is no free block for `size` bytes now, but announced frees may yet bring one.
+  bool MayGetFreeBlock(std::uint64_t size) const;
   // Waits for the frees announced so far, and gives all free blocks back to the device.
   absl::Status Reclaim(Interrupt interrupt);
 

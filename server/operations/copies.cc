@@ -8,11 +8,6 @@
 namespace gpumemd::server {
 namespace {
 
-Transfer KindOfCopy(const Storage& to, const Storage& from) {
-  if (to.staging() == from.staging()) return Transfer::kCopy;
-  return from.staging() ? Transfer::kSharedUpload : Transfer::kSharedDownload;
-}
-
 absl::Status OpenWrite(Caller& caller, const View& whole, const WholeWrite& write) {
   ASSIGN_OR_RETURN(const View target, whole.WritableSlice(write.offset, write.size, "write"));
   return caller.lease().writes().Begin(write.id, target);
@@ -22,7 +17,9 @@ absl::Status SubmitWrite(Caller& caller, const View& target, Timeline& timeline,
                          absl::FunctionRef<Operation()> make, bool wait) {
   if (target.size() == 0) return wait ? timeline.Wait(caller.interrupt()) : absl::OkStatus();
   ASSIGN_OR_RETURN(const Fence write, target.storage()->SubmitWrite(target.range(), [&] {
-    return timeline.Submit(device, make());
+    Operation operation = make();
+    if (!device.is_cpu()) operation.urgency = wait ? Urgency::kAwaited : Urgency::kBackground;
+    return timeline.Submit(device, std::move(operation));
   }));
   if (!wait) return absl::OkStatus();
   RETURN_IF_ERROR(Await(write, caller.interrupt()));
@@ -77,22 +74,21 @@ absl::Status Memset(Caller& caller, const Extent& extent, std::uint32_t value, s
 
 absl::Status Copy(Caller& caller, std::string_view to, std::uint64_t to_offset, const Extent& from,
                   Ordering ordering, std::optional<WholeWrite> part_of) {
-  ASSIGN_OR_RETURN(const View target, caller.Find<View>(to));
-  ASSIGN_OR_RETURN(const View source, caller.Find<View>(from.handle));
-  return CopyRange(caller, target, to_offset, source, from.offset, from.size, ordering, part_of);
-}
-
-absl::Status CopyRange(Caller& caller, const View& to, std::uint64_t to_offset, const View& from,
-                       std::uint64_t from_offset, std::optional<std::uint64_t> size,
-                       Ordering ordering, std::optional<WholeWrite> part_of) {
-  ASSIGN_OR_RETURN(const View source, from.Slice(from_offset, size, "copy source"));
+  ASSIGN_OR_RETURN(const View whole_target, caller.Find<View>(to));
+  ASSIGN_OR_RETURN(const View whole_source, caller.Find<View>(from.handle));
+  ASSIGN_OR_RETURN(const View source, whole_source.Slice(from.offset, from.size, "copy source"));
   ASSIGN_OR_RETURN(const View target,
-                   to.WritableSlice(to_offset, source.size(), "copy destination"));
-  if (part_of) RETURN_IF_ERROR(OpenWrite(caller, to, *part_of));
+                   whole_target.WritableSlice(to_offset, source.size(), "copy destination"));
+  if (part_of) RETURN_IF_ERROR(OpenWrite(caller, whole_target, *part_of));
   RETURN_IF_ERROR(CopyViews(caller, target, source, ordering));
   if (part_of) caller.lease().writes().Advance(part_of->id, target);
-  caller.Count(KindOfCopy(*target.storage(), *source.storage()), source.size());
+  caller.Count(KindOfCopy(target, source), source.size());
   return absl::OkStatus();
+}
+
+Transfer KindOfCopy(const View& to, const View& from) {
+  if (to.storage()->staging() == from.storage()->staging()) return Transfer::kCopy;
+  return from.storage()->staging() ? Transfer::kSharedUpload : Transfer::kSharedDownload;
 }
 
 absl::Status CopyViews(Caller& caller, const View& to, const View& from, Ordering ordering) {

@@ -34,10 +34,8 @@ absl::Status Memset(Caller& caller, const Extent& extent, std::uint32_t value, s
 absl::Status Copy(Caller& caller, std::string_view to, std::uint64_t to_offset, const Extent& from,
                   Ordering ordering, std::optional<WholeWrite> part_of = {});
 
-// The core of Copy, for memory that need not have a handle. The ranges lie in `to` and `from`.
-absl::Status CopyRange(Caller& caller, const View& to, std::uint64_t to_offset, const View& from,
-                       std::uint64_t from_offset, std::optional<std::uint64_t> size,
-                       Ordering ordering, std::optional<WholeWrite> part_of);
+// As what a copy is counted.
+Transfer KindOfCopy(const View& to, const View& from);
 // Between views of one size. It checks no right, and is not counted as a transfer.
 absl::Status CopyViews(Caller& caller, const View& to, const View& from, Ordering ordering);
 

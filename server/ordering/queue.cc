@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/spinner.h"
 #include "common/status.h"
 #include "server/log/log.h"
 
@@ -11,22 +12,33 @@ namespace {
 // Stays below the depth at which the driver blocks whoever launches more.
 constexpr std::size_t kMaxIssued = 512;
 
+// So many background operations in a row are a burst, of which the pump issues so many at a time,
+// or what has gathered in a while. To wake it for each would cost more than to issue them.
+constexpr std::size_t kBurst = 32;
+constexpr std::chrono::microseconds kGatherTime(50);
+
 // How long finished work may go unnoticed when nobody waits for it. Looking sooner would cost a
 // device event for each of a run of small operations.
 constexpr std::chrono::milliseconds kRetireDelay(1);
+
+// Whether its end must be known apart from that of later work.
+bool NeedsEvent(const Operation& operation) {
+  return !operation.issue || operation.urgency == Urgency::kAwaited;
+}
 
 }  // namespace
 
 bool Work::Poll() {
   const auto queue = finished_ ? nullptr : queue_.lock();
   if (!queue) return finished_;
-  const std::lock_guard lock(queue->mutex_);
-  return queue->Poll(*this);
+  const auto lock = LockBriefly(queue->mutex_);
+  return queue->pump_is_issuing_ ? finished_.load() : queue->Poll(*this);
 }
 
 absl::Status Work::Wait(Interrupt interrupt) {
   if (const auto queue = finished_ ? nullptr : queue_.lock()) {
-    std::unique_lock lock(queue->mutex_);
+    auto lock = LockBriefly(queue->mutex_);
+    queue->EndBurst();
     RETURN_IF_ERROR(WaitUntil(queue->work_issued_, lock, interrupt, [this] { return issued_; }));
   }
   return PollUntil(interrupt, [this] { return Poll(); });
@@ -49,22 +61,35 @@ absl::StatusOr<Fence> Queue::Submit(Operation operation) {
   work->queue_ = weak_from_this();
   work->operation_ = std::move(operation);
 
-  const std::lock_guard lock(mutex_);
-  work->position_ = ++submitted_;
-  if (waiting_.empty() && CanIssueAtOnce(*work)) {
+  const auto lock = LockBriefly(mutex_);
+  work->position_ = submitted_ + 1;
+  if (work->operation_.urgency != Urgency::kBackground) {
+    EndBurst();
+  } else {
+    ++background_run_;
+  }
+  if (waiting_.empty() && !InBurst() && CanIssueAtOnce(*work)) {
     RETURN_IF_ERROR(Issue(work->operation_));
     AddIssued(work);
-  } else if (waiting_.size() + issued_.size() < kMaxOperations) {
+  } else if (submitted_ - finished_ < kMaxOperations) {
     waiting_.push_back(work);
-    work_waiting_.notify_one();
+    if (background_run_ <= kBurst) work_waiting_.notify_one();
   } else {
     return Error(Reason::kLimitExceeded, "the stream already has {} unfinished operations",
                  kMaxOperations);
   }
+  ++submitted_;
   if (std::exchange(pumping_, true)) return work;
   const absl::Status started = executor_.Run([self = shared_from_this()] { self->Pump(); });
   if (!started.ok()) Log(Level::kWarning, "queued work is held up: {}", MessageOf(started));
   return work;
+}
+
+bool Queue::InBurst() const { return background_run_ >= kBurst; }
+
+void Queue::EndBurst() {
+  if (InBurst()) work_waiting_.notify_one();
+  background_run_ = 0;
 }
 
 bool Queue::CanIssueAtOnce(const Work& work) const {
@@ -83,10 +108,33 @@ absl::Status Queue::Issue(const Operation& operation) {
 
 void Queue::AddIssued(Fence work) {
   work->issued_ = true;
-  const bool is_marker = !work->operation_.issue;
-  if (is_marker) work->outcome_.Update(failure_->status());
+  if (!work->operation_.issue) work->outcome_.Update(failure_->status());
+  const bool needs_event = NeedsEvent(work->operation_);
   issued_.push_back(std::move(work));
-  if (is_marker) MarkIssued();
+  if (needs_event) MarkIssued();
+}
+
+void Queue::IssueWaitingRun(std::unique_lock<std::mutex>& lock) {
+  absl::InlinedVector<Work*, kBurst> run;
+  for (const Fence& work : waiting_) {
+    if (run.size() == kBurst || !CanIssueAtOnce(*work)) break;
+    run.push_back(work.get());
+    if (NeedsEvent(work->operation_)) break;
+  }
+  // The work stays in waiting_ meanwhile, which keeps submitters off the stream.
+  pump_is_issuing_ = true;
+  lock.unlock();
+  RetireFinished();
+  for (Work* work : run) {
+    work->outcome_ = Issue(work->operation_);
+    failure_->Update(work->outcome_);
+  }
+  lock = LockBriefly(mutex_);
+  pump_is_issuing_ = false;
+  for (std::size_t i = 0; i < run.size(); ++i, waiting_.pop_front()) {
+    AddIssued(std::move(waiting_.front()));
+  }
+  work_issued_.notify_all();
 }
 
 void Queue::IssueNextWaiting(std::unique_lock<std::mutex>& lock) {
@@ -95,10 +143,7 @@ void Queue::IssueNextWaiting(std::unique_lock<std::mutex>& lock) {
   absl::Status status;
   if (executor_.stopping()) {
     status = Error(Reason::kShuttingDown, "the daemon stopped before the work began");
-  } else if (CanIssueAtOnce(*work)) {
-    status = Issue(operation);
   } else {
-    // The work stays in waiting_ meanwhile, which keeps others off the stream.
     lock.unlock();
     Await(operation.after, Uninterrupted).IgnoreError();
     for (const Fence& need : operation.needs) Await(need, Uninterrupted).IgnoreError();
@@ -110,6 +155,11 @@ void Queue::IssueNextWaiting(std::unique_lock<std::mutex>& lock) {
   waiting_.pop_front();
   AddIssued(work);
   work_issued_.notify_all();
+}
+
+void Queue::RetireFinished() {
+  while (!issued_.empty() && Poll(*Fence(issued_.front()))) {
+  }
 }
 
 void Queue::MarkIssued() {
@@ -140,6 +190,7 @@ void Queue::Finish(std::uint64_t through_position, const absl::Status& status) {
     work.outcome_.Update(status);
     work.operation_ = {};
     work.mark_ = {};
+    finished_ = work.position_;
     work.finished_ = true;
   }
 }
@@ -147,13 +198,20 @@ void Queue::Finish(std::uint64_t through_position, const absl::Status& status) {
 void Queue::Pump() {
   std::unique_lock lock(mutex_);
   while (!waiting_.empty() || !issued_.empty()) {
-    work_waiting_.wait_for(lock, kRetireDelay, [this] { return !waiting_.empty(); });
-    // Nothing is left on the device during a slow issue: nobody could record an event for it.
-    if (!waiting_.empty() && (issued_.empty() || CanIssueAtOnce(*waiting_.front()))) {
+    if (InBurst()) {
+      work_waiting_.wait_for(lock, kGatherTime,
+                             [this] { return waiting_.size() >= kBurst || !InBurst(); });
+    } else {
+      work_waiting_.wait_for(lock, kRetireDelay, [this] { return !waiting_.empty(); });
+    }
+    if (waiting_.empty()) {
+      background_run_ = 0;
+      RetireFinished();
+    } else if (!executor_.stopping() && CanIssueAtOnce(*waiting_.front())) {
+      IssueWaitingRun(lock);
+    } else if (issued_.empty()) {
+      // Nothing is left on the device during a slow issue: nobody could record an event for it.
       IssueNextWaiting(lock);
-    } else if (waiting_.empty()) {
-      while (!issued_.empty() && Poll(*Fence(issued_.front()))) {
-      }
     } else {
       const Fence oldest = issued_.front();
       lock.unlock();

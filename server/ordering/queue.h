@@ -29,12 +29,22 @@ class Work;
 // Refers to an operation that was submitted. Null stands for one that has succeeded.
 using Fence = std::shared_ptr<Work>;
 
+enum class Urgency : std::uint8_t {
+  kNormal,
+  // It will be waited for, apart from later work.
+  kAwaited,
+  // Nobody waits for it. In a burst the queue's thread issues it, while its submitter takes the
+  // next call.
+  kBackground,
+};
+
 struct Operation {
   // Puts the work on the stream. What it captures is kept until that work has finished. Without
   // it, the operation is a marker, which fails if its queue has a failure to report.
   std::function<absl::Status(Stream&)> issue;
   // Whether `issue` takes long, and so must not run on the submitter's thread.
   bool slow = false;
+  Urgency urgency = Urgency::kNormal;
   // These must succeed first.
   absl::InlinedVector<Fence, 2> needs;
   // This must finish first, in whatever way.
@@ -92,11 +102,16 @@ class Queue : public std::enable_shared_from_this<Queue> {
  private:
   friend class Work;
 
-  // All of these are called with mutex_ held, but for Pump.
+  // All of these are called with mutex_ held or pump_is_issuing_ set, but for Pump.
+  bool InBurst() const;
+  void EndBurst();
   bool CanIssueAtOnce(const Work& work) const;
   absl::Status Issue(const Operation& operation);
   void AddIssued(Fence work);
+  // These release the lock meanwhile. The first is for work that can be issued at once.
+  void IssueWaitingRun(std::unique_lock<std::mutex>& lock);
   void IssueNextWaiting(std::unique_lock<std::mutex>& lock);
+  void RetireFinished();
   void MarkIssued();
   bool Poll(Work& work);
   void Finish(std::uint64_t through_position, const absl::Status& status);
@@ -108,13 +123,18 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Executor& executor_;
   const std::shared_ptr<ErrorLatch> failure_;
 
+  std::atomic<std::uint64_t> finished_ = 0;  // The position of the last work that has.
+
   std::mutex mutex_;  // Guards what follows, and stream_ while waiting_ is empty.
   std::condition_variable work_waiting_;
   std::condition_variable work_issued_;
   std::deque<Fence> issued_;   // On the device, not known to have finished.
   std::deque<Fence> waiting_;  // After those; not yet on the device.
   std::uint64_t submitted_ = 0;
+  std::uint64_t background_run_ = 0;  // Since other work, a wait or a pause.
   bool pumping_ = false;
+  // Gives the pump issued_ and its work without the lock.
+  bool pump_is_issuing_ = false;
 };
 
 }  // namespace gpumemd::server

@@ -47,9 +47,9 @@ absl::Status Timeline::Synchronize(Interrupt interrupt) {
   return failure_->Take();
 }
 
-bool Timeline::Settled() {
+bool Timeline::Idle() {
   const Fence fence = last();
-  return (!fence || fence->Poll()) && failure().ok();
+  return !fence || fence->Poll();
 }
 
 }  // namespace gpumemd::server

@@ -28,8 +28,10 @@ class Timeline {
   absl::Status Wait(Interrupt interrupt);
   // The same, and then counts that failure as reported.
   absl::Status Synchronize(Interrupt interrupt);
-  // Whether all work has finished and there is no failure to report.
-  bool Settled();
+  // Whether all work has finished.
+  bool Idle();
+  // Whether it is idle, and has no failure to report.
+  bool Settled() { return Idle() && failure().ok(); }
 
  private:
   absl::StatusOr<Fence> SubmitLocked(Device& device, Operation operation);

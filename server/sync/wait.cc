@@ -12,6 +12,8 @@ using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
 constexpr auto kInterruptInterval = 20ms;
+// A small copy takes less than this, and a yield would delay the news of it.
+constexpr auto kBusyTime = 15us;
 constexpr auto kSpinTime = 200us;
 constexpr Clock::duration kLongestPause = 200us;
 
@@ -19,7 +21,7 @@ constexpr Clock::duration kLongestPause = 200us;
 
 absl::Status WaitUntil(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                        Interrupt interrupt, absl::FunctionRef<bool()> ready) {
-  while (!changed.wait_for(lock, kInterruptInterval, ready)) {
+  while (!ready() && !changed.wait_for(lock, kInterruptInterval, ready)) {
     lock.unlock();
     const absl::Status status = interrupt();
     lock.lock();
@@ -46,6 +48,7 @@ absl::Status PollUntil(Interrupt interrupt, absl::FunctionRef<bool()> ready) {
       RETURN_IF_ERROR(interrupt());
       last_asked = now;
     }
+    if (now - start < kBusyTime) continue;
     if (now - start < kSpinTime) {
       std::this_thread::yield();
     } else {

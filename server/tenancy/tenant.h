@@ -46,7 +46,7 @@ struct Tenant {
   BoundedCounter leases;
   BoundedCounter calls;
   BoundedCounter descriptor_connections;
-  BoundedCounter transfer_connections;
+  BoundedCounter rings;
   // Other daemons' calls: those that read chunks, and the rest.
   BoundedCounter peer_reads;
   BoundedCounter peer_calls;

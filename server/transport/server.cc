@@ -23,6 +23,7 @@
 #include "server/transport/grpc/health.h"
 #include "server/transport/grpc/peer_service.h"
 #include "server/transport/grpc/service.h"
+#include "server/transport/handlers/encoded_methods.h"
 #include "server/transport/socket/descriptor_service.h"
 
 namespace gpumemd::server {
@@ -85,7 +86,7 @@ struct Server::Parts {
 
   TcpConnections connections;
   Dispatcher dispatcher;
-  DescriptorService descriptors{dispatcher};
+  DescriptorService descriptors{dispatcher, FindEncodedMethod};
   std::shared_ptr<grpc::Service> service;
   std::shared_ptr<grpc::Service> peer_service;
   std::shared_ptr<grpc::Service> health;

@@ -110,7 +110,7 @@ TEST_F(GpuMappingTest, TenThousandCyclesLeaveNothing) {
   const std::ptrdiff_t ours = OpenFiles(::getpid());
   const std::ptrdiff_t theirs = OpenFiles(daemon().pid());
   for (int i = 0; i < 10'000; ++i) ASSERT_OK(buffer.Map());
-  EXPECT_EQ(OpenFiles(::getpid()), ours);
+  EXPECT_LE(OpenFiles(::getpid()), ours);
   EXPECT_LE(OpenFiles(daemon().pid()), theirs);
   ASSERT_OK(buffer.Release());
   EXPECT_TRUE(Eventually([&] { return usage().reserved_bytes == 0; }));

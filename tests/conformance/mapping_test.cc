@@ -69,7 +69,7 @@ TEST_F(MappingTest, AnIdleDescriptorConnectionThatWasHungUpIsReplaced) {
     ::shutdown(descriptor, SHUT_RDWR);
     ++hung_up;
   }
-  ASSERT_EQ(hung_up, 1);
+  ASSERT_GE(hung_up, 1);  // Rings are such connections too.
   EXPECT_TRUE(SameBytes(BytesOf(Must(buffer.Map())), Filled(8, 1)));
 }
 

@@ -41,11 +41,11 @@ add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
 add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
 add_subject(server/peers *.cc ../sources/*.cc ../tiers/*.cc ../transfer/*.cc)
 add_subject(server/operations buffers.cc bundles.cc checkpoint_*.cc copies.cc exports.cc file_task.cc
-            load.cc move.cc peer_source.cc publish.cc residency.cc streams.cc ../dispatch/*.cc
-            ../engine/*.cc ../transport/socket/*.cc)
+            load.cc move.cc peer_source.cc publish.cc residency.cc streams.cc striped_copy.cc
+            ../dispatch/*.cc ../engine/*.cc ../transport/ring/*.cc ../transport/socket/*.cc)
 
-foreach(target chunk descriptors gguf json keeper npy patch record requests safetensors shard_index
-               url)
+foreach(target chunk descriptors gguf json keeper npy patch record requests ring safetensors
+               shard_index url)
   add_executable(${target} ${target}.cc)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE subject nlohmann_json::nlohmann_json)

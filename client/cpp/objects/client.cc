@@ -61,9 +61,14 @@ absl::Status Client::EndLease(std::uint64_t id) const {
 
 absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOptions& options) const {
   RETURN_IF_ERROR(ExpectUtf8("the device", options.device));
-  ASSIGN_OR_RETURN(const auto response, internal::CallRecovering<v1::AllocateResponse>(
-                                            connection_, internal::AllocateRequest(size, options)));
-  return AdoptBuffer(connection_, response.buffer());
+  const v1::AllocateRequest request = internal::AllocateRequest(size, options);
+  auto response = internal::CallRecovering<v1::AllocateResponse>(connection_, request);
+  if (options.pinned && ReasonOf(response.status()) == Reason::kOutOfMemory &&
+      connection_->session().rings().ReleaseStaging()) {
+    response = internal::CallRecovering<v1::AllocateResponse>(connection_, request);
+  }
+  RETURN_IF_ERROR(response);
+  return AdoptBuffer(connection_, response->buffer());
 }
 
 absl::StatusOr<Buffer> Client::Upload(std::span<const std::byte> data,

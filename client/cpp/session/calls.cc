@@ -1,12 +1,21 @@
 #include "client/cpp/session/calls.h"
 
+#include "absl/container/fixed_array.h"
+#include "client/core/local_call.h"
 #include "client/cpp/objects/requests.h"
 #include "client/cpp/session/connection.h"
 #include "client/cpp/session/transport.h"
 #include "common/base/metadata.h"
+#include "common/base/stripes.h"
 
 namespace gpumemd::internal {
 namespace {
+
+std::function<Status()> Until(const std::stop_token& stop) {
+  return [&stop] {
+    return stop.stop_requested() ? Error(Reason::kCancelled, "the call was stopped") : OkStatus();
+  };
+}
 
 // A call's sequence number, if it has one. The call counts as given up once this is gone.
 class AwaitedCall {
@@ -18,14 +27,7 @@ class AwaitedCall {
 
   // Waits, up to the client's timeout, while too many calls are in flight.
   absl::Status Begin(const std::stop_token& stop) {
-    const auto deadline = std::chrono::steady_clock::now() + session_.timeout();
-    while (!(call_ = session_.sequence().Begin(kMonitorInterval))) {
-      if (stop.stop_requested()) return Error(Reason::kCancelled, "the call was stopped");
-      if (std::chrono::steady_clock::now() >= deadline) {
-        return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",
-                     core::SequenceNumbers::kMaxInFlight);
-      }
-    }
+    ASSIGN_OR_RETURN(call_, session_.sequence().BeginWithin({session_.timeout(), Until(stop)}));
     return absl::OkStatus();
   }
   void BeginAtOnce() {
@@ -37,6 +39,7 @@ class AwaitedCall {
   }
 
   std::uint64_t number() const { return call_ ? call_->number : 0; }
+  std::string_view metadata() const { return call_ ? call_->metadata : std::string_view(); }
   void Identify(Attempt& attempt) const {
     if (call_) attempt.context.AddMetadata(kSequenceKey, call_->metadata);
   }
@@ -52,16 +55,63 @@ void Identify(Attempt& attempt, const Lease& lease, const AwaitedCall* call) {
 }
 
 // Every request is named for its method.
-std::string PathFor(const google::protobuf::Message& request) {
+std::string_view MethodOf(const google::protobuf::Message& request) {
   std::string_view method = request.GetDescriptor()->name();
   method.remove_suffix(std::string_view("Request").size());
-  return fmt::format("/gpumemd.v1.DaemonService/{}", method);
+  return method;
+}
+
+std::string PathFor(const google::protobuf::Message& request) {
+  return fmt::format("/gpumemd.v1.DaemonService/{}", MethodOf(request));
+}
+
+// False if the call should go over gRPC.
+absl::StatusOr<bool> CallThroughRing(core::Session& session, core::LocalCall call,
+                                     const google::protobuf::Message& request,
+                                     google::protobuf::Message& response,
+                                     const core::WaitLimits& limits) {
+  const std::size_t size = request.ByteSizeLong();
+  if (size > ring::kMaxBodyBytes) return false;
+  absl::FixedArray<char, 512> encoded(size);
+  request.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(encoded.data()));
+  call.request = {encoded.data(), size};
+  std::string reply;
+  ASSIGN_OR_RETURN(const bool done, core::CallLocally(session, call, limits, reply));
+  if (!done || reply.empty() || response.ParseFromString(reply)) return done;
+  return Error(Reason::kUnknown, "the daemon's reply to {} is malformed", call.method);
+}
+
+// Gives back what a call may have made, whose reply is lost.
+void Abandon(Connection& connection, const Lease& lease, AwaitedCall& call,
+             const google::protobuf::Message& request) {
+  if (!CreatesObjects(request)) return;
+  v1::Operation abandon;
+  abandon.mutable_abandon()->set_call(call.number());
+  call.End();  // Or the Abandon's own sequence would list the call as awaited.
+  connection.releases().Defer(std::move(abandon), lease);
 }
 
 }  // namespace
 
 absl::Status Calls::Unary(const google::protobuf::Message& request,
                           google::protobuf::Message& response, const CallOptions& options) {
+  core::Session& session = connection_.session();
+  const std::string_view method = MethodOf(request);
+  // A backlog is rare, and must go first.
+  if (core::MayCallLocally(session, method) && !connection_.releases().overdue()) {
+    RETURN_IF_ERROR(connection_.CheckUsable());
+    AwaitedCall call(session);
+    RETURN_IF_ERROR(call.Begin(options.stop));
+    const Lease& lease = connection_.lease();
+    const auto timeout = options.extra ? session.timeout() + *options.extra : core::kForever;
+    const absl::StatusOr<bool> done =
+        CallThroughRing(session, {.method = method, .sequence = call.metadata()}, request, response,
+                        {timeout, Until(options.stop)});
+    if (!done.ok() && !core::IsRefusal(FromAbseil(done.status()))) {
+      Abandon(connection_, lease, call, request);
+    }
+    if (done.value_or(true)) return done.status();
+  }
   return Streaming(
       request, [&](Attempt& attempt) { return attempt.Unary(PathFor(request), request, response); },
       options);
@@ -89,11 +139,8 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
     if (connection_.releases().overdue()) connection_.releases().Flush(options.stop);
     return status;
   }
-  if ((reply_lost || ReasonOf(status) == Reason::kCancelled) && CreatesObjects(request)) {
-    v1::Operation abandon;
-    abandon.mutable_abandon()->set_call(call.number());
-    call.End();  // Or the Abandon's own sequence would list the call as awaited.
-    connection_.releases().Defer(std::move(abandon), first);
+  if (reply_lost || ReasonOf(status) == Reason::kCancelled) {
+    Abandon(connection_, first, call, request);
   }
   return Explain(status, options.stop);
 }
@@ -141,6 +188,16 @@ absl::Status Calls::Brief(const google::protobuf::Message& request,
                                        Identify(attempt, connection_.lease(), nullptr);
                                        return attempt.Unary(PathFor(request), request, response);
                                      });
+}
+
+absl::Status Calls::Drop(const v1::BatchRequest& request, v1::BatchResponse& response) {
+  if (const std::string_view method = MethodOf(request);
+      core::MayCallLocally(connection_.session(), method)) {
+    ASSIGN_OR_RETURN(const bool done, CallThroughRing(connection_.session(), {method}, request,
+                                                      response, {connection_.brief_timeout()}));
+    if (done) return absl::OkStatus();
+  }
+  return Brief(request, response);
 }
 
 absl::Status Calls::CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,

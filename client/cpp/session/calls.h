@@ -36,8 +36,8 @@ class Calls {
  public:
   explicit Calls(Connection& connection) : connection_(connection) {}
 
-  // Makes the unary call that `request` is named for. It takes effect at most once. If its reply
-  // never comes, what it created is given back.
+  // Makes the unary call that `request` is named for, through a ring if it can. It takes effect at
+  // most once. If its reply never comes, what it created is given back.
   absl::Status Unary(const google::protobuf::Message& request, google::protobuf::Message& response,
                      const CallOptions& options = {});
   // Like Unary, for a streaming call that begins with `request`. `body` makes it from start to end
@@ -47,6 +47,8 @@ class Calls {
                          const CallOptions& options = {});
   // One try at a unary call, with a short deadline and no sequence number.
   absl::Status Brief(const google::protobuf::Message& request, google::protobuf::Message& response);
+  // Like Brief, but through a ring if it can.
+  absl::Status Drop(const v1::BatchRequest& request, v1::BatchResponse& response);
   // One try at a batch that runs after all the calls that were given up have stopped. It neither
   // stops those that are still awaited, nor waits for them.
   absl::Status CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,

@@ -85,7 +85,7 @@ void ReleaseQueue::Send(std::vector<v1::Operation> drops) {
     v1::BatchRequest request;
     request.mutable_operations()->Add(first, drops.end());
     v1::BatchResponse response;
-    const absl::Status status = connection_.calls().Brief(request, response);
+    const absl::Status status = connection_.calls().Drop(request, response);
     const std::optional<int> settled = Settled(status, request, response);
     if (!settled) {
       AddToBacklog(std::move(drops));

@@ -3,15 +3,14 @@
 #include "client/cpp/objects/batch_runner.h"
 #include "client/cpp/objects/reference.h"
 #include "client/cpp/transfer/grpc_transfer.h"
-#include "client/cpp/transfer/multi_call_write.h"
 
 namespace gpumemd::internal {
 namespace {
 
-Monitor MonitorFor(std::uint64_t size, const Progress& progress, const std::stop_token& stop = {}) {
-  return [size, &progress, stop](std::uint64_t done) {
-    if (stop.stop_requested()) return Error(Reason::kCancelled, "the transfer was stopped");
-    if (progress) progress(done, size);
+Monitor MonitorFor(std::uint64_t size, const Progress& progress) {
+  if (!progress) return {};
+  return [size, &progress](std::uint64_t done) {
+    progress(done, size);
     return OkStatus();
   };
 }
@@ -26,11 +25,7 @@ absl::StatusOr<bool> TryLocally(const Buffer& buffer, const TransferOptions& opt
   if (const auto* memory = std::get_if<std::byte*>(&transfer.local)) {
     if (auto pinned = connection.pinned().Find({*memory, transfer.size})) transfer.local = *pinned;
   }
-  MultiCallWrite write(connection);
-  if (transfer.is_upload) transfer.write_id = write.Declare(transfer.offset, transfer.size).id();
-  ASSIGN_OR_RETURN(const bool done, core::TransferLocally(connection.session(), transfer));
-  write.MarkCovered();  // Or else it was never opened.
-  return done;
+  return core::TransferLocally(connection.session(), transfer);
 }
 
 }  // namespace
@@ -63,10 +58,13 @@ absl::Status DownloadFrom(const Buffer& buffer, MutableBytes out, const Transfer
 
 absl::Status Fill(const Buffer& buffer, const core::Reader& read, const Progress& progress,
                   const std::stop_token& stop) {
-  core::Transfer transfer{.is_upload = true,
-                          .local = read,
-                          .size = buffer.size(),
-                          .monitor = MonitorFor(buffer.size(), progress, stop)};
+  const auto monitor = [&](std::uint64_t done) {
+    if (stop.stop_requested()) return Error(Reason::kCancelled, "the transfer was stopped");
+    if (progress) progress(done, buffer.size());
+    return OkStatus();
+  };
+  core::Transfer transfer{
+      .is_upload = true, .local = read, .size = buffer.size(), .monitor = monitor};
   ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, {}, transfer));
   return done ? absl::OkStatus() : FillOverGrpc(*ConnectionOf(buffer), transfer, read);
 }

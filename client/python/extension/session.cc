@@ -42,37 +42,92 @@ std::pair<std::uint64_t, std::string> BeginCall(const Session& self, std::int64_
   return {number, text.data()};
 }
 
-bool Transfer(const Session& self, bool is_upload, const char* handle, std::uint64_t offset,
-              std::uint64_t size, const std::optional<std::string>& stream, std::uint64_t write_id,
-              nb::handle progress, std::uintptr_t address,
-              const std::optional<std::pair<std::string, std::uint64_t>>& pinned,
-              const Checkpoint* checkpoint) {
+nb::object Call(const Session& self, const char* method, const nb::bytes& request,
+                const char* sequence, std::int64_t timeout_ms) {
+  struct Context {
+    NativeCall call;
+    std::optional<std::string> response;
+  } context;
+  const gpumemd_call call{.method = method,
+                          .request = request.data(),
+                          .request_size = request.size(),
+                          .sequence = sequence,
+                          .timeout_ms = timeout_ms,
+                          .take =
+                              [](void* context, const void* response, std::size_t size) {
+                                static_cast<Context*>(context)->response.emplace(
+                                    static_cast<const char*>(response), size);
+                              },
+                          .go_on =
+                              [](void* context) {
+                                return static_cast<Context*>(context)->call.CallBack(HandleSignals);
+                              },
+                          .context = &context};
+  context.call.Run([&] { return gpumemd_session_call(self.core.get(), &call); });
+  if (!context.response) return nb::none();
+  return nb::bytes(context.response->data(), context.response->size());
+}
+
+// `transfer` lacks only its monitor.
+bool RunTransfer(const Session& self, gpumemd_transfer transfer, nb::handle progress) {
   NativeCall call;
-  std::function monitor = [&](std::uint64_t done) {
+  auto monitor = [&](std::uint64_t done) {
     return call.CallBack([&] {
       HandleSignals();
-      if (!progress.is_none()) progress(done, size);
+      if (!progress.is_none()) progress(done, transfer.size);
     });
   };
-  const gpumemd_transfer transfer{
-      .is_upload = is_upload,
-      .pinned_handle = pinned ? pinned->first.c_str() : nullptr,
-      .pinned_offset = pinned ? pinned->second : 0,
-      .checkpoint = checkpoint != nullptr ? checkpoint->core.get() : nullptr,
-      .memory = PointerAt(address),
-      .handle = handle,
-      .offset = offset,
-      .size = size,
-      .stream = stream ? stream->c_str() : nullptr,
-      .write_id = write_id,
-      .monitor =
-          [](void* context, std::uint64_t done) {
-            return (*static_cast<decltype(monitor)*>(context))(done);
-          },
-      .context = &monitor};
+  transfer.monitor = [](void* context, std::uint64_t done) {
+    return (*static_cast<decltype(monitor)*>(context))(done);
+  };
+  transfer.context = &monitor;
   bool done = false;
-  call.Run([&] { return gpumemd_session_transfer(self.core.get(), &transfer, &done); });
+  const auto run = [&] { return gpumemd_session_transfer(self.core.get(), &transfer, &done); };
+  call.Run(std::cref(run));
   return done;
+}
+
+bool Transfer(const Session& self, bool is_upload, const char* handle, std::uint64_t offset,
+              std::uint64_t size, const std::optional<std::string>& stream, nb::handle progress,
+              nb::handle memory) {
+  gpumemd_transfer transfer{.is_upload = is_upload,
+                            .handle = handle,
+                            .offset = offset,
+                            .size = size,
+                            .stream = stream ? stream->c_str() : nullptr};
+  nb::ndarray<nb::ro> array;
+  if (nb::isinstance<nb::bytes>(memory)) {
+    transfer.memory = const_cast<void*>(nb::borrow<nb::bytes>(memory).data());
+  } else if (nb::isinstance<nb::tuple>(memory)) {
+    std::tie(transfer.pinned_handle, transfer.pinned_offset) =
+        std::pair(nb::cast<const char*>(memory[0]), nb::cast<std::uint64_t>(memory[1]));
+  } else if (nb::isinstance<Checkpoint>(memory)) {
+    const auto checkpoint = nb::cast<const Checkpoint&>(memory).core;
+    transfer.checkpoint = checkpoint.get();
+    return RunTransfer(self, transfer, progress);
+  } else {
+    array = nb::cast<nb::ndarray<nb::ro>>(memory, /*convert=*/false);
+    transfer.memory = const_cast<void*>(array.data());
+  }
+  return RunTransfer(self, transfer, progress);
+}
+
+// The common case, in which the checks that Python would make take longer than the transfer.
+bool TransferPlainly(const Session& self, bool is_upload, const char* handle,
+                     std::uint64_t capacity, nb::handle offset,
+                     const std::optional<std::string>& stream, nb::handle memory) {
+  gpumemd_transfer transfer{
+      .is_upload = is_upload, .handle = handle, .stream = stream ? stream->c_str() : nullptr};
+  const auto run = [&]<typename Array>(Array array) {
+    if (!nb::try_cast(memory, array, /*convert=*/false)) return false;
+    transfer.memory = const_cast<void*>(array.data());
+    transfer.size = array.nbytes();
+    return transfer.size <= capacity - transfer.offset && RunTransfer(self, transfer, nb::none());
+  };
+  if (!nb::try_cast(offset, transfer.offset, /*convert=*/false) || transfer.offset > capacity) {
+    return false;
+  }
+  return is_upload ? run(nb::ndarray<nb::ro, nb::c_contig>()) : run(nb::ndarray<nb::c_contig>());
 }
 
 template <gpumemd_error* (*kFunction)(gpumemd_session*)>
@@ -84,7 +139,6 @@ void CallOnSession(const Session& self) {
 
 void BindSession(nb::module_& module) {
   module.attr("INLINE_BYTES") = GPUMEMD_INLINE_BYTES;
-  module.attr("SMALLEST_STAGED_BYTES") = GPUMEMD_SMALLEST_STAGED_BYTES;
   const auto endpoint = [](const Session& self) {
     return gpumemd_session_endpoint(self.core.get());
   };
@@ -123,9 +177,24 @@ void BindSession(nb::module_& module) {
       .def("expect_staging", CallOnSession<gpumemd_session_expect_staging>)
       .def("drop_inherited_sockets",
            [](const Session& self) { gpumemd_session_drop_inherited_sockets(self.core.get()); })
+      .def("release_staging",
+           [](const Session& self) {
+             bool released = false;
+             RunNative([&] {
+               released = gpumemd_session_release_staging(self.core.get());
+               return nullptr;
+             });
+             return released;
+           })
+      .def("may_call",
+           [](const Session& self, const char* method) {
+             return gpumemd_session_may_call(self.core.get(), method);
+           })
+      .def("call", Call)
+      .def("transfer_plainly", TransferPlainly, "is_upload"_a, "handle"_a, "capacity"_a,
+           "offset"_a.none(), "stream"_a.none(), "memory"_a)
       .def("transfer", Transfer, "is_upload"_a, "handle"_a, "offset"_a, "size"_a, "stream"_a.none(),
-           "write_id"_a, "progress"_a.none(), "address"_a = 0, "pinned"_a = nb::none(),
-           "checkpoint"_a = nb::none());
+           "progress"_a.none(), "memory"_a);
   module.def("keep_for_ever", [](nb::handle object) { object.inc_ref(); });
 }
 

@@ -7,16 +7,18 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
+import numpy as np
+
 from . import _core, _requests
 from . import _errors as errors
 from ._connection import Connection
-from ._data import Data, Elements, filling, is_packed
+from ._data import Data, Elements, filling
 from ._grpc_transfer import Span
 from ._info import BufferInfo, from_message
 from ._layout import Dtype, Layout
 from ._lease import Lease
 from ._mapping import Mapping
-from ._memory import MIB, blank_bytes
+from ._memory import MIB
 from ._protocol import Message, message
 from ._regions import is_mapped, map_tensors
 from ._requests import raise_failure
@@ -26,6 +28,7 @@ from ._stripes import Progress
 from ._write import one_write
 
 _SMALLEST_COPY_ON_GPU = 4 * MIB  # Less passes through the host sooner than it can be mapped.
+_PLAIN_TYPES = (np.ndarray, bytes, bytearray, memoryview)
 _Out = TypeVar("_Out")
 
 
@@ -96,11 +99,11 @@ class Buffer(Resource):
                 stays on its GPU if the buffer is there too and this client can map it.
             progress: Gets the bytes done and the total, on the calling thread.
         """
-        source = data if is_packed(data) else Elements.to_read(data)
+        if progress is None and self._transfer_plainly(True, data, offset, stream):
+            return
+        source = Elements.to_read(data)
         span = self._span("upload", offset, source.nbytes, stream)
-        if not isinstance(source, Elements):
-            self._connection.transfers.upload(span, source, progress)
-        elif span.size < _SMALLEST_COPY_ON_GPU or not self._copy_on_gpu(source, span):
+        if span.size < _SMALLEST_COPY_ON_GPU or not self._copy_on_gpu(source, span):
             self._connection.transfers.upload(span, source.packed(), progress)
         if progress:
             progress(span.size, span.size)
@@ -143,11 +146,12 @@ class Buffer(Resource):
         """
         if out is None:
             span = self._span("download", offset, size, stream)
-            out, target = blank_bytes(span.size)
-            self._connection.transfers.download(span, target, progress)
-        elif size is None and is_packed(out) and out.flags.writeable:
-            span = self._span("download", offset, out.nbytes, stream)
+            out = _core.blank_bytes(span.size)
             self._connection.transfers.download(span, out, progress)
+        elif (
+            progress is None and size is None and self._transfer_plainly(False, out, offset, stream)
+        ):
+            return out
         else:
             with filling(out) as target:
                 if size is not None and size != target.size:
@@ -238,6 +242,16 @@ class Buffer(Resource):
     def _map(self, layout: Layout, writable: bool) -> Mapping:
         _, regions = map_tensors(self._connection, [("", self, layout)], writable=writable)
         return Mapping(self._lease, regions[self], layout)
+
+    def _transfer_plainly(
+        self, is_upload: bool, memory: Data, offset: int, stream: Stream | None
+    ) -> bool:
+        """Takes the shortest way. False if there is more to it, and nothing was done."""
+        if type(memory) not in _PLAIN_TYPES or self._connection.transfers.pins:
+            return False
+        return self._lease.session.transfer_plainly(
+            is_upload, self.handle, self._info.size_bytes, offset, stream and stream.id, memory
+        )
 
     def _span(self, action: str, offset: int, size: int | None, stream: Stream | None) -> Span:
         size = check_range(action, self.size, offset, size)

@@ -51,7 +51,14 @@ class Connection:
 
     def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
         """As `Lease.make`, and again after a restart."""
-        return self.recovering(lambda: self.lease.make(request, adopt))
+        make = functools.partial(self.lease.make, request, adopt)
+        try:
+            return self.recovering(make)
+        except errors.OutOfMemoryError:
+            # This client's own staging may be what has taken the room.
+            if not (getattr(request, "pinned", False) and self.lease.session.release_staging()):
+                raise
+        return self.recovering(make)
 
     def recover_first(self, timeout: float | None = None) -> None:
         """For before a call that changes a name, and so is never repeated after a restart."""

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from numpy.typing import NDArray
+
 _Tensor: TypeAlias = tuple[str, str | None, int, Sequence[int], Sequence[int], int]
 """A name, handle, dtype, shape, strides and offset."""
 _Exporter: TypeAlias = Callable[[list[str], bool, list[dict[str, int]]], Any]
 """Takes the handles, writable and wanted_places of an ExportRequest, and returns the response."""
 
 INLINE_BYTES: int
-SMALLEST_STAGED_BYTES: int
 
 class Session:
     address: str
@@ -31,6 +32,9 @@ class Session:
     def expect_local(self) -> None: ...
     def expect_staging(self) -> None: ...
     def drop_inherited_sockets(self) -> None: ...
+    def release_staging(self) -> bool: ...
+    def may_call(self, method: str, /) -> bool: ...
+    def call(self, method: str, request: bytes, sequence: str, ms: int, /) -> bytes | None: ...
     def transfer(
         self,
         is_upload: bool,
@@ -38,12 +42,20 @@ class Session:
         offset: int,
         size: int,
         stream: str | None,
-        write_id: int,
         progress: Callable[[int, int], object] | None,
-        address: int = 0,
-        pinned: tuple[str, int] | None = None,
-        checkpoint: Checkpoint | None = None,
-    ) -> bool: ...
+        memory: bytes | NDArray[Any] | tuple[str, int] | Checkpoint,
+    ) -> bool:
+        """`memory` is contiguous, or the handle of a pinned buffer with an offset in it."""
+    def transfer_plainly(
+        self,
+        is_upload: bool,
+        handle: str,
+        capacity: int,
+        offset: int,
+        stream: str | None,
+        memory: object,
+    ) -> bool:
+        """Also declines unless `memory` is packed numbers, and fits the buffer at `offset`."""
 
 class Mapping:
     mapped: bool

@@ -97,16 +97,6 @@ def filling(out: Data) -> Iterator[Bytes]:
         array[...] = scratch
 
 
-def is_packed(data: Data) -> bool:
-    """Whether it is an array of numbers that can be moved as it lies.
-
-    A large transfer leaves the CPU's caches cold, and `Elements` then slows the next.
-    """
-    if type(data) is not np.ndarray:
-        return False
-    return data.flags.c_contiguous and data.dtype.isnative and data.dtype.char in "?bBhHiIlLefdFD"
-
-
 def identity(data: Data) -> Hashable:
     """Equal for living objects that show the same memory in the same way, as tied weights do."""
     torch = sys.modules.get("torch")

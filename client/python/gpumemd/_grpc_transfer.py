@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _requests, _write
+from . import _core, _requests, _write
 from ._errors import Error
 from ._interrupts import defers_ctrl_c
 from ._lease import Lease
-from ._memory import KIB, MIB, Bytes, blank_bytes, round_up
+from ._memory import KIB, MIB, Bytes, round_up, writable
 from ._protocol import download_payload, message, payload_prefix
 from ._stop import cancelling
 from ._stripes import Progress, Stripe, move_stripes
@@ -81,7 +81,8 @@ def _upload_message(header: dict[str, object], data: Bytes) -> bytes:
     """Encodes an UploadRequest by hand: protobuf would copy the data thrice, holding the GIL."""
     fields = message("UploadRequest", header=header).SerializeToString()
     prefix = fields + payload_prefix(_UPLOAD_DATA_FIELD, data.size)
-    encoded, contents = blank_bytes(len(prefix) + data.size)
+    encoded = _core.blank_bytes(len(prefix) + data.size)
+    contents = writable(encoded)
     contents.data[: len(prefix)] = prefix
     contents[len(prefix) :] = data
     return encoded

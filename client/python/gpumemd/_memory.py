@@ -6,8 +6,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from . import _core
-
 Array: TypeAlias = npt.NDArray[Any]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
@@ -55,11 +53,10 @@ def bytes_of(contiguous: Array) -> Bytes:
     return contiguous.reshape(-1).view(np.uint8)
 
 
-def blank_bytes(size: int) -> tuple[bytes, Bytes]:
-    """A new `bytes` and an array to fill it through, as C would, before anyone else sees it."""
-    blank = _core.blank_bytes(size)
+def writable(blank: bytes) -> Bytes:
+    """An array to fill new `bytes` through, as C would, before anyone else sees them."""
     address = address_of(np.frombuffer(blank, np.uint8))
-    return blank, array_at(address, (size,), owner=blank, writable=True)
+    return array_at(address, (len(blank),), owner=blank, writable=True)
 
 
 def convert(array: Array, dtype: npt.DTypeLike | None, copy: bool | None) -> Array:

@@ -11,7 +11,7 @@ from ._errors import UnsupportedError
 from ._grpc_transfer import Span
 from ._info import TransferPath
 from ._lease import Lease
-from ._memory import Array, Bytes, address_of, bytes_of
+from ._memory import Array, Bytes, address_of, bytes_of, writable
 from ._protocol import Message
 from ._resource import Reference
 from ._stripes import Progress
@@ -31,10 +31,10 @@ class Transfers:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._pins: set[weakref.ref[Pin]] = set()
+        self.pins: set[weakref.ref[Pin]] = set()
 
     def add_pin(self, pin: Pin) -> None:
-        self._pins.add(weakref.ref(pin, self._pins.discard))
+        self.pins.add(weakref.ref(pin, self.pins.discard))
 
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
@@ -47,7 +47,7 @@ class Transfers:
         )
 
     def upload(self, span: Span, data: Array, progress: Progress | None) -> None:
-        if self._move_locally(span, data, progress, is_upload=True):
+        if self._move_locally(True, span, data, progress):
             return
         if span.size > INLINE_BYTES:
             _grpc_transfer.upload(self._lease, span, bytes_of(data).__getitem__, progress)
@@ -55,13 +55,15 @@ class Transfers:
             request = _requests.upload(span.handle, data.tobytes(), span.offset, span.stream)
             self._run_inline(upload=request)
 
-    def download(self, span: Span, out: Array, progress: Progress | None) -> None:
-        if self._move_locally(span, out, progress, is_upload=False):
+    def download(self, span: Span, out: Array | bytes, progress: Progress | None) -> None:
+        """`out` may be new `bytes` that nobody else has seen."""
+        if self._move_locally(False, span, out, progress):
             return
+        target = writable(out) if isinstance(out, bytes) else bytes_of(out)
         if span.size > INLINE_BYTES:
-            _grpc_transfer.download(self._lease, span, bytes_of(out), progress)
+            _grpc_transfer.download(self._lease, span, target, progress)
         else:
-            bytes_of(out).data[:] = self._run_inline(download=_requests.span(*span)).download.data
+            target.data[:] = self._run_inline(download=_requests.span(*span)).download.data
 
     def fill(self, span: Span, checkpoint: _core.Checkpoint, progress: Progress | None) -> None:
         """Uploads a checkpoint's image, of which little is in memory at any time."""
@@ -71,36 +73,23 @@ class Transfers:
             checkpoint.read(part.start, address_of(data), data.size)
             return data
 
-        if not self._move_locally(span, checkpoint, progress, is_upload=True):
+        if not self._move_locally(True, span, checkpoint, progress):
             _grpc_transfer.upload(self._lease, span, read, progress)
 
     def _move_locally(
         self,
-        span: Span,
-        local: Array | _core.Checkpoint,
-        progress: Progress | None,
-        *,
         is_upload: bool,
+        span: Span,
+        local: Array | bytes | _core.Checkpoint,
+        progress: Progress | None,
     ) -> bool:
-        if span.size < _core.SMALLEST_STAGED_BYTES and not self._pins:
-            return False  # Asking the core would slow a small call.
-        lease = self._lease
-        lease.transport.check_usable()
-        write = next(lease.write_ids)
-        transfer = lease.session.transfer
-        try:
-            if isinstance(local, _core.Checkpoint):
-                return transfer(is_upload, *span, write, progress, checkpoint=local)
-            address = _core.Imported(local).address  # With cold caches, faster than address_of.
-            pinned = self._find_pinned(address, span.size) if self._pins else None
-            return transfer(is_upload, *span, write, progress, address, pinned)
-        except BaseException:
-            if is_upload:
-                lease.drop("write", write, lease.generation)
-            raise
+        pinned = None
+        if self.pins and isinstance(local, np.ndarray) and span.size:
+            pinned = self._find_pinned(_core.Imported(local).address, span.size)
+        return self._lease.session.transfer(is_upload, *span, progress, pinned or local)
 
     def _find_pinned(self, address: int, size: int) -> tuple[str, int] | None:
-        for weak in self._pins.copy():
+        for weak in self.pins.copy():
             if (pin := weak()) and pin.reference.owned and pin.reference.current:
                 start, stop = pin.addresses.start, pin.addresses.stop
                 if start <= address <= stop - size:

@@ -85,6 +85,24 @@ class Options:
         object.__setattr__(self, "timeout", min(self.timeout, FOREVER))
 
 
+class _RingStub:
+    """Stands for a unary method's stub, and takes a ring where it can."""
+
+    def __init__(self, session: _core.Session, method: str, stub: Any) -> None:
+        self._session, self._method, self._stub = session, method, stub
+        self.future = stub.future
+
+    def __call__(self, request: bytes, *, metadata: Metadata, timeout: float) -> Any:
+        key, sequence = metadata[-1]
+        reply = self._session.call(
+            self._method,
+            request,
+            sequence if key == "gpumemd-sequence" else "",
+            math.ceil(1000 * timeout),
+        )
+        return self._stub(request, metadata=metadata, timeout=timeout) if reply is None else reply
+
+
 class Transport:
     """Thread-safe. Channel 0 is for calls; the others are for bulk data and open on first use."""
 
@@ -151,12 +169,15 @@ class Transport:
             return self._channels[index]
 
     def stub(self, method: str, channel: int = 0) -> Any:
-        """What calls `method` with encoded messages."""
+        """What calls `method` with encoded messages. A sequence must be the last metadata."""
         if (stub := self._stubs.get((method, channel))) is None:
             sends = "stream" if method in _STREAMS_IN else "unary"
             receives = "stream" if method in _STREAMS_OUT else "unary"
             make = getattr(self.channel(channel), f"{sends}_{receives}")
-            stub = self._stubs[method, channel] = make(f"/{SERVICE.full_name}/{method}")
+            stub = make(f"/{SERVICE.full_name}/{method}")
+            if self.session.may_call(method):
+                stub = _RingStub(self.session, method, stub)
+            self._stubs[method, channel] = stub
         return stub
 
     def forget_bulk_channels(self) -> None:

@@ -3,7 +3,7 @@
 #include <variant>
 
 #include "common/wire/transport.h"
-#include "server/transport/grpc/handlers.h"
+#include "server/transport/handlers/handlers.h"
 
 namespace gpumemd::server {
 namespace {

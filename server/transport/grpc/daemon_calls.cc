@@ -48,7 +48,8 @@ absl::Status ServeOpenLease(const AuthenticatedCall& authenticated,
 absl::Status ServeKeepLease(const AuthenticatedCall& authenticated,
                             const v1::KeepLeaseRequest& request,
                             grpc::ServerWriter<v1::KeepLeaseResponse>& writer,
-                            const Dispatcher& dispatcher, const TcpConnections& connections) {
+                            const Dispatcher& dispatcher, const TcpConnections& connections,
+                            CancellationWatch& cancellations) {
   const CallContext& context = authenticated.context;
   ASSIGN_OR_RETURN(const auto lease, authenticated.FindLease());
   RETURN_IF_ERROR(lease->Attach());
@@ -58,15 +59,19 @@ absl::Status ServeKeepLease(const AuthenticatedCall& authenticated,
 
   const auto socket =
       suspends_ttl ? std::nullopt : connections.Find(TcpPeer::Parse(context.Peer()));
-  std::uint64_t received = socket ? socket->ReceivedBytes() : 0;
   absl::Status status;
-  WaitWhileAttached(context, lease->ended(), [&] {
-    const std::uint64_t now = socket ? socket->ReceivedBytes() : 0;
-    if (now <= std::exchange(received, now)) return true;
-    status = dispatcher.Identify(context).status();  // Revoked credentials renew nothing.
-    if (status.ok()) lease->Renew();
-    return status.ok();
-  });
+  if (socket) {
+    std::uint64_t received = socket->ReceivedBytes();
+    WaitWhileAttached(context, lease->ended(), [&] {
+      const std::uint64_t now = socket->ReceivedBytes();
+      if (now <= std::exchange(received, now)) return true;
+      status = dispatcher.Identify(context).status();  // Revoked credentials renew nothing.
+      if (status.ok()) lease->Renew();
+      return status.ok();
+    });
+  } else {
+    cancellations.Wait(context, lease->ended());
+  }
   status.Update(lease->status());
   if (suspends_ttl) lease->Unhold();
   if (lease->Detach()) authenticated.engine.leases().End(lease, "its client disconnected");

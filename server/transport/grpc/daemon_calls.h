@@ -7,6 +7,7 @@
 #include "gpumemd/v1/daemon.pb.h"
 #include "server/dispatch/dispatcher.h"
 #include "server/net/tcp_connections.h"
+#include "server/transport/grpc/cancellation_watch.h"
 
 namespace gpumemd::server {
 
@@ -23,7 +24,8 @@ absl::Status ServeOpenLease(const AuthenticatedCall& authenticated,
 absl::Status ServeKeepLease(const AuthenticatedCall& authenticated,
                             const v1::KeepLeaseRequest& request,
                             grpc::ServerWriter<v1::KeepLeaseResponse>& writer,
-                            const Dispatcher& dispatcher, const TcpConnections& connections);
+                            const Dispatcher& dispatcher, const TcpConnections& connections,
+                            CancellationWatch& cancellations);
 absl::Status ServeCloseLease(const AuthenticatedCall& authenticated);
 absl::Status ServeListLeases(const AuthenticatedCall& authenticated,
                              const v1::ListLeasesRequest& request,

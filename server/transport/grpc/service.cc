@@ -8,8 +8,8 @@
 #include "server/transport/grpc/byte_streams.h"
 #include "server/transport/grpc/context.h"
 #include "server/transport/grpc/daemon_calls.h"
-#include "server/transport/grpc/handlers.h"
 #include "server/transport/grpc/tier_calls.h"
+#include "server/transport/handlers/handlers.h"
 
 namespace gpumemd::server {
 namespace {
@@ -84,7 +84,8 @@ class Service final : public v1::DaemonService::Service {
   grpc::Status KeepLease(ServerContext* context, const v1::KeepLeaseRequest* request,
                          grpc::ServerWriter<v1::KeepLeaseResponse>* writer) override {
     const auto serve = [&](const AuthenticatedCall& authenticated) {
-      return ServeKeepLease(authenticated, *request, *writer, dispatcher_, connections_);
+      return ServeKeepLease(authenticated, *request, *writer, dispatcher_, connections_,
+                            cancellations_);
     };
     return Admit({"KeepLease", Role::kReadOnly}, *context, serve);
   }
@@ -156,6 +157,7 @@ class Service final : public v1::DaemonService::Service {
 
   Dispatcher& dispatcher_;
   const TcpConnections& connections_;
+  CancellationWatch cancellations_;
 };
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include "common/base/descriptor_socket.h"
 #include "server/log/log.h"
 #include "server/transport/socket/mapping_requests.h"
-#include "server/transport/socket/transfer_requests.h"
 
 namespace gpumemd::server {
 namespace {
@@ -17,24 +16,31 @@ constexpr std::uint64_t kMaxUnproven = 64;
 
 class DescriptorConnection {
  public:
-  DescriptorConnection(const Dispatcher& dispatcher, UniqueFd socket)
-      : engine_(dispatcher.engine()),
+  DescriptorConnection(const Dispatcher& dispatcher, MethodFinder find_method, UniqueFd socket)
+      : dispatcher_(dispatcher),
+        engine_(dispatcher.engine()),
+        find_method_(find_method),
         socket_(std::move(socket)),
-        mappings_(engine_, socket_.get()),
-        transfers_(dispatcher, socket_.get()) {}
+        mappings_(engine_, socket_.get()) {}
 
   void Serve(BoundedCounter& unproven) {
+    ServeRequests(unproven);
+    if (ring_) ring_->Serve();
+  }
+
+ private:
+  // Until the connection ends or becomes a ring.
+  void ServeRequests(BoundedCounter& unproven) {
     ::fcntl(socket_.get(), F_SETFL, 0);  // Blocking.
     const std::stop_callback on_close(engine_.leases().closed(),
                                       [this] { ::shutdown(socket_.get(), SHUT_RDWR); });
     if (!AwaitProof(unproven)) return;
     SetTimeout({});
-    while (ServeRequest()) {
+    while (!ring_ && ServeRequest()) {
     }
   }
 
- private:
-  bool proven() const { return mappings_.proven() || transfers_.proven(); }
+  bool proven() const { return mappings_.proven() || ring_; }
 
   // Serves requests until one shows a ticket or a lease. False if the connection should end
   // instead.
@@ -74,10 +80,13 @@ class DescriptorConnection {
   }
 
   absl::Status Handle(const std::string& request) {
-    const auto [verb, argument] =
-        SplitWord(std::string_view(request).substr(0, request.find('\n')));
-    if (verb == "copy") return transfers_.Copy(request);
-    if (verb == "slot") return transfers_.MakeSlot(request);
+    const std::string_view command = std::string_view(request).substr(0, request.find('\n'));
+    if (command == ring::kOpenRequest) {
+      ASSIGN_OR_RETURN(ring_,
+                       RingConnection::Open(dispatcher_, find_method_, socket_.get(), request));
+      return absl::OkStatus();
+    }
+    const auto [verb, argument] = SplitWord(command);
     const std::string ticket(argument);
     if (verb == "map") return mappings_.Map(ticket);
     if (verb == "release") return mappings_.Release(ticket);
@@ -86,20 +95,23 @@ class DescriptorConnection {
       return mappings_.SendLocks(ticket);
     }
     return Error(Reason::kInvalidArgument,
-                 R"(the request is not "locks", "map", "release", "slot" or "copy")");
+                 R"(the request is not "locks", "map", "release" or "{}")", ring::kOpenRequest);
   }
 
+  const Dispatcher& dispatcher_;
   Engine& engine_;
+  const MethodFinder find_method_;
   const UniqueFd socket_;
   MappingRequests mappings_;
-  TransferRequests transfers_;
+  std::unique_ptr<RingConnection> ring_;
   bool shown_ = false;  // The last request had a valid ticket.
 };
 
 }  // namespace
 
 void DescriptorService::Serve(UniqueFd socket) {
-  auto connection = std::make_shared<DescriptorConnection>(dispatcher_, std::move(socket));
+  auto connection =
+      std::make_shared<DescriptorConnection>(dispatcher_, find_method_, std::move(socket));
   const absl::Status started = dispatcher_.engine().executor().Run(
       [this, &served = *connection, loan = connections_.Lend(connection)] {
         served.Serve(unproven_);

@@ -3,6 +3,7 @@
 #include "common/base/unique_fd.h"
 #include "common/lender.h"
 #include "server/dispatch/dispatcher.h"
+#include "server/transport/ring/ring_connection.h"
 
 namespace gpumemd::server {
 
@@ -10,14 +11,16 @@ namespace gpumemd::server {
 // destructor waits for the connections to end, which closing the engine makes them do.
 class DescriptorService {
  public:
-  explicit DescriptorService(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  DescriptorService(Dispatcher& dispatcher, MethodFinder find_method)
+      : dispatcher_(dispatcher), find_method_(find_method) {}
 
   // Serves one connection on the engine's executor, until its client or the engine closes. The
-  // mappings and the slot that it has end with it.
+  // mappings and the ring that it has end with it.
   void Serve(UniqueFd socket);
 
  private:
   Dispatcher& dispatcher_;
+  const MethodFinder find_method_;
   // The connections that have a thread, and have shown neither a ticket nor a lease.
   BoundedCounter unproven_;
   const Lender connections_;

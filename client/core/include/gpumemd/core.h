@@ -1,7 +1,8 @@
 // The C interface of gpumemd's client core: all that a client does on the daemon's host without
-// gRPC, for a client in any language. That client makes the gRPC calls, and the core maps memory,
-// moves bytes through pinned staging, reads checkpoints, and keeps a forked child from holding on
-// to the daemon. proto/gpumemd/v1 documents the messages and metadata that are named here.
+// gRPC, for a client in any language. That client encodes the messages and makes the gRPC calls,
+// and the core carries calls through shared memory, maps memory, moves bytes through pinned
+// staging, reads checkpoints, and keeps a forked child from holding on to the daemon.
+// proto/gpumemd/v1 documents the messages and metadata that are named here.
 //
 // - A function that can fail returns null, or an error that the caller must free.
 // - Strings end with a zero byte. Pointers that are passed need only last for the call, and those
@@ -51,7 +52,7 @@ typedef struct {
   int plaintext_token;
   // The longest wait for an answer of the daemon.
   int64_t timeout_ms;
-  // Whether transfers may pass through staging.
+  // Whether calls and transfers may pass through shared memory.
   bool shared_memory;
 } gpumemd_session_options;
 
@@ -83,7 +84,7 @@ GPUMEMD_API void gpumemd_session_authorization(gpumemd_session* session,
 // Call it after each OpenLease. `may_map` is from GetInfo.
 GPUMEMD_API void gpumemd_session_set_lease(gpumemd_session* session, const char* token,
                                            bool may_map);
-// Gives back the staging and ends the transfers. Mappings stay.
+// Closes the rings, and ends their calls. Mappings stay.
 GPUMEMD_API void gpumemd_session_close(gpumemd_session* session);
 
 // Returns the number of a new call, and gives its `gpumemd-sequence`. Unless it is urgent, it waits
@@ -98,6 +99,28 @@ GPUMEMD_API gpumemd_error* gpumemd_session_probe(gpumemd_session* session);
 // For a forked child, if a probe has succeeded: drops gRPC's sockets to that daemon, which would
 // keep a dead parent's lease. The core's own sockets are closed by the fork itself.
 GPUMEMD_API void gpumemd_session_drop_inherited_sockets(const gpumemd_session* session);
+
+// ---- Calls through a ring in shared memory
+
+// A unary call of the session's lease.
+typedef struct {
+  const char* method;   // Such as "Memset".
+  const void* request;  // Encoded.
+  size_t request_size;
+  const char* sequence;  // Its `gpumemd-sequence`, or empty.
+  int64_t timeout_ms;
+  // Is given the encoded response, which lasts only for the call.
+  void (*take)(void* context, const void* response, size_t size);
+  // If not null, it is called about every 50 ms, and false ends the wait with CANCELLED.
+  bool (*go_on)(void* context);
+  void* context;
+} gpumemd_call;
+
+// Whether there is any point in trying calls of that method.
+GPUMEMD_API bool gpumemd_session_may_call(const gpumemd_session* session, const char* method);
+// Has the errors that the call has over gRPC; after TIMEOUT and CANCELLED it may yet run. Or it
+// declines, and does not call `take`: the call should then go over gRPC.
+GPUMEMD_API gpumemd_error* gpumemd_session_call(gpumemd_session* session, const gpumemd_call* call);
 
 // ---- Mappings
 
@@ -242,8 +265,6 @@ GPUMEMD_API gpumemd_error* gpumemd_file_is_stamped(const char* path, bool* stamp
 
 // A transfer up to this size that the core declines should travel inside one Batch.
 #define GPUMEMD_INLINE_BYTES 131072
-// The core declines any shorter transfer, unless it is of pinned memory.
-#define GPUMEMD_SMALLEST_STAGED_BYTES 16384
 
 typedef struct {
   bool is_upload;
@@ -258,19 +279,20 @@ typedef struct {
   uint64_t offset;
   uint64_t size;
   const char* stream;
-  // For an upload: a new id of a Write. After a failure, the caller must end that.
-  uint64_t write_id;
   // If not null, it is called about every 50 ms, and false ends the transfer with CANCELLED.
   bool (*monitor)(void* context, uint64_t done_bytes);
   void* context;
 } gpumemd_transfer;
 
-// Returns when the bytes have arrived. Or it declines, having changed nothing, and leaves `done`
-// false: the transfer should then go over gRPC.
+// Returns when the bytes have arrived. Or it declines, and leaves `done` false: the transfer
+// should then be made of other calls.
 GPUMEMD_API gpumemd_error* gpumemd_session_transfer(gpumemd_session* session,
                                                     const gpumemd_transfer* transfer, bool* done);
 // Fails with UNSUPPORTED, and says why, if a large transfer would now be declined.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session);
+// Gives back the staging that is not in use, for when pinned memory has run out. Returns whether
+// there was any.
+GPUMEMD_API bool gpumemd_session_release_staging(gpumemd_session* session);
 
 // ---- GPUs
 

@@ -1,4 +1,4 @@
-#include "server/transport/grpc/handlers.h"
+#include "server/transport/handlers/handlers.h"
 
 #include <charconv>
 

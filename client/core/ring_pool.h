@@ -1,0 +1,103 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "client/core/ring_client.h"
+
+namespace gpumemd::core {
+
+// A session's rings, one for each call in flight, and their staging. They are made as calls need
+// them and closed when idle, so an idle client costs the daemon no thread and no memory.
+// Thread-safe.
+class RingPool {
+  using Clock = std::chrono::steady_clock;
+
+  struct Entry {
+    std::unique_ptr<RingClient> ring;
+    std::uint64_t generation = 0;
+    std::uint64_t staging_bytes = 0;  // As counted in the pool's sum.
+    // Of its staging, if it has any.
+    Clock::time_point last_use;
+  };
+
+ public:
+  static constexpr std::size_t kMaxRings = 32;
+  static constexpr std::chrono::seconds kIdleTime{2};
+  static constexpr std::uint64_t kSmallestStaging = 2 * kMiB;
+  static constexpr std::uint64_t kMaxStaging = 256 * kMiB;
+
+  // A ring for one call. Not thread-safe.
+  class Loan {
+   public:
+    Loan(RingPool& pool, Entry entry) : pool_(pool), entry_(std::move(entry)) {}
+    Loan(Loan&&) = default;
+    ~Loan() {
+      if (entry_.ring) pool_.Return(std::move(entry_), used_staging_);
+    }
+
+    RingClient& ring() const { return *entry_.ring; }
+    // Sees that the ring has staging: `size` bytes, a power of two, or less if that cannot be had.
+    Status EnsureStaging(std::uint64_t size, const WaitLimits& limits);
+
+   private:
+    RingPool& pool_;
+    Entry entry_;
+    bool used_staging_ = false;
+  };
+
+  explicit RingPool(Session& session) : session_(session) {}
+
+  // Never waits for a ring that is in use.
+  StatusOr<Loan> Take(const WaitLimits& limits);
+  // After the daemon has refused a ring or staging, it is not asked again for a while.
+  void ForgetRefusals();
+
+  // Whether a transfer that would fit inside a call should get staging all the same. Making that
+  // costs more than a few such transfers gain, so it waits until they come in numbers.
+  bool StagingPays();
+  // Gives back the staging that is not in use. Returns whether there was any.
+  bool ReleaseStaging();
+
+  // Closes the idle rings, and each that is now in use when it comes back.
+  void Reset();
+
+ private:
+  struct Refusal {
+    bool holds() const { return Clock::now() < until; }
+
+    Status cause;
+    Clock::time_point until;
+  };
+
+  void Return(Entry entry, bool used_staging);
+  // Counts up to `size` bytes of staging for `entry`, in place of what it had, and returns how
+  // many.
+  std::uint64_t Reserve(Entry& entry, std::uint64_t size);
+  // Called with mutex_ held.
+  void Forget(const Entry& entry);
+  // Runs for as long as there are rings.
+  void CloseIdleRings();
+
+  Session& session_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable emptied_;
+  std::vector<Entry> idle_;  // The last is taken first, as its thread in the daemon may still spin.
+  std::size_t count_ = 0;    // Idle, in use or being made.
+  std::uint64_t staging_bytes_ = 0;
+  std::uint64_t generation_ = 0;
+  bool closing_idle_ = false;
+  Refusal no_ring_;
+  Refusal no_staging_;
+  Clock::time_point counting_since_;
+  int small_transfers_ = 0;  // Asked about since then.
+};
+
+// Whether a failure to get or use a ring only means that the call should go over gRPC.
+bool IsRefusal(const Status& failure);
+
+}  // namespace gpumemd::core

@@ -1,0 +1,287 @@
+#include "client/core/stripe_pipeline.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <exception>
+
+#include "client/core/streaming_copy.h"
+#include "common/base/host.h"
+
+namespace gpumemd::core {
+namespace {
+
+constexpr int kMaxDepth = 4;
+constexpr std::uint64_t kLongestStripe = 4 * kMiB;
+
+struct Shape {
+  int workers;
+  int depth;  // Each worker's slots of staging. With two or more, it works while a stripe travels.
+  std::uint64_t stripe_bytes;
+};
+
+Shape ShapeOf(std::uint64_t size, std::uint64_t staging_bytes) {
+  // More than ten only queue for the bus, and the daemon needs CPUs too.
+  static const std::uint64_t most_workers = std::clamp(AvailableCpus(), 4U, 12U) - 2;
+  constexpr std::uint64_t kLeastForWorker = 512 * kKiB;
+  const auto workers =
+      static_cast<int>(std::clamp<std::uint64_t>(size / kLeastForWorker, 1, most_workers));
+  const int depth = workers == 1 ? kMaxDepth : 2;
+  // Each stripe takes as long to start as about this many bytes take to move, and one stripe
+  // overlaps with nothing. The sum of the two losses is least at the geometric mean.
+  constexpr double kStripeCostBytes = 64 * kKiB;
+  const auto best =
+      static_cast<std::uint64_t>(std::sqrt(kStripeCostBytes * static_cast<double>(size)));
+  return {workers, depth,
+          std::bit_floor(std::min({best, kLongestStripe, staging_bytes / workers / depth}))};
+}
+
+Status FillSlot(const Transfer& transfer, std::uint64_t offset, MutableBytes slot) {
+  if (const auto* read = std::get_if<Reader>(&transfer.local)) return (*read)(offset, slot);
+  const std::byte* from = std::get<std::byte*>(transfer.local) + offset;
+  // Measured: short stripes, which stay in a core's own cache, are up to a third faster if they are
+  // written past it. Long ones are a fifth slower for that, as the bus then reads them from memory.
+  if (transfer.size >= 256 * kKiB && transfer.size <= 16 * kMiB) {
+    StreamingCopy(slot.data(), from, slot.size());
+  } else {
+    std::memcpy(slot.data(), from, slot.size());
+  }
+  return OkStatus();
+}
+
+void EmptySlot(const Transfer& transfer, std::uint64_t offset, Bytes slot) {
+  std::byte* const to = std::get<std::byte*>(transfer.local) + offset;
+  // More would only displace all else from the caches.
+  if (transfer.size > 64 * kMiB) {
+    StreamingCopy(to, slot.data(), slot.size());
+  } else {
+    std::memcpy(to, slot.data(), slot.size());
+  }
+}
+
+// The calling thread is worker 0. Of the workers that wait for a stripe, one reads the ring for
+// all. Shared with the others, as nobody waits for one that starts only when all is done.
+class Pipeline : public std::enable_shared_from_this<Pipeline> {
+ public:
+  Pipeline(Session& session, RingClient& ring, const Transfer& transfer, Shape shape)
+      : session_(session),
+        ring_(ring),
+        transfer_(transfer),
+        size_(transfer.size),
+        shape_(shape),
+        workers_(shape.workers) {}
+
+  Status Run() {
+    Work(0);
+    const auto all_done = [this] { return working_ == 0; };
+    workers_[0].spinner.Spin(all_done);
+    auto lock = LockBriefly(mutex_);
+    while (!workers_[0].woken.wait_for(lock, kMonitorInterval, all_done)) {
+      lock.unlock();
+      Watch();
+      lock.lock();
+    }
+    if (thrown_) std::rethrow_exception(thrown_);
+    return status_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Stripe {
+    std::uint64_t offset;
+    MutableBytes slot;
+    std::uint64_t number;  // Its place among those posted, from 1. Zero for none.
+  };
+
+  struct Worker {
+    Spinner spinner;
+    std::condition_variable woken;
+    std::uint64_t awaited = 0;  // While it sleeps. Guarded by mutex_.
+  };
+
+  bool MoreToTake() const { return !failed_ && next_ < size_; }
+
+  void Work(int index) {
+    {
+      const auto lock = LockBriefly(mutex_);
+      if (!MoreToTake()) return;
+      ++working_;
+    }
+    // As a tree, since waking a thread takes as long as a small stripe does.
+    for (const int child : {(2 * index) + 1, (2 * index) + 2}) {
+      if (child >= shape_.workers) break;
+      session_.executor()
+          .Run([self = shared_from_this(), child] { self->Work(child); })
+          .IgnoreError();
+    }
+    Guard([&] { return MoveStripes(index); });
+    const auto lock = LockBriefly(mutex_);
+    if (--working_ == 0) workers_[0].woken.notify_one();
+  }
+
+  Status MoveStripes(int index) {
+    const MutableBytes slots = ring_.staging().subspan(index * shape_.depth * shape_.stripe_bytes);
+    std::array<Stripe, kMaxDepth> in_flight{};
+    // Goes round its slots, until it has found all of them without a stripe to put there.
+    for (int turn = 0, unused = 0; unused < shape_.depth && !failed_; ++turn) {
+      Stripe& stripe = in_flight[turn % shape_.depth];
+      if (stripe.number != 0) {
+        RETURN_IF_ERROR(Await(index, std::exchange(stripe.number, 0)));
+        if (!transfer_.is_upload) EmptySlot(transfer_, stripe.offset, stripe.slot);
+        done_ += stripe.slot.size();
+        if (index == 0) Watch();
+      }
+      stripe.offset = next_.fetch_add(shape_.stripe_bytes);
+      if (stripe.offset >= size_) {
+        ++unused;
+        continue;
+      }
+      stripe.slot = slots.subspan(turn % shape_.depth * shape_.stripe_bytes,
+                                  std::min(shape_.stripe_bytes, size_ - stripe.offset));
+      if (transfer_.is_upload) RETURN_IF_ERROR(FillSlot(transfer_, stripe.offset, stripe.slot));
+      Post(stripe);
+    }
+    return OkStatus();
+  }
+
+  void Post(Stripe& stripe) {
+    auto lock = LockBriefly(mutex_);
+    ring_.Post(ring::Kind::kStripe, stripe.offset, stripe.slot.size(),
+               static_cast<std::uint64_t>(stripe.slot.data() - ring_.staging().data()));
+    stripe.number = ++posted_;
+    lock.unlock();
+    ring_.Wake();
+  }
+
+  Status Await(int index, std::uint64_t number) {
+    Worker& worker = workers_[index];
+    const auto can_go_on = [&] { return arrived_ >= number || !reading_ || failed_; };
+    while (arrived_ < number) {
+      if (failed_) return Stopped();
+      if (!reading_.exchange(true)) {
+        // After a failure nobody reads on.
+        RETURN_IF_ERROR(ReadUntil(index, number));
+        reading_ = false;
+        WakeWorkers();
+      } else if (!worker.spinner.Spin(can_go_on)) {
+        std::unique_lock lock(mutex_);
+        worker.awaited = number;
+        worker.woken.wait_for(lock, kMonitorInterval, can_go_on);
+        worker.awaited = 0;
+        lock.unlock();
+        if (index == 0) Watch();
+      }
+    }
+    // It may have been woken to read.
+    if (!reading_) WakeWorkers();
+    return OkStatus();
+  }
+
+  Status ReadUntil(int index, std::uint64_t number) {
+    const auto go_on = [this, index] {
+      if (index == 0) Watch();
+      return failed_ ? Stopped() : OkStatus();
+    };
+    while (arrived_ < number) {
+      RETURN_IF_ERROR(ring_.Receive({session_.timeout(), go_on}));
+      if (++arrived_ < number) WakeWorkers();
+    }
+    return OkStatus();
+  }
+
+  // Those whose stripes have arrived, and the next one to read the ring if nobody does.
+  void WakeWorkers() {
+    const auto lock = LockBriefly(mutex_);
+    Worker* next_reader = nullptr;
+    for (Worker& worker : workers_) {
+      if (worker.awaited == 0) continue;
+      if (worker.awaited <= arrived_ || failed_) {
+        worker.woken.notify_one();
+      } else if (next_reader == nullptr || worker.awaited < next_reader->awaited) {
+        next_reader = &worker;
+      }
+    }
+    if (next_reader != nullptr && !reading_) next_reader->woken.notify_one();
+  }
+
+  // On the calling thread.
+  void Watch() {
+    if (!transfer_.monitor || failed_ || Clock::now() - watched_ < kMonitorInterval) return;
+    watched_ = Clock::now();
+    if (const std::uint64_t done = done_; done < size_) {
+      Guard([&] { return transfer_.monitor(done); });
+    }
+  }
+
+  // Makes the first failure, or exception, that of the transfer.
+  void Guard(const auto& step) {
+    Status status = Stopped();
+    std::exception_ptr thrown;
+    try {
+      status = step();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    if (status.ok()) return;
+    {
+      const auto lock = LockBriefly(mutex_);
+      if (thrown && !thrown_) thrown_ = thrown;
+      status_.Update(status);
+      failed_ = true;
+    }
+    WakeWorkers();
+  }
+
+  static Status Stopped() { return {Reason::kCancelled, "stopped"}; }
+
+  // Only workers that count as working use these three.
+  Session& session_;
+  RingClient& ring_;
+  const Transfer& transfer_;
+  const std::uint64_t size_;
+  const Shape shape_;
+  std::vector<Worker> workers_;
+  Clock::time_point watched_ = Clock::now();
+  std::atomic<std::uint64_t> next_ = 0;
+  std::atomic<std::uint64_t> done_ = 0;
+  std::atomic<std::uint64_t> arrived_ = 0;
+  std::atomic<bool> reading_ = false;
+
+  std::mutex mutex_;  // Guards posting, what follows, and changes of the two atomics.
+  std::atomic<int> working_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::uint64_t posted_ = 0;
+  Status status_;
+  std::exception_ptr thrown_;
+};
+
+}  // namespace
+
+std::uint64_t StagingFor(std::uint64_t size) {
+  const auto [workers, depth, stripe_bytes] = ShapeOf(size, ring::kMaxStagingBytes);
+  return std::max(std::bit_ceil(stripe_bytes * workers * depth), RingPool::kSmallestStaging);
+}
+
+Status MoveStripes(Session& session, RingClient& ring, const Transfer& transfer) {
+  const Shape shape = ShapeOf(transfer.size, ring.staging().size());
+  if (transfer.size > shape.stripe_bytes) {
+    return std::make_shared<Pipeline>(session, ring, transfer, shape)->Run();
+  }
+  const MutableBytes slot = ring.staging().first(transfer.size);
+  if (transfer.is_upload) RETURN_IF_ERROR(FillSlot(transfer, 0, slot));
+  RETURN_IF_ERROR(MoveOneStripe(session, ring, transfer, 0));
+  if (!transfer.is_upload) EmptySlot(transfer, 0, slot);
+  return OkStatus();
+}
+
+Status MoveOneStripe(Session& session, RingClient& ring, const Transfer& transfer,
+                     std::uint64_t pinned_offset) {
+  ring.Post(ring::Kind::kStripe, std::uint64_t{0}, transfer.size, pinned_offset);
+  ring.Wake();
+  const auto go_on = [&transfer] { return Monitored(transfer); };
+  return ring.Receive({session.timeout(), go_on}).status();
+}
+
+}  // namespace gpumemd::core
