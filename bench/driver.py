@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
 import cupy
 import cupyx
 import numpy as np
@@ -55,3 +60,23 @@ def device_rates() -> dict[str, float]:
     rates = {work.__name__: gb_per_s(100 * GIB, work) for work in (memset, copy)}
     verify(cupy.array_equal(source, target), "a device copy")
     return rates
+
+
+@contextlib.contextmanager
+def saturated_gpu() -> Iterator[None]:
+    """Keeps the GPU busy with matrix products, from this process."""
+    stop = threading.Event()
+    matrix = cupy.random.random((8192, 8192), dtype=cupy.float32)
+    (matrix @ matrix).sum().get()
+
+    def multiply() -> None:
+        while not stop.is_set():
+            (matrix @ matrix @ matrix).sum().get()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(multiply)
+        try:
+            yield
+        finally:
+            stop.set()
+        running.result()

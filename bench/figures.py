@@ -26,11 +26,22 @@ class Figure:
     baselines: tuple[Baseline, ...] = ()
     target: float | None = None
     chart: str | None = None  # Its title, if the chart shows it.
+    size: int | None = None  # In bytes. Figures with sizes and the same title are one curve.
+    detail: bool = False  # Whether its table leaves it out while it meets its targets.
 
     @property
     def is_rate(self) -> bool:
         """Whether more is better."""
         return self.unit.endswith("/s")
+
+    def meets(self, value: float, target: float | None) -> bool:
+        """`value` is its own, or its ratio to a baseline."""
+        return target is None or (value >= target if self.is_rate else value <= target)
+
+    @property
+    def misses_a_target(self) -> bool:
+        ratios = [(self.value / baseline.value, baseline.target) for baseline in self.baselines]
+        return not all(self.meets(*each) for each in [(self.value, self.target), *ratios])
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Figure:
@@ -45,9 +56,11 @@ def report(
     *baselines: Baseline,
     target: float | None = None,
     chart: str | None = None,
+    size: int | None = None,
+    detail: bool = False,
 ) -> None:
     """Prints a figure as one line of JSON, for run.py."""
-    figure = Figure(work, value, unit, baselines, target, chart)
+    figure = Figure(work, value, unit, baselines, target, chart, size, detail)
     print(json.dumps(dataclasses.asdict(figure)), flush=True)
 
 

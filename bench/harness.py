@@ -25,6 +25,8 @@ BIN = Path(os.environ.get("GPUMEMD_BIN", Path(__file__).parents[1] / "build/rele
 # "cpu" rehearses the suites that can do without a GPU.
 BACKEND = os.environ.get("GPUMEMD_BACKEND", "cuda")
 THREADS = 16
+# A client makes its staging only at the 16th small transfer.
+WARM_UP_CALLS = 20
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -56,6 +58,24 @@ def median_seconds(work: Callable[[], object], runs: int = 5) -> float:
         work()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def micros_in_turns(*works: Callable[[], object]) -> list[float]:
+    """For a call of each, the median of 7 loops of about 20 ms. They take turns."""
+
+    def turn(work: Callable[[], object]) -> float:
+        work()
+        start, count = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < 0.02 or count < 3:
+            work()
+            count += 1
+        return seconds / count * 1e6
+
+    for work in works:
+        for _ in range(WARM_UP_CALLS):
+            work()
+    turns = [[turn(work) for work in works] for _ in range(7)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def gb_per_s(size: int, work: Callable[[], object]) -> float:
@@ -128,11 +148,13 @@ def serving(
 
 
 @contextlib.contextmanager
-def gpu_daemon(*flags: str, directory: str | None = None) -> Iterator[Daemon]:
+def gpu_daemon(
+    *flags: str, directory: str | None = None, backend: str = BACKEND
+) -> Iterator[Daemon]:
     """A daemon on loopback TCP and on a Unix socket."""
     with tempfile.TemporaryDirectory() as scratch:
-        backend = f"--backend={BACKEND}"
         listen = ["--listen=127.0.0.1:0", f"--listen=unix:{directory or scratch}/gpumemd.sock"]
+        options = [f"--backend={backend}", *listen, *flags]
         start = time.perf_counter()
-        with serving("gpumemd", backend, *listen, *flags) as (process, (tcp, unix, *others)):
+        with serving("gpumemd", *options) as (process, (tcp, unix, *others)):
             yield Daemon(process.pid, tcp, unix, others, time.perf_counter() - start)

@@ -12,7 +12,7 @@ import harness
 import numpy as np
 import torch
 from figures import Baseline, report
-from harness import GIB, KIB, MIB, Bytes, gpu_daemon, median_seconds, size_name, verify
+from harness import GIB, MIB, Bytes, gpu_daemon, median_seconds, size_name, verify
 
 import gpumemd
 from gpumemd._protocol import message, parse
@@ -97,19 +97,6 @@ def beside_cpp(client: gpumemd.Client, size: int) -> None:
         report(title, python, "GB/s", Baseline("the C++ client", cpp, target=0.95))
 
 
-def smaller_uploads(buffer: gpumemd.Buffer, data: Bytes) -> None:
-    def compare(part: Bytes) -> None:
-        ours = median_seconds(lambda: buffer.upload(part), 21)
-        theirs = median_seconds(lambda: torch.from_numpy(part).to("cuda"), 21)
-        report(
-            f"Upload {size_name(part.size)}", ours * 1e6, "µs", Baseline("PyTorch", theirs * 1e6)
-        )
-        verify(buffer.download(size=part.size) == part.tobytes(), "a smaller upload")
-
-    for size in (4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB):
-        compare(data[size : 2 * size])
-
-
 def pinned_transfers(client: gpumemd.Client, data: Bytes, expected: torch.Tensor) -> None:
     with client.allocate_pinned(GIB) as pinned, client.allocate(GIB) as buffer:
         pinned.upload(data[:GIB])
@@ -156,7 +143,6 @@ def main() -> None:
         seconds = statistics.median(mapping_seconds(client) for _ in range(9))
         report("Map a new buffer of 8 GiB", seconds * 1e3, "ms", target=2)
         remote_upload(daemon.tcp, buffer, data, expected)
-        smaller_uploads(buffer, data)
         pinned_transfers(client, data, expected)
         for size in (64 * MIB, GIB):
             beside_cpp(client, size)

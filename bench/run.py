@@ -1,6 +1,7 @@
 """Runs the benchmarks on a GPU, and writes results.json and speed.svg.
 
-Suites that are not named keep the figures that results.json has for them.
+Suites that are not named keep the figures that results.json has for them. Publishing leaves the
+tables of suites that it lacks as they are, and charts those from speed.json, beside the chart.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ SUITES = (
     "load",
     "local_cpp",
     "local_python",
+    "small",
+    "ring",
     "remote",
     "calls",
     "attach",
@@ -39,6 +42,8 @@ SUITES = (
     "survival",
     "scale",
 )
+WITHOUT_GPU = ("ring", "fleet")
+MARK = re.compile(r"(<!-- bench: (\w+) -->\n)(\|.*\n)*")
 
 
 def describe_cpus() -> str:
@@ -70,22 +75,51 @@ def figures_of(suite: dict[str, Any]) -> list[Figure]:
     return [Figure.from_json(fields) for fields in suite["figures"]]
 
 
+def read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_text())) if file.exists() else {}
+
+
+def write(results: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+
+
+def charted(results: dict[str, Any]) -> dict[str, Any]:
+    """The part of them that the chart shows."""
+    part = {}
+    for name in filter(results.__contains__, SUITES):
+        if figures := [fields for fields in results[name]["figures"] if fields.get("chart")]:
+            part[name] = results[name] | {"figures": figures}
+    return part
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
-    suites = [results[name] for name in SUITES if name in results]
-    suites = [suite for suite in suites if any(figure.chart for figure in figures_of(suite))]
-    hosts = "; ".join(sorted({suite["host"] for suite in suites}))
-    chart.draw((figure for suite in suites for figure in figures_of(suite)), hosts, path)
+    # Suites with one panel come first, so that each pair of panels shares a line.
+    suites = sorted(charted(results).items(), key=lambda item: len(item[1]["figures"]) > 1)
+    hosts: dict[str, list[str]] = {}
+    for name, suite in suites:
+        hosts.setdefault(suite["host"], []).append(name)
+    caption = "\n".join(f"{host} ({', '.join(names)})" for host, names in hosts.items())
+    chart.draw((figure for _, suite in suites for figure in figures_of(suite)), caption, path)
 
 
 def publish(results: dict[str, Any], docs: Path) -> None:
-    """Replaces the chart, and the table under each suite's mark in the manual."""
-    if missing := [name for name in SUITES if name not in results]:
-        sys.exit(f"cannot publish without the figures of {', '.join(missing)}")
+    """Replaces these suites' panels in the chart, and the tables under their marks."""
     page = docs / "performance.md"
-    marks = re.compile(r"(<!-- bench: (\w+) -->\n)(\|.*\n)*")
-    filled = marks.sub(lambda m: f"{m[1]}{table(figures_of(results[m[2]]))}\n", page.read_text())
-    page.write_text(filled)
-    draw(results, docs / "speed.svg")
+    text = page.read_text()
+    marked = [mark[2] for mark in MARK.finditer(text)]
+    if unmarked := [f"<!-- bench: {name} -->" for name in results if name not in marked]:
+        sys.exit(f"cannot publish, as {page} lacks {', '.join(unmarked)}")
+
+    def fill(mark: re.Match[str]) -> str:
+        suite = results.get(mark[2])
+        return f"{mark[1]}{table(figures_of(suite))}\n" if suite else mark[0]
+
+    shown = charted(read(docs / "speed.json") | results)
+    draw(shown, docs / "speed.svg")
+    write(shown, docs / "speed.json")
+    page.write_text(MARK.sub(fill, text))
+    if kept := [name for name in marked if name not in results]:
+        print(f"kept the published figures of {', '.join(kept)}")
 
 
 def main() -> None:
@@ -104,24 +138,27 @@ def main() -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
     file = options.out / "results.json"
-    results = json.loads(file.read_text()) if file.exists() else {}
+    results = read(file)
     if options.publish:
+        if not results:
+            sys.exit(f"no figures to publish in {file}")
         publish(results, options.publish)
         return
 
+    names = options.suites or SUITES
     try:
-        host = describe_cpus() if options.suites == ["fleet"] else describe_host()
+        host = describe_cpus() if set(names) <= set(WITHOUT_GPU) else describe_host()
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"all suites but fleet need an NVIDIA GPU: {error}")
+        sys.exit(f"all suites but {' and '.join(WITHOUT_GPU)} need an NVIDIA GPU: {error}")
     options.out.mkdir(parents=True, exist_ok=True)
     failed = []
-    for name in options.suites or SUITES:
+    for name in names:
         if (figures := run_suite(name)) is None:
             failed.append(name)
             results.pop(name, None)
         else:
             results[name] = {"host": host, "date": time.strftime("%F"), "figures": figures}
-        file.write_text(json.dumps(results, indent=1, ensure_ascii=False))
+        write(results, file)
     draw(results, options.out / "speed.svg")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")

@@ -12,9 +12,8 @@ HEAD = ["| Work | gpumemd | Against | | Ratio | Target |", "|---|--:|---|--:|--:
 def verdict(figure: Figure, value: float, target: float | None, unit: str) -> str:
     if target is None:
         return ""
-    met = value >= target if figure.is_rate else value <= target
     bound = f"{'≥' if figure.is_rate else '≤'} {target:,g}{unit}"
-    return bound if met else f"**{bound}: missed**"
+    return bound if figure.meets(value, target) else f"**{bound}: missed**"
 
 
 def rows(figure: Figure) -> Iterator[str]:
@@ -34,4 +33,5 @@ def rows(figure: Figure) -> Iterator[str]:
 
 
 def table(figures: Iterable[Figure]) -> str:
-    return "\n".join([*HEAD, *(row for figure in figures for row in rows(figure))])
+    shown = [figure for figure in figures if not figure.detail or figure.misses_a_target]
+    return "\n".join([*HEAD, *(row for figure in shown for row in rows(figure))])
