@@ -141,8 +141,10 @@ def test_ten_thousand_mappings_leave_nothing_behind(daemon, client):
     before = open_descriptors(), open_descriptors(daemon.pid), client.usage()
     for _ in range(10_000):
         buffer.map().release()
-    assert open_descriptors() <= before[0]
-    assert (open_descriptors(daemon.pid), client.usage()) == before[1:]
+    # A ring has one on each side until it has been idle for a while.
+    wait_until(lambda: open_descriptors() <= before[0])
+    wait_until(lambda: open_descriptors(daemon.pid) <= before[1])
+    assert client.usage() == before[2]
     assert Path("/proc/self/maps").read_text().count("memfd:") < 100
     # What is free depends on all processes, so it says nothing beside other tests.
     if not client.list_devices()[0].is_cpu and "PYTEST_XDIST_WORKER" not in os.environ:

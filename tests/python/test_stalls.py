@@ -123,9 +123,9 @@ def test_a_slow_progress_callback_is_not_the_daemons_timeout(daemon):
 
 
 @pytest.mark.gpumemd(
-    tenants=[{"name": "t", "credentials": [{"token": "t"}], "pinned_quota": "8MiB"}]
+    tenants=[{"name": "t", "credentials": [{"token": "t"}], "pinned_quota": "2MiB"}]
 )
-def test_a_progress_callback_may_transfer_though_there_is_room_for_one_slot(daemon):
+def test_a_progress_callback_may_transfer_though_only_one_ring_can_have_staging(daemon):
     seen = []
 
     def resume_and_download(*_):
@@ -141,7 +141,7 @@ def test_a_progress_callback_may_transfer_though_there_is_room_for_one_slot(daem
 
 
 @pytest.mark.gpumemd(arguments=["--limit=calls_in_flight=8"])
-def test_a_pinned_transfer_takes_grpc_when_the_tenant_has_no_connection_left(daemon):
+def test_a_pinned_transfer_takes_grpc_when_the_tenant_has_no_ring_left(daemon):
     with contextlib.ExitStack() as stack:
         for value in range(10):
             client = stack.enter_context(daemon.connect(connections=1))

@@ -219,22 +219,22 @@ def test_staging_is_taken_on_first_need_and_returned_when_idle(client, monkeypat
     assert buffer.download(size=MIB) == bytes(MIB)
 
 
-def test_the_slot_of_an_abandoned_copy_is_not_used_again(daemon):
+def test_the_staging_of_an_abandoned_transfer_is_not_used_again(daemon):
     with gpumemd.connect(daemon.address, timeout=1) as client:
         first, second = client.allocate(MIB), client.allocate(MIB)
         first.upload(b"a" * MIB)
-        with paused(daemon), pytest.raises(gpumemd.TimeoutError):
+        with paused(daemon), pytest.raises(gpumemd.TimeoutError, match="stood still"):
             first.upload(b"b" * MIB)
         second.upload(b"c" * MIB)
         assert first.download() in (b"a" * MIB, b"b" * MIB)
         assert second.download() == b"c" * MIB
 
 
-@pytest.mark.gpumemd(arguments=["--pinned-limit=8MiB"])
+@pytest.mark.gpumemd(arguments=["--pinned-limit=2MiB"])
 def test_staging_makes_do_with_little_pinned_memory(client):
     data = random_bytes(50 * MIB)
     assert client.upload(data).download() == data
-    assert client.usage().staging_bytes == 8 * MIB
+    assert client.usage().staging_bytes == 2 * MIB
 
 
 @pytest.mark.gpumemd(arguments=["--pinned-limit=2MiB"])
@@ -244,6 +244,9 @@ def test_grpc_stands_in_for_shared_memory(daemon, tmp_path, obstacle):
         address = daemon.tcp_address if obstacle == "TCP" else daemon.address
         if obstacle == "descriptor socket":
             address = stack.enter_context(Relay(daemon.tcp_address, tmp_path / "s")).address
+        if obstacle == "pinned":
+            other = stack.enter_context(daemon.connect())
+            stack.enter_context(other.allocate(2 * MIB, pinned=True))
         client = gpumemd.connect(address, shared_memory=obstacle != "shared_memory")
         stack.enter_context(client)
         data = random_bytes(5 * MIB)
