@@ -60,7 +60,9 @@ add_library(gpumemd_engine STATIC
   operations/followers.cc operations/listing.cc operations/load.cc operations/move.cc
   operations/peer_source.cc operations/plans.cc operations/preloader.cc operations/publish.cc
   operations/residency.cc operations/streams.cc operations/striped_copy.cc
-  dispatch/call.cc dispatch/dispatcher.cc)
+  dispatch/call.cc dispatch/dispatcher.cc
+  transport/ring/ring_connection.cc
+  transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc)
 target_link_libraries(gpumemd_engine PUBLIC gpumemd_tiers PRIVATE gpumemd_format)
 
 add_library(gpumemd_transport STATIC
@@ -75,9 +77,7 @@ add_library(gpumemd_transport STATIC
   transport/grpc/daemon_calls.cc transport/grpc/grpc_log.cc transport/grpc/health.cc
   transport/grpc/outgoing_call.cc transport/grpc/peer_service.cc transport/grpc/service.cc
   transport/grpc/tier_calls.cc
-  transport/handlers/encoded_methods.cc transport/handlers/handlers.cc
-  transport/ring/ring_connection.cc
-  transport/socket/descriptor_service.cc transport/socket/mapping_requests.cc)
+  transport/handlers/encoded_methods.cc transport/handlers/handlers.cc)
 # It sets a macro that must come before the first header of OpenSSL.
 set_source_files_properties(auth/tenants.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(gpumemd_transport

@@ -75,6 +75,7 @@ bool RingPool::StagingPays() {
 }
 
 bool RingPool::ReleaseStaging() {
+  if (!session_.CheckUsable().ok()) return false;
   std::vector<Entry> staged;
   {
     const std::lock_guard lock(mutex_);

@@ -11,7 +11,7 @@
 namespace gpumemd::core {
 
 // A session's rings, one for each call in flight, and their staging. They are made as calls need
-// them and closed when idle, so an idle client costs the daemon no thread and no memory.
+// them and closed when idle, so an idle client has none.
 // Thread-safe.
 class RingPool {
   using Clock = std::chrono::steady_clock;

@@ -30,8 +30,8 @@ void Lease::Unhold() {
   --holds_;
 }
 
-bool Lease::Expired(Clock::time_point now) const {
-  return holds_ == 0 && now - renewed_.load() >= options_.ttl;
+Lease::Clock::time_point Lease::Expiry(Clock::time_point now) const {
+  return (holds_ == 0 ? renewed_.load() : now) + options_.ttl;
 }
 
 absl::Status Lease::Attach() {

@@ -57,7 +57,8 @@ class Lease {
   // The TTL is suspended from each Hold to its Unhold.
   void Hold() { ++holds_; }
   void Unhold();
-  bool Expired(Clock::time_point now) const;
+  // When it expires unless it is renewed; while it is held, the earliest that it could.
+  Clock::time_point Expiry(Clock::time_point now) const;
   // Count KeepLease calls. Detach tells whether the lease should now end.
   absl::Status Attach();
   bool Detach();

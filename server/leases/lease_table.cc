@@ -31,6 +31,7 @@ absl::StatusOr<std::shared_ptr<Lease>> LeaseTable::Open(LeaseOptions options) {
   auto lease = std::make_shared<Lease>(token, std::move(options), tenant, dependencies_);
   holders_.emplace(token.lease, lease->holder());
   leases_.emplace(token.lease, lease);
+  opened_ = true;
   return lease;
 }
 
@@ -136,11 +137,19 @@ void LeaseTable::Close(const absl::Status& reason) {
 
 void LeaseTable::ExpireLeases(const std::stop_token& stop) {
   constexpr std::chrono::milliseconds kInterval(50);
+  constexpr std::chrono::seconds kLongestWithoutLook(5);
+  Lease::Clock::time_point earliest_expiry;
   while (SleepUnlessStopped(kInterval, stop)) {
     // Looks ahead by one interval, so that a lease ends within its TTL and not just after it.
-    const auto next_look = Lease::Clock::now() + kInterval;
+    const auto now = Lease::Clock::now();
+    const auto next_look = now + kInterval;
+    // To look at a thousand leases each time would keep an idle daemon busy.
+    if (!opened_.exchange(false) && earliest_expiry > next_look) continue;
+    earliest_expiry = now + kLongestWithoutLook;
     for (const auto& lease : List()) {
-      if (!lease->Expired(next_look)) continue;
+      const auto expiry = lease->Expiry(now);
+      earliest_expiry = std::min(earliest_expiry, expiry);
+      if (expiry > next_look) continue;
       // On another thread, as a large lease takes a while and others may expire meanwhile.
       const absl::Status started = dependencies_.executor.Run([this, lease] {
         End(lease, fmt::format("it saw no call for {} ms", lease->options().ttl.count()));

@@ -62,6 +62,8 @@ class LeaseTable {
   const std::uint64_t instance_ = SecretSource().Next64();
   ErrorLatch closed_;
 
+  std::atomic<bool> opened_ = false;  // A lease, since the expirer last looked.
+
   mutable std::mutex mutex_;  // Guards what follows.
   SecretSource secrets_;
   std::map<std::string, Tenant> tenants_;

@@ -27,6 +27,8 @@ endfunction()
 # Sanitizers are slow, and the fake driver's daemon has CPU devices too.
 if(NOT (GPUMEMD_SANITIZE AND GPUMEMD_HAS_CUDA))
   add_conformance_test(cpu GPUMEMD_TEST_BACKEND=cpu)
+  add_conformance_test(cpu_without_ring GPUMEMD_TEST_BACKEND=cpu WITHOUT_RING=1
+                       GTEST_FILTER=-*.TwoHundredThousand*:*.TenThousand*)
 endif()
 
 if(GPUMEMD_HAS_CUDA)

@@ -146,6 +146,20 @@ TEST_F(FakeDriverTest, AFailedDriverCallFailsOneOperationAndLeavesNothing) {
   }
 }
 
+TEST_F(FakeDriverTest, ALaunchThatFailsInABurstIsReportedOnce) {
+  const Buffer buffer = Allocate(8);
+  Batch batch;
+  for (int i = 0; i < 200; ++i) batch.Memset(buffer, 1);
+  batch.Memset(buffer, 2, {.value_bytes = 2});
+  control_->FailOnce("cuMemsetD16Async", CUDA_ERROR_INVALID_VALUE);
+  // By the call or by the wait, depending on who launches it.
+  const absl::Status queued = client().Run(batch).status();
+  const absl::Status finished = client().Synchronize();
+  EXPECT_NE(queued.ok(), finished.ok());
+  EXPECT_FAILS(kDeviceError, "CUDA_ERROR_INVALID_VALUE", queued.ok() ? finished : queued);
+  EXPECT_TRUE(Holds(buffer, Filled(8, 1)));
+}
+
 TEST_F(FakeDriverTest, SynchronizeReportsALateFailureOnce) {
   const Buffer buffer = Allocate(8, {"cuda:1"});
   Hold();

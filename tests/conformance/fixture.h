@@ -1,5 +1,6 @@
 // The conformance suite runs against the backend that $GPUMEMD_TEST_BACKEND names. With $FAKE_CUDA
-// set, the CUDA driver on the library path is the fake one.
+// set, the CUDA driver on the library path is the fake one. With $WITHOUT_RING set, local clients
+// use gRPC for all.
 
 #pragma once
 
@@ -17,7 +18,9 @@ namespace gpumemd {
 class ConformanceTest : public DaemonTest {
  protected:
   static bool fake() { return std::getenv("FAKE_CUDA") != nullptr; }
+  static bool with_ring() { return std::getenv("WITHOUT_RING") == nullptr; }
 
+  ClientOptions client_options() const override { return {.shared_memory = with_ring()}; }
   TestDaemonOptions daemon_options() const override { return {.arguments = {"--cpu-devices=2"}}; }
 
   // A clean exit also shows that neither a sanitizer nor the fake driver found a fault or a leak.
@@ -32,9 +35,11 @@ class ConformanceTest : public DaemonTest {
     AllowLeaks();
   }
 
-  Client Connect(const ClientOptions& options = {}) const {
+  Client Connect(ClientOptions options = {}) const {
+    options.shared_memory &= with_ring();
     return Must(Client::Connect(daemon().address(), options));
   }
+  Client ConnectWithRing() const { return Must(Client::Connect(daemon().address())); }
   Client ConnectTcp(const ClientOptions& options = {}) const {
     return Must(Client::Connect(daemon().tcp_address(), options));
   }

@@ -124,21 +124,23 @@ TEST_F(MappingTest, LongTransfersFromAndToOddAddressesSpareTheirNeighbours) {
 }
 
 TEST_F(MappingTest, StagingIsTakenOnFirstNeedAndReturnedWhenIdle) {
-  ASSERT_OK(client().Upload(Filled(128 * kKiB, 1)));
+  const Client local = ConnectWithRing();
+  ASSERT_OK(local.Upload(Filled(128 * kKiB, 1)));
   EXPECT_EQ(usage().staging_bytes, 0);
-  ASSERT_OK(client().Upload(Filled(64 * kMiB, 1)));
+  ASSERT_OK(local.Upload(Filled(64 * kMiB, 1)));
   EXPECT_GT(usage().staging_bytes, 0);
   EXPECT_LE(usage().staging_bytes, 256 * kMiB);
-  EXPECT_EQ(client().transfer_path().kind, TransferPath::Kind::kSharedMemory);
+  EXPECT_EQ(local.transfer_path().kind, TransferPath::Kind::kSharedMemory);
   EXPECT_TRUE(Eventually([&] { return usage().pinned_bytes == 0; }));
 }
 
 TEST_F(MappingTest, TransfersFallBackWhereDescriptorsCannotPass) {
   std::filesystem::remove(daemon().address().substr(5) + ".fd");
+  const Client local = ConnectWithRing();
   const ByteVector data = RandomBytes(4 * kMiB);
-  const Buffer buffer = Must(client().Upload(data));
+  const Buffer buffer = Must(local.Upload(data));
   EXPECT_TRUE(Holds(buffer, data));
-  EXPECT_TRUE(UsesGrpc(client(), "descriptor socket"));
+  EXPECT_TRUE(UsesGrpc(local, "descriptor socket"));
   EXPECT_FAILS(kNotLocal, "share their directory", buffer.Map());
 }
 
@@ -149,16 +151,24 @@ class PinnedLimitTest : public ConformanceTest {
 };
 
 TEST_F(PinnedLimitTest, PinnedMemoryHasItsOwnLimitAndTransfersMakeDo) {
+  const Client local = ConnectWithRing();
   const ByteVector data = RandomBytes(20 * kMiB);
   EXPECT_FAILS(kOutOfMemory, "out of pinned memory",
-               PinnedBuffer<char>::Allocate(client(), 11 * kMiB));
+               PinnedBuffer<char>::Allocate(local, 11 * kMiB));
   {
-    const Client one_slot = Connect();
-    EXPECT_TRUE(Holds(Must(one_slot.Upload(data, {"cpu"})), data));
+    const Client other = ConnectWithRing();
+    EXPECT_TRUE(Holds(Must(other.Upload(data, {"cpu"})), data));
   }
-  const auto hog = Must(PinnedBuffer<char>::Allocate(client(), 10 * kMiB));
-  EXPECT_TRUE(Holds(Must(client().Upload(data)), data));
-  EXPECT_TRUE(UsesGrpc(client(), "out of pinned memory"));
+  const auto hog = Must(PinnedBuffer<char>::Allocate(local, 10 * kMiB));
+  EXPECT_TRUE(Holds(Must(local.Upload(data)), data));
+  EXPECT_TRUE(UsesGrpc(local, "out of pinned memory"));
+}
+
+TEST_F(PinnedLimitTest, AClientsOwnStagingMakesWayForItsPinnedBuffer) {
+  const Client local = ConnectWithRing();
+  ASSERT_OK(local.Upload(Filled(kMiB, 1)));
+  ASSERT_GT(usage().staging_bytes, 0);
+  EXPECT_OK(PinnedBuffer<char>::Allocate(local, 10 * kMiB));
 }
 
 }  // namespace

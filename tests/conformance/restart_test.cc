@@ -49,7 +49,7 @@ TEST_F(RestartTest, AReconnectedClientDoesAllAgainAndItsOldBuffersSayWhy) {
     EXPECT_NE(survivor.info().instance, instance);
     EXPECT_TRUE(Holds(Must(survivor.Upload(pinned.span())), data));
   }
-  EXPECT_EQ(client().transfer_path().kind, TransferPath::Kind::kSharedMemory);
+  EXPECT_EQ(client().transfer_path().kind == TransferPath::Kind::kSharedMemory, with_ring());
   for (const Buffer& buffer : old) EXPECT_FAILS(kOtherDaemon, "restarted", buffer.Download());
   old.clear();
   EXPECT_EQ(usage().used_bytes, 0);

@@ -96,5 +96,38 @@ TEST_F(SmallThingsTest, BuffersThatShareABlockRemapBesideLargeAndDedicatedOnes) 
   }
 }
 
+TEST_F(SmallThingsTest, UploadsOfEverySmallShapeSpareTheirNeighbours) {
+  const ByteVector data = RandomBytes(33 * kKiB);
+  const Buffer buffer = Allocate(data.size());
+  // Twice, as a client's first transfers travel inside their calls.
+  for (const std::uint64_t offset : {1, 256}) {
+    for (const std::uint64_t size : {1, 2, 3, 4, 5, 255, 4095, 4096, 24577, 32767, 32768}) {
+      ByteVector expected = Filled(data.size(), 0xEE);
+      std::copy_n(data.data(), size, &expected[offset]);
+      ASSERT_OK(buffer.Memset(0xEE));
+      ASSERT_OK(buffer.Upload(std::span(data).first(size), {.offset = offset}));
+      EXPECT_TRUE(Holds(buffer, expected)) << size << " bytes at " << offset;
+    }
+  }
+}
+
+TEST_F(SmallThingsTest, ABurstOfSingleCallsKeepsItsOrder) {
+  constexpr std::uint64_t kCount = 1500;
+  const Buffer cell = Allocate(1);
+  const Buffer log = Allocate(kCount);
+  const Stream other = Must(client().CreateStream());
+  ByteVector expected;
+  for (std::uint64_t i = 0; i < kCount; ++i) {
+    ASSERT_OK(cell.Memset(i % 251));
+    ASSERT_OK(log.CopyFrom(cell, {.offset = i}));
+    expected.push_back(static_cast<std::byte>(i % 251));
+    if (i % 500 != 499) continue;
+    ASSERT_OK(other.WaitEvent(Must(client().RecordEvent())));
+    ByteVector found(expected.size());
+    ASSERT_OK(log.Download(found, {.stream = &other}));
+    EXPECT_TRUE(SameBytes(found, expected));
+  }
+}
+
 }  // namespace
 }  // namespace gpumemd

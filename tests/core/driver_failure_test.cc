@@ -143,12 +143,16 @@ TEST_F(DriverFailureTest, EachDriverCallMayFail) {
   for (int skip = 0; true; ++skip, ++calls) {
     control_->FailOnce("", CUDA_ERROR_INVALID_VALUE, skip);
     const auto started = start();
+    const bool pinned_before = failed.contains("cuMemHostRegister");
     if (!note_failure()) break;
-    // A GPU serves without its kernels, and without the answers to some questions about it.
+    // A GPU serves without its kernels, without its completion flags, which it pins first, and
+    // without the answers to some questions about it.
     const std::string_view function = control_->failing_function.data();
+    const bool optional = function.starts_with("cuModule") || function == "cuDriverGetVersion" ||
+                          function == "cuMemHostGetDevicePointer" ||
+                          (function == "cuMemHostRegister" && !pinned_before);
     if (!function.starts_with("cuDeviceGet") || function == "cuDeviceGetCount") {
-      EXPECT_EQ(started.ok(), function.starts_with("cuModule") || function == "cuDriverGetVersion")
-          << function;
+      EXPECT_EQ(started.ok(), optional) << function;
     }
     if (started.ok()) {
       EXPECT_EQ(Must((*started)->pools().ListDevices()).at(0).name, "Fake GPU") << function;

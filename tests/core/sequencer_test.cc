@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "server/leases/id.h"
 #include "tests/support/testing.h"
 
 namespace gpumemd::server {
@@ -40,6 +41,22 @@ TEST_F(SequencerTest, ALaterCallStopsAnAbandonedOneAndWaitsForIt) {
   EXPECT_EQ(later.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
   abandoned.reset();
   EXPECT_OK(later.get());
+}
+
+TEST(IdTest, ParsesWhatItPrintsAndNoOtherDigit) {
+  const Id id{Id::Kind::kHandle, 0x0123456789abcdef, 0xfedcba9876543210,
+              absl::MakeUint128(1, ~0ULL)};
+  const std::string text = id.ToString();
+  EXPECT_EQ(Must(Id::Parse(text, id.kind, id.instance)).ToString(), text);
+  for (std::size_t place = 18; place < text.size(); ++place) {
+    for (int byte = 0; byte < 256; ++byte) {
+      std::string changed = text;
+      changed[place] = static_cast<char>(byte);
+      const auto parsed = Id::Parse(changed, id.kind, id.instance);
+      ASSERT_EQ(parsed.ok(), (byte >= '0' && byte <= '9') || (byte >= 'a' && byte <= 'f'));
+      ASSERT_TRUE(!parsed.ok() || parsed->ToString() == changed);
+    }
+  }
 }
 
 }  // namespace

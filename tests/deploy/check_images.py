@@ -1,5 +1,6 @@
 """The daemon's image, alone and with a keeper."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -32,6 +33,11 @@ def test_it_serves_a_worker_as_a_user_without_privileges(stack, folder):
     assert worker.run(*command).startswith("verified")
     with pytest.raises(subprocess.CalledProcessError):
         worker.run(*command, options=["--user=10002:10002"])
+
+    # Another user of the socket's group, with nothing else in common.
+    guest = Container(stack, "gpumemd", [f"{run}:/run/gpumemd:ro"], user="10002:10001")
+    figures = json.loads(guest.run("gpumemctl", "--json", "bench", "--size=4MiB", "--runs=1"))
+    assert figures["transfer_path"] == "shared_memory"
 
     assert stop(daemon, folder / "run") == 0
     with pytest.raises(subprocess.CalledProcessError):

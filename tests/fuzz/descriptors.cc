@@ -1,8 +1,8 @@
 // On the descriptor socket, only an exact ticket maps, once, and gives its own bytes. Nothing stays
-// open or allocated afterwards, whatever transfers were asked for.
+// open or allocated afterwards. Only a lease's token opens a ring.
 //
-// Each line is a packet, in which $0, $1 and $2 stand for tickets, $H for a handle, and $L for the
-// metadata that names the lease.
+// Each line is a packet, in which $0, $1 and $2 stand for tickets, and $L for the metadata that
+// names the lease.
 
 #include <sys/socket.h>
 
@@ -35,7 +35,6 @@ void Converse(Caller& caller, int socket, std::span<const UniqueFd> unasked,
     unused[issued.id] = {digit, issued.ticket->ranges().front().offset};
     tickets[{'$', digit}] = issued.id;
   }
-  tickets["$H"] = Allocate(caller, 64, {}).value().handle;
   tickets["$L"] = "\ngpumemd-lease: " + caller.lease().token().ToString();
 
   while (!input.empty()) {
@@ -45,11 +44,9 @@ void Converse(Caller& caller, int socket, std::span<const UniqueFd> unasked,
     const Packet reply = ReceivePacket(socket).value();
 
     const auto [verb, argument] = SplitWord(Split(request, '\n').front());
-    if (verb == "slot" || verb == "copy") {
-      const bool done = ErrorIn(reply).ok();
-      Require(!done || request.find(tickets["$L"]) != std::string::npos);
-      Require(reply.descriptors.size() == (done && verb == "slot" ? 1 : 0));
-      continue;
+    if (verb == "ring" && ErrorIn(reply).ok()) {
+      Require(request.find(tickets["$L"]) != std::string::npos && reply.descriptors.size() == 1);
+      return;
     }
     const auto ticket = unused.find(std::string(argument));
     const bool maps = verb == "map" && ticket != unused.end();
@@ -73,7 +70,8 @@ void Fuzz(std::string_view input) {
   Dispatcher dispatcher(SharedEngine(), [](const CallContext&) {
     return std::make_shared<const Principal>(Principal{.tenant = "a"});
   });
-  DescriptorService service(dispatcher);
+  DescriptorService service(dispatcher,
+                            [](std::string_view) -> const EncodedMethod* { return nullptr; });
   {
     const UniqueFd client(sockets[0]);
     const UniqueFd write_end(pipe[1]);

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -634,3 +635,20 @@ def test_what_is_not_used_is_given_back(gpu_daemon):
         # gRPC's own come and go.
         wait_until(lambda: daemons_threads() <= most_threads - count * 3 // 4)
         assert buffer.download() == bytes([HELD_VALUE]) * MIB
+
+
+def test_it_works_from_a_container_that_shares_only_the_sockets(daemon, client):
+    container = ["unshare", "--user", "--pid", "--ipc", "--net", "--mount", "--kill-child"]
+    if subprocess.run([*container, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("this kernel gives no mount namespace to this user")
+    source = """
+        with gpumemd.connect() as client:
+            buffer = client.retain(sys.argv[1])
+            buffer.upload(np.full(buffer.size, 7, np.uint8))
+            buffer.memset(8, size=1, wait=True)
+            print(os.getpid(), os.getuid() != 0, "gpumemd-ring" in open("/proc/self/maps").read())
+        """
+    buffer = client.allocate(MIB)
+    with Program(source, buffer.handle, address=daemon.address, launcher=container) as guest:
+        assert guest.read() == "1 True True"
+    assert buffer.download() == b"\x08" + b"\x07" * (MIB - 1)

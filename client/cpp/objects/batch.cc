@@ -197,6 +197,13 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
   result->status = contents.unfit;
   if (contents.synchronizes) result->status.Update(WaitForKernels(*connection));
+  // The client's own staging may be in the way, and a batch cannot be tried again.
+  const auto pins = [](const v1::Operation& operation) {
+    return operation.has_allocate() && operation.allocate().pinned();
+  };
+  if (result->status.ok() && std::ranges::any_of(contents.request.operations(), pins)) {
+    connection->session().rings().ReleaseStaging();
+  }
   if (result->status.ok()) {
     const auto call = [&] { return connection->calls().Unary(contents.request, response); };
     // One that names no object, and waits for no earlier work, is as good on a new lease.

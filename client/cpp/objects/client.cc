@@ -74,7 +74,7 @@ absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOption
 absl::StatusOr<Buffer> Client::Upload(std::span<const std::byte> data,
                                       const AllocateOptions& options,
                                       const Progress& progress) const {
-  if (data.size() > core::kInlineBytes) {
+  if (data.size() > core::kInlineBytes || options.pinned) {
     ASSIGN_OR_RETURN(Buffer buffer, Allocate(data.size(), options));
     RETURN_IF_ERROR(buffer.Upload(data, {.progress = progress}));
     return buffer;

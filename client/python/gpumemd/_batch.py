@@ -43,6 +43,7 @@ class Batch:
     def __init__(self) -> None:
         self._request = message("BatchRequest")
         self._synchronizes = False
+        self._pins = False
         self._kept: set[object] = set()
         # By the index of the release: what it ends, or the index of the operation that makes that.
         self._releases: dict[int, Buffer | CopyPlan | int] = {}
@@ -53,6 +54,7 @@ class Batch:
     def allocate(
         self, size: int, *, device: str | None = None, pinned: bool = False, dedicated: bool = False
     ) -> Planned[Buffer]:
+        self._pins |= bool(pinned)
         return self._add(
             allocate=_requests.allocate(size, device, pinned=pinned, dedicated=dedicated)
         )

@@ -249,9 +249,13 @@ class Buffer(Resource):
         """Takes the shortest way. False if there is more to it, and nothing was done."""
         if type(memory) not in _PLAIN_TYPES or self._connection.transfers.pins:
             return False
-        return self._lease.session.transfer_plainly(
-            is_upload, self.handle, self._info.size_bytes, offset, stream and stream.id, memory
-        )
+        stream_id = None if stream is None else stream.id
+        try:
+            return self._lease.session.transfer_plainly(
+                is_upload, self.handle, self._info.size_bytes, offset, stream_id, memory
+            )
+        except errors.ForkedError:
+            return False  # The longer way has advice for Python.
 
     def _span(self, action: str, offset: int, size: int | None, stream: Stream | None) -> Span:
         size = check_range(action, self.size, offset, size)
@@ -319,8 +323,8 @@ def allocate_filled(
     progress: Progress | None,
     **flags: bool,
 ) -> Buffer:
-    """In one round trip, if `data` is small."""
-    if data.nbytes > _core.INLINE_BYTES:
+    """In one round trip, if `data` is small and no staging can be in the way."""
+    if data.nbytes > _core.INLINE_BYTES or flags.get("pinned"):
         buffer = allocate(connection, data.nbytes, device, **flags)
         with releasing_on_failure(buffer):
             buffer.upload(data, progress=progress)

@@ -40,7 +40,7 @@ def connect(
         ttl: How long the daemon keeps a silent TCP client's memory; by default it decides. Over a
             Unix socket, it keeps it exactly as long as the client's process lives.
         connections: The most connections that a large transfer over gRPC is spread over.
-        shared_memory: Whether large transfers may pass through memory shared with a local daemon.
+        shared_memory: Whether calls and transfers may use memory shared with a local daemon.
         label: Names the client in logs and `list_leases`. By default the program's name and
             process id.
 

@@ -56,7 +56,10 @@ class Connection:
             return self.recovering(make)
         except errors.OutOfMemoryError:
             # This client's own staging may be what has taken the room.
-            if not (getattr(request, "pinned", False) and self.lease.session.release_staging()):
+            if not getattr(request, "pinned", False):
+                raise
+            self.lease.tidy()  # Clean-up may be using the ring that has it.
+            if not self.lease.session.release_staging():
                 raise
         return self.recovering(make)
 

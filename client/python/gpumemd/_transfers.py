@@ -83,6 +83,7 @@ class Transfers:
         local: Array | bytes | _core.Checkpoint,
         progress: Progress | None,
     ) -> bool:
+        self._lease.transport.check_usable()
         pinned = None
         if self.pins and isinstance(local, np.ndarray) and span.size:
             pinned = self._find_pinned(_core.Imported(local).address, span.size)

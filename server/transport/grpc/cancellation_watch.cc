@@ -22,7 +22,8 @@ void CancellationWatch::Wait(const CallContext& context, const std::stop_token& 
 void CancellationWatch::Run(const std::stop_token& stop) {
   constexpr std::size_t kShortestPauseMs = 100;
   std::size_t count = 0;
-  while (SleepUnlessStopped(std::chrono::milliseconds(std::max(kShortestPauseMs, count)), stop)) {
+  while (
+      SleepUnlessStopped(std::chrono::milliseconds(std::max(kShortestPauseMs, 2 * count)), stop)) {
     const std::lock_guard lock(mutex_);
     for (Waiter& waiter : waiters_) {
       if (waiter.context.IsCancelled()) waiter.done.request_stop();

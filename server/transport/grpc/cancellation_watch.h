@@ -16,7 +16,7 @@ class CancellationWatch {
  public:
   CancellationWatch() : thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
-  // Returns at `stop`, or when the call has been cancelled: within 100 ms, or within 1 ms for each
+  // Returns at `stop`, or when the call has been cancelled: within 100 ms, or within 2 ms for each
   // call that waits here if that is longer.
   void Wait(const CallContext& context, const std::stop_token& stop);
 

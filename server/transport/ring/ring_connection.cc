@@ -231,7 +231,6 @@ absl::Status RingConnection::ServeTransfer(const ring::Message& message) {
   return dispatcher_.WithLease(method, context, [&](Call& call) -> absl::Status {
     call.EndWithConnection();
     Caller& caller = call.caller();
-    if (pinned_handle.empty()) RETURN_IF_ERROR(call.authenticated().ExpectMayMap());
     ASSIGN_OR_RETURN(View pinned,
                      pinned_handle.empty() ? *staging_ : caller.Find<View>(pinned_handle));
     ASSIGN_OR_RETURN(StripedCopy copy,

@@ -112,8 +112,8 @@ class Actor {
   std::string AnyDevice() { return Below(3) == 0 ? "cpu" : ""; }
 
   bool local() const { return address_.starts_with("unix:"); }
-  // Staging takes handles that the model does not know.
-  bool uses_staging() const { return local() && index_ % 4 == 0; }
+  // Of the local clients, every other one makes its calls and transfers in shared memory.
+  bool uses_ring() const { return local() && index_ % 4 == 0; }
 
   absl::Status Connect() {
     label_ = fmt::format("{} {}", name_, random_());
@@ -121,13 +121,13 @@ class Actor {
                                                          .reconnect_timeout = 3s,
                                                          .ttl = 6s,
                                                          .connections = 2,
-                                                         .shared_memory = uses_staging(),
+                                                         .shared_memory = uses_ring(),
                                                          .label = label_}));
     return absl::OkStatus();
   }
 
   absl::Status Act() {
-    if (audits_left_ > 0 && !uses_staging()) return AuditLease();
+    if (audits_left_ > 0) return AuditLease();
     if (Below(40) == 0) return Below(2) == 0 ? RacePublishWithUpload() : InterruptClaim();
     switch (Below(10)) {
       case 0:
@@ -304,7 +304,7 @@ class Actor {
 
   // Publishes zeroed memory while an upload of two stripes fills it with ones.
   absl::Status RacePublishWithUpload() {
-    const ByteVector ones(uses_staging() ? 2304 << 10 : 768 << 10, std::byte{1});
+    const ByteVector ones(uses_ring() ? 2304 << 10 : 768 << 10, std::byte{1});
     ASSIGN_OR_RETURN(const Buffer buffer, client_->Allocate(ones.size(), {.device = AnyDevice()}));
     auto upload = std::async(std::launch::async, [&] { return buffer.Upload(ones); });
     const std::string name = "race" + name_;

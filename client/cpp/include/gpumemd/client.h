@@ -43,7 +43,7 @@ struct ClientOptions {
   std::chrono::milliseconds ttl = {};
   // The most connections that a large transfer is spread over.
   int connections = 12;
-  // Whether large transfers may pass through memory shared with a daemon on this host.
+  // Whether calls and transfers may pass through memory shared with a daemon on this host.
   bool shared_memory = true;
   // Names the client in logs and ListLeases. Empty means the program's name and process id.
   std::string label = {};

@@ -23,6 +23,8 @@ namespace gpumemd {
 class DaemonTest : public ::testing::Test {
  protected:
   virtual TestDaemonOptions daemon_options() const { return {}; }
+  // The token is the daemon's, whatever they say.
+  virtual ClientOptions client_options() const { return {}; }
 
   bool started() const { return client_ != nullptr; }
   TestDaemon& daemon() const { return *daemon_; }
@@ -34,7 +36,9 @@ class DaemonTest : public ::testing::Test {
     auto daemon = TestDaemon::Start(daemon_options());
     ASSERT_TRUE(daemon.ok()) << daemon.status();
     daemon_ = *std::move(daemon);
-    const auto client = Client::Connect(daemon_->address(), {.token = daemon_->token()});
+    ClientOptions options = client_options();
+    options.token = daemon_->token();
+    const auto client = Client::Connect(daemon_->address(), options);
     ASSERT_TRUE(client.ok()) << client.status();
     client_ = std::make_unique<Client>(*client);
   }
