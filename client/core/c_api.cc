@@ -79,6 +79,13 @@ Interruption InterruptionOf(gpumemd_exporter exporter) {
   return [exporter] { return !exporter.go_on(exporter.context); };
 }
 
+WaitLimits LimitsOf(std::chrono::milliseconds timeout, bool (*go_on)(void*), void* context) {
+  if (go_on == nullptr) return {timeout};
+  return {timeout, [go_on, context] {
+            return go_on(context) ? OkStatus() : Error(Reason::kCancelled, "the call was stopped");
+          }};
+}
+
 Transfer TransferOf(const gpumemd_transfer& given) {
   Transfer transfer{.is_upload = given.is_upload,
                     .local = static_cast<std::byte*>(given.memory),
@@ -178,18 +185,15 @@ bool gpumemd_session_may_call(const gpumemd_session* session, const char* method
 
 gpumemd_error* gpumemd_session_call(gpumemd_session* session, const gpumemd_call* call) {
   return Guarded([&]() -> Status {
-    const auto go_on = [call] {
-      return call->go_on == nullptr || call->go_on(call->context)
-                 ? OkStatus()
-                 : Error(Reason::kCancelled, "the call was stopped");
-    };
     const LocalCall local{call->method,
                           {static_cast<const char*>(call->request), call->request_size},
                           call->sequence};
     std::string response;
     ASSIGN_OR_RETURN(const bool done,
                      CallLocally(*session->session, local,
-                                 {std::chrono::milliseconds(call->timeout_ms), go_on}, response));
+                                 LimitsOf(std::chrono::milliseconds(call->timeout_ms), call->go_on,
+                                          call->context),
+                                 response));
     if (done) call->take(call->context, response.data(), response.size());
     return OkStatus();
   });
@@ -251,8 +255,14 @@ gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session) {
   });
 }
 
-bool gpumemd_session_release_staging(gpumemd_session* session) {
-  return session->session->rings().ReleaseStaging();
+gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session, bool (*go_on)(void*),
+                                               void* context, bool* released) {
+  return Guarded([&]() -> Status {
+    Session& core = *session->session;
+    ASSIGN_OR_RETURN(*released,
+                     core.rings().ReleaseStaging(LimitsOf(core.timeout(), go_on, context)));
+    return OkStatus();
+  });
 }
 
 gpumemd_error* gpumemd_gpu_find(const char* device, const char* uuid, int* ordinal) {

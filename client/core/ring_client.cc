@@ -89,10 +89,14 @@ Status RingClient::Stage(std::uint64_t size, const WaitLimits& limits) {
   const StatusOr<Packet> answer = AwaitAnswer(session_, socket_->get(), limits);
   hung_up_ = answer.status().reason() == Reason::kUnreachable;
   RETURN_IF_ERROR(answer);
+  // After another failure the daemon may have staging, which only closing the ring gives back.
+  if (ErrorIn(*answer).reason() == Reason::kOutOfMemory) abandoned_ = false;
+  RETURN_IF_ERROR(ErrorIn(*answer));
+  if (size > 0) {
+    ASSIGN_OR_RETURN(staging_, MapAnswer(*answer, size));
+    ::madvise(staging_.get(), size, MADV_POPULATE_WRITE);
+  }
   abandoned_ = false;
-  if (size == 0) return ErrorIn(*answer);
-  ASSIGN_OR_RETURN(staging_, MapAnswer(*answer, size));
-  ::madvise(staging_.get(), size, MADV_POPULATE_WRITE);
   return OkStatus();
 }
 

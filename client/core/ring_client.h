@@ -33,7 +33,8 @@ class RingClient {
 
   // Whether the daemon has closed it.
   bool hung_up() const { return hung_up_; }
-  // Whether the daemon may still be busy with a call. Only closing the ring ends that.
+  // Whether the daemon may still be busy with a call, or have staging that this side does not.
+  // Only closing the ring ends that.
   bool abandoned() const { return abandoned_; }
   void set_abandoned(bool abandoned) { abandoned_ = abandoned; }
 

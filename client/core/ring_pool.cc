@@ -7,29 +7,32 @@
 
 namespace gpumemd::core {
 
-bool IsRefusal(const Status& failure) {
-  return failure.reason() != Reason::kTimeout && failure.reason() != Reason::kCancelled;
-}
+namespace {
+
+constexpr std::chrono::seconds kIdleTime(2);
+constexpr std::chrono::seconds kPauseAfterRefusal(2);
+
+}  // namespace
 
 Status RingPool::Loan::EnsureStaging(std::uint64_t size, const WaitLimits& limits) {
   used_staging_ = true;
   if (ring().staging().size() >= size) return OkStatus();
-  std::unique_lock lock(pool_.mutex_);
-  if (const Refusal& refusal = pool_.no_staging_; refusal.holds()) {
+  std::unique_lock lock(pool_->mutex_);
+  if (const Refusal& refusal = pool_->no_staging_; refusal.holds()) {
     return ring().staging().empty() ? refusal.cause : OkStatus();
   }
   lock.unlock();
 
-  size = pool_.Reserve(entry_, size);
+  size = pool_->Reserve(entry_, size);
   if (size == ring().staging().size()) return OkStatus();
   while (true) {
     Status status = ring().Stage(size, limits);
-    if (status.ok() || ring().abandoned()) return status;
+    if (status.ok() || EndedWait(status)) return status;
     lock.lock();
-    pool_.no_staging_ = {status, Clock::now() + kIdleTime};
+    pool_->no_staging_ = {status, Clock::now() + kPauseAfterRefusal};
     lock.unlock();
     const bool less_may_do = status.reason() == Reason::kOutOfMemory && size > kSmallestStaging;
-    size = pool_.Reserve(entry_, less_may_do ? size / 2 : 0);
+    size = pool_->Reserve(entry_, less_may_do ? size / 2 : 0);
     if (size == 0) return status;
   }
 }
@@ -46,14 +49,16 @@ StatusOr<RingPool::Loan> RingPool::Take(const WaitLimits& limits) {
     return Error(Reason::kLimitExceeded, "all of the client's {} rings are in use", kMaxRings);
   }
   ++count_;
-  const std::uint64_t generation = generation_;
+  Loan loan(*this, {.generation = generation_});  // Takes the count back, unless it gets a ring.
   lock.unlock();
   StatusOr<std::unique_ptr<RingClient>> opened = RingClient::Open(session_, limits);
-  if (opened.ok()) return Loan(*this, {*std::move(opened), generation});
-  lock.lock();
-  Forget({});
-  if (IsRefusal(opened.status()) && generation == generation_) {
-    no_ring_ = {opened.status(), Clock::now() + kIdleTime};
+  if (opened.ok()) {
+    loan.entry_.ring = *std::move(opened);
+    return loan;
+  }
+  const std::lock_guard refused(mutex_);
+  if (!EndedWait(opened.status()) && loan.entry_.generation == generation_) {
+    no_ring_ = {opened.status(), Clock::now() + kPauseAfterRefusal};
   }
   return opened.status();
 }
@@ -65,8 +70,9 @@ void RingPool::ForgetRefusals() {
 
 bool RingPool::StagingPays() {
   constexpr int kEnough = 16;
+  constexpr std::chrono::seconds kWithin(2);
   const std::lock_guard lock(mutex_);
-  if (const auto now = Clock::now(); now - counting_since_ > kIdleTime) {
+  if (const auto now = Clock::now(); now - counting_since_ > kWithin) {
     counting_since_ = now;
     small_transfers_ = 0;
   }
@@ -74,18 +80,18 @@ bool RingPool::StagingPays() {
   return small_transfers_ == kEnough;
 }
 
-bool RingPool::ReleaseStaging() {
-  if (!session_.CheckUsable().ok()) return false;
-  std::vector<Entry> staged;
+StatusOr<bool> RingPool::ReleaseStaging(const WaitLimits& limits) {
+  RETURN_IF_ERROR(session_.CheckUsable());
+  std::vector<Loan> staged;
   {
     const std::lock_guard lock(mutex_);
     const auto found = std::ranges::partition(idle_, std::logical_not(), &Entry::staging_bytes);
-    std::ranges::move(found, std::back_inserter(staged));
+    for (Entry& entry : found) staged.emplace_back(*this, std::move(entry));
     idle_.erase(found.begin(), found.end());
   }
-  for (Entry& entry : staged) {
-    entry.ring->Stage(Reserve(entry, 0), {session_.timeout()}).IgnoreError();
-    Return(std::move(entry), /*used_staging=*/false);
+  for (Loan& loan : staged) {
+    const Status status = loan.ring().Stage(Reserve(loan.entry_, 0), limits);
+    if (EndedWait(status)) return status;
   }
   return !staged.empty();
 }
@@ -102,8 +108,8 @@ void RingPool::Reset() {
 void RingPool::Return(Entry entry, bool used_staging) {
   const auto now = Clock::now();
   if (used_staging || entry.staging_bytes == 0) entry.last_use = now;
-  const bool spent =
-      entry.ring->hung_up() || entry.ring->abandoned() || now - entry.last_use >= kIdleTime;
+  const bool spent = !entry.ring || entry.ring->hung_up() || entry.ring->abandoned() ||
+                     now - entry.last_use >= kIdleTime;
   const std::lock_guard lock(mutex_);
   if (spent || entry.generation != generation_ || !session_.CheckUsable().ok()) {
     Forget(entry);

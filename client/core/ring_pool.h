@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "client/core/ring_client.h"
@@ -26,17 +27,19 @@ class RingPool {
 
  public:
   static constexpr std::size_t kMaxRings = 32;
-  static constexpr std::chrono::seconds kIdleTime{2};
   static constexpr std::uint64_t kSmallestStaging = 2 * kMiB;
   static constexpr std::uint64_t kMaxStaging = 256 * kMiB;
 
   // A ring for one call. Not thread-safe.
   class Loan {
    public:
-    Loan(RingPool& pool, Entry entry) : pool_(pool), entry_(std::move(entry)) {}
-    Loan(Loan&&) = default;
+    Loan(RingPool& pool, Entry entry) : pool_(&pool), entry_(std::move(entry)) {}
+    Loan(Loan&& other) noexcept
+        : pool_(std::exchange(other.pool_, nullptr)),
+          entry_(std::move(other.entry_)),
+          used_staging_(other.used_staging_) {}
     ~Loan() {
-      if (entry_.ring) pool_.Return(std::move(entry_), used_staging_);
+      if (pool_ != nullptr) pool_->Return(std::move(entry_), used_staging_);
     }
 
     RingClient& ring() const { return *entry_.ring; }
@@ -44,7 +47,9 @@ class RingPool {
     Status EnsureStaging(std::uint64_t size, const WaitLimits& limits);
 
    private:
-    RingPool& pool_;
+    friend class RingPool;
+
+    RingPool* pool_;
     Entry entry_;
     bool used_staging_ = false;
   };
@@ -60,7 +65,7 @@ class RingPool {
   // costs more than a few such transfers gain, so it waits until they come in numbers.
   bool StagingPays();
   // Gives back the staging that is not in use. Returns whether there was any.
-  bool ReleaseStaging();
+  StatusOr<bool> ReleaseStaging(const WaitLimits& limits);
 
   // Closes the idle rings, and each that is now in use when it comes back.
   void Reset();
@@ -96,8 +101,5 @@ class RingPool {
   Clock::time_point counting_since_;
   int small_transfers_ = 0;  // Asked about since then.
 };
-
-// Whether a failure to get or use a ring only means that the call should go over gRPC.
-bool IsRefusal(const Status& failure);
 
 }  // namespace gpumemd::core

@@ -89,7 +89,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Stripe {
+  struct Posted {
     std::uint64_t offset;
     MutableBytes slot;
     std::uint64_t number;  // Its place among those posted, from 1. Zero for none.
@@ -116,17 +116,17 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
           .Run([self = shared_from_this(), child] { self->Work(child); })
           .IgnoreError();
     }
-    Guard([&] { return MoveStripes(index); });
+    Guard([&] { return MoveShare(index); });
     const auto lock = LockBriefly(mutex_);
     if (--working_ == 0) workers_[0].woken.notify_one();
   }
 
-  Status MoveStripes(int index) {
+  Status MoveShare(int index) {
     const MutableBytes slots = ring_.staging().subspan(index * shape_.depth * shape_.stripe_bytes);
-    std::array<Stripe, kMaxDepth> in_flight{};
+    std::array<Posted, kMaxDepth> in_flight{};
     // Goes round its slots, until it has found all of them without a stripe to put there.
     for (int turn = 0, unused = 0; unused < shape_.depth && !failed_; ++turn) {
-      Stripe& stripe = in_flight[turn % shape_.depth];
+      Posted& stripe = in_flight[turn % shape_.depth];
       if (stripe.number != 0) {
         RETURN_IF_ERROR(Await(index, std::exchange(stripe.number, 0)));
         if (!transfer_.is_upload) EmptySlot(transfer_, stripe.offset, stripe.slot);
@@ -146,7 +146,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     return OkStatus();
   }
 
-  void Post(Stripe& stripe) {
+  void Post(Posted& stripe) {
     auto lock = LockBriefly(mutex_);
     ring_.Post(ring::Kind::kStripe, stripe.offset, stripe.slot.size(),
                static_cast<std::uint64_t>(stripe.slot.data() - ring_.staging().data()));
@@ -249,7 +249,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::atomic<std::uint64_t> arrived_ = 0;
   std::atomic<bool> reading_ = false;
 
-  std::mutex mutex_;  // Guards posting, what follows, and changes of the two atomics.
+  std::mutex mutex_;  // Guards posting, and changes of what follows.
   std::atomic<int> working_ = 0;
   std::atomic<bool> failed_ = false;
   std::uint64_t posted_ = 0;

@@ -40,7 +40,8 @@ StatusOr<bool> TransferThrough(RingClient& ring, Session& session, const Transfe
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   RETURN_IF_ERROR(session.CheckUsable());
   const bool is_pinned = std::holds_alternative<PinnedPlace>(transfer.local);
-  if (transfer.size == 0 || (!is_pinned && session.ObstacleToStaging())) return false;
+  if (transfer.size == 0 || !session.may_use_rings()) return false;
+  if (!is_pinned && session.ObstacleToStaging()) return false;
 
   Status stopped;
   const auto go_on = [&transfer, &stopped] { return stopped = Monitored(transfer); };
@@ -54,7 +55,7 @@ StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   }
   RETURN_IF_ERROR(stopped);
   if (ready.ok()) return TransferThrough(loan->ring(), session, transfer, limits);
-  if (IsRefusal(ready)) return false;
+  if (!EndedWait(ready)) return false;
   return Annotate(ready, "the transfer stood still");
 }
 

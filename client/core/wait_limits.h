@@ -14,4 +14,9 @@ struct WaitLimits {
   std::function<Status()> go_on = {};
 };
 
+// Whether a failure is that of a wait which was given up, and not an answer of the daemon.
+inline bool EndedWait(const Status& failure) {
+  return failure.reason() == Reason::kTimeout || failure.reason() == Reason::kCancelled;
+}
+
 }  // namespace gpumemd::core

@@ -7,7 +7,8 @@
 //
 // Each call begins with its values for the metadata `gpumemd-sequence` and `authorization`, of
 // which an empty one is absent. To give a call up, the client closes the connection. The daemon
-// closes it only after that or when the lease can make no more calls, and gRPC then tells why.
+// closes it only when the lease can make no more calls, for which gRPC then gives the reason, or
+// when a later sequence says that its call was given up.
 
 #pragma once
 
@@ -39,7 +40,7 @@ enum class Kind : std::uint8_t {
   // The answer comes on the socket: "ok", with a descriptor unless the size is 0, or an error.
   kStage = 3,
   // Sequence, authorization, handle, offset, size, stream, pinned: copies that range from or to the
-  // pinned buffer with the last handle, or the ring's staging if that is empty. It goes on with
+  // buffer with the handle `pinned`, or the ring's staging if that is empty. It goes on with
   // kStripe, and ends when the stripes' sizes add up to its own.
   kUpload = 4,
   kDownload = 5,

@@ -9,8 +9,9 @@
 namespace gpumemd::server {
 namespace {
 
-// Stays below the depth at which the driver blocks whoever launches more.
-constexpr std::size_t kMaxIssued = 512;
+// Stays below the depth at which the driver blocks whoever launches more, which is about 1,000. An
+// operation and its event can be four launches.
+constexpr std::size_t kMaxIssued = 192;
 
 // So many background operations in a row are a burst, of which the pump issues so many at a time,
 // or what has gathered in a while. To wake it for each would cost more than to issue them.
@@ -124,6 +125,8 @@ void Queue::IssueWaitingRun(std::unique_lock<std::mutex>& lock) {
   // The work stays in waiting_ meanwhile, which keeps submitters off the stream.
   pump_is_issuing_ = true;
   lock.unlock();
+  // With an event after each run, a wait for room never has to let the device run dry.
+  if (!issued_.empty() && !issued_.back()->mark_.event) MarkIssued();
   RetireFinished();
   for (Work* work : run) {
     work->outcome_ = Issue(work->operation_);

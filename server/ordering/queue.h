@@ -77,7 +77,7 @@ class Work {
   std::weak_ptr<Queue> queue_;  // Alive until the work has finished.
   std::uint64_t position_ = 0;
   std::atomic<bool> finished_ = false;
-  // Guarded by the queue's mutex until finished_.
+  // Until finished_, these are guarded as the queue's issued_ is.
   Operation operation_;
   bool issued_ = false;
   Mark mark_;
@@ -102,7 +102,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
  private:
   friend class Work;
 
-  // All of these are called with mutex_ held or pump_is_issuing_ set, but for Pump.
+  // All of these are called with mutex_ held, but for Pump, and for Issue and RetireFinished while
+  // pump_is_issuing_.
   bool InBurst() const;
   void EndBurst();
   bool CanIssueAtOnce(const Work& work) const;

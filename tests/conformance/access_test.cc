@@ -108,7 +108,7 @@ TEST_F(TokenTest, CredentialsThatMayNotMapStillTransfer) {
   const Client guest = Connect({.token = "guest-secret"});
   const Buffer buffer = Must(guest.Upload(data));
   EXPECT_TRUE(Holds(buffer, data));
-  EXPECT_TRUE(UsesGrpc(guest, "may not map"));
+  EXPECT_TRUE(UsesGrpc(guest, with_ring() ? "may not map" : "is off"));
   EXPECT_FAILS(kPermissionDenied, "map", buffer.Map());
 }
 

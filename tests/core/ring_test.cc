@@ -116,6 +116,17 @@ TEST_F(RingTest, AMonitorEndsATransferThatIsHeldUp) {
   EXPECT_OK(Must(actor_.caller.Find<View>(handle)).storage()->Seal());
 }
 
+TEST_F(RingTest, AMonitorThatThrowsWhileARingOpensLeavesNoneBehind) {
+  const UniqueFd deaf = Must(ListenUnix(folder_.PathOf("deaf.fd"), SOCK_SEQPACKET, 0600));
+  const auto session = Must(
+      core::Session::Create("unix:" + folder_.PathOf("deaf"), {.timeout = session_->timeout()}));
+  const auto fail = []() -> Status { throw std::range_error("enough"); };
+  for (std::size_t i = 0; i <= core::RingPool::kMaxRings; ++i) {
+    EXPECT_THROW(std::ignore = session->rings().Take({std::chrono::milliseconds(0), fail}),
+                 std::range_error);
+  }
+}
+
 TEST(SpinnerTest, SpinsSeldomWhileThatFailsAndAgainOnceItPays) {
   Spinner spinner;
   // How many of so many waits looked more than once.

@@ -547,7 +547,10 @@ def test_ctrl_c_interrupts_the_wait_in_an_open_ring(daemon):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         client = gpumemd.connect(timeout=1000)
         buffer, data = client.allocate(4 << 20), bytearray(4 << 20)
+        pinning = gpumemd.Batch()
+        pinning.allocate(1, pinned=True)
         for call in (
+            lambda: client.run(pinning),
             client.synchronize,
             lambda: client.allocate(1).release(),
             lambda: buffer.upload(b"x"),
@@ -566,7 +569,7 @@ def test_ctrl_c_interrupts_the_wait_in_an_open_ring(daemon):
         print(buffer.download(size=5).decode(), client.usage().used_bytes == buffer.size)
     """
     with Program(source, address=daemon.address) as program:
-        for _ in range(4):
+        for _ in range(5):
             assert program.read() == "ready"
             with paused(daemon):
                 program.tell()
@@ -652,3 +655,14 @@ def test_it_works_from_a_container_that_shares_only_the_sockets(daemon, client):
     with Program(source, buffer.handle, address=daemon.address, launcher=container) as guest:
         assert guest.read() == "1 True True"
     assert buffer.download() == b"\x08" + b"\x07" * (MIB - 1)
+
+
+def test_without_shared_memory_not_even_a_pinned_transfer_opens_one(daemon):
+    with gpumemd.connect(daemon.address, shared_memory=False) as client:
+        pinned, buffer = client.allocate_pinned(MIB), client.allocate(MIB)
+        pinned.memset(5)  # The upload comes after this, as it is a copy in the same stream.
+        buffer.upload(pinned.array[1:], offset=1)
+        buffer.download(offset=0, out=pinned.array[2:4])
+        assert buffer.download() == b"\0" + b"\5" * (MIB - 1)
+        assert list(pinned.array[:5]) == [5, 5, 0, 5, 5]
+        assert rings_in(daemon.pid) == 0

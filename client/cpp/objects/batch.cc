@@ -202,7 +202,7 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
     return operation.has_allocate() && operation.allocate().pinned();
   };
   if (result->status.ok() && std::ranges::any_of(contents.request.operations(), pins)) {
-    connection->session().rings().ReleaseStaging();
+    result->status = connection->ReleaseStaging().status();
   }
   if (result->status.ok()) {
     const auto call = [&] { return connection->calls().Unary(contents.request, response); };

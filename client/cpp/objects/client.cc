@@ -64,7 +64,7 @@ absl::StatusOr<Buffer> Client::Allocate(std::uint64_t size, const AllocateOption
   const v1::AllocateRequest request = internal::AllocateRequest(size, options);
   auto response = internal::CallRecovering<v1::AllocateResponse>(connection_, request);
   if (options.pinned && ReasonOf(response.status()) == Reason::kOutOfMemory &&
-      connection_->session().rings().ReleaseStaging()) {
+      connection_->ReleaseStaging().value_or(false)) {
     response = internal::CallRecovering<v1::AllocateResponse>(connection_, request);
   }
   RETURN_IF_ERROR(response);

@@ -107,7 +107,7 @@ absl::Status Calls::Unary(const google::protobuf::Message& request,
     const absl::StatusOr<bool> done =
         CallThroughRing(session, {.method = method, .sequence = call.metadata()}, request, response,
                         {timeout, Until(options.stop)});
-    if (!done.ok() && !core::IsRefusal(FromAbseil(done.status()))) {
+    if (core::EndedWait(FromAbseil(done.status()))) {
       Abandon(connection_, lease, call, request);
     }
     if (done.value_or(true)) return done.status();

@@ -49,6 +49,10 @@ class Connection {
   // An error if the connection is closed, or belongs to the parent of this process.
   absl::Status CheckUsable() const { return session_->CheckUsable(); }
 
+  absl::StatusOr<bool> ReleaseStaging() const {
+    return session_->rings().ReleaseStaging({session_->timeout()});
+  }
+
   // Calls::Unary.
   template <typename Response>
   absl::StatusOr<Response> Call(const google::protobuf::Message& request,

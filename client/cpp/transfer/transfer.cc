@@ -2,6 +2,7 @@
 
 #include "client/cpp/objects/batch_runner.h"
 #include "client/cpp/objects/reference.h"
+#include "client/cpp/objects/requests.h"
 #include "client/cpp/transfer/grpc_transfer.h"
 
 namespace gpumemd::internal {
@@ -25,7 +26,18 @@ absl::StatusOr<bool> TryLocally(const Buffer& buffer, const TransferOptions& opt
   if (const auto* memory = std::get_if<std::byte*>(&transfer.local)) {
     if (auto pinned = connection.pinned().Find({*memory, transfer.size})) transfer.local = *pinned;
   }
-  return core::TransferLocally(connection.session(), transfer);
+  ASSIGN_OR_RETURN(const bool done, core::TransferLocally(connection.session(), transfer));
+  const auto* pinned = std::get_if<core::PinnedPlace>(&transfer.local);
+  if (done || pinned == nullptr) return done;
+
+  const auto [to_offset, from_offset] = transfer.is_upload
+                                            ? std::pair(transfer.offset, pinned->offset)
+                                            : std::pair(pinned->offset, transfer.offset);
+  const CopyOptions copy{to_offset, from_offset, transfer.size, options.stream, /*wait=*/true};
+  RETURN_IF_ERROR(connection.Call<v1::CopyResponse>(
+      transfer.is_upload ? CopyRequest(buffer.handle(), pinned->handle, copy)
+                         : CopyRequest(pinned->handle, buffer.handle(), copy)));
+  return true;
 }
 
 }  // namespace

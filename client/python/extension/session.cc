@@ -68,6 +68,17 @@ nb::object Call(const Session& self, const char* method, const nb::bytes& reques
   return nb::bytes(context.response->data(), context.response->size());
 }
 
+bool ReleaseStaging(const Session& self) {
+  NativeCall call;
+  const auto go_on = [](void* context) {
+    return static_cast<NativeCall*>(context)->CallBack(HandleSignals);
+  };
+  bool released = false;
+  call.Run(
+      [&] { return gpumemd_session_release_staging(self.core.get(), go_on, &call, &released); });
+  return released;
+}
+
 // `transfer` lacks only its monitor.
 bool RunTransfer(const Session& self, gpumemd_transfer transfer, nb::handle progress) {
   NativeCall call;
@@ -177,15 +188,7 @@ void BindSession(nb::module_& module) {
       .def("expect_staging", CallOnSession<gpumemd_session_expect_staging>)
       .def("drop_inherited_sockets",
            [](const Session& self) { gpumemd_session_drop_inherited_sockets(self.core.get()); })
-      .def("release_staging",
-           [](const Session& self) {
-             bool released = false;
-             RunNative([&] {
-               released = gpumemd_session_release_staging(self.core.get());
-               return nullptr;
-             });
-             return released;
-           })
+      .def("release_staging", ReleaseStaging)
       .def("may_call",
            [](const Session& self, const char* method) {
              return gpumemd_session_may_call(self.core.get(), method);

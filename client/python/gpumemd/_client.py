@@ -184,6 +184,7 @@ class Client:
         if batch._synchronizes:
             self._connection.await_own_kernels()
         if batch._pins:  # The client's own staging may be in the way, and there is no second try.
+            self._lease.transport.check_usable()
             self._lease.session.release_staging()
         maker = self._connection if batch._is_self_contained else self._lease
         result = maker.make(batch._request, partial(BatchResult, self._connection, batch))

@@ -87,7 +87,15 @@ class Transfers:
         pinned = None
         if self.pins and isinstance(local, np.ndarray) and span.size:
             pinned = self._find_pinned(_core.Imported(local).address, span.size)
-        return self._lease.session.transfer(is_upload, *span, progress, pinned or local)
+        if self._lease.session.transfer(is_upload, *span, progress, pinned or local):
+            return True
+        if pinned:
+            remote = span.handle, span.offset
+            to, source = (remote, pinned) if is_upload else (pinned, remote)
+            request = _requests.copy(to[0], source[0], to[1], source[1], span.size, None, True)
+            request.stream = span.stream or ""
+            self._lease.call(request)
+        return pinned is not None
 
     def _find_pinned(self, address: int, size: int) -> tuple[str, int] | None:
         for weak in self.pins.copy():

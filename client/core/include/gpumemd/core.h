@@ -290,9 +290,11 @@ GPUMEMD_API gpumemd_error* gpumemd_session_transfer(gpumemd_session* session,
                                                     const gpumemd_transfer* transfer, bool* done);
 // Fails with UNSUPPORTED, and says why, if a large transfer would now be declined.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session);
-// Gives back the staging that is not in use, for when pinned memory has run out. Returns whether
-// there was any.
-GPUMEMD_API bool gpumemd_session_release_staging(gpumemd_session* session);
+// Gives back the staging that is not in use, for when pinned memory has run out, and tells whether
+// there was any. `go_on` is as for a call.
+GPUMEMD_API gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session,
+                                                           bool (*go_on)(void* context),
+                                                           void* context, bool* released);
 
 // ---- GPUs
 
