@@ -39,6 +39,7 @@ void StreamingCopy(std::byte* to, const std::byte* from, std::size_t size) {
       }
     }
   }
+  for (; size - done >= kLineBytes; done += kLineBytes) StreamLine(to + done, from + done);
   _mm_sfence();  // Nothing else orders these stores before the call that announces them.
   std::memcpy(to + done, from + done, size - done);
 }

@@ -42,7 +42,7 @@ Status FillSlot(const Transfer& transfer, std::uint64_t offset, MutableBytes slo
   const std::byte* from = std::get<std::byte*>(transfer.local) + offset;
   // Measured: short stripes, which stay in a core's own cache, are up to a third faster if they are
   // written past it. Long ones are a fifth slower for that, as the bus then reads them from memory.
-  if (transfer.size >= 256 * kKiB && transfer.size <= 16 * kMiB) {
+  if (transfer.size <= 16 * kMiB) {
     StreamingCopy(slot.data(), from, slot.size());
   } else {
     std::memcpy(slot.data(), from, slot.size());

@@ -200,7 +200,9 @@ void Queue::Finish(std::uint64_t through_position, const absl::Status& status) {
 
 void Queue::Pump() {
   std::unique_lock lock(mutex_);
-  while (!waiting_.empty() || !issued_.empty()) {
+  // It stays while work keeps coming, as to start it again takes longer than a small copy.
+  for (std::uint64_t seen = 0; !waiting_.empty() || !issued_.empty() || seen != submitted_;) {
+    seen = submitted_;
     if (InBurst()) {
       work_waiting_.wait_for(lock, kGatherTime,
                              [this] { return waiting_.size() >= kBurst || !InBurst(); });
