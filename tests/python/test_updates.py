@@ -211,7 +211,8 @@ def test_versions_fit_in_whatever_order_they_name_their_blocks(client):
 def test_small_bundles_share_a_block(client, copy):
     for number in range(100):
         client.publish(f"b{number}", {"x": np.full(4, number)}, copy=copy)
-    assert client.usage().reserved_bytes == 2 * MIB
+    usage = client.usage()
+    assert usage.reserved_bytes - usage.staging_bytes == 2 * MIB
     for number in range(100):
         assert (client.open(f"b{number}")["x"].numpy() == number).all()
         client.unpublish(f"b{number}")
