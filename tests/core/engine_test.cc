@@ -67,6 +67,27 @@ TEST_F(EngineTest, ThreadsOfOneLeaseShareItsStreamsAndBlocks) {
   });
 }
 
+TEST_F(EngineTest, AnEventInABurstCompletesAfterTheWorkBeforeIt) {
+  constexpr std::uint32_t kCount = 2000;
+  Actor actor(*engine_);
+  const std::string cell = Must(Allocate(actor.caller, sizeof kCount, {})).handle;
+  const std::string other = Must(CreateStream(actor.caller, {})).id;
+  std::vector<std::jthread> pollers;
+  for (std::uint32_t value = 1; value <= kCount; ++value) {
+    ASSERT_OK(Memset(actor.caller, {cell}, value, sizeof value, {}));
+    if (value % 500 != 0) continue;
+    // It reads a copy, which no later work writes.
+    const std::string copy = Must(Allocate(actor.caller, sizeof value, {})).handle;
+    ASSERT_OK(Copy(actor.caller, copy, 0, {cell}, {}));
+    pollers.emplace_back([&, value, copy, event = Must(RecordEvent(actor.caller, {}))] {
+      Caller caller(*engine_, *actor.lease, Uninterrupted);
+      while (!Must(QueryEvent(caller, event, /*wait=*/false))) std::this_thread::yield();
+      EXPECT_TRUE(
+          SameBytes(Must(Read(caller, {copy}, other)), std::as_bytes(std::span(&value, 1))));
+    });
+  }
+}
+
 TEST_F(EngineTest, ALeaseMayEndUnderItsCalls) {
   for (int round = 0; round < 20; ++round) {
     Actor actor(*engine_);
