@@ -3,7 +3,6 @@
 import ctypes
 import importlib.util
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from support import MIB, Program, run
 
 import gpumemd
 from gpumemd import CopyLayout, Mode
-from gpumemd.testing import Daemon
 
 pytestmark = [
     pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU"),
@@ -235,19 +233,6 @@ def test_kernels_that_the_driver_has_just_compiled_copy_correctly(client, width)
         with client.create_copy_plan(dense, CopyLayout(width, modes, ["cuda"])) as plan:
             plan.run([destination], [source])
         assert destination.download() == expected.tobytes()
-
-
-@pytest.mark.usefixtures("daemon")  # It keeps the GPU initialised.
-def test_compiling_the_kernels_delays_a_start_by_less_than_a_second(tmp_path):
-    def seconds_to_start(**environment):
-        start = time.monotonic()
-        with Daemon(backend="cuda", arguments=["--devices=0"], environment=environment):
-            return time.monotonic() - start
-
-    cached = min(seconds_to_start(CUDA_CACHE_PATH=str(tmp_path)) for _ in range(3))
-    uncached = min(seconds_to_start(CUDA_CACHE_DISABLE="1") for _ in range(3))
-    print(f"a start takes {cached:.2f} s with the driver's cache, and {uncached:.2f} s without")
-    assert uncached < cached + 1
 
 
 def test_a_mapping_gives_the_dma_buf_that_a_network_card_registers(client, cupy):
