@@ -2,9 +2,11 @@ import concurrent.futures
 import os
 
 import pytest
+from fake_gpu import DRIVER, Control, environment_for
 from support import ROOT
 
 import gpumemd
+from gpumemd.testing import Daemon
 
 os.environ.setdefault("GPUMEMD_BINARY", str(ROOT / "build/release/bin/gpumemd"))
 
@@ -31,6 +33,17 @@ def download():
 @pytest.fixture
 def daemon(gpumemd_daemon):
     return gpumemd_daemon
+
+
+@pytest.fixture
+def gpu_daemon(tmp_path):
+    """Has a fake GPU, whose streams its `control` can hold."""
+    if not DRIVER.exists():
+        pytest.skip("the fake CUDA driver was not built")
+    environment = environment_for(tmp_path / "control", device_count=1)
+    with Daemon(backend="cuda", environment=environment) as daemon:
+        daemon.control = Control(tmp_path / "control")
+        yield daemon
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 HELD_VALUE = 0x77
+DRIVER = Path(__file__).parents[2] / "build/release/fake_cuda"
 
 
 class Control:
@@ -100,3 +101,9 @@ def capturing():
     call("cuStreamBeginCapture", stream, 0)
     yield
     call("cuStreamEndCapture", stream, byref(c_void_p()))
+
+
+def environment_for(control_path, device_count=3):
+    """What makes a program load the fake driver, with new controls."""
+    Control(control_path, device_count=device_count)
+    return {"LD_LIBRARY_PATH": str(DRIVER), "FAKE_CUDA_CONTROL": str(control_path)}

@@ -5,20 +5,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from fake_gpu import HELD_VALUE, Control
-from support import MIB, ROOT, run
+from fake_gpu import DRIVER, HELD_VALUE, environment_for
+from support import MIB, run
 
 import gpumemd
 from gpumemd.testing import Daemon
 
-DRIVER = ROOT / "build/release/fake_cuda"
-
 pytestmark = pytest.mark.skipif(not DRIVER.exists(), reason="the fake CUDA driver was not built")
-
-
-def environment_for(control_path, device_count=3):
-    Control(control_path, device_count=device_count)
-    return {"LD_LIBRARY_PATH": str(DRIVER), "FAKE_CUDA_CONTROL": str(control_path)}
 
 
 @pytest.fixture

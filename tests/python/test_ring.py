@@ -1,133 +1,33 @@
 """Calls and transfers of a local client, which take a ring in shared memory."""
 
 import array
-import contextlib
 import ctypes
-import hashlib
-import json
-import os
-import signal
 import subprocess
-import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_gpu import HELD_VALUE, Control
+from fake_gpu import HELD_VALUE
+from rings import holding, outcome, overlong, rings_in, staged, without_grpc
 from support import (
     KIB,
     MIB,
-    PATIENCE,
-    ROOT,
     Program,
-    paused,
     random_bytes,
-    run,
     wait_until,
 )
 
 import gpumemd
 from gpumemd import Batch, CopyLayout, Mode
-from gpumemd.testing import Daemon
 
 pytestmark = pytest.mark.gpumemd(backend="cpu")
 
-DRIVER = ROOT / "build/release/fake_cuda"
 GRID = np.arange(1, 25, dtype=np.int32).reshape(2, 3, 4)
-TENANTS = [
-    {
-        "name": "a",
-        "credentials": [{"token": "writer"}, {"token": "reader", "role": "read-only"}],
-        "quota": {"*": "16MiB"},
-    },
-    {"name": "b", "credentials": [{"token": "unmapped"}], "may_map": False},
-]
-
-
-@pytest.fixture
-def gpu_daemon(tmp_path):
-    """Has a fake GPU, whose streams its `control` can hold."""
-    if not DRIVER.exists():
-        pytest.skip("the fake CUDA driver was not built")
-    control = Control(tmp_path / "control", device_count=1)
-    environment = {"LD_LIBRARY_PATH": str(DRIVER), "FAKE_CUDA_CONTROL": str(tmp_path / "control")}
-    with Daemon(backend="cuda", environment=environment) as daemon:
-        daemon.control = control
-        yield daemon
 
 
 @pytest.fixture(params=["daemon", "gpu_daemon"], ids=["cpu", "fake_cuda"])
 def any_daemon(request):
     return request.getfixturevalue(request.param)
-
-
-@contextlib.contextmanager
-def holding(daemon):
-    daemon.control.hold()
-    try:
-        yield
-    finally:
-        daemon.control.let_go()
-
-
-@contextlib.contextmanager
-def without_grpc(client):
-    """Fails if the client makes a gRPC call in the block."""
-    made = []
-
-    class Channel:
-        def __getattr__(self, kind):
-            def make_stub(path):
-                def stub(*_, **__):
-                    made.append(path)
-                    raise AssertionError(f"{path} went over gRPC")
-
-                stub.future = stub
-                return stub
-
-            return make_stub
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(client._lease.transport, "channel", lambda _: Channel())
-        patch.setattr(client._lease.transport, "_stubs", {})
-        yield
-    assert made == []
-
-
-def staged(client):
-    """Gives it staging, so that even its smallest transfers are not batches."""
-    assert client.transfer_path().kind == "shared_memory"
-    return client
-
-
-def rings_in(pid):
-    return Path(f"/proc/{pid}/maps").read_text().count("gpumemd-ring")
-
-
-def outcome(call, *arguments, **options):
-    """The class and the message of its failure, if any."""
-    try:
-        call(*arguments, **options)
-    except Exception as error:
-        return type(error), str(error)
-    return None
-
-
-def overlong(batch, buffer):
-    """Makes the batch too long for a ring."""
-    for _ in range(1000):
-        batch.memset(buffer, 0, size=0)
-    return batch
-
-
-def held_call(client, buffer, marks, index):
-    """Sets one of the marks, which are on the CPU, and then waits for the held GPU."""
-    batch = Batch()
-    batch.upload(marks, b"\1", offset=index)
-    batch.memset(buffer, HELD_VALUE, offset=index, size=1, wait=True)
-    client.run(batch)
 
 
 def test_everyday_calls_need_no_grpc(client):
@@ -382,262 +282,6 @@ def test_the_shortest_way_checks_offsets(client):
     with pytest.raises(gpumemd.OutOfRangeError):
         buffer.upload(b"", offset=9)
     assert (buffer.download(), out) == (b"\0abab\0ab", bytes(2))
-
-
-@pytest.mark.gpumemd(tenants=TENANTS)
-def test_roles_and_quotas_hold_in_a_ring(daemon):
-    data = random_bytes(MIB)
-    with daemon.connect(token="writer") as writer, daemon.connect(token="reader") as reader:
-        buffer = writer.upload(data)
-        with without_grpc(writer), pytest.raises(gpumemd.OutOfMemoryError, match="quota"):
-            writer.allocate(17 * MIB)
-        with without_grpc(reader):
-            theirs = reader.retain(buffer.handle)
-            assert theirs.download() == data
-            for change in (
-                lambda: reader.allocate(1),
-                lambda: theirs.memset(0),
-                lambda: theirs.upload(b"x"),
-                lambda: theirs.upload(bytes(MIB)),
-            ):
-                with pytest.raises((gpumemd.PermissionDeniedError, gpumemd.ReadOnlyError)):
-                    change()
-        assert buffer.download() == data
-
-
-@pytest.mark.gpumemd(tenants=TENANTS)
-def test_a_tenant_that_may_not_map_gets_a_ring_and_no_staging(daemon):
-    with daemon.connect(token="unmapped") as client:
-        with without_grpc(client):
-            buffer = client.allocate(MIB)
-            for value in range(20):
-                buffer.upload(bytes([value]), offset=value)
-        assert buffer.download() == bytes(range(20)).ljust(MIB, b"\0")
-        assert client.usage().staging_bytes == 0
-
-
-@pytest.fixture
-def reloading(tmp_path):
-    """A daemon with one tenant, whose token is "old" until `allow` gives it another."""
-
-    def write(token, **fields):
-        credentials = [{"token_sha256": hashlib.sha256(token.encode()).hexdigest()}]
-        entry = {"name": "a", "credentials": credentials, **fields}
-        (tmp_path / "draft").write_text(json.dumps({"tenants": [entry]}))
-        (tmp_path / "draft").replace(tmp_path / "tenants")
-
-    def allow(token, **fields):
-        write(token, **fields)
-        os.kill(daemon.pid, signal.SIGHUP)
-
-    write("old")
-    with Daemon(backend="cpu", arguments=[f"--tenants={tmp_path}/tenants"]) as daemon:
-        daemon.allow = allow
-        yield daemon
-
-
-def test_an_open_ring_heeds_a_revoked_token_and_a_rotated_file(reloading, tmp_path):
-    (file := tmp_path / "token").write_text("old")
-    with reloading.connect(token_file=file) as client, without_grpc(client):
-        buffer = client.upload(bytes(MIB))
-        reloading.allow("new")
-        wait_until(lambda: outcome(buffer.memset, 0))
-        with pytest.raises(gpumemd.UnauthenticatedError):
-            buffer.memset(1)
-        file.write_text("new")
-        buffer.memset(2, size=1)
-        assert buffer.download() == b"\2".ljust(MIB, b"\0")
-        file.write_text("old")
-        with pytest.raises(gpumemd.UnauthenticatedError):
-            buffer.download()
-
-
-def test_transfers_go_on_when_the_tenant_may_no_longer_map(reloading):
-    data = random_bytes(MIB)
-    with reloading.connect(token="old") as client:
-        buffer = client.upload(data)
-        reloading.allow("old", may_map=False)
-        wait_until(lambda: outcome(buffer.map))
-        assert buffer.download() == data
-        wait_until(lambda: client.usage().staging_bytes == 0)
-
-
-@pytest.mark.gpumemd(arguments=["--metrics-listen=127.0.0.1:0"])
-def test_metrics_count_a_rings_calls(daemon, client):
-    with without_grpc(client):
-        buffer = client.allocate(MIB)
-        buffer.upload(bytes(MIB))
-        buffer.download()
-        buffer.memset(1)
-        with pytest.raises(gpumemd.OutOfRangeError):
-            buffer.memset(1, size=MIB + 1)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{daemon._servers[-1].addresses[2]}/metrics") as reply:
-        samples = reply.read().decode().splitlines()
-    counts = {"Allocate": 1, "Upload": 1, "Download": 1, "Memset": 2}
-    for method, count in counts.items():
-        assert f'gpumemd_call_duration_seconds_count{{method="{method}"}} {count}' in samples
-    assert 'gpumemd_call_errors_total{method="Memset",reason="OUT_OF_RANGE"} 1' in samples
-
-
-@pytest.mark.gpumemd(arguments=["--pinned-limit=4MiB"])
-@pytest.mark.parametrize("way", ["allocate", "allocate_pinned", "upload", "small upload", "batch"])
-def test_a_clients_own_staging_makes_way_for_its_pinned_memory(client, way):
-    data = random_bytes(16 * MIB)
-    buffer = client.upload(data)
-    assert client.usage().staging_bytes == 4 * MIB
-    batch = Batch()
-    planned = batch.allocate(4 * MIB, pinned=True)
-    pinned = {
-        "allocate": lambda: client.allocate(4 * MIB, pinned=True),
-        "allocate_pinned": lambda: client.allocate_pinned(4 * MIB),
-        "upload": lambda: client.upload(data[: 4 * MIB], pinned=True),
-        "small upload": lambda: client.upload(b"x", pinned=True),
-        "batch": lambda: client.run(batch)[planned],
-    }[way]()
-    assert pinned.pinned
-    assert buffer.download() == data
-
-
-@pytest.mark.parametrize(
-    ("end", "error"),
-    [
-        (signal.SIGKILL, gpumemd.UnreachableError),
-        (signal.SIGTERM, (gpumemd.ShuttingDownError, gpumemd.UnreachableError)),
-        ("end_lease", gpumemd.LeaseEndedError),
-        ("close", gpumemd.LeaseEndedError),
-    ],
-    ids=["kill", "stop", "end_lease", "close"],
-)
-def test_a_waiting_call_and_transfer_end_with_the_lease(gpu_daemon, threads, end, error):
-    with gpu_daemon.connect(timeout=1000, reconnect_timeout=0) as client, holding(gpu_daemon):
-        buffer, marks = client.allocate(4 * MIB), client.allocate(1, device="cpu")
-        seen, waiting = marks.map().numpy(), threading.Event()
-        calls = [threads.submit(held_call, client, buffer, marks, 0)]
-        wait_until(seen.all)
-        buffer.memset(HELD_VALUE)
-        calls.append(threads.submit(buffer.download, progress=lambda *_: waiting.set()))
-        assert waiting.wait(PATIENCE)
-        if end == "close":
-            client.close()
-        elif end == "end_lease":
-            client.end_lease(*client.list_leases())
-        else:
-            os.kill(gpu_daemon.pid, end)
-        for call in calls:
-            assert isinstance(call.exception(PATIENCE), error)
-
-
-def test_a_client_that_is_killed_in_a_transfer_leaves_nothing(gpu_daemon):
-    source = f"""
-        buffer = gpumemd.connect().allocate(8 << 20)
-        buffer.memset({HELD_VALUE})
-        buffer.upload(bytes(buffer.size), progress=lambda *_: print("waiting"))
-    """
-    with holding(gpu_daemon), Program(source, address=gpu_daemon.address) as program:
-        assert program.read() == "waiting"
-    with gpu_daemon.connect() as client:
-        wait_until(lambda: client.usage().reserved_bytes == 0 == rings_in(gpu_daemon.pid))
-    assert gpu_daemon.stop() == 0
-
-
-def test_ctrl_c_interrupts_the_wait_in_an_open_ring(daemon):
-    source = """
-        import signal
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        client = gpumemd.connect(timeout=1000)
-        buffer, data = client.allocate(4 << 20), bytearray(4 << 20)
-        pinning = gpumemd.Batch()
-        pinning.allocate(1, pinned=True)
-        for call in (
-            lambda: client.run(pinning),
-            client.synchronize,
-            lambda: client.allocate(1).release(),
-            lambda: buffer.upload(b"x"),
-            lambda: buffer.download(out=data),
-        ):
-            buffer.upload(data)
-            print("ready")
-            input()
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0.05)
-                call()
-            except KeyboardInterrupt:
-                print("interrupted")
-            input()
-        buffer.upload(b"after")
-        print(buffer.download(size=5).decode(), client.usage().used_bytes == buffer.size)
-    """
-    with Program(source, address=daemon.address) as program:
-        for _ in range(5):
-            assert program.read() == "ready"
-            with paused(daemon):
-                program.tell()
-                assert program.read() == "interrupted"
-            program.tell()
-        assert program.finish() == "after True"
-
-
-def test_a_call_that_timed_out_leaves_nothing_and_comes_after_no_later_one(daemon, threads):
-    with daemon.connect(timeout=1) as allocator, daemon.connect(timeout=1) as writer:
-        kept, buffer = allocator.allocate(1), writer.allocate(1)
-        later = overlong(Batch(), buffer)
-        later.memset(buffer, 2)
-        with paused(daemon):
-            calls = threads.submit(allocator.allocate, MIB), threads.submit(buffer.memset, 1)
-            for call in calls:
-                assert isinstance(call.exception(), gpumemd.TimeoutError)
-        writer.run(later)
-        allocator.synchronize()
-        wait_until(lambda: allocator.usage().used_bytes == kept.size + buffer.size)
-        assert buffer.download() == b"\2"
-
-
-def test_a_forked_child_is_told_so_and_leaves_the_ring_alone(daemon):
-    source = """
-        import ctypes
-        client = gpumemd.connect()
-        buffer = client.upload(b"k" * (1 << 20))
-        for fork in (os.fork, ctypes.PyDLL(None).fork):
-            if fork() == 0:
-                for use in (
-                    lambda: buffer.upload(b"x"),
-                    lambda: buffer.upload(bytes(1 << 20)),
-                    lambda: buffer.download(out=bytearray(8)),
-                    lambda: buffer.memset(0),
-                    lambda: client.allocate(1, pinned=True),
-                    client.transfer_path,
-                ):
-                    try:
-                        use()
-                    except gpumemd.ForkedError as error:
-                        print("'spawn'" in str(error))
-                os._exit(0)
-            print(os.wait()[1], buffer.download() == b"k" * (1 << 20))
-    """
-    assert run(source, address=daemon.address).split() == (["True"] * 6 + ["0", "True"]) * 2
-
-
-def test_what_is_not_used_is_given_back(gpu_daemon):
-    def daemons_threads():
-        return len(list(Path(f"/proc/{gpu_daemon.pid}/task").iterdir()))
-
-    count = 16
-    with gpu_daemon.connect() as idle, ThreadPoolExecutor(count) as pool:
-        buffer = idle.upload(bytes(MIB))
-        with holding(gpu_daemon):
-            buffer.memset(HELD_VALUE)
-            calls = [pool.submit(buffer.download, size=200 * KIB) for _ in range(count)]
-            wait_until(lambda: idle.usage().staging_bytes == count * 2 * MIB)
-            most_threads = daemons_threads()
-        assert {call.result() for call in calls} == {bytes([HELD_VALUE]) * 200 * KIB}
-        with gpu_daemon.connect() as busy:  # Its ring is in use, but not its staging.
-            staged(busy)
-            wait_until(lambda: busy.synchronize() or busy.usage().staging_bytes == 0)
-        wait_until(lambda: rings_in(gpu_daemon.pid) == 0)
-        # gRPC's own come and go.
-        wait_until(lambda: daemons_threads() <= most_threads - count * 3 // 4)
-        assert buffer.download() == bytes([HELD_VALUE]) * MIB
 
 
 def test_it_works_from_a_container_that_shares_only_the_sockets(daemon, client):
