@@ -8,8 +8,9 @@ set_source_files_properties(cpu/packing.cc PROPERTIES
 target_link_libraries(gpumemd_device PUBLIC gpumemd_common)
 if(GPUMEMD_HAS_CUDA)
   target_sources(gpumemd_device PRIVATE
-    cuda/block.cc cuda/completion_flags.cc cuda/context.cc cuda/kernel_module.cc cuda/cuda_device.cc cuda/stream.cc
-    cuda/kernels/image.cc cuda/kernels/launch.cc cuda/kernels/tiling.cc)
+    cuda/block.cc cuda/completion_flags.cc cuda/context.cc cuda/kernel_module.cc
+    cuda/cuda_device.cc cuda/stream.cc cuda/kernels/image.cc cuda/kernels/launch.cc
+    cuda/kernels/tiling.cc)
   target_link_libraries(gpumemd_device PRIVATE gpumemd_cuda)
   gpumemd_embed_kernels(cuda/kernels/kernels.cu cuda/kernels/image.cc)
 else()

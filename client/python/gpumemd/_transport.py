@@ -93,13 +93,8 @@ class _RingStub:
         self.future = stub.future
 
     def __call__(self, request: bytes, *, metadata: Metadata, timeout: float) -> Any:
-        key, sequence = metadata[-1]
-        reply = self._session.call(
-            self._method,
-            request,
-            sequence if key == "gpumemd-sequence" else "",
-            math.ceil(1000 * timeout),
-        )
+        sequence = dict(metadata).get("gpumemd-sequence", "")
+        reply = self._session.call(self._method, request, sequence, math.ceil(1000 * timeout))
         return self._stub(request, metadata=metadata, timeout=timeout) if reply is None else reply
 
 
@@ -169,7 +164,7 @@ class Transport:
             return self._channels[index]
 
     def stub(self, method: str, channel: int = 0) -> Any:
-        """What calls `method` with encoded messages. A sequence must be the last metadata."""
+        """What calls `method` with encoded messages."""
         if (stub := self._stubs.get((method, channel))) is None:
             sends = "stream" if method in _STREAMS_IN else "unary"
             receives = "stream" if method in _STREAMS_OUT else "unary"
