@@ -3,6 +3,7 @@ project(gpumemd VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "A daemon that owns a host's GPU memory and serves it over gRPC")
 
 option(GPUMEMD_CUDA "Build the CUDA backend if the toolkit's headers are found" ON)
+option(GPUMEMD_VULKAN "Build the Vulkan backend if its headers and glslang are found" ON)
 option(GPUMEMD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GPUMEMD_WERROR "Treat warnings as errors" OFF)
 set(GPUMEMD_SANITIZE "" CACHE STRING "The value of -fsanitize, if any")
@@ -24,6 +25,7 @@ if(SKBUILD) # pip is building the Python package.
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Vulkan.cmake)
 add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(server)

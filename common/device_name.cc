@@ -6,7 +6,7 @@ namespace gpumemd {
 namespace {
 
 bool Matches(const DeviceInfo& device, std::string_view name) {
-  if (name.empty() || name == device.id || name == (device.is_cpu() ? "cpu" : "cuda")) return true;
+  if (name.empty() || name == device.id || name == device.kind()) return true;
   return SameUuid(name, device.uuid);
 }
 

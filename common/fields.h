@@ -15,7 +15,8 @@
   F(compute_capability_minor) F(multiprocessors) F(warp_size) F(threads_per_block) \
   F(threads_per_multiprocessor) F(blocks_per_multiprocessor) F(registers_per_multiprocessor) \
   F(shared_bytes_per_multiprocessor) F(fp64) F(unified_addressing) F(managed_memory) \
-  F(tensor_cores) F(bf16) F(vmm_export)
+  F(tensor_cores) F(bf16) F(vmm_export) F(pins_shared_memory) F(driver) F(driver_uuid) \
+  F(vulkan_memory_type)
 #define GPUMEMD_MEMORY_FIELDS(F) \
   F(used_bytes) F(reserved_bytes) F(exported_bytes) F(pinned_bytes) F(staging_bytes)
 #define GPUMEMD_DEVICE_USAGE_FIELDS(F) F(cached_bytes) F(limit_bytes) F(pinned_limit_bytes)

@@ -53,7 +53,7 @@ bool AwaitPacket(int socket, std::chrono::milliseconds timeout) {
   return ::poll(&readable, 1, static_cast<int>(timeout.count())) == 1;
 }
 
-StatusOr<Packet> ReceivePacket(int socket) {
+StatusOr<Packet> ReceivePacket(int socket, int flags) {
   // Room for a token of 4 KiB, and a sequence.
   constexpr std::size_t kLongestText = 12 * 1024;
   std::array<char, kLongestText> text;
@@ -66,7 +66,7 @@ StatusOr<Packet> ReceivePacket(int socket) {
                  .msg_controllen = control.bytes.size()};
   ssize_t size = 0;
   do {
-    size = ::recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    size = ::recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
     // A peer that left packets unread is reported once as a reset, ahead of what it had sent.
   } while (size < 0 && (errno == EINTR || errno == ECONNRESET));
   if (size < 0) return SocketError(errno);

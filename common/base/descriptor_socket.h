@@ -31,7 +31,8 @@ Status SendPacket(int socket, std::string_view text, std::span<const UniqueFd> d
 // Whether ReceivePacket would now return at once. A signal ends the wait early.
 bool AwaitPacket(int socket, std::chrono::milliseconds timeout);
 // Fails with kUnreachable when the peer has gone, and kTimeout after the socket's own timeout.
-StatusOr<Packet> ReceivePacket(int socket);
+// `flags` are recvmsg's.
+StatusOr<Packet> ReceivePacket(int socket, int flags = 0);
 
 // "error REASON MESSAGE".
 std::string ErrorPacket(const Status& status);

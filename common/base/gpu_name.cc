@@ -14,6 +14,15 @@ std::string CanonicalUuid(std::string_view uuid) {
 
 }  // namespace
 
+std::string FormatUuid(std::span<const std::byte, 16> bytes) {
+  std::string text;
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    if (i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += Hex(static_cast<char>(bytes[i]));
+  }
+  return text;
+}
+
 bool SameUuid(std::string_view name, std::string_view uuid) {
   constexpr std::size_t kBareUuid = 36;
   return (name.size() == kBareUuid || name.size() == uuid.size()) &&

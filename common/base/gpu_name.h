@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -9,6 +11,9 @@ namespace gpumemd {
 
 inline constexpr std::string_view kExclusiveModeRemedy =
     "run `nvidia-smi --compute-mode=DEFAULT` as root, or share the GPU through MPS";
+
+// In 36 characters.
+std::string FormatUuid(std::span<const std::byte, 16> bytes);
 
 // Whether `name` is `uuid`, in either case and with or without its prefix. "GPU-" and "MIG-" are
 // alike: nvidia-smi gives a MIG instance the second, and programs that ask CUDA give it the first.

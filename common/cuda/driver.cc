@@ -7,6 +7,7 @@
 #include <array>
 
 #include "common/base/environment.h"
+#include "common/base/gpu_name.h"
 #include "common/base/status.h"
 
 namespace gpumemd::cuda {
@@ -121,12 +122,8 @@ StatusOr<std::string> Driver::Uuid(CUdevice device) const {
   RETURN_IF_ERROR(Check(DeviceGetUuid(&uuid, device), "reading a GPU's UUID"));
   // No attribute tells a MIG instance, but its name does: "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
   ASSIGN_OR_RETURN(const std::string name, Name(device));
-  std::string text = name.find(" MIG ") == std::string::npos ? "GPU" : "MIG";
-  for (int i = 0; i < 16; ++i) {
-    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    text += Hex(uuid.bytes[i]);
-  }
-  return text;
+  return (name.find(" MIG ") == std::string::npos ? "GPU-" : "MIG-") +
+         FormatUuid(std::as_bytes(std::span(uuid.bytes)));
 }
 
 bool Driver::IsExclusive(CUdevice device) const {

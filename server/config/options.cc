@@ -113,8 +113,9 @@ void AddMemory(CLI::App& app, BackendOptions& backend, MemoryLimits& memory) {
   memory.pinned_bytes = host_bytes / 4;
 
   using enum BackendChoice;
-  AddChoice(app, "--backend", backend.choice, {{"auto", kAuto}, {"cuda", kCuda}, {"cpu", kCpu}},
-            "auto uses GPUs if there are any (default: auto)");
+  AddChoice(app, "--backend", backend.choice,
+            {{"auto", kAuto}, {"cuda", kCuda}, {"vulkan", kVulkan}, {"cpu", kCpu}},
+            "auto takes the first of these that has a device (default: auto)");
   AddList(app, "--devices", "LIST", backend.gpus,
           "The GPUs to use, as ordinals or UUIDs separated by commas (default: all)")
       ->delimiter(',');

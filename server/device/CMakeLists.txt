@@ -1,7 +1,7 @@
 add_library(gpumemd_device STATIC
   backend.cc device.cc gpu_presence.cc strided_copy.cc
   cpu/cpu_device.cc cpu/host_block.cc cpu/host_memory_limiter.cc cpu/packing.cc cpu/patch.cc
-  cpu/strided.cc)
+  cpu/private_block.cc cpu/strided.cc)
 # It counts on the compiler to vectorize its loops.
 set_source_files_properties(cpu/packing.cc PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
@@ -15,4 +15,17 @@ if(GPUMEMD_HAS_CUDA)
   gpumemd_embed_kernels(cuda/kernels/kernels.cu cuda/kernels/image.cc)
 else()
   target_sources(gpumemd_device PRIVATE cuda/not_built.cc)
+endif()
+if(GPUMEMD_HAS_VULKAN)
+  target_sources(gpumemd_device PRIVATE
+    vulkan/block.cc vulkan/context.cc vulkan/dispatch.cc vulkan/heap.cc vulkan/instance.cc
+    vulkan/physical_device.cc vulkan/pipelines.cc vulkan/queues.cc vulkan/segment.cc
+    vulkan/stream.cc vulkan/vulkan_device.cc vulkan/windows.cc)
+  target_include_directories(gpumemd_device SYSTEM PRIVATE ${GPUMEMD_VULKAN_INCLUDE_DIR})
+  target_link_libraries(gpumemd_device PRIVATE ${CMAKE_DL_LIBS})
+  gpumemd_embed_shaders(gpumemd_device
+    vulkan/shaders/contiguous.comp vulkan/shaders/direct.comp vulkan/shaders/fill.comp
+    vulkan/shaders/tiled.comp)
+else()
+  target_sources(gpumemd_device PRIVATE vulkan/not_built.cc)
 endif()

@@ -10,13 +10,15 @@
 #include "server/device/cpu/cpu_device.h"
 #include "server/device/cuda/cuda_device.h"
 #include "server/device/gpu_presence.h"
+#include "server/device/vulkan/vulkan_device.h"
 #include "server/log/log.h"
 
 namespace gpumemd::server {
 namespace {
 
 absl::StatusOr<std::vector<VisibleGpu>> SelectGpus(const std::vector<VisibleGpu>& visible,
-                                                   const std::vector<std::string>& names) {
+                                                   const std::vector<std::string>& names,
+                                                   const std::string& kind) {
   std::vector<DeviceInfo> known;
   known.reserve(visible.size());
   for (const VisibleGpu& gpu : visible) known.push_back({.id = gpu.id, .uuid = gpu.uuid});
@@ -24,7 +26,8 @@ absl::StatusOr<std::vector<VisibleGpu>> SelectGpus(const std::vector<VisibleGpu>
   for (const std::string& entry : names) {
     const std::string name(absl::StripAsciiWhitespace(entry));
     const bool is_number = std::ranges::all_of(name, absl::ascii_isdigit);
-    ASSIGN_OR_RETURN(const std::size_t index, FindDevice(known, is_number ? "cuda:" + name : name));
+    ASSIGN_OR_RETURN(const std::size_t index,
+                     FindDevice(known, is_number ? kind + ":" + name : name));
     if (std::ranges::find(selected, known[index].id, &VisibleGpu::id) != selected.end()) {
       return Error(Reason::kInvalidArgument, "{} is selected twice", known[index].id);
     }
@@ -34,7 +37,7 @@ absl::StatusOr<std::vector<VisibleGpu>> SelectGpus(const std::vector<VisibleGpu>
 }
 
 absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
-  auto device = OpenCudaDevice(gpu.ordinal, backend.fault);
+  auto device = gpu.open(backend.fault);
   RETURN_IF_ERROR(Annotate(device.status(), gpu.id));
   if (gpu.exclusive) {
     Log(Level::kWarning,
@@ -42,8 +45,17 @@ absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
         "or map its memory; {}",
         gpu.id, kExclusiveModeRemedy);
   }
-  if (const absl::Status kernels = (*device)->CanRunKernels(); !kernels.ok()) {
+  if (const absl::Status kernels = (*device)->CanCopyStrided(); !kernels.ok()) {
     WriteLog(Level::kWarning, MessageOf(kernels));
+  } else if (!(*device)->has_packing_kernels()) {
+    Log(Level::kInfo, "{} has no packing kernels: the CPU packs its bundles for tiers and peers",
+        gpu.id);
+  }
+  if (!(*device)->info().pins_shared_memory) {
+    Log(Level::kWarning,
+        "the driver of {} cannot pin memory that processes share: pinned buffers and local "
+        "transfers take one more copy",
+        gpu.id);
   }
   backend.devices.push_back(*std::move(device));
   return absl::OkStatus();
@@ -52,8 +64,7 @@ absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
 // Adds the GPUs that work, and says why it leaves out each of the others. Exclusive GPUs are a last
 // resort, as the daemon's context would shut every other process out of them.
 absl::Status AddUsableGpus(std::vector<VisibleGpu> gpus, Backend& backend) {
-  std::ranges::sort(gpus, {},
-                    [](const VisibleGpu& gpu) { return std::pair(gpu.exclusive, gpu.ordinal); });
+  std::ranges::stable_sort(gpus, {}, &VisibleGpu::exclusive);
   std::vector<std::string> causes;
   bool has_shared_gpu = false;
   for (const VisibleGpu& gpu : gpus) {
@@ -75,44 +86,92 @@ absl::Status AddUsableGpus(std::vector<VisibleGpu> gpus, Backend& backend) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Backend> OpenCuda(const std::vector<VisibleGpu>& visible,
+// `backend` has its name and reason.
+absl::StatusOr<Backend> OpenGpus(Backend backend, const std::vector<VisibleGpu>& visible,
                                  const BackendOptions& options) {
-  Backend backend{.name = "cuda"};
-  backend.reason = options.choice == BackendChoice::kCuda
-                       ? "asked for with --backend cuda"
-                       : fmt::format("the CUDA driver shows {} GPU(s)", visible.size());
   if (options.gpus.empty()) RETURN_IF_ERROR(AddUsableGpus(visible, backend));
   // Whoever names GPUs means to use them all.
-  ASSIGN_OR_RETURN(const auto selected, SelectGpus(visible, options.gpus));
+  ASSIGN_OR_RETURN(const auto selected, SelectGpus(visible, options.gpus, backend.name));
   for (const VisibleGpu& gpu : selected) RETURN_IF_ERROR(AddGpu(gpu, backend));
   return backend;
 }
 
-// Succeeds if CUDA's `failure` to list any GPU means that this process is meant to have none.
-absl::Status ExpectNoGpu(const absl::Status& failure) {
-  if (HidesAllGpus(std::getenv("CUDA_VISIBLE_DEVICES"))) return absl::OkStatus();
-  if (ReasonOf(failure) != Reason::kUnsupported) return failure;
-  const std::optional<std::string> gpu = FindGpuHardware();
-  return gpu ? Annotate(failure, fmt::format("there is a GPU at {}, but CUDA cannot use it", *gpu))
-             : absl::OkStatus();
+absl::StatusOr<Backend> OpenCuda(const BackendOptions& options) {
+  ASSIGN_OR_RETURN(const auto visible, ListCudaDevices());
+  return OpenGpus({"cuda", "asked for with --backend cuda"}, visible, options);
+}
+
+// A software renderer serves if it is named, or if there is nothing else.
+absl::StatusOr<Backend> OpenVulkan(const BackendOptions& options) {
+  ASSIGN_OR_RETURN(auto visible, ListVulkanDevices(options.cpu_bytes));
+  if (options.gpus.empty() && !visible.front().is_software) {
+    std::erase_if(visible, std::mem_fn(&VisibleGpu::is_software));
+  }
+  return OpenGpus({"vulkan", "asked for with --backend vulkan"}, visible, options);
+}
+
+// For a host where CUDA shows no GPU. If it has an NVIDIA GPU all the same, so must the result.
+absl::StatusOr<Backend> OpenVulkanInstead(const std::string& no_cuda, bool has_nvidia_gpu,
+                                          const BackendOptions& options) {
+  ASSIGN_OR_RETURN(auto visible, ListVulkanDevices(options.cpu_bytes));
+  std::erase_if(visible, std::mem_fn(&VisibleGpu::is_software));
+  if (visible.empty()) return Error(Reason::kUnsupported, "Vulkan shows only a software renderer");
+  ASSIGN_OR_RETURN(Backend backend,
+                   OpenGpus({"vulkan", fmt::format("Vulkan shows {} GPU(s), and CUDA none: {}",
+                                                   visible.size(), no_cuda)},
+                            visible, options));
+  const auto is_served_nvidia = [&backend](const VisibleGpu& gpu) {
+    return gpu.is_nvidia && std::ranges::any_of(backend.devices, [&gpu](const auto& device) {
+             return device->info().id == gpu.id;
+           });
+  };
+  if (has_nvidia_gpu && std::ranges::none_of(visible, is_served_nvidia)) {
+    return Error(Reason::kUnsupported,
+                 "Vulkan can use only GPUs of other makers (--backend vulkan takes those)");
+  }
+  return backend;
+}
+
+absl::StatusOr<Backend> OpenBest(const BackendOptions& options) {
+  const auto visible = ListCudaDevices();
+  if (visible.ok()) {
+    return OpenGpus({"cuda", fmt::format("the CUDA driver shows {} GPU(s)", visible->size())},
+                    *visible, options);
+  }
+  const std::string no_cuda = MessageOf(visible.status());
+  const bool needs_gpu = !options.gpus.empty();
+  if (HidesAllGpus(std::getenv("CUDA_VISIBLE_DEVICES"))) {
+    if (needs_gpu) return visible.status();
+    return Backend{"cpu", fmt::format("no GPU: {}; CUDA_VISIBLE_DEVICES hides all GPUs", no_cuda)};
+  }
+  if (ReasonOf(visible.status()) != Reason::kUnsupported) return visible.status();
+
+  const std::optional<std::string> nvidia_gpu = FindGpuHardware();
+  auto vulkan = OpenVulkanInstead(no_cuda, nvidia_gpu.has_value(), options);
+  if (vulkan.ok()) return vulkan;
+  const std::string causes = fmt::format("{}; {}", no_cuda, MessageOf(vulkan.status()));
+  if (nvidia_gpu) {
+    return Error(Reason::kUnsupported, "there is a GPU at {}, but CUDA cannot use it: {}",
+                 *nvidia_gpu, causes);
+  }
+  if (needs_gpu) return MakeError(Reason::kUnsupported, causes);
+  return Backend{"cpu", "no GPU: " + causes};
 }
 
 absl::StatusOr<Backend> Choose(const BackendOptions& options) {
-  if (options.choice == BackendChoice::kCpu) {
-    if (!options.gpus.empty()) {
-      return Error(Reason::kInvalidArgument, "--devices selects GPUs, and --backend cpu uses none");
-    }
-    return Backend{.name = "cpu", .reason = "asked for with --backend cpu"};
+  using enum BackendChoice;
+  if (options.choice == kCpu) {
+    if (options.gpus.empty()) return Backend{"cpu", "asked for with --backend cpu"};
+    return Error(Reason::kInvalidArgument, "--devices selects GPUs, and --backend cpu uses none");
   }
-  const bool needs_gpu = options.choice == BackendChoice::kCuda || !options.gpus.empty();
-  const auto visible = ListCudaDevices();
-  auto cuda = visible.ok() ? OpenCuda(*visible, options) : visible.status();
-  if (cuda.ok()) return cuda;
-  if (needs_gpu) return Annotate(cuda.status(), "no usable GPU");
-  const absl::Status failure = visible.ok() ? cuda.status() : ExpectNoGpu(visible.status());
-  if (failure.ok()) return Backend{.name = "cpu", .reason = "no GPU: " + MessageOf(cuda.status())};
-  return Error(ReasonOf(failure), "no usable GPU: {}; to serve host memory only, use --backend cpu",
-               MessageOf(failure));
+  const auto open = options.choice == kCuda     ? OpenCuda
+                    : options.choice == kVulkan ? OpenVulkan
+                                                : OpenBest;
+  auto backend = open(options);
+  if (backend.ok()) return backend;
+  const bool needs_gpu = options.choice != kAuto || !options.gpus.empty();
+  return Error(ReasonOf(backend.status()), "no usable GPU: {}{}", MessageOf(backend.status()),
+               needs_gpu ? "" : "; to serve host memory only, use --backend cpu");
 }
 
 }  // namespace

@@ -12,14 +12,14 @@
 
 namespace gpumemd::server {
 
-enum class BackendChoice : std::uint8_t { kAuto, kCuda, kCpu };
+enum class BackendChoice : std::uint8_t { kAuto, kCuda, kVulkan, kCpu };
 
 struct BackendOptions {
   BackendChoice choice = BackendChoice::kAuto;
   // Ordinals, ids or UUIDs; empty means all usable GPUs.
   std::vector<std::string> gpus;
   int cpu_devices = 1;
-  // Split evenly between the CPU devices.
+  // Split evenly between the CPU devices. A software renderer has as much again.
   std::uint64_t cpu_bytes = 0;
 };
 
@@ -33,7 +33,8 @@ struct Backend {
   std::shared_ptr<ErrorLatch> fault = std::make_shared<ErrorLatch>();
 };
 
-// kAuto chooses the CPU only if the process has no GPU at all, and fails if all of its GPUs do.
+// kAuto takes CUDA, or else Vulkan without its software renderers, or else the CPU. It fails rather
+// than pass over an NVIDIA GPU that does not work.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options);
 
 }  // namespace gpumemd::server

@@ -1,8 +1,7 @@
-// The interface that the CUDA and CPU backends share.
+// The interface that the CUDA, Vulkan and CPU backends share.
 
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -10,28 +9,12 @@
 #include "absl/status/statusor.h"
 #include "common/base/bytes.h"
 #include "common/base/unique_fd.h"
-#include "common/size.h"
 #include "gpumemd/info.h"
+#include "server/device/block.h"
 #include "server/device/packing.h"
 #include "server/device/strided_copy.h"
 
 namespace gpumemd::server {
-
-// The sizes of all blocks are multiples of this, on every backend.
-inline constexpr std::uint64_t kBlockBytes = 2 * kMiB;
-
-// Memory from a driver or the kernel. It must outlive the work that uses it.
-class Block {
- public:
-  virtual ~Block() = default;
-
-  // Unique in the process. The CPU may dereference it only if the block is on the host.
-  virtual std::byte* data() const = 0;
-  virtual std::uint64_t size() const = 0;
-  virtual bool on_host() const = 0;
-  // A descriptor by which another process can map the block. A GPU's always allows writing.
-  virtual absl::StatusOr<UniqueFd> Export(bool writable) const = 0;
-};
 
 // Writes a part of a new host block, at `offset`. Several threads call it as the parts come to
 // exist, which takes about as long as filling them does.
@@ -52,21 +35,18 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Repeats the low `width` bytes of `value`. `width` is 1, 2 or 4, and divides `data` and `size`.
-  virtual absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+  // Repeats the low `width` bytes of `value`. `width` is 1, 2 or 4, and divides `size` and
+  // the offset.
+  virtual absl::Status Memset(BlockAddress to, std::uint64_t size, std::uint32_t value,
                               int width) = 0;
   // The ranges may overlap only on a CPU.
-  virtual absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) = 0;
-  // From the host into the device's own memory.
-  virtual absl::Status Upload(std::byte* to, const std::byte* from, std::uint64_t size) {
-    return Copy(to, from, size);
-  }
+  virtual absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) = 0;
   // Both ends must be on the host for a CPU, and on itself or its peers for a GPU. It may read the
   // bytes between the source's elements, and up to 15 around them, but never outside their block.
   // After an error, no earlier work is still running.
   virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
-  // Only on a GPU: a CPU packs by server/device/cpu/packing.h.
-  virtual absl::Status RunPacking(const packing::KernelCall& call) = 0;
+  // Only if the device has_packing_kernels.
+  virtual absl::Status RunPacking(const packing::Call<BlockAddress>& call);
   // After an error, no earlier work is still running.
   virtual absl::StatusOr<std::shared_ptr<Event>> Record() = 0;
 };
@@ -87,14 +67,17 @@ class Device {
   // The block, with its bytes, of which Export gave a writable descriptor in any process.
   virtual absl::StatusOr<std::unique_ptr<Block>> Import(UniqueFd descriptor,
                                                         std::uint64_t size) = 0;
-  // Makes a CPU device's block reachable for all devices of this one's backend.
+  // Makes a block on the host reachable for all devices of this one's backend, or, if it can be
+  // exported, for those that have DeviceInfo::pins_shared_memory.
   virtual absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) = 0;
   // Whether this device's streams can use `block` directly. Opens the way if there is one.
   virtual bool Reach(Block& block) = 0;
   // Whether its strided copies can use the memory of `other`, once that is Reached.
   virtual bool IsPeer(const Device& other) const = 0;
-  // Why its streams cannot run strided copies or packing, if they cannot.
-  virtual absl::Status CanRunKernels() const = 0;
+  // Why its streams cannot run strided copies, if they cannot.
+  virtual absl::Status CanCopyStrided() const = 0;
+  // Without them, the CPU packs, hashes and patches the device's memory, by way of staging.
+  virtual bool has_packing_kernels() const { return false; }
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
 
@@ -103,5 +86,7 @@ class Device {
 
 // Waits for an event and returns the failure of the work before it, if any.
 absl::Status Await(Event& event);
+// Waits for all that a stream has been given, and returns `status` or else how that ended.
+absl::Status Drain(Stream& stream, absl::Status status = {});
 
 }  // namespace gpumemd::server

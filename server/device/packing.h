@@ -102,31 +102,34 @@ inline std::uint32_t FinishHeaders(const Sections& sections, std::uint32_t* head
   return sections.escapes + escapes;
 }
 
-// One step of a GPU's work on a chunk. The addresses are its own, and multiples of 16.
-struct KernelCall {
-  enum class Step : std::uint8_t {
-    kMeasure,  // Writes the measured headers to their place in `packed`.
-    kFinish,   // Does as FinishHeaders there.
-    kPack,     // Reads the final headers from there, and writes all else.
-    kUnpack,
-    kCompare,  // Sets the word at `flag` to 1 unless `plain` and `packed` have the same `size`
-               // bytes.
-    // The rest are of server/device/patch.h, and take only the whole leaves or tiles of `size`
-    // bytes.
-    kHashLeaves,    // Writes their hashes to `packed`.
-    kCountChanges,  // Writes there how many words of each differ between `earlier` and `plain`.
-    kWritePatch,    // Reads the headers from there, and writes the bodies.
-    kApplyPatch,    // The patch must have been checked.
-  };
+// What a GPU does to a chunk.
+enum class Step : std::uint8_t {
+  kMeasure,  // Writes the measured headers to their place in `packed`.
+  kFinish,   // Does as FinishHeaders there.
+  kPack,     // Reads the final headers from there, and writes all else.
+  kUnpack,
+  kCompare,  // Sets the word at `flag` to 1 unless `plain` and `packed` have the same `size` bytes.
+  // The rest are of server/device/patch.h, and take only the whole leaves or tiles of `size` bytes.
+  kHashLeaves,    // Writes their hashes to `packed`.
+  kCountChanges,  // Writes there how many words of each differ between `earlier` and `plain`.
+  kWritePatch,    // Reads the headers from there, and writes the bodies.
+  kApplyPatch,    // The patch must have been checked.
+};
 
+// A step with its arguments. The addresses are in the GPU's own memory, and multiples of 16.
+template <typename Address>
+struct Call {
   Step step;
   FloatFormat format;
   Sections sections;
-  std::uint64_t plain;
-  std::uint64_t packed;
+  Address plain;
+  Address packed;
   std::uint32_t size;  // Of `packed`.
-  std::uint64_t flag;
-  std::uint64_t earlier;
+  Address flag;
+  Address earlier;
 };
+
+// As a kernel takes it.
+using KernelCall = Call<std::uint64_t>;
 
 }  // namespace gpumemd::packing

@@ -8,8 +8,7 @@
 
 namespace gpumemd::server {
 
-StridedCopy::StridedCopy(std::byte* to, const std::byte* from, std::int64_t element_bytes,
-                         Axes axes)
+StridedCopy::StridedCopy(BlockAddress to, BlockAddress from, std::int64_t element_bytes, Axes axes)
     : to_(to), from_(from), bytes_(element_bytes), axes_{{element_bytes, 1, 1}} {
   for (Axis& axis : axes) {
     bytes_ *= axis.extent;
@@ -29,17 +28,33 @@ StridedCopy::StridedCopy(std::byte* to, const std::byte* from, std::int64_t elem
   }
 }
 
+int StridedCopy::word_bytes() const {
+  std::uint64_t bits = 16 | run_bytes() | to_.offset | from_.offset;
+  for (std::size_t i = 1; i < axes_.size(); ++i) bits |= axes_[i].to | axes_[i].from;
+  return 1 << std::countr_zero(bits);
+}
+
+Axes StridedCopy::WordAxes() const {
+  const int word = word_bytes();
+  Axes axes = axes_;
+  axes.front() = {run_bytes() / word, word, word};
+  if (axes.front().extent == 1) axes.erase(axes.begin());
+  return axes;
+}
+
+StridedCopy StridedCopy::Slice(std::size_t axis, std::int64_t first, std::int64_t count) const {
+  Axes axes = axes_;
+  axes[axis].extent = count;
+  return {to_ + (first * axes_[axis].to), from_ + (first * axes_[axis].from), 1, std::move(axes)};
+}
+
 absl::Status StridedCopy::Split(std::int64_t max_bytes, Knife knife, Visitor visit) const {
   if (bytes_ <= max_bytes) return visit(*this);
-  Axes axes = axes_;
-  Axis& cut = axes[knife(axes)];
-  const std::int64_t whole = cut.extent;
+  const std::size_t axis = knife(axes_);
+  const std::int64_t whole = axes_[axis].extent;
   const auto first = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(whole - 1));
-  cut.extent = first;
-  RETURN_IF_ERROR(StridedCopy(to_, from_, 1, axes).Split(max_bytes, knife, visit));
-  cut.extent = whole - first;
-  return StridedCopy(to_ + (first * cut.to), from_ + (first * cut.from), 1, axes)
-      .Split(max_bytes, knife, visit);
+  RETURN_IF_ERROR(Slice(axis, 0, first).Split(max_bytes, knife, visit));
+  return Slice(axis, first, whole - first).Split(max_bytes, knife, visit);
 }
 
 std::size_t StridedCopy::OutermostInSource(const Axes& axes) {

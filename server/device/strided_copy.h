@@ -6,6 +6,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "server/device/block.h"
 
 namespace gpumemd::server {
 
@@ -28,14 +29,21 @@ class StridedCopy {
   using Visitor = absl::FunctionRef<absl::Status(const StridedCopy&)>;
 
   // `axes` come in any order, with positive extents and any strides.
-  StridedCopy(std::byte* to, const std::byte* from, std::int64_t element_bytes, Axes axes);
+  StridedCopy(BlockAddress to, BlockAddress from, std::int64_t element_bytes, Axes axes);
 
-  std::byte* to() const { return to_; }
-  const std::byte* from() const { return from_; }
+  BlockAddress to() const { return to_; }
+  BlockAddress from() const { return from_; }
   const Axes& axes() const { return axes_; }
   std::int64_t run_bytes() const { return axes_.front().extent; }
   std::int64_t bytes() const { return bytes_; }
   bool contiguous() const { return axes_.size() == 1; }
+  // The widest word, of at most 16 bytes, that the offsets, strides and runs allow.
+  int word_bytes() const;
+  // The axes with the run counted in such words, and without any of extent 1.
+  Axes WordAxes() const;
+
+  // The part in which the index along one axis takes `count` values from `first`.
+  StridedCopy Slice(std::size_t axis, std::int64_t first, std::int64_t count) const;
 
   // Cuts the copy into parts of at most `max_bytes`, and visits them until one fails. Cuts fall on
   // powers of two, and so keep what alignment there is.
@@ -46,8 +54,8 @@ class StridedCopy {
   static std::size_t OutermostInSource(const Axes& axes);
 
  private:
-  std::byte* to_;
-  const std::byte* from_;
+  BlockAddress to_;
+  BlockAddress from_;
   std::int64_t bytes_;
   Axes axes_;
 };

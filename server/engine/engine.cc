@@ -1,6 +1,7 @@
 #include "server/engine/engine.h"
 
 #include "common/status.h"
+#include "server/device/cpu/private_block.h"
 
 namespace gpumemd::server {
 namespace {
@@ -26,7 +27,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
   }
   std::shared_ptr<StagingPool> staging;
   if (Device& first = *backend.devices.front(); !first.is_cpu()) {
-    ASSIGN_OR_RETURN(auto block, backend.devices.back()->Allocate(StagingPool::kPoolBytes, {}));
+    ASSIGN_OR_RETURN(auto block, PrivateBlock::Create(StagingPool::kPoolBytes));
     ASSIGN_OR_RETURN(block, first.Pin(std::move(block)));
     staging = std::make_shared<StagingPool>(std::move(block));
   }

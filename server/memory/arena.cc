@@ -18,7 +18,7 @@ absl::StatusOr<Fence> Zero(Device& device, const std::shared_ptr<Allocation>& al
                            std::uint64_t size, Timeline& timeline) {
   return timeline.Submit(device, {.issue =
                                       [allocation, size](Stream& stream) {
-                                        return stream.Memset(allocation->data(), size, 0, 1);
+                                        return stream.Memset(allocation->address(), size, 0, 1);
                                       },
                                   .slow = IsSlow(device, size),
                                   .needs = {allocation->zeroed()}});

@@ -100,7 +100,7 @@ class Allocation {
   ~Allocation();
 
   Block& block() const { return *slab_.block; }
-  std::byte* data() const { return block().data() + offset_; }
+  BlockAddress address() const { return {&block(), offset_}; }
   std::uint64_t offset() const { return offset_; }
   // Every use must come after this.
   const Fence& zeroed() const { return zeroed_; }

@@ -9,18 +9,11 @@ namespace {
 
 class UnreachableBlock final : public Block {
  public:
-  UnreachableBlock(std::uint64_t size, bool on_host) : size_(size), on_host_(on_host) {}
+  explicit UnreachableBlock(std::uint64_t size) : Block(size) {}
 
-  std::byte* data() const override { return nullptr; }
-  std::uint64_t size() const override { return size_; }
-  bool on_host() const override { return on_host_; }
   absl::StatusOr<UniqueFd> Export(bool /*writable*/) const override {
     return Error(Reason::kOtherDaemon, "the memory is from before the daemon restarted");
   }
-
- private:
-  const std::uint64_t size_;
-  const bool on_host_;
 };
 
 }  // namespace
@@ -106,7 +99,7 @@ std::unique_ptr<Block> BlockPool::AdoptUnreachable(std::uint64_t size, const std
   const std::lock_guard lock(mutex_);
   accounts_.Reserve({tenant}, static_cast<std::int64_t>(size));
   accounts_.UsageOf(tenant).exported_bytes += size;
-  return std::make_unique<UnreachableBlock>(size, device_->is_cpu());
+  return std::make_unique<UnreachableBlock>(size);
 }
 
 void BlockPool::Return(std::unique_ptr<Block> block, const Account& account, bool exported) {

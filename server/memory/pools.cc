@@ -1,6 +1,7 @@
 #include "server/memory/pools.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/ascii.h"
 #include "common/device_name.h"
@@ -36,19 +37,20 @@ void Add(Usage& usage, const BlockPool& pool, const std::set<std::string>& tenan
 }
 
 bool IsQuotaKey(std::string_view key) {
-  if (key == "*" || key == "cuda" || key == "cpu") return true;
   if (key.starts_with("GPU-") || key.starts_with("MIG-") || key.starts_with("CPU-")) {
     return key.size() == 40;
   }
-  const std::string_view ordinal = key.substr(key.find(':') + 1);
-  return (key.starts_with("cuda:") || key.starts_with("cpu:")) && !ordinal.empty() &&
-         (ordinal == "0" || !ordinal.starts_with('0')) &&
+  const std::string_view kind = key.substr(0, key.find(':'));
+  if (kind != "cuda" && kind != "vulkan" && kind != "cpu") return key == "*";
+  if (kind == key) return true;
+  const std::string_view ordinal = key.substr(kind.size() + 1);
+  return !ordinal.empty() && (ordinal == "0" || !ordinal.starts_with('0')) &&
          std::ranges::all_of(ordinal, absl::ascii_isdigit);
 }
 
 std::optional<std::uint64_t> QuotaOn(const DeviceInfo& device, const Quota& quota) {
-  const char* kind = device.is_cpu() ? "cpu" : "cuda";
-  for (const char* key : {device.id.c_str(), device.uuid.c_str(), kind, "*"}) {
+  for (const std::string_view key :
+       std::array<std::string_view, 4>{device.id, device.uuid, device.kind(), "*"}) {
     for (const auto& [name, bytes] : quota.device_bytes) {
       if (name == key || SameUuid(name, key)) return bytes;
     }
@@ -110,7 +112,7 @@ absl::Status Pools::SetQuotas(const std::map<std::string, Quota>& quotas) {
       if (IsQuotaKey(key)) continue;
       return Error(
           Reason::kInvalidArgument,
-          R"(tenant {} has a quota for {}, which is no device id, UUID, "cuda", "cpu" or "*")",
+          R"(tenant {} has a quota for {}, which is no device id, UUID, "cuda", "vulkan", "cpu" or "*")",
           Quote(tenant), Quote(key));
     }
   }

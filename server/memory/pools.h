@@ -21,7 +21,7 @@ struct MemoryLimits {
 
 // The most that one tenant may reserve, in whole blocks.
 struct Quota {
-  // For each device: by its id or UUID, else by "cuda" or "cpu" for its kind, else by "*".
+  // For each device: by its id or UUID, else by its kind, such as "cuda", else by "*".
   std::map<std::string, std::uint64_t> device_bytes;
   // Split evenly between the CPU devices. Without it, each has as much again as its own quota.
   std::optional<std::uint64_t> pinned_bytes;

@@ -11,7 +11,7 @@ StagingPool::StagingPool(std::unique_ptr<Block> block)
       left_for_clients_(block_->size() / kSlotBytes / 2),
       left_for_files_(left_for_clients_ * 3 / 4) {
   for (std::uint64_t offset = 0; offset < block_->size(); offset += kSlotBytes) {
-    free_.push_back({block_->data() + offset, nullptr});
+    free_.push_back({{block_.get(), offset}, nullptr});
   }
 }
 

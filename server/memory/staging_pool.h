@@ -24,7 +24,9 @@ class StagingPool : public std::enable_shared_from_this<StagingPool> {
 
   // Goes back to the pool when destroyed.
   struct Slot {
-    std::byte* data;
+    std::byte* data() const { return address.host(); }
+
+    BlockAddress address;
     // The pool keeps the slot from others until this is done.
     std::shared_ptr<Event> in_use_until;
   };

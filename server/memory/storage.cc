@@ -147,8 +147,8 @@ void Storage::MoveTo(std::shared_ptr<Storage> successor) {
   successor_ = std::move(successor);
 }
 
-std::byte* View::data() const {
-  return storage_->allocation() ? storage_->allocation()->data() + offset_ : nullptr;
+BlockAddress View::address() const {
+  return storage_->allocation() ? storage_->allocation()->address() + offset_ : BlockAddress();
 }
 
 absl::StatusOr<View> View::Slice(std::uint64_t offset, std::optional<std::uint64_t> size,

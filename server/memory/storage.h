@@ -119,8 +119,8 @@ class View {
   ByteRange range() const { return {offset_, offset_ + size_}; }
   // Whether it has the right; the storage may refuse all the same.
   bool writable() const { return writable_; }
-  // Null for empty storage.
-  std::byte* data() const;
+  // Without a block for empty storage.
+  BlockAddress address() const;
 
   // A part of this view. `action` starts the error message.
   absl::StatusOr<View> Slice(std::uint64_t offset, std::optional<std::uint64_t> size,

@@ -38,7 +38,7 @@ class Target {
   absl::Status Send(int reader, std::shared_ptr<StagingPool::Slot> from, std::uint64_t offset,
                     std::uint64_t size) {
     std::unique_lock lock(mutex_);
-    RETURN_IF_ERROR(pipeline_->Send(*from, view_.data() + offset, size));
+    RETURN_IF_ERROR(pipeline_->Send(*from, view_.address() + offset, size));
     const auto previous = std::exchange(last_sent_.at(reader), from->in_use_until);
     lock.unlock();
     from = nullptr;
@@ -56,7 +56,7 @@ class Target {
   // Returns when the bytes are there.
   absl::Status Fetch(std::uint64_t offset, StagingPool::Slot& to, std::uint64_t size) {
     std::unique_lock lock(mutex_);
-    RETURN_IF_ERROR(pipeline_->Fetch(view_.data() + offset, to, size));
+    RETURN_IF_ERROR(pipeline_->Fetch(view_.address() + offset, to, size));
     lock.unlock();
     return Await(*to.in_use_until);
   }
@@ -188,7 +188,7 @@ class Readers {
 
   absl::Status FillDirectly(const Piece& piece, Interrupt stop) {
     ASSIGN_OR_RETURN(const auto target, HoldTarget(stop));
-    return image_.Read(piece.offset, {target->view().data() + piece.offset, piece.size},
+    return image_.Read(piece.offset, {target->view().address().host() + piece.offset, piece.size},
                        piece.file);
   }
 
@@ -197,12 +197,12 @@ class Readers {
     const auto patience = buffer.empty() && !session_ ? kSlotTimeout : std::chrono::milliseconds(0);
     auto slot = piece.reader < kReaders ? staging_->TakeForFile(patience) : nullptr;
     if (slot) {
-      RETURN_IF_ERROR(image_.Read(piece.offset, {slot->data, piece.size}, piece.file));
+      RETURN_IF_ERROR(image_.Read(piece.offset, {slot->data(), piece.size}, piece.file));
     } else {
       buffer.resize(piece.size);
       RETURN_IF_ERROR(image_.Read(piece.offset, buffer, piece.file));
       ASSIGN_OR_RETURN(slot, staging_->Take(stop));
-      std::memcpy(slot->data, buffer.data(), piece.size);
+      std::memcpy(slot->data(), buffer.data(), piece.size);
     }
     ASSIGN_OR_RETURN(const auto target, HoldTarget(stop));
     return target->Send(piece.reader, std::move(slot), piece.offset, piece.size);
@@ -217,7 +217,7 @@ class Readers {
       ASSIGN_OR_RETURN(slot, staging_->Take(stop));
       RETURN_IF_ERROR(target->Fetch(offset, *slot, size));
     }
-    use({slot ? slot->data : target->view().data() + offset, size});
+    use({slot ? slot->data() : target->view().address().host() + offset, size});
     return absl::OkStatus();
   }
 

@@ -82,7 +82,8 @@ class CheckpointSource final : public LoadSource {
     format::FileContents files;
     for (const Manifest::Tensor& tensor : bundle.manifest->tensors) {
       if (tensor.is_file) {
-        const std::byte* bytes = bundle.buffers[tensor.buffer].data() + tensor.layout.begin_byte();
+        const std::byte* bytes =
+            bundle.buffers[tensor.buffer].address().host() + tensor.layout.begin_byte();
         files[tensor.name].assign(reinterpret_cast<const char*>(bytes), tensor.layout.size_bytes());
       } else {
         tensors.push_back(tensor);
@@ -143,7 +144,7 @@ class CheckpointSource final : public LoadSource {
       return caller_.NewStorage(joined.size(), "cpu", {.for_bundle = true});
     }));
     RETURN_IF_ERROR(Await(files.storage()->zeroed(), interrupt_));
-    std::ranges::copy(std::as_bytes(std::span(joined)), files.data());
+    std::ranges::copy(std::as_bytes(std::span(joined)), files.address().host());
     RETURN_IF_ERROR(files.storage()->Seal());
     return files;
   }

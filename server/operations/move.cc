@@ -88,9 +88,9 @@ absl::Status FetchPart(const BlockMove& block_move, StagingPool& staging, std::u
          at += StagingPool::kSlotBytes) {
       const std::uint64_t size = std::min(StagingPool::kSlotBytes, end - at);
       ASSIGN_OR_RETURN(const auto slot, staging.Take(Uninterrupted));
-      RETURN_IF_ERROR(pipeline->Fetch(storage->allocation()->block().data() + at, *slot, size));
+      RETURN_IF_ERROR(pipeline->Fetch({&storage->allocation()->block(), at}, *slot, size));
       RETURN_IF_ERROR(pipeline->Drain());
-      std::memcpy(&part[at - offset], slot->data, size);
+      std::memcpy(&part[at - offset], slot->data(), size);
     }
   }
   return absl::OkStatus();

@@ -85,7 +85,8 @@ absl::StatusOr<CreatedPlan> CreateCopyPlan(Caller& caller, const CopySpec& spec)
                    Schedule::Create(spec, engine.pools(), engine.limits().plan_shards));
   Charge charge(caller.lease().budget());
   RETURN_IF_ERROR(charge.Add(schedule.BookkeepingBytes()));
-  const auto plan = std::make_shared<const CopyPlan>(std::move(schedule), std::move(charge));
+  const auto plan = std::make_shared<const CopyPlan>(std::move(schedule), std::move(charge),
+                                                     caller.engine().staging());
   ASSIGN_OR_RETURN(std::string id, caller.Add(plan));
   return CreatedPlan{std::move(id), plan->Describe()};
 }

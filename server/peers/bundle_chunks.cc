@@ -77,7 +77,7 @@ absl::StatusOr<PlainChunk> BundleChunks::Plain(std::size_t index) const {
   }
   ASSIGN_OR_RETURN(const PackedChunk packed, Packed(index));
   PlainChunk plain = PlainChunk::Allocate(chunk.size);
-  RETURN_IF_ERROR(UnpackTo(plain.data, stored_[index].chunk, packed.bytes.data()));
+  RETURN_IF_ERROR(UnpackTo(plain.address.host(), stored_[index].chunk, packed.bytes.data()));
   return plain;
 }
 
@@ -85,7 +85,7 @@ absl::StatusOr<PackedChunk> BundleChunks::Packed(std::size_t index) const {
   if (stored_.empty()) return PackInPlace(chunks_[index]);
   const auto& [chunk, segment] = stored_[index];
   if (segment != nullptr) {
-    const std::byte* bytes = segment->storage->allocation()->data() + chunk.position;
+    const std::byte* bytes = segment->storage->allocation()->address().host() + chunk.position;
     return PackedChunk{chunk.codec, {bytes, chunk.packed_size}, segment->storage};
   }
   const auto buffer = std::make_shared<DirectBuffer>();
@@ -96,13 +96,13 @@ absl::StatusOr<PackedChunk> BundleChunks::Packed(std::size_t index) const {
 absl::StatusOr<PackedChunk> BundleChunks::PackInPlace(Chunk chunk) const {
   ASSIGN_OR_RETURN(const auto slot, SlotFor(chunk));
   const PlainChunk room =
-      slot ? PlainChunk{.data = slot->data, .owner = slot} : PlainChunk::Allocate(chunk.size);
+      slot ? PlainChunk{.address = slot->address, .owner = slot} : PlainChunk::Allocate(chunk.size);
   Packers packers(blocks_, staging_, slot ? kLeastScratchBytes : 0);
   ASSIGN_OR_RETURN(Packer * packer, packers.For(chunk));
   if (slot) RETURN_IF_ERROR(packer->Measure(chunk));
-  RETURN_IF_ERROR(packer->Pack(chunk, room.data));
+  RETURN_IF_ERROR(packer->Pack(chunk, room.address));
   RETURN_IF_ERROR(packers.Finish());
-  return PackedChunk{chunk.codec, {room.data, chunk.packed_size}, room.owner};
+  return PackedChunk{chunk.codec, {room.address.host(), chunk.packed_size}, room.owner};
 }
 
 absl::StatusOr<ChunkHash> BundleChunks::Hash(std::size_t index) const {
@@ -122,14 +122,15 @@ absl::Status BundleChunks::Unpack(std::size_t index, packing::Codec codec,
     return Error(Reason::kBadFile, "a packed chunk is malformed");
   }
   ASSIGN_OR_RETURN(const auto slot, SlotFor(chunk));
-  const PlainChunk room = slot ? PlainChunk{slot->data} : PlainChunk::Allocate(chunk.packed_size);
-  std::byte* end = room.data;
+  const PlainChunk room =
+      slot ? PlainChunk{slot->address} : PlainChunk::Allocate(chunk.packed_size);
+  std::byte* end = room.address.host();
   for (const Bytes piece : pieces) {
     if (!piece.empty()) std::memcpy(end, piece.data(), piece.size());
     end += piece.size();
   }
   Packers packers(blocks_, staging_, slot ? kLeastScratchBytes : 0);
-  RETURN_IF_ERROR(packers.Unpack({&chunk, 1}, room.data));
+  RETURN_IF_ERROR(packers.Unpack({&chunk, 1}, room.address));
   return packers.Finish();
 }
 

@@ -27,7 +27,10 @@ struct PlainChunk {
   // The patch is well-formed.
   absl::Status Apply(Bytes patch) const;
 
-  std::byte* data = nullptr;
+  // Only for host memory.
+  MutableBytes bytes() const { return {address.host(), size}; }
+
+  BlockAddress address;
   std::uint64_t size = 0;
   // Both are null for host memory.
   std::shared_ptr<BlockPool> gpu = nullptr;

@@ -44,8 +44,8 @@ void LastFields(auto& io, auto& r) { io(r.locked, r.transient, r.resident, r.seg
 absl::StatusOr<std::shared_ptr<BlockPool>> SubstituteFor(const Record::PoolId& place,
                                                          const Pools& pools) {
   const bool on_cpu = place.device_uuid.starts_with("CPU");
-  auto first = pools.FindPool(on_cpu ? "cpu" : "cuda", place.pinned);
-  return first.ok() ? first : place.FindIn(pools);
+  auto first = pools.FindPool(on_cpu ? "cpu" : "", place.pinned);
+  return first.ok() && (*first)->device().is_cpu() == on_cpu ? first : place.FindIn(pools);
 }
 
 absl::Status CheckBlock(const Record::Block& block) {

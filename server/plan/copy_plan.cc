@@ -38,7 +38,7 @@ struct CopyPlan::Workspace {
   // whoever runs out of memory: later runs may keep the workspace for ever.
   std::vector<std::shared_ptr<Storage>> storages;
   Mover::Buffers buffers;
-  std::byte* relay = nullptr;
+  DeviceAddress relay{};
   std::mutex in_use;
 };
 
@@ -62,9 +62,8 @@ class CopyPlan::Run {
 
   absl::Status Issue(Stream& stream) const {
     if (plan_->is_simple_) {
-      return CopyPieces([&](const StridedCopy& copy, const Location&, const Location&) {
-        return stream.CopyStrided(copy);
-      });
+      return CopyPieces(
+          [&](const StridedCopy& copy, Device&, Device&) { return stream.CopyStrided(copy); });
     }
     const std::lock_guard lock(workspace_->in_use);
     Mover mover(workspace_->buffers);
@@ -75,36 +74,35 @@ class CopyPlan::Run {
   }
 
  private:
-  using Start =
-      absl::FunctionRef<absl::Status(const StridedCopy&, const Location&, const Location&)>;
+  using Start = absl::FunctionRef<absl::Status(const StridedCopy&, Device&, Device&)>;
 
   const Schedule& schedule() const { return plan_->schedule_; }
 
-  std::vector<Location> Hold(std::span<const ShardView> shards) {
-    std::vector<Location> locations;
+  std::vector<DeviceAddress> Hold(std::span<const ShardView> shards) {
+    std::vector<DeviceAddress> locations;
     for (const auto& [view, offset] : shards) {
       if (view.storage()->allocation()) allocations_.push_back(view.storage()->allocation());
       // The offset of a shard without elements is not checked.
-      locations.push_back(
-          {&view.device(), view.data() + std::min(offset, view.size()), view.storage()->pinned()});
+      locations.push_back({&view.device(), view.address() + std::min(offset, view.size())});
     }
     return locations;
   }
 
-  absl::Status Copy(const Piece& piece, const Location& to, const Location& from,
+  absl::Status Copy(const Piece& piece, const DeviceAddress& to, const DeviceAddress& from,
                     Start start) const {
-    return start({to.data + piece.to.offset, from.data + piece.from.offset,
+    return start({to.address + piece.to.offset, from.address + piece.from.offset,
                   schedule().source().element_bytes(), piece.axes},
-                 to, from);
+                 *to.device, *from.device);
   }
 
-  const Location& SourceFor(const Location& to, const Piece& piece) const {
+  const DeviceAddress& SourceFor(const DeviceAddress& to, const Piece& piece) const {
     return from_[schedule().SourceShard(*to.device, piece.from.cell)];
   }
 
   // Calls `write` for each piece and each replica of its destination.
-  absl::Status Scatter(const Pieces& pieces,
-                       absl::FunctionRef<absl::Status(const Piece&, const Location&)> write) const {
+  absl::Status Scatter(
+      const Pieces& pieces,
+      absl::FunctionRef<absl::Status(const Piece&, const DeviceAddress&)> write) const {
     return pieces.ForEach([&](const Piece& piece) {
       for (std::size_t i = piece.to.cell; i < to_.size(); i += schedule().destination().cells()) {
         RETURN_IF_ERROR(write(piece, to_[i]));
@@ -114,13 +112,13 @@ class CopyPlan::Run {
   }
 
   absl::Status CopyPieces(Start start) const {
-    return Scatter(*schedule().pieces(), [&](const Piece& piece, const Location& to) {
+    return Scatter(*schedule().pieces(), [&](const Piece& piece, const DeviceAddress& to) {
       return Copy(piece, to, SourceFor(to, piece), start);
     });
   }
 
   absl::Status CopyRelayed(Start start, Mover& mover) const {
-    const Location buffer{&schedule().relay_device(), workspace_->relay, /*pinned=*/false};
+    const DeviceAddress& buffer = workspace_->relay;
     const auto gather = [&](const Pieces& pieces) {
       RETURN_IF_ERROR(pieces.ForEach([&](const Piece& piece) {
         return Copy(piece, buffer, SourceFor(buffer, piece), start);
@@ -128,7 +126,7 @@ class CopyPlan::Run {
       return mover.Finish();
     };
     const auto scatter = [&](const Pieces& pieces) {
-      RETURN_IF_ERROR(Scatter(pieces, [&](const Piece& piece, const Location& to) {
+      RETURN_IF_ERROR(Scatter(pieces, [&](const Piece& piece, const DeviceAddress& to) {
         return Copy(piece, to, buffer, start);
       }));
       return mover.Finish();
@@ -139,12 +137,15 @@ class CopyPlan::Run {
   const std::shared_ptr<const CopyPlan> plan_;
   const std::shared_ptr<Workspace> workspace_;
   std::vector<std::shared_ptr<Allocation>> allocations_;
-  const std::vector<Location> to_;
-  const std::vector<Location> from_;
+  const std::vector<DeviceAddress> to_;
+  const std::vector<DeviceAddress> from_;
 };
 
-CopyPlan::CopyPlan(Schedule schedule, Charge charge)
-    : schedule_(std::move(schedule)), charge_(std::move(charge)), is_simple_(IsSimple(schedule_)) {}
+CopyPlan::CopyPlan(Schedule schedule, Charge charge, std::shared_ptr<StagingPool> staging)
+    : schedule_(std::move(schedule)),
+      charge_(std::move(charge)),
+      staging_(std::move(staging)),
+      is_simple_(IsSimple(schedule_)) {}
 
 CopyPlanInfo CopyPlan::Describe() const {
   const auto part_bytes = static_cast<std::uint64_t>(schedule_.part_bytes());
@@ -183,19 +184,21 @@ absl::StatusOr<std::shared_ptr<CopyPlan::Workspace>> CopyPlan::TakeWorkspace(
   const std::lock_guard lock(mutex_);
   if (auto shared = workspace_.lock()) return shared;
   auto workspace = std::make_shared<Workspace>();
-  const auto take = [&](std::int64_t size, Device* device) -> absl::StatusOr<std::byte*> {
+  const auto take = [&](std::int64_t size, Device* device) -> absl::StatusOr<DeviceAddress> {
     const absl::StatusOr<View> view = allocate(size, device);
     RETURN_IF_ERROR(Annotate(view.status(), "the plan's workspace"));
     workspace->storages.push_back(view->storage());
-    return view->data();
+    return DeviceAddress{&view->device(), view->address()};
   };
   Mover::Buffers& buffers = workspace->buffers;
   buffers.part_bytes = schedule_.part_bytes();
+  buffers.staging = staging_;
   if (buffers.part_bytes > 0) {
     ASSIGN_OR_RETURN(buffers.host, take(Mover::kSlots * buffers.part_bytes, nullptr));
   }
   for (Device* gpu : schedule_.crossing_gpus()) {
-    ASSIGN_OR_RETURN(buffers.gpus[gpu], take(buffers.part_bytes, gpu));
+    ASSIGN_OR_RETURN(const DeviceAddress part, take(buffers.part_bytes, gpu));
+    buffers.gpus[gpu] = part.address;
   }
   if (schedule_.relay()) {
     Device& device = schedule_.relay_device();

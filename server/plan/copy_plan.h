@@ -4,6 +4,7 @@
 #include <mutex>
 #include <span>
 
+#include "server/memory/staging_pool.h"
 #include "server/plan/placement.h"
 #include "server/plan/schedule.h"
 
@@ -15,8 +16,8 @@ class CopyPlan : public std::enable_shared_from_this<CopyPlan> {
   // Gives `size` bytes on a device, or pinned on the host if that is null.
   using Allocate = absl::FunctionRef<absl::StatusOr<View>(std::uint64_t size, Device* device)>;
 
-  // `charge` is for the schedule.
-  CopyPlan(Schedule schedule, Charge charge);
+  // `charge` is for the schedule. `staging` is null on a host without GPUs.
+  CopyPlan(Schedule schedule, Charge charge, std::shared_ptr<StagingPool> staging);
 
   const Schedule& schedule() const { return schedule_; }
   CopyPlanInfo Describe() const;
@@ -34,6 +35,7 @@ class CopyPlan : public std::enable_shared_from_this<CopyPlan> {
 
   const Schedule schedule_;
   const Charge charge_;
+  const std::shared_ptr<StagingPool> staging_;
   // Whether the queue's own stream can do it all, in so few steps that issuing them is quick.
   const bool is_simple_;
 

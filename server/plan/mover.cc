@@ -37,20 +37,20 @@ Halves ByWayOfDense(Axes axes, bool source_order) {
 
 }  // namespace
 
-absl::Status Mover::Start(const StridedCopy& copy, const Location& to, const Location& from) {
-  if (to.device->IsPeer(*from.device)) {
-    ASSIGN_OR_RETURN(Stream* const stream, StreamOn(*to.device));
+absl::Status Mover::Start(const StridedCopy& copy, Device& to, Device& from) {
+  if (to.IsPeer(from)) {
+    ASSIGN_OR_RETURN(Stream* const stream, StreamOn(to));
     return stream->CopyStrided(copy);
   }
   const auto knife =
-      from.device->is_cpu() ? StridedCopy::OutermostInSource : StridedCopy::OutermostInDestination;
+      from.is_cpu() ? StridedCopy::OutermostInSource : StridedCopy::OutermostInDestination;
   return copy.Split(buffers_.part_bytes, knife,
                     [&](const StridedCopy& part) { return Send(part, to, from); });
 }
 
 absl::Status Mover::Finish() {
   if (crossing_) RETURN_IF_ERROR(Receive(*std::exchange(crossing_, std::nullopt)));
-  return Drain();
+  return DrainStreams();
 }
 
 absl::StatusOr<Stream*> Mover::StreamOn(Device& device) {
@@ -61,34 +61,33 @@ absl::StatusOr<Stream*> Mover::StreamOn(Device& device) {
   return (streams_[&device] = std::move(stream)).get();
 }
 
-absl::Status Mover::Send(const StridedCopy& part, const Location& to, const Location& from) {
+absl::Status Mover::Send(const StridedCopy& part, Device& to, Device& from) {
   const int slot = crossing_ ? (crossing_->slot + 1) % kSlots : 0;
   RETURN_IF_ERROR(AwaitSlot(slot));
-  std::byte* host = buffers_.host + (slot * buffers_.part_bytes);
-  const Halves halves = ByWayOfDense(part.axes(), from.device->is_cpu());
+  BlockAddress host = buffers_.host.address + (slot * buffers_.part_bytes);
+  const Halves halves = ByWayOfDense(part.axes(), from.is_cpu());
   const StridedCopy pack(host, part.from(), 1, halves.pack);
   const StridedCopy unpack(part.to(), host, 1, halves.unpack);
   // Pinned memory that is dense already takes the place of the slot.
-  const bool from_in_place = from.pinned && pack.contiguous();
-  const bool to_in_place = to.pinned && unpack.contiguous();
+  const bool from_in_place = from.is_cpu() && pack.contiguous() && to.Reach(*part.from().block);
+  const bool to_in_place = to.is_cpu() && unpack.contiguous() && from.Reach(*part.to().block);
   if (to_in_place) host = part.to();
 
-  ASSIGN_OR_RETURN(Stream* const stream, StreamOn(*from.device));
-  if (from.device->is_cpu()) {
+  ASSIGN_OR_RETURN(Stream* const stream, StreamOn(from));
+  if (from.is_cpu()) {
     if (!from_in_place) RETURN_IF_ERROR(stream->CopyStrided(pack));
   } else if (pack.contiguous()) {
-    RETURN_IF_ERROR(stream->Copy(host, part.from(), part.bytes()));
+    RETURN_IF_ERROR(Cross(from, host, part.from(), part.bytes()));
   } else {
-    std::byte* packed = buffers_.gpus.at(from.device);
+    const BlockAddress packed = buffers_.gpus.at(&from);
     RETURN_IF_ERROR(stream->CopyStrided({packed, part.from(), 1, halves.pack}));
-    RETURN_IF_ERROR(stream->Copy(host, packed, part.bytes()));
+    RETURN_IF_ERROR(Cross(from, host, packed, part.bytes()));
   }
   if (to_in_place) return absl::OkStatus();
   ASSIGN_OR_RETURN(slot_busy_until_[slot], stream->Record());
 
   const std::optional<Crossing> earlier = std::exchange(
-      crossing_,
-      Crossing{to.device, part.to(), from_in_place ? part.from() : host, halves.unpack, slot});
+      crossing_, Crossing{&to, part.to(), from_in_place ? part.from() : host, halves.unpack, slot});
   return earlier ? Receive(*earlier) : absl::OkStatus();
 }
 
@@ -98,14 +97,24 @@ absl::Status Mover::Receive(const Crossing& crossing) {
   const StridedCopy unpack(crossing.to, crossing.host, 1, crossing.axes);
   if (crossing.device->is_cpu()) return stream->CopyStrided(unpack);
   if (unpack.contiguous()) {
-    RETURN_IF_ERROR(stream->Copy(crossing.to, crossing.host, unpack.bytes()));
+    RETURN_IF_ERROR(Cross(*crossing.device, crossing.to, crossing.host, unpack.bytes()));
   } else {
-    std::byte* packed = buffers_.gpus.at(crossing.device);
-    RETURN_IF_ERROR(stream->Copy(packed, crossing.host, unpack.bytes()));
+    const BlockAddress packed = buffers_.gpus.at(crossing.device);
+    RETURN_IF_ERROR(Cross(*crossing.device, packed, crossing.host, unpack.bytes()));
     RETURN_IF_ERROR(stream->CopyStrided({crossing.to, packed, 1, crossing.axes}));
   }
   ASSIGN_OR_RETURN(slot_busy_until_[crossing.slot], stream->Record());
   return absl::OkStatus();
+}
+
+absl::Status Mover::Cross(Device& gpu, BlockAddress to, BlockAddress from, std::uint64_t size) {
+  ASSIGN_OR_RETURN(Stream* const stream, StreamOn(gpu));
+  if (gpu.Reach(*to.block) && gpu.Reach(*from.block)) return stream->Copy(to, from, size);
+  RETURN_IF_ERROR(Drain(*stream));
+  const auto with_device = [&](BlockAddress end) {
+    return DeviceAddress{end.block->on_host() ? buffers_.host.device : &gpu, end};
+  };
+  return CopyStaged(with_device(to), with_device(from), size, *buffers_.staging);
 }
 
 absl::Status Mover::AwaitSlot(int slot) {
@@ -113,11 +122,10 @@ absl::Status Mover::AwaitSlot(int slot) {
   return event ? Await(*event) : absl::OkStatus();
 }
 
-absl::Status Mover::Drain() {
+absl::Status Mover::DrainStreams() {
   absl::Status status;
   for (const auto& [device, stream] : std::exchange(streams_, {})) {
-    const auto event = stream->Record();
-    status.Update(event.ok() ? Await(**event) : event.status());
+    status = Drain(*stream, status);
   }
   return status;
 }

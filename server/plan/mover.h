@@ -6,15 +6,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "server/device/device.h"
+#include "server/transfer/staging_pipeline.h"
 
 namespace gpumemd::server {
-
-// Where the element with all indices zero is.
-struct Location {
-  Device* device;
-  std::byte* data;
-  bool pinned;
-};
 
 // Runs strided copies between any two devices, on streams of its own.
 //
@@ -29,19 +23,21 @@ class Mover {
   struct Buffers {
     std::int64_t part_bytes = 0;
     // Pinned, for kSlots parts.
-    std::byte* host = nullptr;
+    DeviceAddress host;
     // For one part, on each GPU that sends or receives parts.
-    absl::flat_hash_map<Device*, std::byte*> gpus;
+    absl::flat_hash_map<Device*, BlockAddress> gpus;
+    // For a GPU that cannot reach `host`.
+    std::shared_ptr<StagingPool> staging;
   };
 
   // `buffers`, and the memory of all copies, must outlive it.
   explicit Mover(const Buffers& buffers) : buffers_(buffers) {}
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
-  ~Mover() { Drain().IgnoreError(); }
+  ~Mover() { DrainStreams().IgnoreError(); }
 
   // Starts a copy. If the devices are peers, the destination's must have Reached the source.
-  absl::Status Start(const StridedCopy& copy, const Location& to, const Location& from);
+  absl::Status Start(const StridedCopy& copy, Device& to, Device& from);
   // Completes all copies so far.
   absl::Status Finish();
 
@@ -49,17 +45,19 @@ class Mover {
   // A part that is on its way to the host.
   struct Crossing {
     Device* device;
-    std::byte* to;
-    const std::byte* host;
+    BlockAddress to;
+    BlockAddress host;
     Axes axes;
     int slot;
   };
 
   absl::StatusOr<Stream*> StreamOn(Device& device);
-  absl::Status Send(const StridedCopy& part, const Location& to, const Location& from);
+  absl::Status Send(const StridedCopy& part, Device& to, Device& from);
   absl::Status Receive(const Crossing& crossing);
+  // Between a GPU and the host, after the GPU's earlier copies.
+  absl::Status Cross(Device& gpu, BlockAddress to, BlockAddress from, std::uint64_t size);
   absl::Status AwaitSlot(int slot);
-  absl::Status Drain();
+  absl::Status DrainStreams();
 
   const Buffers& buffers_;
   absl::flat_hash_map<Device*, std::unique_ptr<Stream>> streams_;

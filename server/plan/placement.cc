@@ -1,8 +1,8 @@
 #include "server/plan/placement.h"
 
 #include <algorithm>
-#include <bit>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "common/status.h"
@@ -10,7 +10,7 @@
 namespace gpumemd::server {
 namespace {
 
-// A shard that has elements, at its address.
+// A shard that has elements, at its place in a block.
 struct Placed {
   const Region& region() {
     if (!listed) listed = layout->RegionOf(shard, origin);
@@ -19,6 +19,7 @@ struct Placed {
 
   const Layout* layout;
   std::size_t shard;
+  const Block* block;
   std::int64_t origin;
   Layout::Bounds bounds;
   std::optional<Region> listed;
@@ -28,8 +29,10 @@ void Place(const Layout& layout, std::span<const ShardView> shards, std::vector<
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const std::optional<Layout::Bounds> bounds = layout.BoundsOf(i);
     if (!bounds) continue;
-    const auto origin = std::bit_cast<std::int64_t>(shards[i].view.data() + shards[i].offset);
-    placed.push_back({&layout, i, origin, {origin + bounds->begin, origin + bounds->end}});
+    const BlockAddress address = shards[i].view.address() + shards[i].offset;
+    const auto origin = static_cast<std::int64_t>(address.offset);
+    placed.push_back(
+        {&layout, i, address.block, origin, {origin + bounds->begin, origin + bounds->end}});
   }
 }
 
@@ -61,10 +64,12 @@ absl::Status CheckApart(const Layout& to, std::span<const ShardView> to_shards, 
   std::vector<Placed> placed;
   Place(to, to_shards, placed);
   Place(from, from_shards, placed);
-  std::ranges::sort(placed, {}, [](const Placed& shard) { return shard.bounds.begin; });
+  std::ranges::sort(
+      placed, {}, [](const Placed& shard) { return std::tuple(shard.block, shard.bounds.begin); });
   OverlapSearch search;
   for (auto one = placed.begin(); one != placed.end(); ++one) {
-    for (auto other = one + 1; other != placed.end() && other->bounds.begin < one->bounds.end;
+    for (auto other = one + 1; other != placed.end() && other->block == one->block &&
+                               other->bounds.begin < one->bounds.end;
          ++other) {
       if (one->layout != &to && other->layout != &to) continue;
       const Overlap found = search.Between(one->region(), other->region());

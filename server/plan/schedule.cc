@@ -96,7 +96,7 @@ absl::StatusOr<Schedule> Schedule::Create(const CopySpec& spec, const Pools& poo
   Schedule schedule(std::move(to), std::move(from));
   if (schedule.to_.bytes() == 0) return schedule;
 
-  for (const Device* device : schedule.devices_) RETURN_IF_ERROR(device->CanRunKernels());
+  for (const Device* device : schedule.devices_) RETURN_IF_ERROR(device->CanCopyStrided());
   std::vector<BlockedMode> paired_from;
   paired_from.reserve(partners.size());
   for (const std::size_t partner : partners) paired_from.push_back(schedule.from_.modes()[partner]);

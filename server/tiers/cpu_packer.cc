@@ -24,7 +24,8 @@ class CpuPacker final : public Packer {
     });
   }
 
-  absl::Status Pack(Chunk& chunk, std::byte* packed) override {
+  absl::Status Pack(Chunk& chunk, BlockAddress to) override {
+    std::byte* packed = to.host();
     return WithPlain(chunk, [&](Bytes plain) -> absl::Status {
       const std::uint64_t room = chunk.packed_size != 0 ? chunk.packed_size : chunk.size;
       const bool raw = chunk.codec == packing::Codec::kRaw;
@@ -41,8 +42,8 @@ class CpuPacker final : public Packer {
     });
   }
 
-  absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) override {
-    for (const Chunk& chunk : chunks) RETURN_IF_ERROR(Unpack(chunk, copy + chunk.position));
+  absl::Status Unpack(std::span<const Chunk> chunks, BlockAddress copy) override {
+    for (const Chunk& chunk : chunks) RETURN_IF_ERROR(Unpack(chunk, copy.host() + chunk.position));
     return absl::OkStatus();
   }
 
@@ -50,18 +51,18 @@ class CpuPacker final : public Packer {
 
  private:
   absl::Status Unpack(const Chunk& chunk, const std::byte* packed) {
-    if (!pipeline_) return UnpackTo(PlainOf(blocks_, chunk), chunk, packed);
+    if (!pipeline_) return UnpackTo(PlainOf(blocks_, chunk).host(), chunk, packed);
     ASSIGN_OR_RETURN(const auto slot, staging_->Take(Uninterrupted));
-    RETURN_IF_ERROR(UnpackTo(slot->data, chunk, packed));
+    RETURN_IF_ERROR(UnpackTo(slot->data(), chunk, packed));
     return pipeline_->Send(*slot, PlainOf(blocks_, chunk), chunk.size);
   }
 
   absl::Status WithPlain(const Chunk& chunk, absl::FunctionRef<absl::Status(Bytes)> use) {
-    if (!pipeline_) return use({PlainOf(blocks_, chunk), chunk.size});
+    if (!pipeline_) return use({PlainOf(blocks_, chunk).host(), chunk.size});
     ASSIGN_OR_RETURN(const auto slot, staging_->Take(Uninterrupted));
     RETURN_IF_ERROR(pipeline_->Fetch(PlainOf(blocks_, chunk), *slot, chunk.size));
     RETURN_IF_ERROR(pipeline_->Drain());
-    return use({slot->data, chunk.size});
+    return use({slot->data(), chunk.size});
   }
 
   const Blocks& blocks_;

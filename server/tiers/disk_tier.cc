@@ -75,9 +75,10 @@ absl::Status ReadChunks(const DataReader& file, const DiskCopy& copy, const Bloc
   std::vector<DirectBuffer> buffers(team.threads);
   const auto read = [&](int thread, Packers& packers, std::uint64_t number) -> absl::Status {
     Chunk chunk = file.chunks()[number];
-    ASSIGN_OR_RETURN(const Bytes bytes, file.Read(chunk, buffers[thread]));
+    ASSIGN_OR_RETURN(const MutableBytes bytes, file.Read(chunk, buffers[thread]));
+    BorrowedBlock packed(bytes);
     chunk.position = 0;
-    return blocks.empty() ? absl::OkStatus() : packers.Unpack({&chunk, 1}, bytes.data());
+    return blocks.empty() ? absl::OkStatus() : packers.Unpack({&chunk, 1}, {&packed});
   };
   RETURN_IF_ERROR(team.Run(file.chunks().size(), read, interrupt));
   copy.verified = changed;
@@ -104,10 +105,10 @@ absl::StatusOr<DataReader> DataReader::Open(const BundleStore& store, const Bund
   return reader;
 }
 
-absl::StatusOr<Bytes> DataReader::Read(const Chunk& chunk, DirectBuffer& buffer) const {
+absl::StatusOr<MutableBytes> DataReader::Read(const Chunk& chunk, DirectBuffer& buffer) const {
   const MutableBytes bytes = buffer.Get(chunk.packed_size);
   RETURN_IF_ERROR(ReadAt(file_, chunk.position, bytes, path_));
-  const Bytes packed = bytes.first(chunk.packed_size);
+  const MutableBytes packed = bytes.first(chunk.packed_size);
   if (Checksum(packed) == chunk.checksum) return packed;
   return Error(Reason::kBadFile, "{} is damaged in the {} bytes at {}", path_, chunk.packed_size,
                chunk.position);
@@ -132,7 +133,7 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
     for (const auto& [storage, chunks] : bundle.host->segments) {
       index.chunks.insert(index.chunks.end(), chunks.begin(), chunks.end());
       for (const Chunk& chunk : chunks)
-        packed.push_back(storage->allocation()->data() + chunk.position);
+        packed.push_back(storage->allocation()->address().host() + chunk.position);
     }
   } else {
     index.chunks = PlanChunks(bundle);
@@ -152,7 +153,8 @@ absl::StatusOr<std::shared_ptr<const DiskCopy>> WriteDiskCopy(BundleStore& store
       std::memcpy(buffer.data(), packed[number], chunk.packed_size);
     } else {
       ASSIGN_OR_RETURN(Packer * packer, packers.For(chunk));
-      RETURN_IF_ERROR(packer->Pack(chunk, buffer.data()));
+      BorrowedBlock room(buffer);
+      RETURN_IF_ERROR(packer->Pack(chunk, {&room}));
     }
     chunk.checksum = Checksum(buffer.first(chunk.packed_size));
     ASSIGN_OR_RETURN(chunk.position, writer.Append(buffer, chunk.packed_size));

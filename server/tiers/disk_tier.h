@@ -25,7 +25,7 @@ class DataReader {
 
   const std::vector<Chunk>& chunks() const { return chunks_; }
   // The packed bytes of one of them, in `buffer`.
-  absl::StatusOr<Bytes> Read(const Chunk& chunk, DirectBuffer& buffer) const;
+  absl::StatusOr<MutableBytes> Read(const Chunk& chunk, DirectBuffer& buffer) const;
   // When it was last changed, in nanoseconds, or zero.
   std::int64_t ChangeTime() const;
 

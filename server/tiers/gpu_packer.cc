@@ -9,7 +9,7 @@ namespace gpumemd::server {
 namespace {
 
 using packing::Codec;
-using Step = packing::KernelCall::Step;
+using packing::Step;
 
 class GpuPacker final : public Packer {
  public:
@@ -28,46 +28,46 @@ class GpuPacker final : public Packer {
     if (chunk.codec == Codec::kRaw || SectionsOf(chunk).tiles == 0)
       return SetPackedSize(chunk, chunk.size);
     const packing::Sections sections = SectionsOf(chunk);
-    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_->data()));
-    ASSIGN_OR_RETURN(const auto headers,
-                     Fetch(scratch_->data() + sections.headers, sections.tail - sections.headers));
+    RETURN_IF_ERROR(Run(Step::kMeasure, chunk, PlainOf(blocks_, chunk), scratch_->address()));
+    ASSIGN_OR_RETURN(const auto headers, Fetch(scratch_->address() + sections.headers,
+                                               sections.tail - sections.headers));
     return SetPackedSize(
-        chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(headers->data)));
+        chunk, packing::FinishHeaders(sections, reinterpret_cast<std::uint32_t*>(headers->data())));
   }
 
   // It waits for nothing, as the driver answers no call while it pins memory for another thread.
-  absl::Status Pack(Chunk& chunk, std::byte* packed) override {
+  absl::Status Pack(Chunk& chunk, BlockAddress packed) override {
     if (!std::exchange(has_verdict_, true)) {
       RETURN_IF_ERROR(stream_->Memset(verdict(), sizeof(std::uint32_t), 0, 1));
     }
-    const std::byte* plain = PlainOf(blocks_, chunk);
-    std::byte* again = scratch_->data() + packing::kChunkBytes;
+    const BlockAddress plain = PlainOf(blocks_, chunk);
+    const BlockAddress again = scratch_->address() + packing::kChunkBytes;
     // The check brings the host's bytes back, as a wake would, in the bus's idle direction.
     if (chunk.codec == Codec::kRaw) {
       RETURN_IF_ERROR(stream_->Copy(packed, plain, chunk.size));
       RETURN_IF_ERROR(stream_->Copy(again, packed, chunk.size));
     } else {
       for (const Step step : {Step::kMeasure, Step::kFinish, Step::kPack}) {
-        RETURN_IF_ERROR(Run(step, chunk, plain, scratch_->data()));
+        RETURN_IF_ERROR(Run(step, chunk, plain, scratch_->address()));
       }
-      RETURN_IF_ERROR(stream_->Copy(packed, scratch_->data(), chunk.packed_size));
-      RETURN_IF_ERROR(stream_->Copy(scratch_->data(), packed, chunk.packed_size));
-      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_->data()));
+      RETURN_IF_ERROR(stream_->Copy(packed, scratch_->address(), chunk.packed_size));
+      RETURN_IF_ERROR(stream_->Copy(scratch_->address(), packed, chunk.packed_size));
+      RETURN_IF_ERROR(Run(Step::kUnpack, chunk, again, scratch_->address()));
     }
     return stream_->RunPacking({.step = Step::kCompare,
-                                .plain = AddressOf(plain),
-                                .packed = AddressOf(again),
+                                .plain = plain,
+                                .packed = again,
                                 .size = static_cast<std::uint32_t>(chunk.size),
-                                .flag = AddressOf(verdict())});
+                                .flag = verdict()});
   }
 
   // One stream does nothing but copy, as the bus is slower for several at once. It idles between
   // two copies, so neighbouring chunks share one.
-  absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) override {
+  absl::Status Unpack(std::span<const Chunk> chunks, BlockAddress copy) override {
     while (!chunks.empty()) {
       const std::span<const Chunk> batch = FirstBatch(chunks);
       const Chunk& first = batch.front();
-      const std::byte* from = copy + first.position;
+      const BlockAddress from = copy + first.position;
       RETURN_IF_ERROR(first.codec == Codec::kRaw ? copies_->Copy(PlainOf(blocks_, first), from,
                                                                  Extent(first, batch.back()))
                                                  : Send(batch, from));
@@ -82,14 +82,14 @@ class GpuPacker final : public Packer {
     RETURN_IF_ERROR(Drain(*stream_, Drain(*copies_, status)));
     if (!std::exchange(has_verdict_, false)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const auto differs, Fetch(verdict(), sizeof(std::uint32_t)));
-    return differs->data[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
+    return differs->data()[0] == std::byte{0} ? absl::OkStatus() : PackingMismatch();
   }
 
  private:
   // Packed chunks that take one part of the scratch memory.
   struct Batch {
     std::span<const Chunk> chunks;
-    std::byte* buffer;
+    BlockAddress buffer;
     std::shared_ptr<Event> copied;
     std::shared_ptr<Event> unpacked = nullptr;
   };
@@ -102,19 +102,17 @@ class GpuPacker final : public Packer {
     return {packing::FormatOf(chunk.codec), static_cast<std::uint32_t>(chunk.size)};
   }
 
-  absl::Status Run(Step step, const Chunk& chunk, const std::byte* plain, const std::byte* packed) {
-    return stream_->RunPacking({step, packing::FormatOf(chunk.codec), SectionsOf(chunk),
-                                AddressOf(plain), AddressOf(packed),
-                                static_cast<std::uint32_t>(chunk.packed_size)});
+  absl::Status Run(Step step, const Chunk& chunk, BlockAddress plain, BlockAddress packed) {
+    return stream_->RunPacking({step, packing::FormatOf(chunk.codec), SectionsOf(chunk), plain,
+                                packed, static_cast<std::uint32_t>(chunk.packed_size)});
   }
 
-  std::byte* verdict() const { return scratch_->data() + (2 * packing::kChunkBytes); }
+  BlockAddress verdict() const { return scratch_->address() + (2 * packing::kChunkBytes); }
 
   // After all that has been queued.
-  absl::StatusOr<std::shared_ptr<StagingPool::Slot>> Fetch(const std::byte* from,
-                                                           std::uint64_t size) {
+  absl::StatusOr<std::shared_ptr<StagingPool::Slot>> Fetch(BlockAddress from, std::uint64_t size) {
     ASSIGN_OR_RETURN(auto slot, staging_.Take(Uninterrupted));
-    RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot->data, from, size)));
+    RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot->address, from, size)));
     return slot;
   }
 
@@ -137,8 +135,8 @@ class GpuPacker final : public Packer {
   }
 
   // Queues a batch's copy behind that of the one before, and then has that one unpacked.
-  absl::Status Send(std::span<const Chunk> chunks, const std::byte* from) {
-    std::byte* buffer = scratch_->data() + (batches_.size() * BufferBytes());
+  absl::Status Send(std::span<const Chunk> chunks, BlockAddress from) {
+    BlockAddress buffer = scratch_->address() + (batches_.size() * BufferBytes());
     if (batches_.size() == scratch_->size() / BufferBytes()) {
       RETURN_IF_ERROR(Await(*batches_.front().unpacked));
       buffer = batches_.front().buffer;

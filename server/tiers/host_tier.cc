@@ -47,7 +47,7 @@ PackingTeam ReadingTeam(const Blocks& blocks, StagingPool* staging) {
   const auto can_unpack = [](const auto& block) {
     BlockPool& pool = *block->arena()->pool();
     return pool.device().is_cpu() ||
-           (pool.device().CanRunKernels().ok() && pool.ExpectRoom(kReaderScratchBytes, {}).ok());
+           (pool.device().has_packing_kernels() && pool.ExpectRoom(kReaderScratchBytes, {}).ok());
   };
   if (!std::ranges::all_of(blocks, can_unpack)) return WritingTeam(blocks, staging);
   return {1, blocks, staging, kReaderScratchBytes};
@@ -83,7 +83,8 @@ absl::Status WriteHostCopy(
     ASSIGN_OR_RETURN(segment.storage, allocate(BytesOf(segment)));
     for (Chunk& chunk : segment.chunks) {
       ASSIGN_OR_RETURN(Packer * packer, packers.For(chunk));
-      RETURN_IF_ERROR(packer->Pack(chunk, segment.storage->allocation()->data() + chunk.position));
+      RETURN_IF_ERROR(
+          packer->Pack(chunk, segment.storage->allocation()->address() + chunk.position));
     }
     return absl::OkStatus();
   };
@@ -98,7 +99,7 @@ absl::Status ReadHostCopy(const HostCopy& copy, const Blocks& blocks, StagingPoo
   RETURN_IF_ERROR(ZeroAround(std::move(chunks), blocks));
   const auto read = [&](int, Packers& packers, std::uint64_t index) {
     const HostCopy::Segment& segment = copy.segments[index];
-    return packers.Unpack(segment.chunks, segment.storage->allocation()->data());
+    return packers.Unpack(segment.chunks, segment.storage->allocation()->address());
   };
   return ReadingTeam(blocks, staging).Run(copy.segments.size(), read, interrupt);
 }

@@ -16,7 +16,7 @@ absl::StatusOr<Packer*> Packers::For(const Chunk& chunk) {
     if (its_pool == pool.get()) return packer.get();
   }
   std::unique_ptr<Packer> packer;
-  if (Device& device = pool->device(); scratch_bytes_ > 0 && !device.is_cpu()) {
+  if (scratch_bytes_ > 0 && pool->device().has_packing_kernels()) {
     ASSIGN_OR_RETURN(packer, MakeGpuPacker(blocks_, pool, *staging_, scratch_bytes_));
   }
   if (!packer) {
@@ -25,7 +25,7 @@ absl::StatusOr<Packer*> Packers::For(const Chunk& chunk) {
   return packers_.emplace_back(pool.get(), std::move(packer)).second.get();
 }
 
-absl::Status Packers::Unpack(std::span<const Chunk> chunks, const std::byte* copy) {
+absl::Status Packers::Unpack(std::span<const Chunk> chunks, BlockAddress copy) {
   while (!chunks.empty()) {
     const auto in_other_block = [&](const Chunk& chunk) { return chunk.block != chunks[0].block; };
     const std::size_t count = std::ranges::find_if(chunks, in_other_block) - chunks.begin();
@@ -56,12 +56,6 @@ absl::Status PackingTeam::Run(std::uint64_t count,
   return status;
 }
 
-absl::Status Drain(Stream& stream, absl::Status status) {
-  const auto event = stream.Record();
-  status.Update(event.ok() ? Await(**event) : event.status());
-  return status;
-}
-
 absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks) {
   for (std::uint64_t block = 0; block < blocks.size(); ++block) {
     chunks.push_back({.block = block, .offset = blocks[block]->block().size()});
@@ -78,7 +72,7 @@ absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks) {
           ASSIGN_OR_RETURN(auto stream, device.CreateStream());
           streams[&device] = std::move(stream);
         }
-        std::byte* gap = blocks[chunk.block]->block().data() + end;
+        const BlockAddress gap{&blocks[chunk.block]->block(), end};
         RETURN_IF_ERROR(streams[&device]->Memset(gap, chunk.offset - end, 0, 1));
       }
       end = chunk.size == 0 ? 0 : chunk.offset + chunk.size;

@@ -24,23 +24,23 @@ class Packer {
   // a chunk that has been measured, and all arguments until then.
 
   // As Measure, and writes that many bytes. Then checks that they unpack to what the device has.
-  virtual absl::Status Pack(Chunk& chunk, std::byte* packed) = 0;
+  virtual absl::Status Pack(Chunk& chunk, BlockAddress packed) = 0;
   // The chunks are at their positions after `copy`, in order.
-  virtual absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy) = 0;
+  virtual absl::Status Unpack(std::span<const Chunk> chunks, BlockAddress copy) = 0;
   virtual absl::Status Finish() = 0;
 };
 
 // One thread's packers, for all of a bundle's devices.
 class Packers {
  public:
-  // A GPU packs by its kernels if `scratch_bytes` is not zero and it has that much to spare. The
+  // A GPU packs by its kernels if it has them, and `scratch_bytes`, not zero, to spare. The
   // packed side must then be pinned. Otherwise the CPU does. The references must outlive this.
   Packers(const Blocks& blocks, StagingPool* staging, std::uint64_t scratch_bytes)
       : blocks_(blocks), staging_(staging), scratch_bytes_(scratch_bytes) {}
 
   absl::StatusOr<Packer*> For(const Chunk& chunk);
   // As those of Packer.
-  absl::Status Unpack(std::span<const Chunk> chunks, const std::byte* copy);
+  absl::Status Unpack(std::span<const Chunk> chunks, BlockAddress copy);
   absl::Status Finish();
 
  private:
@@ -50,8 +50,8 @@ class Packers {
   std::vector<std::pair<const BlockPool*, std::unique_ptr<Packer>>> packers_;
 };
 
-inline std::byte* PlainOf(const Blocks& blocks, const Chunk& chunk) {
-  return blocks[chunk.block]->block().data() + chunk.offset;
+inline BlockAddress PlainOf(const Blocks& blocks, const Chunk& chunk) {
+  return {&blocks[chunk.block]->block(), chunk.offset};
 }
 
 // Calls `step` for each index below `count`, on threads that each have their own packers, and then
@@ -66,9 +66,6 @@ struct PackingTeam {
   StagingPool* staging;
   std::uint64_t scratch_bytes = 0;
 };
-
-// Waits for all that a stream has been given, and returns `status` or else how that ended.
-absl::Status Drain(Stream& stream, absl::Status status = {});
 
 // Zeroes all of the blocks that none of a copy's chunks fills, as a mapping shows whole blocks.
 absl::Status ZeroAround(std::vector<Chunk> chunks, const Blocks& blocks);

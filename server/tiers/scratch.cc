@@ -6,7 +6,7 @@ namespace gpumemd::server {
 
 absl::StatusOr<std::unique_ptr<Scratch>> Scratch::Take(std::shared_ptr<BlockPool> pool,
                                                        std::uint64_t size) {
-  if (pool->device().is_cpu() || !pool->device().CanRunKernels().ok()) return nullptr;
+  if (!pool->device().has_packing_kernels()) return nullptr;
   auto taken = pool->Take(size, {}, Uninterrupted);
   if (ReasonOf(taken.status()) == Reason::kOutOfMemory) return nullptr;
   RETURN_IF_ERROR(taken);

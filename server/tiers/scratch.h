@@ -17,7 +17,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
-  std::byte* data() const { return block_->data(); }
+  BlockAddress address() const { return {block_.get()}; }
   std::uint64_t size() const { return block_->size(); }
 
  private:
@@ -28,10 +28,5 @@ class Scratch {
   std::unique_ptr<Block> block_;
   const std::uint64_t free_id_;
 };
-
-// As a kernel takes it.
-inline std::uint64_t AddressOf(const std::byte* data) {
-  return reinterpret_cast<std::uintptr_t>(data);
-}
 
 }  // namespace gpumemd::server

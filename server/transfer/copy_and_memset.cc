@@ -9,39 +9,12 @@ namespace gpumemd::server {
 namespace {
 
 // One end of a copy, as queued work holds it.
-struct End {
+struct End : DeviceAddress {
   explicit End(const View& view)
-      : device(&view.device()), allocation(view.storage()->allocation()), data(view.data()) {}
+      : DeviceAddress{&view.device(), view.address()}, allocation(view.storage()->allocation()) {}
 
-  Device* device;
   std::shared_ptr<Allocation> allocation;
-  std::byte* data;
 };
-
-// Calls `copy(offset, size)` for steps of at most `step` bytes, in the order that reads each byte
-// before an overlapping destination overwrites it.
-absl::Status InSteps(const End& to, const End& from, std::uint64_t size, std::uint64_t step,
-                     absl::FunctionRef<absl::Status(std::uint64_t, std::uint64_t)> copy) {
-  const bool backwards = to.allocation == from.allocation && to.data > from.data;
-  for (std::uint64_t done = 0; done < size; done += step) {
-    const std::uint64_t length = std::min(step, size - done);
-    RETURN_IF_ERROR(copy(backwards ? size - done - length : done, length));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CopyStaged(const End& to, const End& from, std::uint64_t size, StagingPool& staging) {
-  ASSIGN_OR_RETURN(const auto reader, StagingPipeline::Open(*from.device));
-  ASSIGN_OR_RETURN(const auto writer, StagingPipeline::Open(*to.device));
-  const auto copy = [&](std::uint64_t offset, std::uint64_t length) -> absl::Status {
-    ASSIGN_OR_RETURN(const auto slot, staging.Take(Uninterrupted));
-    RETURN_IF_ERROR(reader->Fetch(from.data + offset, *slot, length));
-    RETURN_IF_ERROR(reader->Drain());
-    return writer->Send(*slot, to.data + offset, length);
-  };
-  RETURN_IF_ERROR(InSteps(to, from, size, StagingPool::kSlotBytes, copy));
-  return writer->Drain();
-}
 
 }  // namespace
 
@@ -65,7 +38,7 @@ absl::StatusOr<Pattern> Pattern::For(const View& target, std::uint32_t value, st
 Operation MemsetOperation(const View& target, Pattern pattern) {
   return {.issue =
               [to = End(target), size = target.size(), pattern](Stream& stream) {
-                return stream.Memset(to.data, size, pattern.value(), pattern.width());
+                return stream.Memset(to.address, size, pattern.value(), pattern.width());
               },
           .slow = IsSlow(target.device(), target.size()),
           .needs = {target.storage()->zeroed()}};
@@ -86,23 +59,21 @@ Operation CopyOperation(const View& to_view, const View& from_view, Device& devi
   // The most that one copy of the device's may move: a GPU's ranges must not overlap.
   std::uint64_t step = size;
   if (to.allocation == from.allocation && !device.is_cpu()) {
-    step = std::min<std::uint64_t>(size, std::abs(to.data - from.data));
+    step = std::min<std::uint64_t>(
+        size, std::abs(static_cast<std::int64_t>(to.address.offset - from.address.offset)));
   }
   const bool reachable =
       device.Reach(to.allocation->block()) && device.Reach(from.allocation->block());
 
-  if (to.data == from.data) {
+  if (to.address == from.address) {
     operation.issue = [](Stream&) { return absl::OkStatus(); };
-  } else if (reachable && from.device->is_cpu() && !to.device->is_cpu()) {
-    operation.issue = [to, from, size](Stream& stream) {
-      return stream.Upload(to.data, from.data, size);
-    };
   } else if (reachable && (step == size || step >= StagingPool::kSlotBytes)) {
     operation.slow = operation.slow || step < size;
     operation.issue = [to, from, size, step](Stream& stream) {
-      return InSteps(to, from, size, step, [&](std::uint64_t offset, std::uint64_t length) {
-        return stream.Copy(to.data + offset, from.data + offset, length);
-      });
+      return InSteps(to.address, from.address, size, step,
+                     [&](std::uint64_t offset, std::uint64_t length) {
+                       return stream.Copy(to.address + offset, from.address + offset, length);
+                     });
     };
   } else {
     operation.slow = true;

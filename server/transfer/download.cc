@@ -21,7 +21,8 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   const std::uint64_t size = PieceSizeAt(offset);
   delivered_ += size;
   *counter_ += size;
-  if (!pipeline_) return Piece{{source_.data() + offset, size}, lender_->Lend(source_.storage())};
+  if (!pipeline_)
+    return Piece{{source_.address().host() + offset, size}, lender_->Lend(source_.storage())};
 
   Slot slot = std::move(ahead_);
   if (!slot) {
@@ -32,7 +33,7 @@ absl::StatusOr<Download::Piece> Download::Next(Interrupt interrupt) {
   if (!done()) {
     ASSIGN_OR_RETURN(ahead_, Prefetch(delivered_, interrupt));
   }
-  return Piece{{slot->data, size}, lender_->Lend(slot)};
+  return Piece{{slot->data(), size}, lender_->Lend(slot)};
 }
 
 std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {
@@ -43,16 +44,17 @@ std::uint64_t Download::PieceSizeAt(std::uint64_t offset) const {
 
 absl::StatusOr<Download::Slot> Download::Prefetch(std::uint64_t offset, Interrupt interrupt) {
   ASSIGN_OR_RETURN(Slot slot, staging_->Lend(interrupt));
-  if (slot) RETURN_IF_ERROR(pipeline_->Fetch(source_.data() + offset, *slot, PieceSizeAt(offset)));
+  if (slot)
+    RETURN_IF_ERROR(pipeline_->Fetch(source_.address() + offset, *slot, PieceSizeAt(offset)));
   return slot;
 }
 
 absl::StatusOr<Download::Piece> Download::FetchToHeap(std::uint64_t offset, Interrupt interrupt) {
   const std::uint64_t size = PieceSizeAt(offset);
   ASSIGN_OR_RETURN(const Slot slot, staging_->Take(interrupt));
-  RETURN_IF_ERROR(pipeline_->Fetch(source_.data() + offset, *slot, size));
+  RETURN_IF_ERROR(pipeline_->Fetch(source_.address() + offset, *slot, size));
   RETURN_IF_ERROR(pipeline_->Drain());
-  const auto copy = std::make_shared<std::vector<std::byte>>(slot->data, slot->data + size);
+  const auto copy = std::make_shared<std::vector<std::byte>>(slot->data(), slot->data() + size);
   return Piece{*copy, copy};
 }
 

@@ -18,8 +18,8 @@ class StagingPipeline {
   ~StagingPipeline() { Drain().IgnoreError(); }
 
   // Each starts a copy, and marks the slot as in use until it is done.
-  absl::Status Send(StagingPool::Slot& from, std::byte* to, std::uint64_t size);
-  absl::Status Fetch(const std::byte* from, StagingPool::Slot& to, std::uint64_t size);
+  absl::Status Send(StagingPool::Slot& from, BlockAddress to, std::uint64_t size);
+  absl::Status Fetch(BlockAddress from, StagingPool::Slot& to, std::uint64_t size);
 
   // Waits for all copies so far.
   absl::Status Drain();
@@ -30,5 +30,20 @@ class StagingPipeline {
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<Event> last_;
 };
+
+// One end of a copy.
+struct DeviceAddress {
+  Device* device;
+  BlockAddress address;
+};
+
+// Copies between any two places by way of staging slots, and waits. They may overlap.
+absl::Status CopyStaged(DeviceAddress to, DeviceAddress from, std::uint64_t size,
+                        StagingPool& staging);
+
+// Calls `copy(offset, size)` for steps of at most `step` bytes, in the order that reads each byte
+// before an overlapping destination overwrites it.
+absl::Status InSteps(BlockAddress to, BlockAddress from, std::uint64_t size, std::uint64_t step,
+                     absl::FunctionRef<absl::Status(std::uint64_t, std::uint64_t)> copy);
 
 }  // namespace gpumemd::server

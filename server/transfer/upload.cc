@@ -52,14 +52,14 @@ absl::Status Upload::Write(std::span<const Bytes> pieces, Interrupt interrupt) {
   *counter_ += end - written_;
   Gatherer source(pieces);
   if (!pipeline_) {
-    source.CopyTo(target_.data() + written_, end - written_);
+    source.CopyTo(target_.address().host() + written_, end - written_);
     written_ = end;
   }
   while (written_ < end) {
     const std::uint64_t size = std::min(end - written_, StagingPool::kSlotBytes);
     ASSIGN_OR_RETURN(const auto slot, staging_->Take(interrupt));
-    source.CopyTo(slot->data, size);
-    RETURN_IF_ERROR(pipeline_->Send(*slot, target_.data() + written_, size));
+    source.CopyTo(slot->data(), size);
+    RETURN_IF_ERROR(pipeline_->Send(*slot, target_.address() + written_, size));
     written_ += size;
   }
   return absl::OkStatus();

@@ -117,14 +117,14 @@ class EnginePackingTest : public testing::Test {
                     ->AllocateBlock(packing::kChunkBytes, Uninterrupted));
   }
 
-  void Copy(std::byte* to, const std::byte* from, std::size_t size) {
+  void Copy(BlockAddress to, BlockAddress from, std::size_t size) {
     ASSERT_OK(stream_->Copy(to, from, size));
     ASSERT_OK(Await(*Must(stream_->Record())));
   }
 
   void Upload(const ByteVector& bytes) {
-    std::ranges::copy(bytes, plain_->data());
-    Copy(blocks_[0]->data(), plain_->data(), bytes.size());
+    std::ranges::copy(bytes, plain_->address().host());
+    Copy(blocks_[0]->address(), plain_->address(), bytes.size());
   }
 
   std::unique_ptr<Engine> engine_;
@@ -141,21 +141,22 @@ TEST_F(EnginePackingTest, KernelsWriteAndReadWhatTheCpuDoes) {
     Upload(plain);
     Chunk chunk{.size = plain.size(), .codec = codec};
     ASSERT_OK(packer_->Measure(chunk));
-    ASSERT_OK(packer_->Pack(chunk, packed_->data()));
+    ASSERT_OK(packer_->Pack(chunk, packed_->address()));
     ASSERT_OK(packer_->Finish());
     const ByteVector packed = Packed(codec, plain);
     const bool shrinks = packed.size() < plain.size();
     packed_count += shrinks ? 1 : 0;
     EXPECT_EQ(chunk.codec, shrinks ? codec : Codec::kRaw);
-    EXPECT_TRUE(SameBytes({packed_->data(), chunk.packed_size}, shrinks ? packed : plain));
+    EXPECT_TRUE(
+        SameBytes({packed_->address().host(), chunk.packed_size}, shrinks ? packed : plain));
 
     ByteVector expected = Filled(plain.size() + 64, 0x5a);
     Upload(expected);
-    ASSERT_OK(packer_->Unpack({&chunk, 1}, packed_->data()));
+    ASSERT_OK(packer_->Unpack({&chunk, 1}, packed_->address()));
     ASSERT_OK(packer_->Finish());
-    Copy(plain_->data(), blocks_[0]->data(), expected.size());
+    Copy(plain_->address(), blocks_[0]->address(), expected.size());
     std::ranges::copy(plain, expected.begin());
-    EXPECT_TRUE(SameBytes({plain_->data(), expected.size()}, expected));
+    EXPECT_TRUE(SameBytes({plain_->address().host(), expected.size()}, expected));
   });
   EXPECT_GT(packed_count, 40);
 }
@@ -166,26 +167,24 @@ TEST_F(EnginePackingTest, ACopyOfMemoryThatHasChangedIsRefused) {
   Chunk chunk{.size = 9000, .codec = Codec::kBF16};
   ASSERT_OK(packer_->Measure(chunk));
   Upload(RandomBytes(9000));
-  ASSERT_OK(packer_->Pack(chunk, packed_->data()));
+  ASSERT_OK(packer_->Pack(chunk, packed_->address()));
   EXPECT_FAILS(kDeviceError, "differs from its memory", packer_->Finish());
 }
 
 TEST_F(EnginePackingTest, TheCheckOfACopyNoticesAnyOneByte) {
   constexpr std::uint32_t kSize = 5003;
-  const auto address = [this](std::size_t offset) {
-    return reinterpret_cast<std::uintptr_t>(blocks_[0]->data() + offset);
-  };
+  const BlockAddress start = blocks_[0]->address();
   for (const std::size_t changed : {0U, 15U, 4096U, kSize - 12, kSize - 1, kSize}) {
     ByteVector bytes(16388);
     bytes[changed] = std::byte{1};
     Upload(bytes);
-    ASSERT_OK(stream_->RunPacking({.step = packing::KernelCall::Step::kCompare,
-                                   .plain = address(0),
-                                   .packed = address(8192),
+    ASSERT_OK(stream_->RunPacking({.step = packing::Step::kCompare,
+                                   .plain = start,
+                                   .packed = start + 8192,
                                    .size = kSize,
-                                   .flag = address(16384)}));
-    Copy(plain_->data(), blocks_[0]->data() + 16384, 4);
-    EXPECT_EQ(plain_->data()[0] != std::byte{0}, changed < kSize) << changed;
+                                   .flag = start + 16384}));
+    Copy(plain_->address(), blocks_[0]->address() + 16384, 4);
+    EXPECT_EQ(plain_->address().host()[0] != std::byte{0}, changed < kSize) << changed;
   }
 }
 

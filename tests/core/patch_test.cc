@@ -10,7 +10,10 @@
 namespace gpumemd::server {
 namespace {
 
-PlainChunk ChunkOf(ByteVector& bytes) { return {bytes.data(), bytes.size()}; }
+PlainChunk ChunkOf(ByteVector& bytes) {
+  const auto block = std::make_shared<BorrowedBlock>(bytes);
+  return {.address = {block.get()}, .size = bytes.size(), .owner = block};
+}
 
 Bytes BytesOf(const std::string& patch) { return std::as_bytes(std::span(patch)); }
 
@@ -64,7 +67,7 @@ class EnginePatchTest : public testing::Test {
   PlainChunk OnGpu(ByteVector bytes) {
     const auto memory =
         Must(std::make_shared<Arena>(pool_, Account())->AllocateBlock(kBlockBytes, Uninterrupted));
-    PlainChunk chunk{memory->data(), bytes.size(), pool_, engine_->staging().get(), memory};
+    PlainChunk chunk{memory->address(), bytes.size(), pool_, engine_->staging().get(), memory};
     EXPECT_OK(chunk.CopyFrom(ChunkOf(bytes)));
     return chunk;
   }

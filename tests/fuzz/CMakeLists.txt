@@ -36,7 +36,7 @@ endfunction()
 add_subject(common *.cc base/*.cc ../server/keeper/rendezvous.cc ../server/keeper/record_store.cc)
 add_subject(common/format *.cc)
 add_subject(server/device backend.cc device.cc gpu_presence.cc strided_copy.cc cpu/*.cc
-            cuda/not_built.cc ../sync/*.cc)
+            cuda/not_built.cc vulkan/not_built.cc ../sync/*.cc)
 add_subject(server/memory *.cc ../ordering/*.cc ../tenancy/*.cc)
 add_subject(server/leases *.cc ../catalogue/*.cc ../persistence/*.cc)
 add_subject(server/peers *.cc ../sources/*.cc ../tiers/*.cc ../transfer/*.cc)

@@ -87,6 +87,10 @@ class DeviceInfo:
     tensor_cores: bool
     bf16: bool
     vmm_export: bool
+    pins_shared_memory: bool
+    driver: str
+    driver_uuid: str
+    vulkan_memory_type: int
 
     @property
     def is_cpu(self) -> bool:

@@ -74,7 +74,13 @@ struct DeviceInfo {
   bool tensor_cores = false;
   bool bf16 = false;
   bool vmm_export = false;
+  bool pins_shared_memory = false;
+  std::string driver;
+  std::string driver_uuid;
+  std::uint32_t vulkan_memory_type = 0;
 
+  // "cuda", "vulkan" or "cpu".
+  std::string_view kind() const { return std::string_view(id).substr(0, id.find(':')); }
   bool is_cpu() const { return id.starts_with("cpu"); }
 };
 

@@ -23,8 +23,9 @@ class CpuStream final : public Stream {
  public:
   explicit CpuStream(unsigned threads) : threads_(threads) {}
 
-  absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+  absl::Status Memset(BlockAddress to, std::uint64_t size, std::uint32_t value,
                       int width) override {
+    std::byte* data = to.host();
     if (width == 1) {
       std::memset(data, static_cast<int>(value), size);
       return absl::OkStatus();
@@ -40,18 +41,14 @@ class CpuStream final : public Stream {
     return absl::OkStatus();
   }
 
-  absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) override {
-    std::memmove(to, from, size);
+  absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) override {
+    std::memmove(to.host(), from.host(), size);
     return absl::OkStatus();
   }
 
   absl::Status CopyStrided(const StridedCopy& copy) override {
     CopyOnCpu(copy, threads_);
     return absl::OkStatus();
-  }
-
-  absl::Status RunPacking(const packing::KernelCall& /*call*/) override {
-    return Error(Reason::kUnsupported, "a CPU runs no kernels");
   }
 
   absl::StatusOr<std::shared_ptr<Event>> Record() override { return past_; }
@@ -81,7 +78,7 @@ class CpuDevice final : public Device {
   }
   bool Reach(Block& block) override { return block.on_host(); }
   bool IsPeer(const Device& other) const override { return other.is_cpu(); }
-  absl::Status CanRunKernels() const override { return absl::OkStatus(); }
+  absl::Status CanCopyStrided() const override { return absl::OkStatus(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return std::make_unique<CpuStream>(std::min(info_.multiprocessors, kMaxCopyThreads));

@@ -83,18 +83,18 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Create(std::uint64_t size,
 }
 
 absl::Status HostBlock::Commit(HostMemoryLimiter& limiter, const Filler& fill) {
-  std::atomic<bool> huge = size_ >= 2 * kPieceBytes;
+  std::atomic<bool> huge = size() >= 2 * kPieceBytes;
   const auto commit = [&](std::uint64_t offset, std::uint64_t size) {
-    if (huge && !TryHugePages(file_, data_, offset, size)) huge = false;
+    if (huge && !TryHugePages(file_, host_data(), offset, size)) huge = false;
     if (!Reserve(file_, offset, size)) return AllocationError("committing host memory");
     // Only saves page faults later, so a kernel that lacks it is no error.
-    AdviseInSteps(data_ + offset, size, MADV_POPULATE_WRITE);
-    return fill ? fill(offset, {data_ + offset, size}) : absl::OkStatus();
+    AdviseInSteps(host_data() + offset, size, MADV_POPULATE_WRITE);
+    return fill ? fill(offset, {host_data() + offset, size}) : absl::OkStatus();
   };
   constexpr std::uint64_t kBytesPerThread = 128 * kMiB;
-  if (size_ < 2 * kBytesPerThread) return limiter.Commit(size_, commit);
+  if (size() < 2 * kBytesPerThread) return limiter.Commit(size(), commit);
 
-  const auto threads = std::min<std::uint64_t>({size_ / kBytesPerThread, AvailableCpus(), 16});
+  const auto threads = std::min<std::uint64_t>({size() / kBytesPerThread, AvailableCpus(), 16});
   const auto commit_step = [&](std::uint64_t offset, std::uint64_t size) {
     const auto commit_piece = [&](int, std::uint64_t piece, Interrupt) {
       const std::uint64_t done = piece * kPieceBytes;
@@ -103,7 +103,7 @@ absl::Status HostBlock::Commit(HostMemoryLimiter& limiter, const Filler& fill) {
     return InParallel(static_cast<int>(threads), RoundUp(size, kPieceBytes) / kPieceBytes,
                       commit_piece, Uninterrupted);
   };
-  return limiter.Commit(size_, commit_step, threads);
+  return limiter.Commit(size(), commit_step, threads);
 }
 
 absl::StatusOr<std::unique_ptr<Block>> HostBlock::Import(UniqueFd file, std::uint64_t size) {
@@ -126,8 +126,8 @@ absl::StatusOr<UniqueFd> HostBlock::Export(bool writable) const {
 }
 
 HostBlock::~HostBlock() {
-  AdviseInSteps(data_, size_, MADV_DONTNEED);
-  ::munmap(data_, size_);
+  AdviseInSteps(host_data(), size(), MADV_DONTNEED);
+  ::munmap(host_data(), size());
 }
 
 }  // namespace gpumemd::server

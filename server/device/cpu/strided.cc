@@ -70,7 +70,7 @@ auto LoopFor(std::int64_t run_bytes) {
 
 absl::Status CopyBlock(const StridedCopy& block) {
   if (block.contiguous()) {
-    std::memcpy(block.to(), block.from(), block.bytes());
+    std::memcpy(block.to().host(), block.from().host(), block.bytes());
     return absl::OkStatus();
   }
   Axes loops(block.axes().begin() + 1, block.axes().end());
@@ -78,7 +78,7 @@ absl::Status CopyBlock(const StridedCopy& block) {
   if (loops.front().extent < 8) {
     std::iter_swap(loops.begin(), std::ranges::max_element(loops, {}, &Axis::extent));
   }
-  LoopFor(block.run_bytes())(block.to(), block.from(), block.run_bytes(), loops);
+  LoopFor(block.run_bytes())(block.to().host(), block.from().host(), block.run_bytes(), loops);
   return absl::OkStatus();
 }
 

@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<Block>> CudaBlock::Import(std::shared_ptr<CudaCon
 
 absl::Status CudaBlock::Map(absl::StatusOr<std::unique_ptr<cuda::PhysicalMemory>> memory) {
   ASSIGN_OR_RETURN(memory_, std::move(memory));
-  ASSIGN_OR_RETURN(range_, cuda::AddressRange::Reserve(context_->driver(), size_));
+  ASSIGN_OR_RETURN(range_, cuda::AddressRange::Reserve(context_->driver(), size()));
   RETURN_IF_ERROR(range_->Map(*memory_));
   return range_->Grant(context_->device(), /*writable=*/true);
 }
@@ -63,7 +63,7 @@ bool CudaBlock::GrantTo(CUdevice device) {
 absl::StatusOr<std::unique_ptr<Block>> PinnedBlock::Create(std::shared_ptr<CudaContext> context,
                                                            std::unique_ptr<Block> host) {
   absl::Status status = context->Call("page-locking", [&](const cuda::Driver& driver) {
-    return driver.MemHostRegister(host->data(), host->size(), CU_MEMHOSTREGISTER_PORTABLE);
+    return driver.MemHostRegister(host->host_data(), host->size(), CU_MEMHOSTREGISTER_PORTABLE);
   });
   if (status.ok()) {
     return std::unique_ptr<Block>(new PinnedBlock(std::move(context), std::move(host)));
@@ -77,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Block>> PinnedBlock::Create(std::shared_ptr<CudaC
 
 PinnedBlock::~PinnedBlock() {
   const auto unpin = [this](const cuda::Driver& driver) {
-    return driver.MemHostUnregister(data());
+    return driver.MemHostUnregister(host_data());
   };
   context_->Call("unpinning host memory", unpin).IgnoreError();
 }

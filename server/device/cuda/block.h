@@ -21,9 +21,7 @@ class CudaBlock final : public Block {
   static absl::StatusOr<std::unique_ptr<Block>> Import(std::shared_ptr<CudaContext> context,
                                                        UniqueFd descriptor, std::uint64_t size);
 
-  std::byte* data() const override { return range_->data(); }
-  std::uint64_t size() const override { return size_; }
-  bool on_host() const override { return false; }
+  std::byte* data() const { return range_->data(); }
   absl::StatusOr<UniqueFd> Export(bool writable) const override;
 
   // Lets `device` read and write the block; false if it cannot. Thread-safe.
@@ -31,12 +29,11 @@ class CudaBlock final : public Block {
 
  private:
   CudaBlock(std::shared_ptr<CudaContext> context, std::uint64_t size)
-      : context_(std::move(context)), size_(size) {}
+      : Block(size), context_(std::move(context)) {}
 
   absl::Status Map(absl::StatusOr<std::unique_ptr<cuda::PhysicalMemory>> memory);
 
   const std::shared_ptr<CudaContext> context_;
-  const std::uint64_t size_;
   std::unique_ptr<cuda::PhysicalMemory> memory_;
   std::unique_ptr<cuda::AddressRange> range_;
 
@@ -52,21 +49,26 @@ class PinnedBlock final : public Block {
  public:
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::shared_ptr<CudaContext> context,
                                                        std::unique_ptr<Block> host);
-  PinnedBlock(const PinnedBlock&) = delete;
-  PinnedBlock& operator=(const PinnedBlock&) = delete;
   ~PinnedBlock() override;
 
-  std::byte* data() const override { return host_->data(); }
-  std::uint64_t size() const override { return host_->size(); }
-  bool on_host() const override { return true; }
   absl::StatusOr<UniqueFd> Export(bool writable) const override { return host_->Export(writable); }
 
  private:
   PinnedBlock(std::shared_ptr<CudaContext> context, std::unique_ptr<Block> host)
-      : context_(std::move(context)), host_(std::move(host)) {}
+      : Block(host->size(), host->host_data()),
+        context_(std::move(context)),
+        host_(std::move(host)) {}
 
   const std::shared_ptr<CudaContext> context_;
   const std::unique_ptr<Block> host_;
 };
+
+// The block is one of those two, or null.
+inline CUdeviceptr DevicePointer(BlockAddress address) {
+  const bool on_gpu = address.block != nullptr && !address.block->on_host();
+  return cuda::ToDevicePointer(on_gpu ? static_cast<const CudaBlock*>(address.block)->data() +
+                                            address.offset
+                                      : address.host());
+}
 
 }  // namespace gpumemd::server

@@ -52,6 +52,7 @@ absl::StatusOr<DeviceInfo> Describe(const cuda::Driver& driver, CUdevice device,
       .tensor_cores = major >= 7,
       .bf16 = major >= 8,
       .vmm_export = ask(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0,
+      .pins_shared_memory = true,
   };
   RETURN_IF_ERROR(status);
   return info;
@@ -112,7 +113,8 @@ class CudaDevice final : public Device {
     return can_access != 0;
   }
 
-  absl::Status CanRunKernels() const override { return kernels_->status(); }
+  absl::Status CanCopyStrided() const override { return kernels_->status(); }
+  bool has_packing_kernels() const override { return kernels_->status().ok(); }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return MakeCudaStream(context_, kernels_);
@@ -124,24 +126,6 @@ class CudaDevice final : public Device {
   const std::shared_ptr<CudaContext> context_;
   const std::shared_ptr<const KernelModule> kernels_;
 };
-
-}  // namespace
-
-absl::StatusOr<std::vector<VisibleGpu>> ListCudaDevices() {
-  ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
-  int count = 0;
-  RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "counting GPUs"));
-  if (count == 0) return Error(Reason::kUnsupported, "the CUDA driver shows no GPU");
-  std::vector<VisibleGpu> gpus;
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
-    VisibleGpu& gpu = gpus.emplace_back(VisibleGpu{.ordinal = ordinal, .id = CudaId(ordinal)});
-    if (const auto device = DeviceAt(*driver, ordinal); device.ok()) {
-      gpu.uuid = driver->Uuid(*device).value_or("");
-      gpu.exclusive = driver->IsExclusive(*device);
-    }
-  }
-  return gpus;
-}
 
 absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int ordinal,
                                                        std::shared_ptr<ErrorLatch> fault) {
@@ -158,6 +142,27 @@ absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int ordinal,
   }
   ASSIGN_OR_RETURN(auto context, CudaContext::Create(*driver, device, std::move(fault)));
   return std::make_shared<CudaDevice>(std::move(info), features, std::move(context));
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<VisibleGpu>> ListCudaDevices() {
+  ASSIGN_OR_RETURN(const cuda::Driver* driver, cuda::Driver::Load());
+  int count = 0;
+  RETURN_IF_ERROR(driver->Check(driver->DeviceGetCount(&count), "counting GPUs"));
+  if (count == 0) return Error(Reason::kUnsupported, "the CUDA driver shows no GPU");
+  std::vector<VisibleGpu> gpus;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    VisibleGpu& gpu =
+        gpus.emplace_back(VisibleGpu{.id = CudaId(ordinal),
+                                     .is_nvidia = true,
+                                     .open = std::bind_front(OpenCudaDevice, ordinal)});
+    if (const auto device = DeviceAt(*driver, ordinal); device.ok()) {
+      gpu.uuid = driver->Uuid(*device).value_or("");
+      gpu.exclusive = driver->IsExclusive(*device);
+    }
+  }
+  return gpus;
 }
 
 }  // namespace gpumemd::server

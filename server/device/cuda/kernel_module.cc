@@ -4,6 +4,7 @@
 
 #include "common/base/bytes.h"
 #include "common/status.h"
+#include "server/device/cuda/block.h"
 #include "server/device/cuda/kernels/image.h"
 #include "server/device/cuda/kernels/launch.h"
 #include "server/device/cuda/kernels/packing.h"
@@ -75,7 +76,8 @@ void KernelModule::Unload() {
 absl::Status KernelModule::Launch(const StridedCopy& copy, CUstream stream) const {
   RETURN_IF_ERROR(status_);
   const auto launch_part = [&](const StridedCopy& part) {
-    kernels::Launch launch = kernels::ChooseLaunch(part);
+    kernels::Launch launch =
+        kernels::ChooseLaunch(part, {DevicePointer(part.to()), DevicePointer(part.from())});
     CUfunction function =
         functions_[launch.arguments.index()][std::countr_zero<unsigned>(launch.word_bytes)];
     void* arguments = std::visit([](auto& chosen) -> void* { return &chosen; }, launch.arguments);
@@ -85,16 +87,23 @@ absl::Status KernelModule::Launch(const StridedCopy& copy, CUstream stream) cons
     });
   };
   // A part's words are never narrower than the whole's.
-  return copy.Split(kernels::kMaxWords * kernels::WordBytes(copy),
-                    StridedCopy::OutermostInDestination, launch_part);
+  return copy.Split(kernels::kMaxWords * copy.word_bytes(), StridedCopy::OutermostInDestination,
+                    launch_part);
 }
 
-absl::Status KernelModule::Launch(const packing::KernelCall& call, CUstream stream) const {
+absl::Status KernelModule::Launch(const packing::Call<BlockAddress>& asked, CUstream stream) const {
   RETURN_IF_ERROR(status_);
+  packing::KernelCall call{asked.step,
+                           asked.format,
+                           asked.sections,
+                           DevicePointer(asked.plain),
+                           DevicePointer(asked.packed),
+                           asked.size,
+                           DevicePointer(asked.flag),
+                           DevicePointer(asked.earlier)};
   CUfunction function = packing_functions_[kernels::KernelOf(call)];
   const auto blocks = RoundUp(kernels::ThreadsOf(call), kernels::kThreads) / kernels::kThreads;
-  packing::KernelCall copy = call;
-  void* arguments = &copy;
+  void* arguments = &call;
   return context_->Call("launching a packing kernel", [&](const cuda::Driver& driver) {
     return driver.LaunchKernel(function, blocks, 1, 1, kernels::kThreads, 1, 1,
                                kernels::kPackingSharedBytes, stream, &arguments, nullptr);

@@ -25,7 +25,7 @@ class KernelModule {
   const absl::Status& status() const { return status_; }
 
   absl::Status Launch(const StridedCopy& copy, CUstream stream) const;
-  absl::Status Launch(const packing::KernelCall& call, CUstream stream) const;
+  absl::Status Launch(const packing::Call<BlockAddress>& asked, CUstream stream) const;
 
  private:
   explicit KernelModule(std::shared_ptr<CudaContext> context) : context_(std::move(context)) {}

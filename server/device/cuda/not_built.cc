@@ -9,9 +9,4 @@ absl::StatusOr<std::vector<VisibleGpu>> ListCudaDevices() {
   return Error(Reason::kUnsupported, "this gpumemd was built without the CUDA Toolkit");
 }
 
-absl::StatusOr<std::shared_ptr<Device>> OpenCudaDevice(int /*ordinal*/,
-                                                       std::shared_ptr<ErrorLatch> /*fault*/) {
-  return ListCudaDevices().status();
-}
-
 }  // namespace gpumemd::server

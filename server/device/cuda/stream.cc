@@ -2,14 +2,13 @@
 
 #include <chrono>
 
-#include "common/cuda/virtual_memory.h"
 #include "common/status.h"
+#include "server/device/cuda/block.h"
 
 namespace gpumemd::server {
 namespace {
 
 using cuda::Driver;
-using cuda::ToDevicePointer;
 
 // Callers free memory once they learn of a failure, so the stream must be still by then.
 absl::Status DrainIfFailed(CudaContext& context, CUstream stream, absl::Status status) {
@@ -70,31 +69,30 @@ class CudaStream final : public Stream {
   CudaStream& operator=(const CudaStream&) = delete;
   ~CudaStream() override { context_->Return(stream_); }
 
-  absl::Status Memset(std::byte* data, std::uint64_t size, std::uint32_t value,
+  absl::Status Memset(BlockAddress address, std::uint64_t size, std::uint32_t value,
                       int width) override {
     return context_->Call("memset", [&](const Driver& driver) {
-      const CUdeviceptr to = ToDevicePointer(data);
+      const CUdeviceptr to = DevicePointer(address);
       if (width == 4) return driver.MemsetD32Async(to, value, size / 4, stream_);
       if (width == 2) return driver.MemsetD16Async(to, value, size / 2, stream_);
       return driver.MemsetD8Async(to, value, size, stream_);
     });
   }
 
-  absl::Status Copy(std::byte* to, const std::byte* from, std::uint64_t size) override {
-    return context_->Call("copy", [&](const Driver& driver) {
-      return driver.MemcpyAsync(ToDevicePointer(to), ToDevicePointer(from), size, stream_);
-    });
-  }
-
   // The driver gives a small upload to the compute engine, where beside a busy process it waits for
   // a time slice of over 2 ms. One of two rows goes to a copy engine.
-  absl::Status Upload(std::byte* to, const std::byte* from, std::uint64_t size) override {
+  absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) override {
     constexpr std::uint64_t kSmallestForCopyEngine = 32 * kKiB;
-    if (size < 2 || size >= kSmallestForCopyEngine) return Copy(to, from, size);
+    const bool is_upload = from.block->on_host() && !to.block->on_host();
+    if (!is_upload || size < 2 || size >= kSmallestForCopyEngine) {
+      return context_->Call("copy", [&](const Driver& driver) {
+        return driver.MemcpyAsync(DevicePointer(to), DevicePointer(from), size, stream_);
+      });
+    }
     RETURN_IF_ERROR(UploadTwoRows(to, from, size / 2));
     return size % 2 == 0 ? absl::OkStatus()
                          : DrainIfFailed(*context_, stream_,
-                                         UploadTwoRows(to + size - 2, from + size - 2, 1));
+                                         UploadTwoRows(to + (size - 2), from + (size - 2), 1));
   }
 
   absl::Status CopyStrided(const StridedCopy& copy) override {
@@ -103,7 +101,7 @@ class CudaStream final : public Stream {
                                            : kernels_->Launch(copy, stream_));
   }
 
-  absl::Status RunPacking(const packing::KernelCall& call) override {
+  absl::Status RunPacking(const packing::Call<BlockAddress>& call) override {
     return kernels_->Launch(call, stream_);
   }
 
@@ -114,12 +112,12 @@ class CudaStream final : public Stream {
   }
 
  private:
-  absl::Status UploadTwoRows(std::byte* to, const std::byte* from, std::uint64_t width) {
+  absl::Status UploadTwoRows(BlockAddress to, BlockAddress from, std::uint64_t width) {
     const CUDA_MEMCPY2D rows{.srcMemoryType = CU_MEMORYTYPE_HOST,
-                             .srcHost = from,
+                             .srcHost = from.host(),
                              .srcPitch = width,
                              .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                             .dstDevice = ToDevicePointer(to),
+                             .dstDevice = DevicePointer(to),
                              .dstPitch = width,
                              .WidthInBytes = width,
                              .Height = 2};

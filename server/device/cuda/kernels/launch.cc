@@ -1,7 +1,5 @@
 #include "server/device/cuda/kernels/launch.h"
 
-#include <bit>
-
 #include "server/device/cuda/kernels/tiling.h"
 
 namespace gpumemd::kernels {
@@ -30,9 +28,9 @@ bool TilesHelp(const StridedCopy& copy, int word_bytes) {
   return word_bytes < static_cast<int>(kChunkBytes) || copy.run_bytes() < kLongRunBytes;
 }
 
-Launch DirectLaunch(const StridedCopy& copy, int word_bytes, const Axes& axes) {
-  DirectArguments arguments{.to = std::bit_cast<std::uint64_t>(copy.to()),
-                            .from = std::bit_cast<std::uint64_t>(copy.from()),
+Launch DirectLaunch(const StridedCopy& copy, Pointers pointers, int word_bytes, const Axes& axes) {
+  DirectArguments arguments{.to = pointers.to,
+                            .from = pointers.from,
                             .words = static_cast<std::uint32_t>(copy.bytes() / word_bytes)};
   for (const Axis& axis : axes) arguments.radix.Add({Divisor(axis.extent), axis.to, axis.from});
   constexpr std::uint32_t kBlockWords = kThreads * DirectArguments::kWordsPerThread;
@@ -41,22 +39,11 @@ Launch DirectLaunch(const StridedCopy& copy, int word_bytes, const Axes& axes) {
 
 }  // namespace
 
-int WordBytes(const StridedCopy& copy) {
-  std::uint64_t bits = kChunkBytes | copy.run_bytes() | std::bit_cast<std::uint64_t>(copy.to()) |
-                       std::bit_cast<std::uint64_t>(copy.from());
-  for (std::size_t i = 1; i < copy.axes().size(); ++i) {
-    bits |= copy.axes()[i].to | copy.axes()[i].from;
-  }
-  return 1 << std::countr_zero(bits);
-}
-
-Launch ChooseLaunch(const StridedCopy& copy) {
-  const int word_bytes = WordBytes(copy);
-  Axes axes = copy.axes();
-  axes.front() = {copy.run_bytes() / word_bytes, word_bytes, word_bytes};
-  if (axes.front().extent == 1) axes.erase(axes.begin());
-  return TilesHelp(copy, word_bytes) ? TiledLaunch(copy, word_bytes, axes)
-                                     : DirectLaunch(copy, word_bytes, axes);
+Launch ChooseLaunch(const StridedCopy& copy, Pointers pointers) {
+  const int word_bytes = copy.word_bytes();
+  const Axes axes = copy.WordAxes();
+  return TilesHelp(copy, word_bytes) ? TiledLaunch(pointers, word_bytes, axes)
+                                     : DirectLaunch(copy, pointers, word_bytes, axes);
 }
 
 }  // namespace gpumemd::kernels

@@ -17,10 +17,13 @@ struct Launch {
   std::variant<DirectArguments, TiledArguments> arguments;
 };
 
-// The widest word that the addresses, strides and runs of `copy` allow.
-int WordBytes(const server::StridedCopy& copy);
+// The device pointers of a copy's two ends.
+struct Pointers {
+  std::uint64_t to;
+  std::uint64_t from;
+};
 
 // `copy` has at most kMaxWords words.
-Launch ChooseLaunch(const server::StridedCopy& copy);
+Launch ChooseLaunch(const server::StridedCopy& copy, Pointers pointers);
 
 }  // namespace gpumemd::kernels

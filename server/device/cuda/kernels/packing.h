@@ -27,7 +27,7 @@ inline constexpr std::uint32_t kPackingSharedBytes = 4 * kThreads;
 
 // Which of GPUMEMD_PACKING_KERNELS a call needs.
 inline std::uint32_t KernelOf(const packing::KernelCall& call) {
-  using Step = packing::KernelCall::Step;
+  using packing::Step;
   if (call.step == Step::kFinish) return 3;
   if (call.step == Step::kCompare) return 4;
   if (call.step == Step::kHashLeaves) return 5;
@@ -36,7 +36,7 @@ inline std::uint32_t KernelOf(const packing::KernelCall& call) {
 
 // How many threads a call needs. The tail, or the end of a comparison, has one of its own.
 inline std::uint32_t ThreadsOf(const packing::KernelCall& call) {
-  using Step = packing::KernelCall::Step;
+  using packing::Step;
   if (call.step == Step::kFinish) return kThreads;
   if (call.step == Step::kCompare) return (call.size / kChunkBytes) + 1;
   if (call.step == Step::kHashLeaves) return call.size / patch::kLeafBytes;
@@ -229,7 +229,7 @@ class PackedTile {
 
 template <std::uint32_t kBytes, typename Block>
 GPUMEMD_KERNEL_CODE void PackOrUnpack(const packing::KernelCall& call, Block& block) {
-  using Step = packing::KernelCall::Step;
+  using packing::Step;
   block.EachThread([&](std::uint32_t thread) {
     const std::uint32_t index = (block.index() * kThreads) + thread;
     const std::uint32_t per_tile = call.step == Step::kUnpack ? kTileGroups : 1;

@@ -160,7 +160,7 @@ class PatchedTile {
 
 template <typename Block>
 GPUMEMD_KERNEL_CODE void Patch(const packing::KernelCall& call, Block& block) {
-  using Step = packing::KernelCall::Step;
+  using packing::Step;
   block.EachThread([&](std::uint32_t thread) {
     const std::uint32_t index = (block.index() * kThreads) + thread;
     if (index >= call.size / patch::kTileBytes) return;

@@ -81,9 +81,9 @@ struct Footprint {
 
 class Tiler {
  public:
-  Tiler(const server::StridedCopy& copy, int word_bytes, const server::Axes& axes)
+  Tiler(Pointers pointers, int word_bytes, const server::Axes& axes)
       : word_(word_bytes),
-        address_{std::bit_cast<int64_t>(copy.to()), std::bit_cast<int64_t>(copy.from())} {
+        address_{std::bit_cast<int64_t>(pointers.to), std::bit_cast<int64_t>(pointers.from)} {
     for (const server::Axis& axis : axes) axes_.push_back({axis.extent, {axis.to, axis.from}});
     for (TileAxis& axis : axes_) order_[kTo].push_back(&axis);
     order_[kFrom] = order_[kTo];
@@ -343,8 +343,8 @@ class Tiler {
 
 }  // namespace
 
-Launch TiledLaunch(const server::StridedCopy& copy, int word_bytes, const server::Axes& axes) {
-  return Tiler(copy, word_bytes, axes).Plan();
+Launch TiledLaunch(Pointers pointers, int word_bytes, const server::Axes& axes) {
+  return Tiler(pointers, word_bytes, axes).Plan();
 }
 
 }  // namespace gpumemd::kernels

@@ -4,8 +4,7 @@
 
 namespace gpumemd::kernels {
 
-// Chooses the shape of the tiles and their layout in shared memory. `axes` are those of `copy`,
-// counted in words and without any of extent 1.
-Launch TiledLaunch(const server::StridedCopy& copy, int word_bytes, const server::Axes& axes);
+// Chooses the shape of the tiles and their layout in shared memory. `axes` are a copy's WordAxes.
+Launch TiledLaunch(Pointers pointers, int word_bytes, const server::Axes& axes);
 
 }  // namespace gpumemd::kernels

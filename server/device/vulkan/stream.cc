@@ -1,0 +1,213 @@
+#include "server/device/vulkan/stream.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "common/base/vulkan_segments.h"
+#include "common/status.h"
+#include "server/device/vulkan/block.h"
+#include "server/device/vulkan/windows.h"
+
+namespace gpumemd::server::vulkan {
+namespace {
+
+// A submission costs more than a small command, so these gather until an event is recorded.
+constexpr std::uint64_t kMostGatheredBytes = kMiB;
+constexpr int kMostGatheredCommands = 128;
+// Beyond this, a stream waits for the device. Only a copy in very many parts gets so far.
+constexpr std::size_t kMostSubmissions = 1024;
+
+// From this size, a copy on the device is a shader's. NVIDIA's own has a fifth of that speed.
+constexpr std::int64_t kLeastShaderCopyBytes = 256 * kKiB;
+
+constexpr VkPipelineStageFlags kStages =
+    VK_PIPELINE_STAGE_TRANSFER_BIT | VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+constexpr VkAccessFlags kWrites = VK_ACCESS_TRANSFER_WRITE_BIT | VK_ACCESS_SHADER_WRITE_BIT;
+constexpr VkAccessFlags kReads = VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_SHADER_READ_BIT;
+
+Windows WindowsOf(const VkPhysicalDeviceLimits& limits) {
+  constexpr std::uint64_t kAlignment = 256;  // The most that a driver may ask for.
+  return {kAlignment, limits.maxStorageBufferRange / kAlignment * kAlignment, kVulkanSegmentBytes};
+}
+
+struct Window {
+  std::uint64_t begin;  // In its block.
+  VkDescriptorBufferInfo binding;
+};
+
+VkDeviceSize InSegment(BlockAddress address) { return address.offset % kVulkanSegmentBytes; }
+
+std::uint32_t RepeatInWord(std::uint32_t value, int width) {
+  if (width == 1) return (value & 0xFF) * 0x01010101;
+  return width == 2 ? (value & 0xFFFF) * 0x00010001 : value;
+}
+
+class SubmissionEvent final : public Event {
+ public:
+  SubmissionEvent(std::shared_ptr<Queues> queues, Queues::Point point)
+      : queues_(std::move(queues)), point_(point) {}
+
+  absl::StatusOr<bool> Done() override { return queues_->Finished(point_); }
+
+ private:
+  const std::shared_ptr<Queues> queues_;
+  const Queues::Point point_;
+};
+
+class CommandStream final : public Stream {
+ public:
+  explicit CommandStream(std::shared_ptr<Queues> queues)
+      : queues_(std::move(queues)),
+        vk_(queues_->context()->vk()),
+        windows_(WindowsOf(queues_->context()->gpu().properties.limits)) {}
+
+  absl::Status Memset(BlockAddress to, std::uint64_t size, std::uint32_t value,
+                      int width) override {
+    const std::uint32_t pattern = RepeatInWord(value, width);
+    return InParts({to, to, static_cast<std::int64_t>(size), {}},
+                   [&](const StridedCopy& part) { return Fill(part.to(), part.bytes(), pattern); });
+  }
+
+  absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) override {
+    return CopyStrided({to, from, static_cast<std::int64_t>(size), {}});
+  }
+
+  absl::Status CopyStrided(const StridedCopy& copy) override {
+    return InParts(copy, [this](const StridedCopy& part) { return CopyPart(part); });
+  }
+
+  absl::StatusOr<std::shared_ptr<Event>> Record() override {
+    RETURN_IF_ERROR(StopIfFailed(commands_ ? Submit() : queues_->context()->status()));
+    RETURN_IF_ERROR(StopIfFailed(std::exchange(dropped_, {})));
+    return std::make_shared<SubmissionEvent>(queues_, last());
+  }
+
+ private:
+  Queues::Point last() const {
+    return submissions_.empty() ? Queues::Point() : submissions_.back();
+  }
+
+  absl::Status InParts(const StridedCopy& copy, StridedCopy::Visitor visit) {
+    if (copy.bytes() == 0) return absl::OkStatus();
+    const bool has_gathered = commands_ != nullptr;
+    const absl::Status status = StopIfFailed(windows_.Cut(copy, Dispatch::kMaxAxes, visit));
+    if (has_gathered) dropped_.Update(status);
+    return status;
+  }
+
+  // These two take what fits a window.
+  absl::Status Fill(BlockAddress to, std::uint64_t size, std::uint32_t pattern) {
+    ASSIGN_OR_RETURN(const Window window, WindowOver(*to.block, {to.offset, to.offset + size}));
+    return Add(size, [&](VkCommandBuffer commands) {
+      if ((to.offset | size) % 4 == 0) {
+        vk_.CmdFillBuffer(commands, window.binding.buffer, InSegment(to), size, pattern);
+      } else {
+        const Dispatch dispatch = Dispatch::ForFill(to.offset - window.begin, size, pattern);
+        queues_->pipelines().Record(commands, dispatch, window.binding, window.binding);
+      }
+    });
+  }
+
+  absl::Status CopyPart(const StridedCopy& part) {
+    ASSIGN_OR_RETURN(const Window to,
+                     WindowOver(*part.to().block, Span::Of(part.to(), part.axes(), &Axis::to)));
+    ASSIGN_OR_RETURN(
+        const Window from,
+        WindowOver(*part.from().block, Span::Of(part.from(), part.axes(), &Axis::from)));
+    const bool crosses_bus = part.to().block->on_host() || part.from().block->on_host();
+    writes_host_ |= part.to().block->on_host();
+    return Add(part.bytes(), [&](VkCommandBuffer commands) {
+      if (part.contiguous() && (crosses_bus || part.bytes() < kLeastShaderCopyBytes)) {
+        const VkBufferCopy region{InSegment(part.from()), InSegment(part.to()),
+                                  static_cast<VkDeviceSize>(part.bytes())};
+        vk_.CmdCopyBuffer(commands, from.binding.buffer, to.binding.buffer, 1, &region);
+      } else {
+        queues_->pipelines().Record(commands, Dispatch::ForCopy(part, to.begin, from.begin),
+                                    to.binding, from.binding);
+      }
+    });
+  }
+
+  // It ends with a whole word of 16 bytes.
+  absl::StatusOr<Window> WindowOver(Block& block, Span span) const {
+    std::span<const Segment> segments;
+    if (block.on_host()) {
+      ASSIGN_OR_RETURN(segments, static_cast<PinnedBlock&>(block).SegmentsIn(queues_->context()));
+    } else {
+      segments = static_cast<DeviceBlock&>(block).segments();
+    }
+    const std::uint64_t begin = windows_.At(span.begin).begin;
+    return Window{begin,
+                  {segments[begin / kVulkanSegmentBytes].buffer(), begin % kVulkanSegmentBytes,
+                   RoundUp(span.end, 16) - begin}};
+  }
+
+  // Records a command that moves `bytes`, after all earlier ones.
+  absl::Status Add(std::uint64_t bytes, absl::FunctionRef<void(VkCommandBuffer)> record) {
+    if (!commands_) {
+      ASSIGN_OR_RETURN(commands_, queues_->Begin());
+    }
+    Barrier(kStages, kReads | kWrites);
+    record(commands_->buffer);
+    gathered_bytes_ += bytes;
+    ++gathered_commands_;
+    const bool is_full =
+        gathered_bytes_ >= kMostGatheredBytes || gathered_commands_ >= kMostGatheredCommands;
+    return is_full ? Submit() : absl::OkStatus();
+  }
+
+  // Makes all earlier work of the queue finish before these stages, and visible to these accesses.
+  void Barrier(VkPipelineStageFlags stages, VkAccessFlags accesses) {
+    const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
+                                  .srcAccessMask = kWrites,
+                                  .dstAccessMask = accesses};
+    vk_.CmdPipelineBarrier(commands_->buffer, kStages, stages, 0, 1, &barrier, 0, nullptr, 0,
+                           nullptr);
+  }
+
+  absl::Status Submit() {
+    if (std::exchange(writes_host_, false)) {
+      Barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
+    }
+    gathered_bytes_ = gathered_commands_ = 0;
+    ASSIGN_OR_RETURN(const Queues::Point point, queues_->Submit(std::move(commands_), last()));
+    submissions_.push_back(point);
+    if (submissions_.size() > kMostSubmissions) RETURN_IF_ERROR(AwaitPoint(submissions_.front()));
+    while (submissions_.size() > 1 && queues_->KnownFinished(submissions_.front()))
+      submissions_.pop_front();
+    return absl::OkStatus();
+  }
+
+  absl::Status AwaitPoint(Queues::Point point) const {
+    SubmissionEvent event(queues_, point);
+    return Await(event);
+  }
+
+  // Callers free memory once they learn of a failure, so the stream must be still by then.
+  absl::Status StopIfFailed(absl::Status status) {
+    if (status.ok()) return status;
+    commands_ = nullptr;
+    AwaitPoint(last()).IgnoreError();
+    return status;
+  }
+
+  const std::shared_ptr<Queues> queues_;
+  const Instance& vk_;
+  const Windows windows_;
+
+  std::unique_ptr<Commands> commands_;  // Those that have gathered, if any.
+  std::uint64_t gathered_bytes_ = 0;
+  int gathered_commands_ = 0;
+  bool writes_host_ = false;
+  // A failure that took the commands of earlier calls with it. The next event reports it.
+  absl::Status dropped_;
+  std::deque<Queues::Point> submissions_;  // The last, and those that may be running.
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> MakeStream(std::shared_ptr<Queues> queues) {
+  return std::make_unique<CommandStream>(std::move(queues));
+}
+
+}  // namespace gpumemd::server::vulkan
