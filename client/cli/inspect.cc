@@ -19,6 +19,7 @@ std::string Features(const DeviceInfo& device) {
   if (device.unified_addressing) features.push_back("unified-addressing");
   if (device.managed_memory) features.push_back("managed-memory");
   if (device.vmm_export) features.push_back("vmm-export");
+  if (device.pins_shared_memory) features.push_back("pins-shared-memory");
   return fmt::format("{}", fmt::join(features, " "));
 }
 
@@ -90,13 +91,13 @@ absl::Status Devices(const Context& context) {
   ASSIGN_OR_RETURN(const auto devices, context.client.ListDevices());
   Rows rows = {{"DEVICE", "NAME", "FREE", "TOTAL", "CC", "SMS", "UUID", "FEATURES"}};
   for (const DeviceInfo& device : devices) {
-    rows.push_back({device.id, device.name, FormatSize(device.free_bytes),
-                    FormatSize(device.total_bytes),
-                    device.is_cpu() ? "-"
-                                    : fmt::format("{}.{}", device.compute_capability_major,
-                                                  device.compute_capability_minor),
-                    device.is_cpu() ? "-" : std::to_string(device.multiprocessors), device.uuid,
-                    Features(device)});
+    const bool is_cuda = device.kind() == "cuda";
+    rows.push_back(
+        {device.id, device.name, FormatSize(device.free_bytes), FormatSize(device.total_bytes),
+         !is_cuda ? "-"
+                  : fmt::format("{}.{}", device.compute_capability_major,
+                                device.compute_capability_minor),
+         !is_cuda ? "-" : std::to_string(device.multiprocessors), device.uuid, Features(device)});
   }
   context.json ? PrintJson(ToJson(devices)) : PrintTable(rows);
   return absl::OkStatus();

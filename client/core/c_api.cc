@@ -7,6 +7,7 @@
 #include "client/core/local_call.h"
 #include "client/core/mapping.h"
 #include "client/core/transfer.h"
+#include "client/core/vulkan_export.h"
 #include "common/base/layout.h"
 #include "gpumemd/core.h"
 
@@ -16,6 +17,10 @@ struct gpumemd_session {
   std::string address;
   gpumemd::core::TlsSettings tls;
   gpumemd_endpoint endpoint;
+};
+
+struct gpumemd_vulkan_export {
+  std::shared_ptr<const gpumemd::core::VulkanExport> memory;
 };
 
 struct gpumemd_mapping {
@@ -240,6 +245,32 @@ gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpumemd_session* 
   });
 }
 
+gpumemd_error* gpumemd_vulkan_export_new(gpumemd_session* session, const char* handle,
+                                         bool writable, gpumemd_exporter exporter,
+                                         gpumemd_vulkan_export** made) {
+  return Guarded([&]() -> Status {
+    ASSIGN_OR_RETURN(auto memory,
+                     VulkanExport::Create(*session->session, handle, writable, ExporterOf(exporter),
+                                          InterruptionOf(exporter)));
+    *made = new gpumemd_vulkan_export{std::move(memory)};
+    return OkStatus();
+  });
+}
+
+void gpumemd_vulkan_export_free(gpumemd_vulkan_export* exported) { delete exported; }
+
+const char* gpumemd_vulkan_export_device(const gpumemd_vulkan_export* exported) {
+  return exported->memory->device().c_str();
+}
+
+bool gpumemd_vulkan_export_allocation(const gpumemd_vulkan_export* exported, size_t index,
+                                      gpumemd_vulkan_allocation* allocation) {
+  if (index >= exported->memory->allocations().size()) return false;
+  const auto& [descriptor, size, offset, length] = exported->memory->allocations()[index];
+  *allocation = {descriptor.get(), size, offset, length};
+  return true;
+}
+
 gpumemd_error* gpumemd_session_transfer(gpumemd_session* session, const gpumemd_transfer* transfer,
                                         bool* done) {
   return Guarded([&]() -> Status {
@@ -267,6 +298,7 @@ gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session, bool (*
 
 gpumemd_error* gpumemd_gpu_find(const char* device, const char* uuid, int* ordinal) {
   return Guarded([&]() -> Status {
+    RETURN_IF_ERROR(ExpectMappable(device));
     ASSIGN_OR_RETURN(*ordinal, FindGpu(device, uuid));
     return OkStatus();
   });

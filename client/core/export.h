@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/status.h"
@@ -20,6 +21,17 @@ struct ExportRequest {
   bool writable = false;
   std::vector<WantedPlace> wanted_places;
 };
+
+inline bool IsVulkanDevice(std::string_view id) { return id.starts_with("vulkan"); }
+
+// Fails for a device whose memory has no addresses in a client.
+inline Status ExpectMappable(std::string_view device) {
+  if (!IsVulkanDevice(device)) return OkStatus();
+  return Error(Reason::kUnsupported,
+               "the memory of {} cannot be mapped, as only Vulkan reaches it: export the buffer to "
+               "Vulkan, download it, or use the device \"cpu\"",
+               device);
+}
 
 struct ExportedBlock {
   bool on_host() const { return device.starts_with("cpu"); }

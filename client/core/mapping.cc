@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "client/core/gpu.h"
+#include "client/core/ticket.h"
 
 namespace gpumemd::core {
 namespace {
@@ -15,35 +16,18 @@ constexpr std::size_t kHandlesPerExport = 16384;
 
 }  // namespace
 
-// The answer to one Export, which is given back when this is destroyed.
-class Mapping::Ticket {
- public:
-  static StatusOr<std::unique_ptr<Ticket>> Ask(Session& session, const ExportRequest& request,
-                                               const Exporter& exporter) {
-    // First, so that no ticket is made that cannot be redeemed.
-    ASSIGN_OR_RETURN(auto client, session.Descriptors());
-    ASSIGN_OR_RETURN(ExportResponse response, exporter(request));
-    auto ticket = std::make_unique<Ticket>(std::move(client), std::move(response));
-    const auto is_valid = [&ticket](const ExportedRange& range) {
-      return range.size_bytes == 0 || range.block < ticket->response.blocks.size();
-    };
-    if (ticket->response.ranges.size() == request.handles.size() &&
-        std::ranges::all_of(ticket->response.ranges, is_valid)) {
-      return ticket;
-    }
-    return Error(Reason::kUnknown, "the reply to Export does not match its request");
+// A ticket, and where its blocks go.
+struct Mapping::Import {
+  static StatusOr<Import> Ask(Session& session, const ExportRequest& request,
+                              const Exporter& exporter) {
+    Import made;
+    ASSIGN_OR_RETURN(made.ticket, Ticket::Ask(session, request, exporter));
+    made.targets.resize(made.ticket->response().blocks.size());
+    return made;
   }
 
-  Ticket(std::shared_ptr<DescriptorClient> client, ExportResponse answer)
-      : descriptors(std::move(client)),
-        response(std::move(answer)),
-        targets(response.blocks.size()) {}
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket() { descriptors->Release(response.ticket); }
-
-  Status Import(bool writable, const Interruption& interrupted) {
-    return descriptors->Map(response, interrupted, [&](std::size_t block, int descriptor) {
+  Status Redeem(bool writable, const Interruption& interrupted) const {
+    return ticket->Redeem(interrupted, [&](std::size_t block, int descriptor) {
       for (Reservation* target : targets[block]) {
         RETURN_IF_ERROR(target->Import(descriptor, writable));
       }
@@ -51,8 +35,7 @@ class Mapping::Ticket {
     });
   }
 
-  const std::shared_ptr<DescriptorClient> descriptors;
-  const ExportResponse response;
+  std::unique_ptr<Ticket> ticket;
   // For each block, the addresses that are to show it.
   std::vector<std::vector<Reservation*>> targets;
 };
@@ -73,12 +56,12 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
     // CUDA does not survive a fork. And rather keep the memory than take it from a running kernel.
     if (doomed->Unmap().ok()) delete doomed;
   });
-  Tickets tickets;
+  Imports imports;
   for (std::span rest(handles); !rest.empty();) {
     const std::span some = rest.first(std::min(rest.size(), kHandlesPerExport));
     rest = rest.subspan(some.size());
-    ASSIGN_OR_RETURN(tickets.emplace_back(),
-                     Ticket::Ask(session, {{some.begin(), some.end()}, writable}, exporter));
+    ASSIGN_OR_RETURN(imports.emplace_back(),
+                     Import::Ask(session, {{some.begin(), some.end()}, writable}, exporter));
   }
 
   // Only the blocks that hold elements get addresses.
@@ -88,24 +71,24 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
     PlacedTensor& placed = mapping->tensors_.emplace_back(PlacedTensor{name, layout});
     if (layout.size_bytes() == 0) continue;
     const std::size_t index = index_of.at(handle);
-    Ticket& ticket = *tickets[index / kHandlesPerExport];
-    const ExportedRange& range = ticket.response.ranges[index % kHandlesPerExport];
+    auto& [ticket, targets] = imports[index / kHandlesPerExport];
+    const ExportedRange& range = ticket->response().ranges[index % kHandlesPerExport];
     if (layout.end_byte() > range.size_bytes) {
       return Error(Reason::kOutOfRange, "tensor {} ends at byte {} of a buffer of {}", Quote(name),
                    layout.end_byte(), range.size_bytes);
     }
-    const ExportedBlock& block = ticket.response.blocks[range.block];
+    const ExportedBlock& block = ticket->response().blocks[range.block];
     const auto [number, is_new] = numbers.emplace(&block, numbers.size());
     if (is_new) {
       ASSIGN_OR_RETURN(auto reservation, Reservation::For(block));
-      ticket.targets[range.block] = {reservation.get()};
+      targets[range.block] = {reservation.get()};
       mapping->reservations_.push_back(std::move(reservation));
       mapping->blocks_.push_back(block);
     }
     placed.block = number->second;
     placed.begin = range.offset_bytes + layout.begin_byte();
   }
-  RETURN_IF_ERROR(mapping->Replace(std::move(tickets), writable, interrupted));
+  RETURN_IF_ERROR(mapping->Replace(std::move(imports), writable, interrupted));
   return mapping;
 }
 
@@ -133,7 +116,7 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
                       const Exporter& exporter, const Interruption& interrupted) {
   RETURN_IF_ERROR(ExpectOwnProcess());
   ASSIGN_OR_RETURN(const std::vector<Piece> pieces, CutIntoPieces(tensors, tensors_, blocks_));
-  Tickets tickets;
+  Imports imports;
   for (std::span rest(pieces); !rest.empty();) {
     // The pieces of one block go together.
     std::size_t count = std::min(rest.size(), kHandlesPerExport);
@@ -143,26 +126,26 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
       request.handles.push_back(piece.handle);
       request.wanted_places.push_back(piece.place);
     }
-    ASSIGN_OR_RETURN(tickets.emplace_back(), Ticket::Ask(session, request, exporter));
-    Ticket& ticket = *tickets.back();
-    const std::vector<ExportedRange>& ranges = ticket.response.ranges;
+    ASSIGN_OR_RETURN(imports.emplace_back(), Import::Ask(session, request, exporter));
+    auto& [ticket, targets] = imports.back();
+    const std::vector<ExportedRange>& ranges = ticket->response().ranges;
     // First, as a tensor on another device also keeps its neighbours from their places.
     for (std::size_t i = 0; i < count; ++i) {
       RETURN_IF_ERROR(ExpectOnDevice(rest[i], blocks_[rest[i].place.block],
-                                     ticket.response.blocks.at(ranges[i].block)));
+                                     ticket->response().blocks.at(ranges[i].block)));
     }
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t wanted = rest[i].place.block;
       const bool is_first = i == 0 || rest[i - 1].place.block != wanted;
       RETURN_IF_ERROR(ExpectInPlace(rest[i], blocks_[wanted],
-                                    ticket.response.blocks.at(ranges[i].block),
+                                    ticket->response().blocks.at(ranges[i].block),
                                     ranges[i].offset_bytes,
                                     /*apart=*/!is_first && ranges[i].block != ranges[i - 1].block));
-      if (is_first) ticket.targets[ranges[i].block].push_back(reservations_[wanted].get());
+      if (is_first) targets[ranges[i].block].push_back(reservations_[wanted].get());
     }
     rest = rest.subspan(count);
   }
-  return Replace(std::move(tickets), /*writable=*/false, interrupted);
+  return Replace(std::move(imports), /*writable=*/false, interrupted);
 }
 
 Status Mapping::ExpectOwnProcess() const {
@@ -170,20 +153,20 @@ Status Mapping::ExpectOwnProcess() const {
   return Error(Reason::kForked, "this mapping belongs to process {}", process_);
 }
 
-Status Mapping::Replace(Tickets tickets, bool writable, const Interruption& interrupted) {
+Status Mapping::Replace(Imports imports, bool writable, const Interruption& interrupted) {
   const std::lock_guard lock(mutex_);
   Status status;
-  for (const auto& ticket : tickets) {
-    if (status.ok()) status = ticket->Import(writable, interrupted);
+  for (const Import& each : imports) {
+    if (status.ok()) status = each.Redeem(writable, interrupted);
   }
   if (status.ok()) status = WaitUntilUnused();
   if (status.ok()) {
-    for (const auto& ticket : tickets) {
-      for (const std::vector<Reservation*>& targets : ticket->targets) {
+    for (const Import& each : imports) {
+      for (const std::vector<Reservation*>& targets : each.targets) {
         for (Reservation* target : targets) status.Update(target->Install());
       }
     }
-    tickets_.swap(tickets);
+    imports_.swap(imports);
     mapped_ = true;
     if (!status.ok()) Clear();
   }
@@ -201,7 +184,7 @@ Status Mapping::WaitUntilUnused() const {
 void Mapping::Clear() {
   mapped_ = false;
   std::ranges::for_each(reservations_, &Reservation::Unmap);
-  tickets_.clear();
+  imports_.clear();
 }
 
 }  // namespace gpumemd::core

@@ -49,14 +49,14 @@ class Mapping {
                const Interruption& interrupted = {});
 
  private:
-  class Ticket;
-  using Tickets = std::vector<std::unique_ptr<Ticket>>;
+  struct Import;
+  using Imports = std::vector<Import>;
 
   Mapping();
 
   Status ExpectOwnProcess() const;
   // Imports the tickets' blocks, and then puts them in place of what is there.
-  Status Replace(Tickets tickets, bool writable, const Interruption& interrupted);
+  Status Replace(Imports imports, bool writable, const Interruption& interrupted);
   // These two are called with mutex_ held.
   Status WaitUntilUnused() const;
   void Clear();
@@ -68,7 +68,7 @@ class Mapping {
   std::vector<std::unique_ptr<Reservation>> reservations_;
 
   std::mutex mutex_;  // Guards what follows, and what is at the addresses.
-  Tickets tickets_;
+  Imports imports_;
   std::atomic<bool> mapped_ = false;
 };
 

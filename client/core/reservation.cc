@@ -56,6 +56,7 @@ class HostReservation final : public Reservation {
 }  // namespace
 
 StatusOr<std::unique_ptr<Reservation>> Reservation::For(const ExportedBlock& block) {
+  RETURN_IF_ERROR(ExpectMappable(block.device));
   if (!block.on_host()) return ReserveOnGpu(block);
   void* data = ::mmap(nullptr, block.size_bytes, PROT_NONE, kPlaceholder, -1, 0);
   if (data == MAP_FAILED) return SystemError("cannot reserve addresses for host memory");

@@ -13,6 +13,12 @@ target_link_libraries(round_trip PRIVATE gpumemd::client)
 add_executable(reshard reshard.cc)
 target_link_libraries(reshard PRIVATE gpumemd::client)
 
+find_package(Vulkan QUIET)
+if(Vulkan_FOUND)
+  add_executable(vulkan_import vulkan_import.cc)
+  target_link_libraries(vulkan_import PRIVATE gpumemd::client Vulkan::Vulkan)
+endif()
+
 find_package(GTest CONFIG QUIET)
 if(GTest_FOUND)
   add_executable(cache_test cache_test.cc)

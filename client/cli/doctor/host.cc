@@ -62,11 +62,29 @@ void CheckKernels(const Client& client, const DeviceInfo& gpu, Findings& finding
   }
 }
 
+void CheckVulkanDriver(const DeviceInfo& gpu, Findings& findings) {
+  findings.push_back(Finding::Ok("driver", fmt::format("{} has {}", gpu.id, gpu.driver)));
+  if (!gpu.vmm_export) {
+    findings.push_back(Finding::Warning(
+        "driver", fmt::format("it cannot export the memory of {}", gpu.id),
+        "Clients cannot import that, and the keeper cannot keep it: use --state-dir."));
+  }
+  if (!gpu.pins_shared_memory) {
+    findings.push_back(Finding::Warning(
+        "driver", fmt::format("it cannot pin shared memory for {}", gpu.id),
+        "Nothing needs doing: pinned buffers and local transfers take one more copy."));
+  }
+}
+
 }  // namespace
 
 void CheckGpus(const std::optional<Client>& client, bool is_local, Findings& findings) {
-  const auto visible = VisibleGpus();
   const std::vector<DeviceInfo> served = DaemonGpus(client);
+  if (client && client->info().backend == "vulkan") {
+    for (const DeviceInfo& gpu : served) CheckVulkanDriver(gpu, findings);
+    return;
+  }
+  const auto visible = VisibleGpus();
   if (visible.ok()) {
     findings.push_back(Finding::Ok("driver", fmt::format("CUDA shows {} GPU(s)", visible->size())));
   } else if (!is_local) {

@@ -1,5 +1,7 @@
 #include "gpumemd/buffer.h"
 
+#include "client/core/vulkan_export.h"
+#include "client/cpp/objects/exporter.h"
 #include "client/cpp/objects/reference.h"
 #include "client/cpp/objects/requests.h"
 #include "client/cpp/transfer/transfer.h"
@@ -88,6 +90,21 @@ absl::StatusOr<Buffer> Buffer::To(std::string_view device) const {
 absl::StatusOr<Mapping> Buffer::Map(const MapOptions& options) const {
   ASSIGN_OR_RETURN(const auto mappings, ClientOf(*this).Map({this, 1}, options));
   return mappings.front();
+}
+
+absl::StatusOr<VulkanMemory> Buffer::ExportToVulkan(const MapOptions& options) const {
+  RETURN_IF_ERROR(reference_->CheckUsable());
+  internal::Connection& connection = *reference_->connection();
+  ASSIGN_OR_RETURN(const auto exported,
+                   core::VulkanExport::Create(connection.session(), handle().c_str(),
+                                              options.writable, internal::ExporterFor(connection)));
+  ASSIGN_OR_RETURN(const auto devices, ClientOf(*this).ListDevices());
+  ASSIGN_OR_RETURN(const std::size_t index, FindDevice(devices, exported->device()));
+  VulkanMemory memory{.device = devices[index], .owner = exported};
+  for (const auto& [descriptor, size, offset, length] : exported->allocations()) {
+    memory.allocations.push_back({descriptor.get(), size, offset, length});
+  }
+  return memory;
 }
 
 absl::Status Buffer::Release() const { return reference_->Release(); }

@@ -1,4 +1,5 @@
 #include <deque>
+#include <memory>
 #include <utility>
 
 #include "client/python/extension/native.h"
@@ -16,6 +17,10 @@ struct Mapping {
   }
 
   gpumemd_mapping* const core;
+};
+
+struct VulkanExport {
+  std::unique_ptr<gpumemd_vulkan_export, decltype(&gpumemd_vulkan_export_free)> core;
 };
 
 std::vector<gpumemd_tensor> TensorsOf(const std::vector<TensorTuple>& tuples) {
@@ -121,6 +126,34 @@ std::tuple<std::uintptr_t, std::string, std::optional<int>> Locate(const Mapping
   return {std::bit_cast<std::uintptr_t>(data), device, gpu < 0 ? std::nullopt : std::optional(gpu)};
 }
 
+void MakeVulkanExport(VulkanExport* self, const Session& session, const char* handle, bool writable,
+                      nb::handle exporter) {
+  gpumemd_vulkan_export* made = nullptr;
+  NativeCall call;
+  call.Run([&] {
+    return gpumemd_vulkan_export_new(session.core.get(), handle, writable,
+                                     Exporter(call, exporter).Get(), &made);
+  });
+  new (self) VulkanExport{{made, gpumemd_vulkan_export_free}};
+}
+
+nb::tuple DescribeVulkanExport(const VulkanExport& self) {
+  nb::list allocations;
+  for (gpumemd_vulkan_allocation each{};
+       gpumemd_vulkan_export_allocation(self.core.get(), allocations.size(), &each);) {
+    allocations.append(nb::make_tuple(each.descriptor, each.size, each.offset, each.length));
+  }
+  return nb::make_tuple(gpumemd_vulkan_export_device(self.core.get()), allocations);
+}
+
+void ReleaseVulkanExport(VulkanExport& self) {
+  auto core = std::move(self.core);
+  RunNative([&core]() -> gpumemd_error* {
+    core.reset();
+    return nullptr;
+  });
+}
+
 }  // namespace
 
 void BindMapping(nb::module_& module) {
@@ -132,6 +165,11 @@ void BindMapping(nb::module_& module) {
       .def("unmap",
            [](const Mapping& self) { RunNative([&] { return gpumemd_mapping_unmap(self.core); }); })
       .def("remap", Remap);
+
+  nb::class_<VulkanExport>(module, "VulkanExport")
+      .def("__init__", MakeVulkanExport)
+      .def("describe", DescribeVulkanExport)
+      .def("release", ReleaseVulkanExport);
 
   module.def("find_gpu", [](const char* device, const char* uuid) {
     int ordinal = 0;

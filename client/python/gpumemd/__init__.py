@@ -75,6 +75,7 @@ from ._plan import CopyLayout, CopyPlan, Mode
 from ._stream import Event, Stream
 from ._stripes import Progress
 from ._tensor import ShardedTensor, Tensor
+from ._vulkan import VulkanAllocation, VulkanMemory
 from ._waiting import Claim
 
 __version__ = "0.1.0"
@@ -151,6 +152,8 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "VersionMismatchError",
+    "VulkanAllocation",
+    "VulkanMemory",
     "check_health",
     "connect",
 ]

@@ -25,6 +25,7 @@ from ._requests import raise_failure
 from ._resource import Resource
 from ._stream import Stream
 from ._stripes import Progress
+from ._vulkan import VulkanMemory
 from ._write import one_write
 
 _SMALLEST_COPY_ON_GPU = 4 * MIB  # Less passes through the host sooner than it can be mapped.
@@ -219,6 +220,10 @@ class Buffer(Resource):
         Needs a Unix socket. To map it with a dtype and shape, make a `Tensor` of it.
         """
         return self._map(Layout.make(Dtype.U8, (self.size,)), writable)
+
+    def export_to_vulkan(self, *, writable: bool = False) -> VulkanMemory:
+        """Takes the place of `map` for a buffer on a Vulkan device."""
+        return VulkanMemory(self._connection, self.handle, writable)
 
     def release(self) -> None:
         """Releases the handle now. Views and mappings stay valid. Repeating it is harmless."""

@@ -36,14 +36,14 @@ class Reservation:
     def __init__(self, connection: Connection, tensors: Tensors[_Buffer], writable: bool) -> None:
         lease = connection.lease
         lease.transport.check_usable()
-        export = functools.partial(_export, lease)
-        self.native = _core.Mapping(lease.session, _describe(tensors), writable, export)
+        call = functools.partial(export, lease)
+        self.native = _core.Mapping(lease.session, _describe(tensors), writable, call)
         lease.cleanup.watch(self, self.native.unmap)
 
     def remap(self, connection: Connection, tensors: Tensors[_Buffer]) -> None:
         lease = connection.lease
         lease.transport.check_usable()
-        self.native.remap(lease.session, _describe(tensors), functools.partial(_export, lease))
+        self.native.remap(lease.session, _describe(tensors), functools.partial(export, lease))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +94,7 @@ def _describe(tensors: Tensors[_Buffer]) -> list[_core._Tensor]:
     ]
 
 
-def _export(lease: Lease, handles: list[str], writable: bool, places: object) -> Message:
+def export(lease: Lease, handles: list[str], writable: bool, places: object) -> Message:
+    """Makes an Export call for the core."""
     request = message("ExportRequest", handles=handles, writable=writable, wanted_places=places)
     return lease.make(request, lambda reply: reply)

@@ -38,7 +38,8 @@ class Daemon:
     Args:
         memory_limit: For each device, in bytes or such as "64MiB". A small one provokes
             `OutOfMemoryError`.
-        backend: "auto", "cuda" or "cpu". By default $GPUMEMD_TEST_BACKEND, or else "auto".
+        backend: "auto", "cuda", "vulkan" or "cpu". By default $GPUMEMD_TEST_BACKEND, or else
+            "auto".
         model_roots: Folders to load from, besides its own `model_root`.
         tenants: Entries of a tenants file, in which a credential may be {"token": TEXT}. The admin
             "testing" is added, whose token is `token`.

@@ -211,6 +211,30 @@ GPUMEMD_API gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpume
                                                  const gpumemd_tensor* tensors, size_t count,
                                                  gpumemd_exporter exporter);
 
+// ---- The memory of Vulkan devices, which cannot be mapped
+
+typedef struct gpumemd_vulkan_export gpumemd_vulkan_export;
+
+// One VkDeviceMemory of `size` bytes, of which a buffer has `length` from `offset`.
+typedef struct {
+  int descriptor;  // An opaque file descriptor, which stays the export's.
+  uint64_t size;
+  uint64_t offset;
+  uint64_t length;
+} gpumemd_vulkan_allocation;
+
+// The daemon counts the buffer as mapped until the export is freed. It outlives its session.
+GPUMEMD_API gpumemd_error* gpumemd_vulkan_export_new(gpumemd_session* session, const char* handle,
+                                                     bool writable, gpumemd_exporter exporter,
+                                                     gpumemd_vulkan_export** made);
+GPUMEMD_API void gpumemd_vulkan_export_free(gpumemd_vulkan_export* exported);
+// As the daemon names it.
+GPUMEMD_API const char* gpumemd_vulkan_export_device(const gpumemd_vulkan_export* exported);
+// They are in the order of the buffer's bytes. False if `index` is past the last.
+GPUMEMD_API bool gpumemd_vulkan_export_allocation(const gpumemd_vulkan_export* exported,
+                                                  size_t index,
+                                                  gpumemd_vulkan_allocation* allocation);
+
 // ---- Checkpoints: the same files, by the same rules, as the daemon loads
 
 typedef struct gpumemd_checkpoint gpumemd_checkpoint;

@@ -14,6 +14,7 @@
 #include "gpumemd/info.h"
 #include "gpumemd/mapping.h"
 #include "gpumemd/stream.h"
+#include "gpumemd/vulkan_memory.h"
 
 namespace gpumemd {
 
@@ -103,6 +104,8 @@ class Buffer {
 
   // Waits for the default streams, and maps the memory. Needs the daemon's Unix socket.
   absl::StatusOr<Mapping> Map(const MapOptions& options = {}) const;
+  // Takes the place of Map for a buffer on a Vulkan device.
+  absl::StatusOr<VulkanMemory> ExportToVulkan(const MapOptions& options = {}) const;
 
   // Releases the handle now, for all copies. Repeating it is harmless, as is a restart before it.
   absl::Status Release() const;

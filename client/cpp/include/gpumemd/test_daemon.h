@@ -25,7 +25,7 @@ namespace gpumemd {
 struct TestDaemonOptions {
   // For each device; a small one provokes Reason::kOutOfMemory.
   std::optional<std::uint64_t> memory_limit = {};
-  // "auto", "cuda" or "cpu". Empty means $GPUMEMD_TEST_BACKEND, or else "auto".
+  // "auto", "cuda", "vulkan" or "cpu". Empty means $GPUMEMD_TEST_BACKEND, or else "auto".
   std::string backend = {};
   // More flags for gpumemd.
   std::vector<std::string> arguments = {};

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "client/core/session.h"
+
+namespace gpumemd::core {
+
+// The answer to one Export, which is given back when this is destroyed.
+class Ticket {
+ public:
+  static StatusOr<std::unique_ptr<Ticket>> Ask(Session& session, const ExportRequest& request,
+                                               const Exporter& exporter);
+
+  Ticket(std::shared_ptr<DescriptorClient> descriptors, ExportResponse response)
+      : descriptors_(std::move(descriptors)), response_(std::move(response)) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() { descriptors_->Release(response_.ticket); }
+
+  // It has a range for each handle, in one of its blocks unless it is empty.
+  const ExportResponse& response() const { return response_; }
+
+  // Passes the descriptor of each block to `use`, with its index.
+  Status Redeem(const Interruption& interrupted,
+                const std::function<Status(std::size_t, int)>& use) {
+    return descriptors_->Map(response_, interrupted, use);
+  }
+
+ private:
+  const std::shared_ptr<DescriptorClient> descriptors_;
+  const ExportResponse response_;
+};
+
+}  // namespace gpumemd::core

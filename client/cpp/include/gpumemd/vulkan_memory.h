@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "gpumemd/info.h"
+
+namespace gpumemd {
+
+// A buffer's memory, for this process to import into a Vulkan device of its own. That must have the
+// UUID and the driver_uuid of `device`. Keep this, or a copy, until the imports are freed: the
+// daemon counts the buffer as mapped for so long, even after its client has gone.
+//
+// This process's Vulkan queues are outside stream order. Call Client::Synchronize before they use
+// what the daemon has written, and wait for them before the daemon uses what they have written.
+struct VulkanMemory {
+  // One VkDeviceMemory, of the device's vulkan_memory_type.
+  struct Allocation {
+    // An opaque file descriptor. Import a duplicate of it, as Vulkan takes over what it imports.
+    int descriptor;
+    // The allocationSize.
+    std::uint64_t size;
+    // The buffer's part of it.
+    std::uint64_t offset;
+    std::uint64_t length;
+  };
+
+  DeviceInfo device;
+  // In the order of the buffer's bytes. None has more than 1 GiB.
+  std::vector<Allocation> allocations;
+  // Of the descriptors.
+  std::shared_ptr<const void> owner;
+};
+
+}  // namespace gpumemd
