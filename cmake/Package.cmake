@@ -44,6 +44,7 @@ set(CPACK_DEBIAN_DAEMON_DESCRIPTION
 set(CPACK_DEBIAN_DAEMON_PACKAGE_SECTION admin)
 # libcurl only recommends the authorities, without which no load by HTTPS works.
 set(CPACK_DEBIAN_DAEMON_PACKAGE_DEPENDS "ca-certificates, passwd")
+set(CPACK_DEBIAN_DAEMON_PACKAGE_SUGGESTS "libvulkan1, mesa-vulkan-drivers")
 set(CPACK_DEBIAN_DAEMON_PACKAGE_SHLIBDEPS ON)
 foreach(file conffiles postinst prerm)
   list(APPEND CPACK_DEBIAN_DAEMON_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/deploy/debian/${file})
