@@ -21,6 +21,17 @@ if(GPUMEMD_HAS_CUDA)
   add_subdirectory(fake_cuda)
 endif()
 
+# The environment that makes a program use Mesa's software renderer, under the validation layers.
+# Sanitizers would report on those two.
+if(GPUMEMD_HAS_VULKAN AND NOT GPUMEMD_SANITIZE)
+  find_file(LAVAPIPE_MANIFEST NAMES lvp_icd.json lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
+            PATH_SUFFIXES share/vulkan/icd.d)
+  set(lavapipe_environment GPUMEMD_TEST_BACKEND=vulkan VK_DRIVER_FILES=${LAVAPIPE_MANIFEST}
+      VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
+      VK_LAYER_SETTINGS_PATH=${CMAKE_CURRENT_SOURCE_DIR}/vulkan)
+  add_subdirectory(vulkan)
+endif()
+
 add_subdirectory(conformance)
 add_subdirectory(core)
 add_subdirectory(format)

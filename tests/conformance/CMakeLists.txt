@@ -4,7 +4,8 @@ add_executable(conformance_test
   cancelling_server.cc certificates.cc claimant.cc main.cc stuck_disk_server.cc
   access_test.cc batch_test.cc bundle_test.cc claim_test.cc client_test.cc copy_plan_test.cc
   example_test.cc load_test.cc lost_reply_test.cc mapping_test.cc memory_test.cc model_test.cc
-  order_test.cc remap_test.cc restart_test.cc small_things_test.cc tensor_test.cc write_test.cc)
+  order_test.cc remap_test.cc restart_test.cc small_things_test.cc tensor_test.cc vulkan_test.cc
+  write_test.cc)
 target_link_libraries(conformance_test
   PRIVATE gpumemd::testing gpumemd_wire GTest::gtest OpenSSL::Crypto)
 add_dependencies(conformance_test gpumemd gpumemd-keeper cpp_manual reshard)
@@ -29,6 +30,11 @@ if(NOT (GPUMEMD_SANITIZE AND GPUMEMD_HAS_CUDA))
   add_conformance_test(cpu GPUMEMD_TEST_BACKEND=cpu)
   add_conformance_test(cpu_without_ring GPUMEMD_TEST_BACKEND=cpu WITHOUT_RING=1
                        GTEST_FILTER=-*.TwoHundredThousand*:*.TenThousand*)
+endif()
+
+if(lavapipe_environment)
+  add_dependencies(conformance_test vulkan_import)
+  add_conformance_test(lavapipe ${lavapipe_environment})
 endif()
 
 if(GPUMEMD_HAS_CUDA)

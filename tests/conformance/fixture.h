@@ -18,6 +18,12 @@ namespace gpumemd {
 class ConformanceTest : public DaemonTest {
  protected:
   static bool fake() { return std::getenv("FAKE_CUDA") != nullptr; }
+  static bool vulkan() {
+    const char* backend = std::getenv("GPUMEMD_TEST_BACKEND");
+    return backend != nullptr && std::string_view(backend) == "vulkan";
+  }
+  // The default device, unless that cannot be mapped.
+  static std::string mappable_device() { return vulkan() ? "cpu" : ""; }
   static bool with_ring() { return std::getenv("WITHOUT_RING") == nullptr; }
 
   ClientOptions client_options() const override { return {.shared_memory = with_ring()}; }
@@ -68,7 +74,8 @@ class ConformanceTest : public DaemonTest {
                     const std::string& device = {}) {
     Batch batch;
     const auto scratch = batch.Allocate(32 * kMiB, {stream != nullptr ? stream->device() : device});
-    const bool real_gpu = client.info().backend == "cuda" && !fake() && !device.starts_with("cpu");
+    const bool real_gpu = !fake() && !device.starts_with("cpu") &&
+                          Must(client.ListDevices()).front().name.starts_with("NVIDIA");
     for (int i = 0; i < (real_gpu ? 2000 : 10); ++i) batch.Memset(scratch, 1, {.stream = stream});
     batch.Release(scratch);
     ASSERT_OK(client.Run(batch).status());

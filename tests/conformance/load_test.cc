@@ -66,10 +66,10 @@ TEST_F(LoadTest, OfSimultaneousLoadsOneReads) {
 TEST_F(LoadTest, FilesOutsideTheRootsMustBeUploadedAndThenLieAlike) {
   const ScratchFolder elsewhere;
   const std::string path = elsewhere.Write("next.safetensors", Safetensors(Model(5)));
-  ASSERT_OK(client().Load("x", Save(Model(1))));
+  ASSERT_OK(client().Load("x", Save(Model(1)), {mappable_device()}));
   const BundleMapping mapping = Must(Must(client().Open("x")).Map());
   EXPECT_FAILS(kPermissionDenied, "root", client().Load("x", path));
-  ASSERT_OK(client().Load("x", path, {.upload = true}));
+  ASSERT_OK(client().Load("x", path, {.device = mappable_device(), .upload = true}));
   ASSERT_OK(mapping.Remap(Must(client().Open("x"))));
   EXPECT_TRUE(SameBytes(MappedReader().Read(Must(mapping.Find("a")), 1000), RandomBytes(1000, 6)));
 }

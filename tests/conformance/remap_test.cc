@@ -18,6 +18,11 @@ class RemapTest : public BundleTest, public testing::WithParamInterface<std::str
  protected:
   static std::string device() { return GetParam() == "default" ? "" : GetParam(); }
 
+  void SetUp() override {
+    if (vulkan() && device().empty()) GTEST_SKIP() << "a Vulkan device cannot be mapped";
+    BundleTest::SetUp();
+  }
+
   static Tensor View(const Buffer& buffer, std::vector<std::int64_t> shape,
                      std::vector<std::int64_t> strides = {}, std::uint64_t offset = 0) {
     return {buffer,
@@ -238,7 +243,7 @@ TEST_F(ManyTensorsTest, TwoHundredThousandMapWithFewDescriptorsAndNoPadding) {
   Tensors tensors;
   for (int first = 0; first < kBuffers; first += kPerBatch) {
     Batch batch;
-    for (int i = 0; i < kPerBatch; ++i) batch.Allocate(kTensors / kBuffers);
+    for (int i = 0; i < kPerBatch; ++i) batch.Allocate(kTensors / kBuffers, {mappable_device()});
     const BatchResult made = client().Run(batch);
     for (std::size_t i = 0; i < kPerBatch; ++i) {
       const Tensor row = Tensor::Bytes(Must(made.Get(Planned<Buffer>{i})));

@@ -23,7 +23,8 @@ class RestartTest : public BundleTest {
   }
 
   BundleInfo PublishFilled(int value) const {
-    return Must(Publish("x", Must(client().Upload(Filled(64, value), {.dedicated = true}))));
+    return Must(Publish("x", Must(client().Upload(Filled(64, value), {.device = mappable_device(),
+                                                                      .dedicated = true}))));
   }
   testing::AssertionResult Shows(const BundleMapping& mapping, int value) {
     return SameBytes(reader_.Read(Must(mapping.Find("data")), 64), Filled(64, value));
@@ -158,11 +159,11 @@ TEST_F(KeeperTest, AMappingCountsInLaterDaemonsUntilItIsUnmapped) {
 }
 
 TEST_F(KeeperTest, EachMappingFromBeforeARestartIsChargedForAsLongAsItLives) {
-  std::optional first = Must(Allocate(4 * kMiB).Map());
-  std::optional second = Must(Allocate(2 * kMiB).Map());
+  std::optional first = Must(Allocate(4 * kMiB, {mappable_device()}).Map());
+  std::optional second = Must(Allocate(2 * kMiB, {mappable_device()}).Map());
   ASSERT_OK(daemon().Restart());
   ASSERT_OK(client().Reconnect());
-  const Mapping later = Must(Allocate(8 * kMiB).Map());
+  const Mapping later = Must(Allocate(8 * kMiB, {mappable_device()}).Map());
   EXPECT_EQ(usage().used_bytes, 14 * kMiB);
   first.reset();
   EXPECT_EQ(usage().used_bytes, 10 * kMiB);

@@ -17,7 +17,8 @@ class SmallThingsTest : public BundleTest {
     return {.model_roots = {root_.path()}, .keeper = true};
   }
 
-  Tensor Upload(std::size_t size, int value, const AllocateOptions& options = {}) const {
+  Tensor Upload(std::size_t size, int value, AllocateOptions options = {}) const {
+    options.device = mappable_device();
     return Tensor::Bytes(Must(client().Upload(Filled(size, value), options)));
   }
 
@@ -78,7 +79,7 @@ TEST_F(SmallThingsTest, LoadsRemapWhereverInItsBlockEachVersionLies) {
   ExpectToFollow(client(), [this](int value) {
     const NamedBytes model = {{"a", Filled(kSize, value + 1)}, {"bb", Filled(7, value + 2)}};
     Must(client().Load("x", root_.Write("m.safetensors", Safetensors(model)),
-                       {.upload = value % 2 == 0}));
+                       {.device = mappable_device(), .upload = value % 2 == 0}));
   });
 }
 

@@ -16,3 +16,7 @@ if(GPUMEMD_HAS_CUDA AND NVCC)
   add_gtest(plan.fake_cuda plan_test FILTER -Overlap*
             ENVIRONMENT ${fake_environment} ${share} GPUMEMD_TEST_BACKEND=cuda)
 endif()
+
+if(lavapipe_environment)
+  add_gtest(plan.lavapipe plan_test FILTER -Overlap* ENVIRONMENT ${lavapipe_environment} ${share})
+endif()

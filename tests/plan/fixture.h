@@ -1,4 +1,5 @@
-// An engine with one lease: on GPUs, real or fake, if $GPUMEMD_TEST_BACKEND is "cuda".
+// An engine with one lease: on GPUs, real or fake, if $GPUMEMD_TEST_BACKEND is "cuda" or
+// "vulkan".
 
 #pragma once
 
@@ -12,10 +13,13 @@ namespace gpumemd::server {
 
 class PlanFixture : public testing::Test {
  protected:
-  static bool OnGpus() {
-    const char* backend = std::getenv("GPUMEMD_TEST_BACKEND");
-    return backend != nullptr && std::string_view(backend) == "cuda";
+  static BackendChoice Choice() {
+    const char* variable = std::getenv("GPUMEMD_TEST_BACKEND");
+    const std::string_view backend = variable != nullptr ? variable : "";
+    if (backend == "vulkan") return BackendChoice::kVulkan;
+    return backend == "cuda" ? BackendChoice::kCuda : BackendChoice::kCpu;
   }
+  static bool OnGpus() { return Choice() != BackendChoice::kCpu; }
   static bool OnFakeGpus() { return std::getenv("FAKE_CUDA") != nullptr; }
 
   std::string Allocate(std::uint64_t size, std::string_view device, bool pinned = false) {
@@ -52,9 +56,7 @@ class PlanFixture : public testing::Test {
   }
 
   std::unique_ptr<Engine> engine_ = Must(Engine::Create(
-      Must(OpenBackend({.choice = OnGpus() ? BackendChoice::kCuda : BackendChoice::kCpu,
-                        .cpu_devices = 2,
-                        .cpu_bytes = 10 * kGiB})),
+      Must(OpenBackend({.choice = Choice(), .cpu_devices = 2, .cpu_bytes = 10 * kGiB})),
       {.memory = {.pinned_bytes = kGiB}}));
   Actor actor_{*engine_};
   Caller& caller_ = actor_.caller;
