@@ -38,6 +38,7 @@ SUITES = (
     "peers",
     "fleet",
     "plans",
+    "vulkan",
     "secure",
     "survival",
     "scale",
