@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from programs import Daemon, Stub, backend_options
+from programs import BACKENDS, Daemon, Stub, backend_options
 
 # Started in a shell's background, this would ignore SIGINT, and so would the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -12,7 +12,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--campaign-rounds", type=int, default=1, help="about 20 s each")
     parser.addoption("--campaign-seed", type=int, default=1)
-    parser.addoption("--campaign-backend", choices=["cpu", "fake_cuda", "gpu"], default="cpu")
+    parser.addoption("--campaign-backend", choices=list(BACKENDS), default="cpu")
     parser.addoption("--soak-seconds", type=int, default=0)
 
 

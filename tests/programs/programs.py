@@ -22,6 +22,14 @@ BIN = Path(os.environ.get("GPUMEMD_BIN", ROOT / "build/release/bin"))
 SANITIZED = BIN.parent.name == "asan"
 MIB = 1 << 20
 GIB = 1 << 30
+# The --backend of each. "vulkan_gpu" is an NVIDIA GPU through Vulkan.
+BACKENDS = {
+    "cpu": "cpu",
+    "fake_cuda": "cuda",
+    "gpu": "cuda",
+    "lavapipe": "vulkan",
+    "vulkan_gpu": "vulkan",
+}
 CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
@@ -74,16 +82,40 @@ def run(program, *arguments, wrapper=(), **options):
     return subprocess.run(command, capture_output=True, timeout=120, check=False, **options)
 
 
+def vulkan_drivers(pattern):
+    """The manifests of the installed drivers."""
+    folders = (Path(prefix, "vulkan/icd.d") for prefix in ("/etc", "/usr/share"))
+    return [path for folder in folders for path in sorted(folder.glob(pattern))]
+
+
+def lavapipe_environment():
+    """Mesa's software renderer, under validation layers whose first message ends the process."""
+    if SANITIZED:
+        pytest.skip("sanitizers would report on lavapipe")
+    if not (BIN.parent / "faulty_vulkan").exists():
+        pytest.skip("this build has no Vulkan backend")
+    drivers = vulkan_drivers("lvp_icd.json") + vulkan_drivers(f"lvp_icd.{os.uname().machine}.json")
+    if not drivers:
+        pytest.skip("lavapipe is not installed")
+    return {
+        "VK_DRIVER_FILES": str(drivers[0]),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_LAYER_SETTINGS_PATH": str(ROOT / "tests/vulkan"),
+    }
+
+
 def backend_options(backend):
-    """The flag and the environment for a daemon on "cpu", "fake_cuda" or "gpu"."""
+    """The flag and the environment for a daemon on one of BACKENDS."""
     environment = dict(os.environ)
-    if backend == "gpu" and not Path("/dev/nvidiactl").exists():
+    if backend in ("gpu", "vulkan_gpu") and not Path("/dev/nvidiactl").exists():
         pytest.skip("this machine has no NVIDIA GPU")
     if backend == "fake_cuda":
         if not (BIN.parent / backend).exists():
             pytest.skip("this build has no fake CUDA driver")
         environment["LD_LIBRARY_PATH"] = str(BIN.parent / backend)
-    return "--backend=cpu" if backend == "cpu" else "--backend=cuda", environment
+    if backend == "lavapipe":
+        environment |= lavapipe_environment()
+    return f"--backend={BACKENDS[backend]}", environment
 
 
 class Daemon:

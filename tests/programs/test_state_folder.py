@@ -23,7 +23,7 @@ from tiered_host import (
 FORMAT_1 = Path(__file__).with_name("state_format_1")
 
 
-@pytest.fixture(params=["cpu", "fake_cuda", "gpu"])
+@pytest.fixture(params=["cpu", "fake_cuda", "gpu", "lavapipe", "vulkan_gpu"])
 def any_host(request, short_path):
     yield from make_tiered_host(short_path, request.param)
 

@@ -24,12 +24,12 @@ from tiered_host import (
 )
 
 
-@pytest.fixture(params=["cpu", "fake_cuda", "gpu"])
+@pytest.fixture(params=["cpu", "fake_cuda", "gpu", "lavapipe", "vulkan_gpu"])
 def any_host(request, short_path):
     yield from make_tiered_host(short_path, request.param)
 
 
-@pytest.fixture(params=["fake_cuda", "gpu"])
+@pytest.fixture(params=["fake_cuda", "gpu", "lavapipe", "vulkan_gpu"])
 def gpu_host(request, short_path):
     yield from make_tiered_host(short_path, request.param)
 

@@ -15,6 +15,8 @@ pytestmark = pytest.mark.timeout(0)  # Each step has its own.
 def assert_back_to(campaign, start):
     # The tenant's log of mappings is two files, which stay.
     most = {key: count + 2 * key.endswith("descriptors") for key, count in start.items()}
+    if "VK_INSTANCE_LAYERS" in campaign.environment:  # The first work starts two of theirs.
+        most["daemon's threads"] += 2
 
     def excess():
         return {k: (most[k], now) for k, now in campaign.resources().items() if now > most[k]}
