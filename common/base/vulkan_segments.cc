@@ -28,7 +28,7 @@ std::vector<std::uint64_t> VulkanSegmentSizes(std::uint64_t block_bytes) {
 StatusOr<UniqueFd> JoinVulkanDescriptors(std::vector<UniqueFd> segments) {
   if (segments.size() == 1) return std::move(segments.front());
   if (segments.size() > kDescriptorsPerPacket) {
-    return Error(Reason::kLimitExceeded, "a Vulkan buffer of more than {} GiB cannot be exported",
+    return Error(Reason::kUnsupported, "a Vulkan buffer of more than {} GiB cannot be exported",
                  kDescriptorsPerPacket);
   }
   std::array<int, 2> ends{};

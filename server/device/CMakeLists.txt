@@ -18,9 +18,9 @@ else()
 endif()
 if(GPUMEMD_HAS_VULKAN)
   target_sources(gpumemd_device PRIVATE
-    vulkan/block.cc vulkan/context.cc vulkan/dispatch.cc vulkan/heap.cc vulkan/instance.cc
-    vulkan/physical_device.cc vulkan/pipelines.cc vulkan/queues.cc vulkan/segment.cc
-    vulkan/stream.cc vulkan/vulkan_device.cc vulkan/windows.cc)
+    vulkan/block.cc vulkan/commands.cc vulkan/context.cc vulkan/dispatch.cc vulkan/heap.cc
+    vulkan/instance.cc vulkan/physical_device.cc vulkan/pipelines.cc vulkan/queues.cc
+    vulkan/receipts.cc vulkan/segment.cc vulkan/stream.cc vulkan/vulkan_device.cc vulkan/windows.cc)
   target_include_directories(gpumemd_device SYSTEM PRIVATE ${GPUMEMD_VULKAN_INCLUDE_DIR})
   target_link_libraries(gpumemd_device PRIVATE ${CMAKE_DL_LIBS})
   gpumemd_embed_shaders(gpumemd_device

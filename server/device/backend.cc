@@ -51,6 +51,12 @@ absl::Status AddGpu(const VisibleGpu& gpu, Backend& backend) {
     Log(Level::kInfo, "{} has no packing kernels: the CPU packs its bundles for tiers and peers",
         gpu.id);
   }
+  if (!(*device)->info().vmm_export) {
+    Log(Level::kWarning,
+        "the driver cannot export the memory of {}: clients cannot reach it, and its bundles "
+        "outlive the daemon only with --state-dir",
+        gpu.id);
+  }
   if (!(*device)->info().pins_shared_memory) {
     Log(Level::kWarning,
         "the driver of {} cannot pin memory that processes share: pinned buffers and local "
@@ -104,15 +110,23 @@ absl::StatusOr<Backend> OpenCuda(const BackendOptions& options) {
 // A software renderer serves if it is named, or if there is nothing else.
 absl::StatusOr<Backend> OpenVulkan(const BackendOptions& options) {
   ASSIGN_OR_RETURN(auto visible, ListVulkanDevices(options.cpu_bytes));
-  if (options.gpus.empty() && !visible.front().is_software) {
+  Backend backend{"vulkan", "asked for with --backend vulkan"};
+  if (visible.front().is_software) {
+    backend.reason += ", which shows only a software renderer";
+    Log(Level::kWarning,
+        "Vulkan shows no GPU, so a CPU plays one; a GPU needs its driver, and access to /dev/dri");
+  } else if (options.gpus.empty()) {
     std::erase_if(visible, std::mem_fn(&VisibleGpu::is_software));
   }
-  return OpenGpus({"vulkan", "asked for with --backend vulkan"}, visible, options);
+  return OpenGpus(std::move(backend), visible, options);
 }
 
 // For a host where CUDA shows no GPU. If it has an NVIDIA GPU all the same, so must the result.
 absl::StatusOr<Backend> OpenVulkanInstead(const std::string& no_cuda, bool has_nvidia_gpu,
                                           const BackendOptions& options) {
+  if (has_nvidia_gpu && std::getenv("CUDA_VISIBLE_DEVICES") != nullptr) {
+    return Error(Reason::kUnsupported, "Vulkan would not keep to CUDA_VISIBLE_DEVICES");
+  }
   ASSIGN_OR_RETURN(auto visible, ListVulkanDevices(options.cpu_bytes));
   std::erase_if(visible, std::mem_fn(&VisibleGpu::is_software));
   if (visible.empty()) return Error(Reason::kUnsupported, "Vulkan shows only a software renderer");
@@ -128,6 +142,10 @@ absl::StatusOr<Backend> OpenVulkanInstead(const std::string& no_cuda, bool has_n
   if (has_nvidia_gpu && std::ranges::none_of(visible, is_served_nvidia)) {
     return Error(Reason::kUnsupported,
                  "Vulkan can use only GPUs of other makers (--backend vulkan takes those)");
+  }
+  if (has_nvidia_gpu) {
+    Log(Level::kWarning, "NVIDIA's GPUs are served through Vulkan, and so cannot be mapped: {}",
+        no_cuda);
   }
   return backend;
 }

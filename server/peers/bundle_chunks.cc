@@ -135,7 +135,7 @@ absl::Status BundleChunks::Unpack(std::size_t index, packing::Codec codec,
 }
 
 absl::StatusOr<std::shared_ptr<StagingPool::Slot>> BundleChunks::SlotFor(const Chunk& chunk) const {
-  if (blocks_[chunk.block]->arena()->pool()->device().is_cpu()) return nullptr;
+  if (!blocks_[chunk.block]->arena()->pool()->device().has_packing_kernels()) return nullptr;
   return staging_->Lend(Uninterrupted);
 }
 

@@ -122,10 +122,16 @@ std::vector<StrandedBundle> KeeperSync::Stranded(const std::optional<std::string
 
 absl::StatusOr<bool> KeeperSync::Write(const Key& key, const Bundle* bundle) {
   bool sent = false;
-  ASSIGN_OR_RETURN(const bool kept, Send(Encode(key), [&] {
-                     sent = true;
-                     return bundle != nullptr ? Pack(*bundle) : RecordDescriptors();
-                   }));
+  bool exportable = true;
+  const auto pack = [&]() -> absl::StatusOr<RecordDescriptors> {
+    sent = true;
+    auto packed = bundle != nullptr ? Pack(*bundle) : RecordDescriptors();
+    exportable = ReasonOf(packed.status()) != Reason::kUnsupported;
+    // The keeper must then at least forget the version before.
+    if (!exportable) return RecordDescriptors();
+    return packed;
+  };
+  ASSIGN_OR_RETURN(const bool kept, Send(Encode(key), pack));
   const std::lock_guard lock(mutex_);
   const bool was_stranded = stranded_.erase(key) > 0;
   if (kept && bundle == nullptr) {
@@ -133,7 +139,7 @@ absl::StatusOr<bool> KeeperSync::Write(const Key& key, const Bundle* bundle) {
   } else if (sent || was_stranded) {
     superseded_.insert(key);
   }
-  return kept;
+  return kept && exportable;
 }
 
 absl::StatusOr<bool> KeeperSync::Send(const std::string& key,

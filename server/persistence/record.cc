@@ -106,9 +106,30 @@ absl::Status Complete(Record& record, StoredManifest stored) {
 
 }  // namespace
 
+Record::PoolId Record::PoolId::Of(const BlockPool& pool) {
+  const DeviceInfo& device = pool.device().info();
+  PoolId id{device.uuid, pool.pinned()};
+  if (!device.driver_uuid.empty()) {
+    id.device_uuid += fmt::format(" {} {}", device.driver_uuid, device.vulkan_memory_type);
+  }
+  return id;
+}
+
 absl::StatusOr<std::shared_ptr<BlockPool>> Record::PoolId::FindIn(const Pools& pools) const {
+  const std::string name = device_uuid.substr(0, device_uuid.find(' '));
   // An empty name would stand for the default device.
-  return pools.FindPool(device_uuid.empty() ? "?" : device_uuid, pinned);
+  return pools.FindPool(name.empty() ? "?" : name, pinned);
+}
+
+absl::Status Record::PoolId::ExpectImportable(const BlockPool& pool) const {
+  const auto driver_of = [](const std::string& text) {
+    return text.substr(std::min(text.find(' '), text.size()));
+  };
+  if (driver_of(device_uuid) == driver_of(Of(pool).device_uuid)) return absl::OkStatus();
+  return Error(
+      Reason::kUnsupported, "its memory is from {}, and {} cannot import that",
+      driver_of(device_uuid).empty() ? "the CUDA backend" : "a Vulkan driver that is not in use",
+      pool.device().info().id);
 }
 
 Record Record::Of(const Bundle& bundle) {

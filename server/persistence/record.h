@@ -16,9 +16,12 @@ namespace gpumemd::server {
 struct Record {
   struct PoolId {
     static void Fields(auto& io, auto& id) { io(id.device_uuid, id.pinned); }
-    static PoolId Of(const BlockPool& pool) { return {pool.device().info().uuid, pool.pinned()}; }
+    static PoolId Of(const BlockPool& pool);
     absl::StatusOr<std::shared_ptr<BlockPool>> FindIn(const Pools& pools) const;
+    // Fails unless the pool's driver is the one that exported memory from this place.
+    absl::Status ExpectImportable(const BlockPool& pool) const;
 
+    // A Vulkan device's is followed by its driver's UUID and its memory type, each after a space.
     std::string device_uuid;
     bool pinned = false;
   };

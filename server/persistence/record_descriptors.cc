@@ -132,6 +132,7 @@ absl::StatusOr<std::shared_ptr<Storage>> Unpacker::Adopt(const std::string& tena
                                                          const MappedStorage& stored,
                                                          UniqueFd* descriptor) {
   ASSIGN_OR_RETURN(const auto pool, stored.place.FindIn(pools_));
+  if (descriptor != nullptr) RETURN_IF_ERROR(stored.place.ExpectImportable(*pool));
   const auto [block_name, block_size] = stored.block;
   AdoptedBlock& block = blocks_[{tenant, block_name}];
   if (!block.anchor) {

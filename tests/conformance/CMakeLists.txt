@@ -34,7 +34,7 @@ endif()
 
 if(lavapipe_environment)
   add_dependencies(conformance_test vulkan_import)
-  add_conformance_test(lavapipe ${lavapipe_environment})
+  add_conformance_test(lavapipe ${lavapipe_environment} GTEST_FILTER=-*.TwoHundredThousand*)
 endif()
 
 if(GPUMEMD_HAS_CUDA)

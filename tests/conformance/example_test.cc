@@ -39,6 +39,7 @@ TEST_F(ExampleTest, ReshardsAColumnParallelWeightToRowParallel) {
 }
 
 TEST_F(ExampleTest, TheManualsCodeRuns) {
+  if (vulkan()) GTEST_SKIP() << "a Vulkan device cannot be mapped";
   root_.Write("llama-8b/model.safetensors", Safetensors({{"lm_head.weight", Filled(64, 1)}}));
   root_.Write("llama-8b-tuned/model.safetensors", Safetensors({{"lm_head.weight", Filled(64, 2)}}));
   EXPECT_EQ(OutputOf("cpp_manual"), "The last block has run.\n");

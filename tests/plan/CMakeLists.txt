@@ -18,5 +18,7 @@ if(GPUMEMD_HAS_CUDA AND NVCC)
 endif()
 
 if(lavapipe_environment)
-  add_gtest(plan.lavapipe plan_test FILTER -Overlap* ENVIRONMENT ${lavapipe_environment} ${share})
+  # Its shaders would take minutes for 2^32 elements.
+  add_gtest(plan.lavapipe plan_test FILTER -Overlap*:*TwoToThe32*
+            ENVIRONMENT ${lavapipe_environment} ${share})
 endif()

@@ -186,8 +186,7 @@ TEST_F(CopyTest, MoreThanTwoToThe32Elements) {
   const std::string matrix = Allocate(kRows * kColumns, first_);
   ASSERT_OK(Copy(fill, {.destination = {{matrix}}, .source = {{source}}}));
   check(matrix, kRows, kColumns, 3, 2);
-  // A second matrix would ask too much of a small host.
-  if (!OnGpus() || Must(engine_->pools().ListDevices()).front().total_bytes < 16 * kGiB) return;
+  if (!OnGpus()) return;  // A second matrix would ask too much of a small host.
   const std::string transposed = Allocate(kRows * kColumns, first_);
   ASSERT_OK(Copy(Permutation(1, {kRows, kColumns}, {1, 0}, first_, first_),
                  {.destination = {{transposed}}, .source = {{matrix}}}));

@@ -206,6 +206,12 @@ def test_a_bundle_outlives_a_stop(terminal, examples):
     assert terminal.run(*examples).endswith("\nhello\n")
 
 
+@runs("docs/vulkan.md", "--backend vulkan", "export_to_vulkan")
+def test_a_buffer_of_a_vulkan_device_is_exported(terminal, examples):
+    assert "vulkan:0" in terminal.run(examples[0])
+    assert terminal.python(examples[1]).endswith("7 bytes at 0 of an allocation of 2097152\n")
+
+
 @runs("docs/models.md", "distilgpt2", "openai-community", "wait_for_version", "move gpt cpu")
 def test_a_worker_follows_a_rollout_and_a_new_daemon(terminal, examples):
     start, roll_out, follow, sleep = examples

@@ -18,6 +18,7 @@ from tiered_host import DEVICE, DISK, HOST, publish, read, save, tiers, weights
 import gpumemd
 
 OUT_OF_DEVICE_MEMORY, INITIALIZATION_FAILED, DEVICE_LOST = -2, -3, -4
+SKIP_THE_WORK = 5
 NO_EXPORT = "discrete-VK_KHR_external_memory_fd"
 
 
@@ -168,7 +169,11 @@ def test_an_nvidia_gpu_that_cuda_cannot_use_is_served_through_vulkan_or_not_at_a
     stub = host.start(wrapper=given_one)
     assert gpus(stub) == {"vulkan:0": "discrete-nvidia"}
     assert re.match("vulkan: .*CUDA_ERROR_NO_DEVICE", choice(stub))
+    assert "cannot be mapped" in host.log
     host.stop()
+    host.env["CUDA_VISIBLE_DEVICES"] = "7"
+    assert "would not keep to CUDA_VISIBLE_DEVICES" in host.refusal(wrapper=given_one)
+    del host.env["CUDA_VISIBLE_DEVICES"]
     host.driver.device_count, host.driver.init_error = 1, DRIVER_MISMATCH
     assert f"error {DRIVER_MISMATCH}" in host.refusal(wrapper=given_one)
 
@@ -227,6 +232,34 @@ def test_a_lost_gpu_fails_all_calls_and_ends_the_daemon_but_not_its_bundles(host
     assert host.serve().contents("model") == {"t": b"weights"}
 
 
+def test_work_that_a_reset_has_cancelled_gives_no_stale_bytes(host):
+    stub = host.install("discrete").serve()
+    handle = stub.upload(b"mine")
+    stub.upload(b"left in staging")
+    stub.Synchronize()
+    host.fail("vkQueueSubmit", SKIP_THE_WORK)
+    with fails("DEVICE_LOST", "without having run"):
+        stub.read(handle)
+    lost, host.daemon = host.daemon, None
+    assert lost.process.wait(60) == 3
+
+
+def test_an_idle_daemon_notices_a_lost_gpu(host):
+    host.install("discrete").serve()
+    host.fail("vkWaitForFences", DEVICE_LOST)
+    lost, host.daemon = host.daemon, None
+    assert lost.process.wait(60) == 3
+    assert "vulkan:0 is lost" in host.log
+
+
+def test_kept_memory_is_given_only_to_the_driver_that_made_it(host):
+    host.start_keeper()
+    assert host.install("discrete").serve().publish("model", b"weights").kept
+    (stranded,) = host.install("discrete-upgraded").serve().GetUsage().stranded_bundles
+    assert "a Vulkan driver that is not in use" in stranded.cause
+    assert host.install("discrete").serve().contents("model") == {"t": b"weights"}
+
+
 def test_work_that_the_driver_has_no_memory_for_fails_alone(host):
     stub = host.install("discrete").serve()
     data = os.urandom(3 * MIB)
@@ -276,7 +309,7 @@ def test_memory_that_the_driver_refuses_leaves_nothing_behind(host):
 
 def test_the_drivers_budget_limits_allocations_and_makes_bundles_give_way(host):
     stub = host.install("discrete-budget").serve()
-    assert stub.ListDevices().devices[0].free_bytes == 32 * MIB
+    assert stub.ListDevices().devices[0].free_bytes == 30 * MIB  # The shaders have one block.
     with fails("OUT_OF_MEMORY", "(34 MiB), free 33554432 (32 MiB)"):
         stub.allocate(34 * MIB)
     models = {name: weights(ord(name), 12 * MIB) for name in "abc"}
@@ -308,6 +341,8 @@ def test_a_state_folder_keeps_what_the_keeper_cannot_be_given(host):
     state = f"--state-dir={host.folder}/state"
     stub = host.install(NO_EXPORT).serve(state)
     assert publish(stub, "on the host", weights(2), device="cpu").kept
+    assert publish(stub, "model", weights(3), device="cpu").kept
+    assert "only with --state-dir" in host.log
     bundle = publish(stub, "model", weights(1))
     assert (bundle.kept, bundle.durable) == (False, True)
     stub = host.serve(state)

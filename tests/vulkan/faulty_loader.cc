@@ -7,12 +7,14 @@
 //   nvidia                 its maker
 //   amd                    it refuses to import host memory that has a file behind it
 //   twin                   it has the UUID of the first device
+//   upgraded               its driver has another UUID
 //   old                    it has only Vulkan 1.1
 //   budget                 it has VK_EXT_memory_budget, with 32 MiB for the whole process
 //   VK_...                 it lacks that extension
 //
 // The test writes "FUNCTION SPARED TIMES RESULT" to the file $FAULTY_VULKAN. After SPARED more
-// calls of that function, TIMES calls only return that VkResult.
+// calls of that function, TIMES calls only return that VkResult. For vkQueueSubmit, VK_INCOMPLETE
+// signals the fence and skips the work, as Linux does after it has reset a GPU.
 
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
@@ -121,6 +123,7 @@ void GetPhysicalDeviceProperties2(VkPhysicalDevice device, VkPhysicalDevicePrope
   if (auto* identity = Find<VkPhysicalDeviceVulkan11Properties>(
           all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)) {
     identity->deviceUUID[VK_UUID_SIZE - 1] = gpu.number;
+    if (gpu.Is("upgraded")) ++identity->driverUUID[0];
   }
 }
 
@@ -164,13 +167,20 @@ void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallba
 }
 
 VkResult QueueSubmit(VkQueue queue, std::uint32_t count, const VkSubmitInfo* work, VkFence fence) {
-  if (const VkResult fault = Fault("vkQueueSubmit")) return fault;
-  return real<QueueSubmit>(queue, count, work, fence);
+  const VkResult fault = Fault("vkQueueSubmit");
+  if (fault < 0) return fault;
+  return real<QueueSubmit>(queue, fault == VK_INCOMPLETE ? 0 : count, work, fence);
 }
 
 VkResult GetFenceStatus(VkDevice device, VkFence fence) {
   if (const VkResult fault = Fault("vkGetFenceStatus")) return fault;
   return real<GetFenceStatus>(device, fence);
+}
+
+VkResult WaitForFences(VkDevice device, std::uint32_t count, const VkFence* fences, VkBool32 all,
+                       std::uint64_t timeout) {
+  if (const VkResult fault = Fault("vkWaitForFences")) return fault;
+  return real<WaitForFences>(device, count, fences, all, timeout);
 }
 
 }  // namespace
@@ -193,6 +203,7 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
   REPLACE(FreeMemory)
   REPLACE(QueueSubmit)
   REPLACE(GetFenceStatus)
+  REPLACE(WaitForFences)
 #undef REPLACE
   return found;
 }

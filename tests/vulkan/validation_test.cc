@@ -2,7 +2,8 @@
 
 #include <csignal>
 
-#include "server/device/vulkan/queues.h"
+#include "server/device/block.h"
+#include "server/device/vulkan/context.h"
 #include "server/device/vulkan/segment.h"
 #include "tests/support/testing.h"
 
@@ -17,14 +18,29 @@ void MakeHazard(bool in_one_submission) {
   const auto segment =
       Segment::Allocate(context, Must(Segment::ChooseMemoryType(context)), kBlockBytes);
   ASSERT_OK(segment.status());
-  Queues queues(context, nullptr);
+  const VkCommandPoolCreateInfo pool_info{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
+  Object<VkCommandPool, &Instance::DestroyCommandPool> pool(context);
+  ASSERT_OK(pool.Create(&Instance::CreateCommandPool, pool_info, "creating a pool"));
+  const VkCommandBufferAllocateInfo one{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                        .commandPool = pool.get(),
+                                        .commandBufferCount = 1};
+  const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+  VkQueue queue = nullptr;
+  instance->GetDeviceQueue(context->device(), 0, 0, &queue);
   for (int submission = 0; submission < (in_one_submission ? 1 : 2); ++submission) {
-    auto commands = Must(queues.Begin());
+    VkCommandBuffer commands = nullptr;
+    instance->AllocateCommandBuffers(context->device(), &one, &commands);
+    instance->BeginCommandBuffer(commands, &begin);
     for (int write = 0; write < (in_one_submission ? 2 : 1); ++write) {
-      instance->CmdFillBuffer(commands->buffer, segment->buffer(), 0, 64, 0);
+      instance->CmdFillBuffer(commands, segment->buffer(), 0, 64, 0);
     }
-    ASSERT_OK(queues.Submit(std::move(commands), {}).status());
+    instance->EndCommandBuffer(commands);
+    const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                            .commandBufferCount = 1,
+                            .pCommandBuffers = &commands};
+    instance->QueueSubmit(queue, 1, &info, VK_NULL_HANDLE);
   }
+  instance->QueueWaitIdle(queue);
 }
 
 TEST(ValidationDeathTest, AHazardEndsTheProcess) {

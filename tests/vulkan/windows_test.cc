@@ -10,8 +10,6 @@
 namespace gpumemd::server::vulkan {
 namespace {
 
-constexpr std::size_t kMaxAxes = 3;
-
 // The destination is a padded array; the source has any strides, so that its rows may interleave.
 Axes RandomAxes(std::int64_t element_bytes, std::mt19937& random) {
   const auto between = [&random](int low, int high) -> std::int64_t {
@@ -46,13 +44,12 @@ TEST(WindowsTest, ThePartsFitAndDoAllOfTheCopyOnce) {
 
     const StridedCopy copy({&in_parts, to_offset}, origin, element_bytes, axes);
     std::int64_t bytes = 0;
-    ASSERT_OK(windows.Cut(copy, kMaxAxes, [&](const StridedCopy& part) {
+    ASSERT_OK(windows.Cut(copy, [&](const StridedCopy& part) {
       for (const Span span : {Span::Of(part.to(), part.axes(), &Axis::to),
                               Span::Of(part.from(), part.axes(), &Axis::from)}) {
         EXPECT_LE(span.end - (span.begin / 16 * 16), windows.max_bytes);
         EXPECT_EQ(span.begin / windows.segment_bytes, (span.end - 1) / windows.segment_bytes);
       }
-      EXPECT_LE(part.axes().size(), kMaxAxes);
       bytes += part.bytes();
       CopyOnCpu(part, 1);
       return absl::OkStatus();
@@ -67,12 +64,21 @@ TEST(WindowsTest, ALargeTransposeHasFewParts) {
   constexpr std::int64_t kColumns = 50'021;
   const StridedCopy copy({}, {}, 2, {{kRows, 2, 2 * kColumns}, {kColumns, 2 * kRows, 2}});
   int parts = 0;
-  ASSERT_OK((Windows{256, kGiB, kGiB}.Cut(copy, kMaxAxes, [&parts](const StridedCopy&) {
+  ASSERT_OK((Windows{256, kGiB, kGiB}.Cut(copy, [&parts](const StridedCopy&) {
     ++parts;
     return absl::OkStatus();
   })));
   // Each end has four segments, and three rows that are in two.
   EXPECT_LE(parts, 100);
+}
+
+TEST(WindowsTest, ASourceThatInterleavesAcrossASegmentsEndMayBeRefused) {
+  Axes axes;
+  for (int i = 0; i < 28; ++i) axes.push_back({2, std::int64_t{1} << i, 1000 + (2 * i)});
+  const Windows windows{256, kGiB, kGiB};
+  EXPECT_OK(windows.ExpectFewParts({{}, {}, 1, axes}));
+  EXPECT_FAILS(kUnsupported, "copy it in parts",
+               windows.ExpectFewParts({{}, {nullptr, kGiB - 14'000}, 1, axes}));
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ void CheckMapping(const Client& client, const std::string& socket, Findings& fin
     findings.push_back(Finding::Ok("mapping", path + " takes connections"));
     return;
   }
-  const auto buffer = client.Allocate(1);
+  const auto buffer = client.Allocate(1, {client.info().backend == "vulkan" ? "cpu" : ""});
   const absl::Status mapped = buffer.ok() ? buffer->Map().status() : buffer.status();
   if (mapped.ok()) {
     findings.push_back(Finding::Ok("mapping", "mapped memory of " + buffer->device()));

@@ -3,6 +3,7 @@
 #include "common/base/vulkan_segments.h"
 #include "common/status.h"
 #include "server/device/cpu/private_block.h"
+#include "server/log/log.h"
 
 namespace gpumemd::server::vulkan {
 
@@ -52,9 +53,18 @@ bool PinnedBlock::is_shared() const { return dynamic_cast<PrivateBlock*>(host_.g
 absl::StatusOr<std::span<const Segment>> PinnedBlock::SegmentsIn(
     const std::shared_ptr<Context>& context) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = imports_.find(context.get()); found != imports_.end()) {
-    return found->second;
+  const auto [entry, is_new] = imports_.try_emplace(context.get());
+  absl::StatusOr<std::vector<Segment>>& segments = entry->second;
+  if (is_new) {
+    segments = ImportInto(context);
+    if (!segments.ok()) WriteLog(Level::kWarning, MessageOf(segments.status()));
   }
+  RETURN_IF_ERROR(segments.status());
+  return *segments;
+}
+
+absl::StatusOr<std::vector<Segment>> PinnedBlock::ImportInto(
+    const std::shared_ptr<Context>& context) const {
   std::vector<Segment> segments;
   for (const std::uint64_t bytes : VulkanSegmentSizes(size())) {
     auto segment =
@@ -68,7 +78,7 @@ absl::StatusOr<std::span<const Segment>> PinnedBlock::SegmentsIn(
     }
     segments.push_back(*std::move(segment));
   }
-  return imports_.emplace(context.get(), std::move(segments)).first->second;
+  return segments;
 }
 
 }  // namespace gpumemd::server::vulkan

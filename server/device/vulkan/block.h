@@ -50,14 +50,16 @@ class PinnedBlock final : public Block {
 
   // Whether other processes can map it.
   bool is_shared() const;
-  // Thread-safe.
+  // A refusal is logged, and stands. Thread-safe.
   absl::StatusOr<std::span<const Segment>> SegmentsIn(const std::shared_ptr<Context>& context);
 
  private:
+  absl::StatusOr<std::vector<Segment>> ImportInto(const std::shared_ptr<Context>& context) const;
+
   const std::unique_ptr<Block> host_;
 
   std::mutex mutex_;  // Guards what follows.
-  std::map<const Context*, std::vector<Segment>> imports_;
+  std::map<const Context*, absl::StatusOr<std::vector<Segment>>> imports_;
 };
 
 }  // namespace gpumemd::server::vulkan

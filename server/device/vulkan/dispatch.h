@@ -39,9 +39,13 @@ inline constexpr std::array<Variant, 14> kVariants = {{{Shader::kFill, 16},
                                                        {Shader::kTiled, 4, 4}}};
 
 struct Dispatch {
-  static constexpr std::size_t kMaxAxes = 9;
+  // A window has at most 2^30 bytes, and an axis at least two indices.
+  static constexpr std::size_t kMaxAxes = 30;
+  // A driver need not take more than 128 bytes of push constants.
+  static constexpr std::uint32_t kPushedAxes = 9;
+  static constexpr std::uint32_t kPushedBytes = 16 + (12 * kPushedAxes);
 
-  // The push constants of shaders/words.glsl.
+  // As in shaders/words.glsl.
   struct Arguments {
     std::uint32_t to;
     std::uint32_t from;
@@ -49,11 +53,10 @@ struct Dispatch {
     std::uint32_t rank;
     std::array<std::array<std::uint32_t, 3>, kMaxAxes> axes;
   };
-  static_assert(sizeof(Arguments) <= 128, "a driver need not take more");
 
   // `offset` is in a window, which begins with the first byte of `pattern`.
   static Dispatch ForFill(std::uint64_t offset, std::uint64_t size, std::uint32_t pattern);
-  // The copy has at most kMaxAxes axes, and fits the windows that begin at these offsets.
+  // The copy fits the windows that begin at these offsets.
   static Dispatch ForCopy(const StridedCopy& copy, std::uint64_t to_window,
                           std::uint64_t from_window);
 

@@ -45,6 +45,7 @@
   F(CreateFence)                               \
   F(DestroyFence)                              \
   F(ResetFences)                               \
+  F(WaitForFences)                             \
   F(GetFenceStatus)                            \
   F(CreateCommandPool)                         \
   F(DestroyCommandPool)                        \
@@ -54,6 +55,7 @@
   F(EndCommandBuffer)                          \
   F(CmdPipelineBarrier)                        \
   F(CmdCopyBuffer)                             \
+  F(CmdUpdateBuffer)                           \
   F(CmdFillBuffer)                             \
   F(CmdBindPipeline)                           \
   F(CmdPushDescriptorSetKHR)                   \

@@ -77,6 +77,7 @@ PhysicalDevice::PhysicalDevice(std::shared_ptr<const Instance> owner, VkPhysical
   instance->GetPhysicalDeviceMemoryProperties2(handle, &heaps);
   memory = heaps.memoryProperties;
   ChooseQueueFamily(*this);
+  fences_report_loss = driver.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY;
 
   info.uuid = "GPU-" + FormatUuid(std::as_bytes(std::span(identity.deviceUUID)));
   info.warp_size = identity.subgroupSize;

@@ -36,6 +36,8 @@ struct PhysicalDevice {
   std::set<std::string> extensions;
   // Whether shaders can store 8 and 16 bits.
   bool narrow_stores = false;
+  // Whether a fence fails if a reset of the GPU has cancelled its work.
+  bool fences_report_loss = false;
   // The family that all work goes to, so that no buffer ever changes its owner.
   std::uint32_t queue_family = 0;
   std::uint32_t queue_count = 0;

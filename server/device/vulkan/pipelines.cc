@@ -1,6 +1,7 @@
 #include "server/device/vulkan/pipelines.h"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 #include "common/status.h"
@@ -31,18 +32,20 @@ std::span<const std::uint32_t> CodeOf(Shader shader) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<const Pipelines>> Pipelines::Create(
-    std::shared_ptr<Context> context) {
-  std::shared_ptr<Pipelines> pipelines(new Pipelines(std::move(context)));
+absl::StatusOr<std::shared_ptr<const Pipelines>> Pipelines::Create(std::shared_ptr<Context> context,
+                                                                   std::uint32_t memory_type) {
+  ASSIGN_OR_RETURN(Segment arguments, Segment::Allocate(context, memory_type, kBlockBytes));
+  std::shared_ptr<Pipelines> pipelines(new Pipelines(std::move(context), std::move(arguments)));
   RETURN_IF_ERROR(pipelines->CreateLayout());
   for (const Variant& variant : kVariants) RETURN_IF_ERROR(pipelines->Compile(variant));
   return pipelines;
 }
 
 absl::Status Pipelines::CreateLayout() {
-  const std::array<VkDescriptorSetLayoutBinding, 2> bindings = {
+  const std::array<VkDescriptorSetLayoutBinding, 3> bindings = {
       {{0, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT},
-       {1, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT}}};
+       {1, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT},
+       {2, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT}}};
   const VkDescriptorSetLayoutCreateInfo set{
       .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
       .flags = VK_DESCRIPTOR_SET_LAYOUT_CREATE_PUSH_DESCRIPTOR_BIT_KHR,
@@ -50,7 +53,7 @@ absl::Status Pipelines::CreateLayout() {
       .pBindings = bindings.data()};
   RETURN_IF_ERROR(
       set_layout_.Create(&Instance::CreateDescriptorSetLayout, set, "creating a set's layout"));
-  const VkPushConstantRange arguments{VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(Dispatch::Arguments)};
+  const VkPushConstantRange arguments{VK_SHADER_STAGE_COMPUTE_BIT, 0, Dispatch::kPushedBytes};
   const VkPipelineLayoutCreateInfo layout{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                           .setLayoutCount = 1,
                                           .pSetLayouts = &set_layout_.get(),
@@ -85,26 +88,13 @@ absl::Status Pipelines::Compile(const Variant& variant) {
       "compiling a shader");
 }
 
-void Pipelines::Record(VkCommandBuffer commands, const Dispatch& dispatch,
-                       const VkDescriptorBufferInfo& to, const VkDescriptorBufferInfo& from) const {
-  const Instance& vk = context_->vk();
-  const auto index = std::ranges::find(kVariants, dispatch.variant) - kVariants.begin();
-  vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.at(index).get());
-  const auto write = [](std::uint32_t binding, const VkDescriptorBufferInfo& window) {
-    return VkWriteDescriptorSet{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
-                                .dstBinding = binding,
-                                .descriptorCount = 1,
-                                .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-                                .pBufferInfo = &window};
-  };
-  const std::array writes = {write(0, to), write(1, from)};
-  vk.CmdPushDescriptorSetKHR(commands, VK_PIPELINE_BIND_POINT_COMPUTE, layout_.get(), 0,
-                             writes.size(), writes.data());
-  vk.CmdPushConstants(commands, layout_.get(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                      sizeof dispatch.arguments, &dispatch.arguments);
-  constexpr std::uint32_t kLongestRow = 65535;
-  const std::uint32_t rows = (dispatch.workgroups + kLongestRow - 1) / kLongestRow;
-  vk.CmdDispatch(commands, (dispatch.workgroups + rows - 1) / rows, rows, 1);
+VkPipeline Pipelines::Find(const Variant& variant) const {
+  return pipelines_.at(std::ranges::find(kVariants, variant) - kVariants.begin()).get();
+}
+
+VkDescriptorBufferInfo Pipelines::ArgumentsOf(std::size_t queue) const {
+  return {arguments_.buffer(), queue * std::bit_ceil(sizeof(Dispatch::Arguments)),
+          sizeof(Dispatch::Arguments)};
 }
 
 }  // namespace gpumemd::server::vulkan

@@ -7,10 +7,27 @@
 
 namespace gpumemd::server::vulkan {
 
-Queues::Queues(std::shared_ptr<Context> context, std::shared_ptr<const Pipelines> pipelines)
+absl::StatusOr<std::shared_ptr<Queues>> Queues::Create(const std::shared_ptr<Context>& context,
+                                                       std::uint32_t memory_type) {
+  ASSIGN_OR_RETURN(auto pipelines, Pipelines::Create(context, memory_type));
+  std::unique_ptr<Receipts> receipts;
+  if (!context->gpu().fences_report_loss) {
+    ASSIGN_OR_RETURN(receipts, Receipts::Create(context));
+  }
+  std::shared_ptr<Queues> queues(new Queues(context, std::move(pipelines), std::move(receipts)));
+  const VkFenceCreateInfo fence{.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO,
+                                .flags = VK_FENCE_CREATE_SIGNALED_BIT};
+  RETURN_IF_ERROR(queues->signalled_.Create(&Instance::CreateFence, fence, "creating a fence"));
+  return queues;
+}
+
+Queues::Queues(std::shared_ptr<Context> context, std::shared_ptr<const Pipelines> pipelines,
+               std::unique_ptr<Receipts> receipts)
     : context_(std::move(context)),
       pipelines_(std::move(pipelines)),
-      queues_(context_->gpu().queue_count) {
+      receipts_(std::move(receipts)),
+      queues_(context_->gpu().queue_count),
+      signalled_(context_) {
   for (std::uint32_t i = 0; i < queues_.size(); ++i) {
     context_->vk().GetDeviceQueue(context_->device(), context_->gpu().queue_family, i,
                                   &queues_[i].handle);
@@ -21,44 +38,31 @@ Queues::~Queues() {
   for (const Queue& queue : queues_) context_->vk().QueueWaitIdle(queue.handle);
 }
 
-absl::StatusOr<std::unique_ptr<Commands>> Queues::Begin() {
-  const Instance& vk = context_->vk();
+absl::StatusOr<std::unique_ptr<Commands>> Queues::Begin(Point after) {
+  ASSIGN_OR_RETURN(const bool is_free, Finished(after));
   std::unique_ptr<Commands> commands;
   if (const std::lock_guard lock(mutex_); !idle_.empty()) {
     commands = std::move(idle_.back());
     idle_.pop_back();
   }
-  if (commands) {
-    RETURN_IF_ERROR(context_->Check(vk.ResetFences(context_->device(), 1, &commands->fence.get()),
-                                    "resetting a fence"));
-    RETURN_IF_ERROR(context_->Check(
-        vk.ResetCommandPool(context_->device(), commands->pool.get(), 0), "resetting commands"));
-  } else {
-    ASSIGN_OR_RETURN(commands, Create());
+  if (!commands) {
+    ASSIGN_OR_RETURN(commands, Commands::Create(context_, pipelines_));
   }
-  const VkCommandBufferBeginInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
-                                      .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
-  RETURN_IF_ERROR(
-      context_->Check(vk.BeginCommandBuffer(commands->buffer, &info), "recording commands"));
+  RETURN_IF_ERROR(commands->Begin(is_free ? LeastBusy() : after.queue));
   return commands;
 }
 
-absl::StatusOr<Queues::Point> Queues::Submit(std::unique_ptr<Commands> commands, Point after) {
-  const Instance& vk = context_->vk();
-  RETURN_IF_ERROR(context_->Check(vk.EndCommandBuffer(commands->buffer), "recording commands"));
-  ASSIGN_OR_RETURN(const bool is_free, Finished(after));
-  const std::size_t index = is_free ? LeastBusy() : after.queue;
+absl::StatusOr<Queues::Point> Queues::Submit(std::unique_ptr<Commands> commands) {
+  const std::uint32_t receipt = receipts_ ? receipts_->Append(*commands) : 0;
+  RETURN_IF_ERROR(commands->End());
+  const std::size_t index = commands->queue();
   Queue& queue = queues_[index];
-  const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
-                          .commandBufferCount = 1,
-                          .pCommandBuffers = &commands->buffer};
   const auto lock = LockBriefly(queue.mutex);
-  const absl::Status status = context_->Check(
-      vk.QueueSubmit(queue.handle, 1, &info, commands->fence.get()), "submitting work");
+  const absl::Status status = commands->Submit(queue.handle);
   // A lost device may have begun the work all the same.
-  if (ReasonOf(status) == Reason::kDeviceLost) vk.QueueWaitIdle(queue.handle);
+  if (ReasonOf(status) == Reason::kDeviceLost) context_->vk().QueueWaitIdle(queue.handle);
   RETURN_IF_ERROR(status);
-  queue.running.push_back(std::move(commands));
+  queue.running.push_back({std::move(commands), receipt});
   return Point{index, ++queue.submitted};
 }
 
@@ -67,35 +71,26 @@ absl::StatusOr<bool> Queues::Finished(Point point) {
   Queue& queue = queues_[point.queue];
   const auto lock = LockBriefly(queue.mutex);
   while (queue.finished < point.number) {
-    const VkResult result =
-        context_->vk().GetFenceStatus(context_->device(), queue.running.front()->fence.get());
-    const absl::Status status =
-        context_->Check(result == VK_NOT_READY ? VK_SUCCESS : result, "queued work");
-    if (!status.ok()) context_->vk().QueueWaitIdle(queue.handle);
-    RETURN_IF_ERROR(status);
-    if (result == VK_NOT_READY) return false;
-    Recycle(std::move(queue.running.front()));
+    absl::StatusOr<bool> has_run = HasRun(queue.running.front());
+    if (!has_run.ok()) context_->vk().QueueWaitIdle(queue.handle);
+    if (!has_run.value_or(false)) return has_run;
+    Recycle(std::move(queue.running.front().commands));
     queue.running.pop_front();
     ++queue.finished;
   }
   return true;
 }
 
-absl::StatusOr<std::unique_ptr<Commands>> Queues::Create() const {
-  auto commands = std::make_unique<Commands>(context_);
-  const VkCommandPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
-                                     .flags = VK_COMMAND_POOL_CREATE_TRANSIENT_BIT,
-                                     .queueFamilyIndex = context_->gpu().queue_family};
-  RETURN_IF_ERROR(commands->pool.Create(&Instance::CreateCommandPool, pool, "creating commands"));
-  const VkFenceCreateInfo fence{.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-  RETURN_IF_ERROR(commands->fence.Create(&Instance::CreateFence, fence, "creating a fence"));
-  const VkCommandBufferAllocateInfo buffer{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
-                                           .commandPool = commands->pool.get(),
-                                           .commandBufferCount = 1};
-  RETURN_IF_ERROR(context_->Check(
-      context_->vk().AllocateCommandBuffers(context_->device(), &buffer, &commands->buffer),
-      "creating commands"));
-  return commands;
+absl::Status Queues::CheckDevice() const {
+  return context_->Check(
+      context_->vk().WaitForFences(context_->device(), 1, &signalled_.get(), VK_TRUE, 0),
+      "asking the GPU");
+}
+
+absl::StatusOr<bool> Queues::HasRun(const Submission& submission) const {
+  ASSIGN_OR_RETURN(const bool signalled, submission.commands->IsSignalled());
+  if (!signalled || !receipts_ || receipts_->Has(submission.receipt)) return signalled;
+  return context_->Check(VK_ERROR_DEVICE_LOST, "work ended without having run");
 }
 
 std::size_t Queues::LeastBusy() const {

@@ -6,19 +6,10 @@
 #include <mutex>
 #include <vector>
 
-#include "server/device/vulkan/context.h"
-#include "server/device/vulkan/pipelines.h"
+#include "server/device/vulkan/commands.h"
+#include "server/device/vulkan/receipts.h"
 
 namespace gpumemd::server::vulkan {
-
-// A command buffer with a pool and a fence of its own, so that any thread can use it.
-struct Commands {
-  explicit Commands(const std::shared_ptr<Context>& context) : pool(context), fence(context) {}
-
-  Object<VkCommandPool, &Instance::DestroyCommandPool> pool;
-  Object<VkFence, &Instance::DestroyFence> fence;
-  VkCommandBuffer buffer = nullptr;
-};
 
 // A context's few queues, which any number of streams share. Thread-safe.
 class Queues {
@@ -29,41 +20,51 @@ class Queues {
     std::uint64_t number = 0;
   };
 
-  Queues(std::shared_ptr<Context> context, std::shared_ptr<const Pipelines> pipelines);
+  static absl::StatusOr<std::shared_ptr<Queues>> Create(const std::shared_ptr<Context>& context,
+                                                        std::uint32_t memory_type);
   Queues(const Queues&) = delete;
   Queues& operator=(const Queues&) = delete;
   ~Queues();
 
   const std::shared_ptr<Context>& context() const { return context_; }
-  // They are here to outlive all that was submitted.
-  const Pipelines& pipelines() const { return *pipelines_; }
 
-  // Empty, and ready to be recorded.
-  absl::StatusOr<std::unique_ptr<Commands>> Begin();
-  // Goes to the queue of `after` unless that has finished, and otherwise to the least busy one.
-  absl::StatusOr<Point> Submit(std::unique_ptr<Commands> commands, Point after);
+  // Empty commands: for the queue of `after` unless that has finished, else for the least busy one.
+  absl::StatusOr<std::unique_ptr<Commands>> Begin(Point after);
+  absl::StatusOr<Point> Submit(std::unique_ptr<Commands> commands);
   // After an error, nothing of that queue is still running.
   absl::StatusOr<bool> Finished(Point point);
+  // Fails if the device is lost, even if it has no work.
+  absl::Status CheckDevice() const;
   // Does not ask the device.
   bool KnownFinished(Point point) const { return queues_[point.queue].finished >= point.number; }
 
  private:
+  struct Submission {
+    std::unique_ptr<Commands> commands;
+    std::uint32_t receipt;
+  };
+
   struct Queue {
     std::atomic<std::uint64_t> submitted = 0;
     std::atomic<std::uint64_t> finished = 0;
 
     std::mutex mutex;  // Guards what follows, and the changes of those two.
     VkQueue handle = nullptr;
-    std::deque<std::unique_ptr<Commands>> running;
+    std::deque<Submission> running;
   };
 
-  absl::StatusOr<std::unique_ptr<Commands>> Create() const;
+  Queues(std::shared_ptr<Context> context, std::shared_ptr<const Pipelines> pipelines,
+         std::unique_ptr<Receipts> receipts);
+
+  absl::StatusOr<bool> HasRun(const Submission& submission) const;
   std::size_t LeastBusy() const;
   void Recycle(std::unique_ptr<Commands> commands);
 
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<const Pipelines> pipelines_;
+  const std::unique_ptr<Receipts> receipts_;  // Null if the driver needs none.
   std::vector<Queue> queues_;
+  Object<VkFence, &Instance::DestroyFence> signalled_;  // Always.
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<std::unique_ptr<Commands>> idle_;

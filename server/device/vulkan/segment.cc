@@ -2,8 +2,9 @@
 
 #include <fcntl.h>
 
-#include <optional>
+#include <algorithm>
 #include <tuple>
+#include <vector>
 
 #include "common/status.h"
 #include "server/device/block.h"
@@ -18,21 +19,25 @@ VkExternalMemoryHandleTypeFlags ExportedAs(const Context& context) {
   return context.gpu().info.vmm_export ? kDescriptorHandle : 0;
 }
 
-// Of the `allowed` types with a property, the first in the largest heap. Drivers list the plainest
-// type of a heap first.
-absl::StatusOr<std::uint32_t> FindType(const VkPhysicalDeviceMemoryProperties& memory,
-                                       std::uint32_t allowed, VkMemoryPropertyFlags property) {
-  const auto heap_bytes = [&](std::uint32_t type) {
-    return memory.memoryHeaps[memory.memoryTypes[type].heapIndex].size;
-  };
-  std::optional<std::uint32_t> best;
+// The `allowed` types that have all of the properties, in order. Drivers list the plainest first.
+std::vector<std::uint32_t> TypesWith(const VkPhysicalDeviceMemoryProperties& memory,
+                                     std::uint32_t allowed, VkMemoryPropertyFlags properties) {
+  std::vector<std::uint32_t> types;
   for (std::uint32_t type = 0; type < memory.memoryTypeCount; ++type) {
-    const bool fits =
-        ((allowed >> type) & 1) != 0 && (memory.memoryTypes[type].propertyFlags & property) != 0;
-    if (fits && (!best || heap_bytes(type) > heap_bytes(*best))) best = type;
+    const bool has_them = (memory.memoryTypes[type].propertyFlags & properties) == properties;
+    if (((allowed >> type) & 1) != 0 && has_them) types.push_back(type);
   }
-  if (!best) return Error(Reason::kUnsupported, "the driver has no type of memory that fits");
-  return *best;
+  return types;
+}
+
+// Intel's driver also allows types of the GPU's own heap, and would charge that. None is cached.
+absl::StatusOr<std::uint32_t> TypeForHost(const VkPhysicalDeviceMemoryProperties& memory,
+                                          std::uint32_t allowed) {
+  constexpr VkMemoryPropertyFlags kCoherent = VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  for (const auto properties : {kCoherent | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, kCoherent}) {
+    if (const auto types = TypesWith(memory, allowed, properties); !types.empty()) return types[0];
+  }
+  return Error(Reason::kUnsupported, "the driver has no coherent type for host memory");
 }
 
 absl::StatusOr<UniqueFd> Duplicate(const UniqueFd& descriptor) {
@@ -46,7 +51,12 @@ absl::StatusOr<UniqueFd> Duplicate(const UniqueFd& descriptor) {
 absl::StatusOr<std::uint32_t> Segment::ChooseMemoryType(const std::shared_ptr<Context>& context) {
   ASSIGN_OR_RETURN(const std::uint32_t allowed,
                    Segment(context).CreateBuffer(kBlockBytes, ExportedAs(*context)));
-  return FindType(context->gpu().memory, allowed, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT);
+  const VkPhysicalDeviceMemoryProperties& memory = context->gpu().memory;
+  const auto types = TypesWith(memory, allowed, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT);
+  if (types.empty()) return Error(Reason::kUnsupported, "the driver has no memory for buffers");
+  return *std::ranges::max_element(types, {}, [&memory](std::uint32_t type) {
+    return memory.memoryHeaps[memory.memoryTypes[type].heapIndex].size;
+  });
 }
 
 absl::StatusOr<Segment> Segment::Allocate(const std::shared_ptr<Context>& context,
@@ -86,8 +96,7 @@ absl::StatusOr<Segment> Segment::Pin(const std::shared_ptr<Context>& context, Mu
   Segment segment(context);
   ASSIGN_OR_RETURN(const std::uint32_t allowed, segment.CreateBuffer(host.size(), kHostHandle));
   ASSIGN_OR_RETURN(const std::uint32_t memory_type,
-                   FindType(context->gpu().memory, allowed & pointer.memoryTypeBits,
-                            VK_MEMORY_PROPERTY_HOST_COHERENT_BIT));
+                   TypeForHost(context->gpu().memory, allowed & pointer.memoryTypeBits));
   const VkImportMemoryHostPointerInfoEXT origin{
       .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT,
       .handleType = kHostHandle,

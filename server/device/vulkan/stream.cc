@@ -16,14 +16,10 @@ constexpr std::uint64_t kMostGatheredBytes = kMiB;
 constexpr int kMostGatheredCommands = 128;
 // Beyond this, a stream waits for the device. Only a copy in very many parts gets so far.
 constexpr std::size_t kMostSubmissions = 1024;
-
+// Keeps one dispatch on a small GPU well below the time after which Linux resets that.
+constexpr std::int64_t kMostStridedWords = std::int64_t{1} << 26;
 // From this size, a copy on the device is a shader's. NVIDIA's own has a fifth of that speed.
 constexpr std::int64_t kLeastShaderCopyBytes = 256 * kKiB;
-
-constexpr VkPipelineStageFlags kStages =
-    VK_PIPELINE_STAGE_TRANSFER_BIT | VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
-constexpr VkAccessFlags kWrites = VK_ACCESS_TRANSFER_WRITE_BIT | VK_ACCESS_SHADER_WRITE_BIT;
-constexpr VkAccessFlags kReads = VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_SHADER_READ_BIT;
 
 Windows WindowsOf(const VkPhysicalDeviceLimits& limits) {
   constexpr std::uint64_t kAlignment = 256;  // The most that a driver may ask for.
@@ -54,11 +50,13 @@ class SubmissionEvent final : public Event {
   const Queues::Point point_;
 };
 
+// The memory of an export is never released to VK_QUEUE_FAMILY_EXTERNAL, nor acquired from there:
+// clients use it while the daemon does. For a buffer, drivers do no more at such a barrier than at
+// the ends of each submission.
 class CommandStream final : public Stream {
  public:
   explicit CommandStream(std::shared_ptr<Queues> queues)
       : queues_(std::move(queues)),
-        vk_(queues_->context()->vk()),
         windows_(WindowsOf(queues_->context()->gpu().properties.limits)) {}
 
   absl::Status Memset(BlockAddress to, std::uint64_t size, std::uint32_t value,
@@ -69,16 +67,22 @@ class CommandStream final : public Stream {
   }
 
   absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) override {
-    return CopyStrided({to, from, static_cast<std::int64_t>(size), {}});
+    return InParts({to, from, static_cast<std::int64_t>(size), {}},
+                   [this](const StridedCopy& part) { return CopyPart(part); });
   }
 
   absl::Status CopyStrided(const StridedCopy& copy) override {
-    return InParts(copy, [this](const StridedCopy& part) { return CopyPart(part); });
+    if (copy.contiguous()) return Copy(copy.to(), copy.from(), copy.bytes());
+    RETURN_IF_ERROR(Drained(windows_.ExpectFewParts(copy)));
+    return InParts(copy, [this](const StridedCopy& part) {
+      return part.Split(kMostStridedWords * part.word_bytes(), StridedCopy::OutermostInDestination,
+                        [this](const StridedCopy& piece) { return CopyPart(piece); });
+    });
   }
 
   absl::StatusOr<std::shared_ptr<Event>> Record() override {
+    RETURN_IF_ERROR(std::exchange(dropped_, {}));
     RETURN_IF_ERROR(StopIfFailed(commands_ ? Submit() : queues_->context()->status()));
-    RETURN_IF_ERROR(StopIfFailed(std::exchange(dropped_, {})));
     return std::make_shared<SubmissionEvent>(queues_, last());
   }
 
@@ -88,22 +92,22 @@ class CommandStream final : public Stream {
   }
 
   absl::Status InParts(const StridedCopy& copy, StridedCopy::Visitor visit) {
-    if (copy.bytes() == 0) return absl::OkStatus();
+    if (copy.bytes() == 0 || !dropped_.ok()) return dropped_;
     const bool has_gathered = commands_ != nullptr;
-    const absl::Status status = StopIfFailed(windows_.Cut(copy, Dispatch::kMaxAxes, visit));
-    if (has_gathered) dropped_.Update(status);
+    absl::Status status = StopIfFailed(windows_.Cut(copy, visit));
+    if (has_gathered) dropped_ = status;
     return status;
   }
 
   // These two take what fits a window.
   absl::Status Fill(BlockAddress to, std::uint64_t size, std::uint32_t pattern) {
     ASSIGN_OR_RETURN(const Window window, WindowOver(*to.block, {to.offset, to.offset + size}));
-    return Add(size, [&](VkCommandBuffer commands) {
+    return Add(size, [&](Commands& commands) {
       if ((to.offset | size) % 4 == 0) {
-        vk_.CmdFillBuffer(commands, window.binding.buffer, InSegment(to), size, pattern);
+        commands.Fill(window.binding.buffer, InSegment(to), size, pattern);
       } else {
-        const Dispatch dispatch = Dispatch::ForFill(to.offset - window.begin, size, pattern);
-        queues_->pipelines().Record(commands, dispatch, window.binding, window.binding);
+        commands.Run(Dispatch::ForFill(to.offset - window.begin, size, pattern), window.binding,
+                     window.binding);
       }
     });
   }
@@ -115,15 +119,14 @@ class CommandStream final : public Stream {
         const Window from,
         WindowOver(*part.from().block, Span::Of(part.from(), part.axes(), &Axis::from)));
     const bool crosses_bus = part.to().block->on_host() || part.from().block->on_host();
-    writes_host_ |= part.to().block->on_host();
-    return Add(part.bytes(), [&](VkCommandBuffer commands) {
+    return Add(part.bytes(), [&](Commands& commands) {
+      if (part.to().block->on_host()) commands.ShowToHost();
       if (part.contiguous() && (crosses_bus || part.bytes() < kLeastShaderCopyBytes)) {
-        const VkBufferCopy region{InSegment(part.from()), InSegment(part.to()),
-                                  static_cast<VkDeviceSize>(part.bytes())};
-        vk_.CmdCopyBuffer(commands, from.binding.buffer, to.binding.buffer, 1, &region);
+        commands.Copy(to.binding.buffer, from.binding.buffer,
+                      {InSegment(part.from()), InSegment(part.to()),
+                       static_cast<VkDeviceSize>(part.bytes())});
       } else {
-        queues_->pipelines().Record(commands, Dispatch::ForCopy(part, to.begin, from.begin),
-                                    to.binding, from.binding);
+        commands.Run(Dispatch::ForCopy(part, to.begin, from.begin), to.binding, from.binding);
       }
     });
   }
@@ -142,13 +145,13 @@ class CommandStream final : public Stream {
                    RoundUp(span.end, 16) - begin}};
   }
 
-  // Records a command that moves `bytes`, after all earlier ones.
-  absl::Status Add(std::uint64_t bytes, absl::FunctionRef<void(VkCommandBuffer)> record) {
+  // Records a command that moves `bytes`.
+  absl::Status Add(std::uint64_t bytes, absl::FunctionRef<void(Commands&)> record) {
     if (!commands_) {
-      ASSIGN_OR_RETURN(commands_, queues_->Begin());
+      ASSIGN_OR_RETURN(commands_, queues_->Begin(last()));
+      gathered_bytes_ = gathered_commands_ = 0;
     }
-    Barrier(kStages, kReads | kWrites);
-    record(commands_->buffer);
+    record(*commands_);
     gathered_bytes_ += bytes;
     ++gathered_commands_;
     const bool is_full =
@@ -156,25 +159,13 @@ class CommandStream final : public Stream {
     return is_full ? Submit() : absl::OkStatus();
   }
 
-  // Makes all earlier work of the queue finish before these stages, and visible to these accesses.
-  void Barrier(VkPipelineStageFlags stages, VkAccessFlags accesses) {
-    const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
-                                  .srcAccessMask = kWrites,
-                                  .dstAccessMask = accesses};
-    vk_.CmdPipelineBarrier(commands_->buffer, kStages, stages, 0, 1, &barrier, 0, nullptr, 0,
-                           nullptr);
-  }
-
   absl::Status Submit() {
-    if (std::exchange(writes_host_, false)) {
-      Barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
-    }
-    gathered_bytes_ = gathered_commands_ = 0;
-    ASSIGN_OR_RETURN(const Queues::Point point, queues_->Submit(std::move(commands_), last()));
+    ASSIGN_OR_RETURN(const Queues::Point point, queues_->Submit(std::move(commands_)));
     submissions_.push_back(point);
     if (submissions_.size() > kMostSubmissions) RETURN_IF_ERROR(AwaitPoint(submissions_.front()));
-    while (submissions_.size() > 1 && queues_->KnownFinished(submissions_.front()))
+    while (submissions_.size() > 1 && queues_->KnownFinished(submissions_.front())) {
       submissions_.pop_front();
+    }
     return absl::OkStatus();
   }
 
@@ -183,7 +174,12 @@ class CommandStream final : public Stream {
     return Await(event);
   }
 
-  // Callers free memory once they learn of a failure, so the stream must be still by then.
+  // Callers free memory once they learn of a failure, so the stream must be still by then. The
+  // first is for a refusal, and the second for a failure that may have spoilt what has gathered.
+  absl::Status Drained(absl::Status refusal) {
+    if (!refusal.ok()) dropped_ = Drain(*this);
+    return refusal;
+  }
   absl::Status StopIfFailed(absl::Status status) {
     if (status.ok()) return status;
     commands_ = nullptr;
@@ -192,14 +188,13 @@ class CommandStream final : public Stream {
   }
 
   const std::shared_ptr<Queues> queues_;
-  const Instance& vk_;
   const Windows windows_;
 
   std::unique_ptr<Commands> commands_;  // Those that have gathered, if any.
   std::uint64_t gathered_bytes_ = 0;
   int gathered_commands_ = 0;
-  bool writes_host_ = false;
-  // A failure that took the commands of earlier calls with it. The next event reports it.
+  // A failure that took the commands of earlier calls with it. Nothing runs until the next event
+  // has reported it.
   absl::Status dropped_;
   std::deque<Queues::Point> submissions_;  // The last, and those that may be running.
 };

@@ -18,7 +18,7 @@ class VulkanDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
 
   absl::StatusOr<std::uint64_t> FreeBytes() override {
-    RETURN_IF_ERROR(context()->status());
+    RETURN_IF_ERROR(queues_->CheckDevice());
     return heap_->FreeBytes();
   }
 
@@ -65,8 +65,8 @@ class VulkanDevice final : public Device {
 // No property tells, so it tries.
 absl::StatusOr<bool> PinsSharedMemory(const std::shared_ptr<Context>& context) {
   HostMemoryLimiter limiter;
-  ASSIGN_OR_RETURN(auto shared, HostBlock::Create(kBlockBytes, limiter, {}));
-  return PinnedBlock(std::move(shared)).SegmentsIn(context).ok();
+  ASSIGN_OR_RETURN(const auto shared, HostBlock::Create(kBlockBytes, limiter, {}));
+  return Segment::Pin(context, {shared->host_data(), shared->size()}).ok();
 }
 
 absl::StatusOr<std::shared_ptr<Device>> Open(const PhysicalDevice& gpu,
@@ -78,9 +78,8 @@ absl::StatusOr<std::shared_ptr<Device>> Open(const PhysicalDevice& gpu,
   ASSIGN_OR_RETURN(info.pins_shared_memory, PinsSharedMemory(context));
   auto heap = std::make_shared<Heap>(context, info.vulkan_memory_type, software_bytes);
   info.total_bytes = heap->total_bytes();
-  ASSIGN_OR_RETURN(auto pipelines, Pipelines::Create(context));
-  return std::make_shared<VulkanDevice>(std::move(info), std::move(heap),
-                                        std::make_shared<Queues>(context, std::move(pipelines)));
+  ASSIGN_OR_RETURN(auto queues, Queues::Create(context, info.vulkan_memory_type));
+  return std::make_shared<VulkanDevice>(std::move(info), std::move(heap), std::move(queues));
 }
 
 // Of two drivers for one GPU, the first that can serve it is taken.

@@ -37,16 +37,6 @@ std::optional<Incision> ForWindow(const Windows& windows, BlockAddress origin, c
   return Incision{static_cast<std::size_t>(widest - axes.begin()), count, widest->*stride < 0};
 }
 
-std::optional<Incision> ForRank(const Axes& axes, std::size_t max_axes) {
-  if (axes.size() <= max_axes) return std::nullopt;
-  // The outermost of the shortest, and never the run.
-  std::size_t shortest = 1;
-  for (std::size_t i = 1; i < axes.size(); ++i) {
-    if (axes[i].extent <= axes[shortest].extent) shortest = i;
-  }
-  return Incision{shortest, 1, false};
-}
-
 }  // namespace
 
 Span Span::Of(BlockAddress origin, const Axes& axes, std::int64_t Axis::* stride) {
@@ -62,18 +52,28 @@ Span Windows::At(std::uint64_t offset) const {
   return {begin, std::min(begin + max_bytes, ((offset / segment_bytes) + 1) * segment_bytes)};
 }
 
-absl::Status Windows::Cut(const StridedCopy& copy, std::size_t max_axes,
-                          StridedCopy::Visitor visit) const {
+absl::Status Windows::Cut(const StridedCopy& copy, StridedCopy::Visitor visit) const {
   for (StridedCopy rest = copy;;) {
     std::optional<Incision> cut = ForWindow(*this, rest.to(), rest.axes(), &Axis::to);
     if (!cut) cut = ForWindow(*this, rest.from(), rest.axes(), &Axis::from);
-    if (!cut) cut = ForRank(rest.axes(), max_axes);
     if (!cut) return visit(rest);
     const auto [axis, count, from_last] = *cut;
     const std::int64_t others = rest.axes()[axis].extent - count;
-    RETURN_IF_ERROR(Cut(rest.Slice(axis, from_last ? others : 0, count), max_axes, visit));
+    RETURN_IF_ERROR(Cut(rest.Slice(axis, from_last ? others : 0, count), visit));
     rest = rest.Slice(axis, from_last ? 0 : count, others);
   }
+}
+
+absl::Status Windows::ExpectFewParts(const StridedCopy& copy) const {
+  static constexpr int kMostParts = 1 << 17;
+  int parts = 0;
+  return Cut(copy, [&parts](const StridedCopy&) -> absl::Status {
+    if (++parts <= kMostParts) return absl::OkStatus();
+    return Error(Reason::kUnsupported,
+                 "a Vulkan device would need over {} steps for this copy, as its modes interleave "
+                 "across the driver's allocations or storage ranges; copy it in parts",
+                 kMostParts);
+  });
 }
 
 }  // namespace gpumemd::server::vulkan

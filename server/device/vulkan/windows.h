@@ -21,8 +21,11 @@ struct Span {
 struct Windows {
   // The window with the most room after a byte. It begins at or before that byte.
   Span At(std::uint64_t offset) const;
-  // Visits parts of the copy that fit, and have at most `max_axes` axes, until one fails.
-  absl::Status Cut(const StridedCopy& copy, std::size_t max_axes, StridedCopy::Visitor visit) const;
+  // Visits parts of the copy that fit, until one fails.
+  absl::Status Cut(const StridedCopy& copy, StridedCopy::Visitor visit) const;
+  // Refuses a source that overlaps itself so intricately, at the edge of a window, that its parts
+  // would take very long.
+  absl::Status ExpectFewParts(const StridedCopy& copy) const;
 
   // A window begins on a multiple of this, which divides the other two.
   std::uint64_t alignment;

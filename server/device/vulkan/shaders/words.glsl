@@ -17,15 +17,21 @@ struct Axis {
   uint from;
 };
 
-const uint kMaxAxes = 9;
+const uint kPushedAxes = 9;
 
 layout(push_constant) uniform Arguments {
   uint to;
   uint from;
   uint count;
   uint rank;
-  Axis axes[kMaxAxes];
+  Axis axes[kPushedAxes];
 } arguments;
+
+// The same with all axes, if there are more.
+layout(binding = 2) readonly buffer AllArguments {
+  uvec4 head;
+  Axis all_axes[];
+};
 
 layout(binding = 0) writeonly buffer To1 { uint8_t to1[]; };
 layout(binding = 0) writeonly buffer To2 { uint16_t to2[]; };
@@ -68,7 +74,8 @@ uint WordOfThread(uint i) {
 uvec2 Locate(uint index, uint first) {
   uvec2 offsets = uvec2(arguments.to, arguments.from);
   for (uint i = first; i < arguments.rank; ++i) {
-    const Axis axis = arguments.axes[i];
+    Axis axis = arguments.axes[min(i, kPushedAxes - 1)];
+    if (i >= kPushedAxes) axis = all_axes[i];
     uint position = index;
     if (i + 1 < arguments.rank) {
       index /= axis.extent;
