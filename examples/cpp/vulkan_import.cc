@@ -86,23 +86,29 @@ struct Imported {
 
 Imported Import(VkDevice device, const gpumemd::VulkanMemory::Allocation& allocation,
                 std::uint32_t memory_type) {
+  // The allocation is dedicated to a buffer, and this one must be just like that.
+  const VkExternalMemoryBufferCreateInfo external{
+      .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kHandleType};
+  const VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                                  .pNext = &external,
+                                  .size = allocation.size,
+                                  .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+                                           VK_BUFFER_USAGE_TRANSFER_DST_BIT |
+                                           VK_BUFFER_USAGE_STORAGE_BUFFER_BIT};
+  Imported imported{};
+  Check(vkCreateBuffer(device, &buffer, nullptr, &imported.buffer));
+
+  const VkMemoryDedicatedAllocateInfo dedicated{
+      .sType = VK_STRUCTURE_TYPE_MEMORY_DEDICATED_ALLOCATE_INFO, .buffer = imported.buffer};
   const VkImportMemoryFdInfoKHR origin{.sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR,
+                                       .pNext = &dedicated,
                                        .handleType = kHandleType,
                                        .fd = ::dup(allocation.descriptor)};
   const VkMemoryAllocateInfo memory{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
                                     .pNext = &origin,
                                     .allocationSize = allocation.size,
                                     .memoryTypeIndex = memory_type};
-  const VkExternalMemoryBufferCreateInfo external{
-      .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kHandleType};
-  const VkBufferCreateInfo buffer{
-      .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-      .pNext = &external,
-      .size = allocation.size,
-      .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
-  Imported imported{};
   Check(vkAllocateMemory(device, &memory, nullptr, &imported.memory));
-  Check(vkCreateBuffer(device, &buffer, nullptr, &imported.buffer));
   Check(vkBindBufferMemory(device, imported.buffer, imported.memory, 0));
   return imported;
 }

@@ -310,13 +310,13 @@ def test_memory_that_the_driver_refuses_leaves_nothing_behind(host):
 def test_the_drivers_budget_limits_allocations_and_makes_bundles_give_way(host):
     stub = host.install("discrete-budget").serve()
     assert stub.ListDevices().devices[0].free_bytes == 30 * MIB  # The shaders have one block.
-    with fails("OUT_OF_MEMORY", "(34 MiB), free 33554432 (32 MiB)"):
+    with fails("OUT_OF_MEMORY", "(34 MiB), free 31457280 (30 MiB)"):
         stub.allocate(34 * MIB)
     models = {name: weights(ord(name), 12 * MIB) for name in "abc"}
     for name, data in models.items():
         publish(stub, name, data)
     assert tiers(stub) == {"a": HOST, "b": DEVICE, "c": DEVICE}
-    assert stub.ListDevices().devices[0].free_bytes == 8 * MIB
+    assert stub.ListDevices().devices[0].free_bytes == 6 * MIB
     assert read(stub, "a") == models["a"]
     assert tiers(stub) == {"a": DEVICE, "b": HOST, "c": DEVICE}
 

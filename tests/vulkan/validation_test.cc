@@ -18,7 +18,8 @@ void MakeHazard(bool in_one_submission) {
   const auto segment =
       Segment::Allocate(context, Must(Segment::ChooseMemoryType(context)), kBlockBytes);
   ASSERT_OK(segment.status());
-  const VkCommandPoolCreateInfo pool_info{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
+  const VkCommandPoolCreateInfo pool_info{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                          .queueFamilyIndex = gpu.queue_family};
   Object<VkCommandPool, &Instance::DestroyCommandPool> pool(context);
   ASSERT_OK(pool.Create(&Instance::CreateCommandPool, pool_info, "creating a pool"));
   const VkCommandBufferAllocateInfo one{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
@@ -26,7 +27,7 @@ void MakeHazard(bool in_one_submission) {
                                         .commandBufferCount = 1};
   const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
   VkQueue queue = nullptr;
-  instance->GetDeviceQueue(context->device(), 0, 0, &queue);
+  instance->GetDeviceQueue(context->device(), gpu.queue_family, 0, &queue);
   for (int submission = 0; submission < (in_one_submission ? 1 : 2); ++submission) {
     VkCommandBuffer commands = nullptr;
     instance->AllocateCommandBuffers(context->device(), &one, &commands);

@@ -13,7 +13,11 @@ from ._resource import Resource
 
 
 class VulkanAllocation(NamedTuple):
-    """One VkDeviceMemory of `size` bytes, of which the buffer has `length` from `offset`."""
+    """One VkDeviceMemory of `size` bytes, of which the buffer has `length` from `offset`.
+
+    Import it as dedicated to a VkBuffer of that size, whose usages are transfer source, transfer
+    destination and storage buffer.
+    """
 
     descriptor: int
     """An opaque file descriptor. Import an `os.dup` of it, as Vulkan takes over what it imports."""

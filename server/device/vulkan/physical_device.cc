@@ -32,7 +32,6 @@ void ChooseQueueFamily(PhysicalDevice& gpu) {
   }
 }
 
-// Memory that is dedicated to one buffer does not count: an importer makes buffers of its own.
 bool CanExport(const PhysicalDevice& gpu) {
   if (!gpu.extensions.contains(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME)) return false;
   const VkPhysicalDeviceExternalBufferInfo buffer{
@@ -41,8 +40,9 @@ bool CanExport(const PhysicalDevice& gpu) {
       .handleType = VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT};
   VkExternalBufferProperties answer{.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
   gpu.instance->GetPhysicalDeviceExternalBufferProperties(gpu.handle, &buffer, &answer);
-  return answer.externalMemoryProperties.externalMemoryFeatures ==
-         (VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT);
+  constexpr VkExternalMemoryFeatureFlags kBothWays =
+      VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT;
+  return (answer.externalMemoryProperties.externalMemoryFeatures & kBothWays) == kBothWays;
 }
 
 }  // namespace

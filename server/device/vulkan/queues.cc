@@ -69,12 +69,21 @@ absl::StatusOr<Queues::Point> Queues::Submit(std::unique_ptr<Commands> commands)
 absl::StatusOr<bool> Queues::Finished(Point point) {
   if (KnownFinished(point)) return true;
   Queue& queue = queues_[point.queue];
-  const auto lock = LockBriefly(queue.mutex);
+  // Many threads may be waiting. One asks the driver for all, and holds up no submission meanwhile.
+  const std::unique_lock polling(queue.polling, std::try_to_lock);
+  if (!polling) return false;
   while (queue.finished < point.number) {
-    absl::StatusOr<bool> has_run = HasRun(queue.running.front());
-    if (!has_run.ok()) context_->vk().QueueWaitIdle(queue.handle);
-    if (!has_run.value_or(false)) return has_run;
-    Recycle(std::move(queue.running.front().commands));
+    auto lock = LockBriefly(queue.mutex);
+    Submission& oldest = queue.running.front();
+    lock.unlock();
+    absl::StatusOr<bool> has_run = HasRun(oldest);
+    if (has_run.ok() && !*has_run) return false;
+    if (has_run.ok()) Recycle(std::move(oldest.commands));
+    lock = LockBriefly(queue.mutex);
+    if (!has_run.ok()) {
+      context_->vk().QueueWaitIdle(queue.handle);
+      return has_run;
+    }
     queue.running.pop_front();
     ++queue.finished;
   }

@@ -31,7 +31,8 @@ class Queues {
   // Empty commands: for the queue of `after` unless that has finished, else for the least busy one.
   absl::StatusOr<std::unique_ptr<Commands>> Begin(Point after);
   absl::StatusOr<Point> Submit(std::unique_ptr<Commands> commands);
-  // After an error, nothing of that queue is still running.
+  // False also while another thread is asking. After an error, nothing of that queue is still
+  // running.
   absl::StatusOr<bool> Finished(Point point);
   // Fails if the device is lost, even if it has no work.
   absl::Status CheckDevice() const;
@@ -47,6 +48,8 @@ class Queues {
   struct Queue {
     std::atomic<std::uint64_t> submitted = 0;
     std::atomic<std::uint64_t> finished = 0;
+
+    std::mutex polling;  // Held by whoever examines and removes the oldest submission.
 
     std::mutex mutex;  // Guards what follows, and the changes of those two.
     VkQueue handle = nullptr;

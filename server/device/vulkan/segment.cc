@@ -65,7 +65,7 @@ absl::StatusOr<Segment> Segment::Allocate(const std::shared_ptr<Context>& contex
       .sType = VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, .handleTypes = ExportedAs(*context)};
   Segment segment(context);
   RETURN_IF_ERROR(segment.CreateBuffer(size, exportable.handleTypes));
-  RETURN_IF_ERROR(segment.AllocateMemory(memory_type, size, &exportable));
+  RETURN_IF_ERROR(segment.AllocateDedicated(memory_type, size, &exportable));
   RETURN_IF_ERROR(segment.Bind());
   return segment;
 }
@@ -79,7 +79,7 @@ absl::StatusOr<Segment> Segment::Import(const std::shared_ptr<Context>& context,
   const VkImportMemoryFdInfoKHR origin{.sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR,
                                        .handleType = kDescriptorHandle,
                                        .fd = descriptor.get()};
-  const absl::Status imported = segment.AllocateMemory(memory_type, size, &origin);
+  const absl::Status imported = segment.AllocateDedicated(memory_type, size, &origin);
   if (segment.memory_.get() != VK_NULL_HANDLE)
     std::ignore = descriptor.release();  // The driver has it.
   RETURN_IF_ERROR(imported);
@@ -147,6 +147,15 @@ absl::Status Segment::AllocateMemory(std::uint32_t memory_type, std::uint64_t si
                                   .allocationSize = size,
                                   .memoryTypeIndex = memory_type};
   return memory_.Create(&Instance::AllocateMemory, info, "vkAllocateMemory");
+}
+
+absl::Status Segment::AllocateDedicated(std::uint32_t memory_type, std::uint64_t size,
+                                        const void* origin) {
+  const VkMemoryDedicatedAllocateInfo dedicated{
+      .sType = VK_STRUCTURE_TYPE_MEMORY_DEDICATED_ALLOCATE_INFO,
+      .pNext = origin,
+      .buffer = buffer()};
+  return AllocateMemory(memory_type, size, &dedicated);
 }
 
 absl::Status Segment::Bind() {

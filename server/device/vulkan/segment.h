@@ -36,6 +36,8 @@ class Segment {
                                              VkExternalMemoryHandleTypeFlags handle_types);
   // `origin` says what the memory is to be exported as or imported from.
   absl::Status AllocateMemory(std::uint32_t memory_type, std::uint64_t size, const void* origin);
+  // For the buffer alone. NVIDIA's driver takes 2 ms for a GiB of that, and 15 ms for any other.
+  absl::Status AllocateDedicated(std::uint32_t memory_type, std::uint64_t size, const void* origin);
   absl::Status Bind();
 
   std::shared_ptr<Context> context_;

@@ -17,7 +17,7 @@ constexpr int kMostGatheredCommands = 128;
 // Beyond this, a stream waits for the device. Only a copy in very many parts gets so far.
 constexpr std::size_t kMostSubmissions = 1024;
 // Keeps one dispatch on a small GPU well below the time after which Linux resets that.
-constexpr std::int64_t kMostStridedWords = std::int64_t{1} << 26;
+constexpr std::int64_t kMostStridedWords = std::int64_t{1} << 27;
 // From this size, a copy on the device is a shader's. NVIDIA's own has a fifth of that speed.
 constexpr std::int64_t kLeastShaderCopyBytes = 256 * kKiB;
 

@@ -15,7 +15,8 @@ namespace gpumemd {
 // This process's Vulkan queues are outside stream order. Call Client::Synchronize before they use
 // what the daemon has written, and wait for them before the daemon uses what they have written.
 struct VulkanMemory {
-  // One VkDeviceMemory, of the device's vulkan_memory_type.
+  // One VkDeviceMemory, of the device's vulkan_memory_type. Import it as dedicated to a buffer of
+  // its size, whose usages are transfer source, transfer destination and storage buffer.
   struct Allocation {
     // An opaque file descriptor. Import a duplicate of it, as Vulkan takes over what it imports.
     int descriptor;
