@@ -27,7 +27,7 @@ absl::StatusOr<std::vector<VisibleGpu>> SelectGpus(const std::vector<VisibleGpu>
     const std::string name(absl::StripAsciiWhitespace(entry));
     const bool is_number = std::ranges::all_of(name, absl::ascii_isdigit);
     ASSIGN_OR_RETURN(const std::size_t index,
-                     FindDevice(known, is_number ? kind + ":" + name : name));
+                     FindDevice(known, is_number ? fmt::format("{}:{}", kind, name) : name));
     if (std::ranges::find(selected, known[index].id, &VisibleGpu::id) != selected.end()) {
       return Error(Reason::kInvalidArgument, "{} is selected twice", known[index].id);
     }

@@ -34,7 +34,8 @@ def read_unit(name):
 
 def test_device_files_are_made_outside_the_sandbox_before_each_start():
     daemon = read_unit("gpumemd.service")
-    earlier = [read_unit(name) for name in daemon["Wants"] if name in daemon["After"]]
+    ours = [name for name in daemon["Wants"] if name.startswith("gpumemd")]
+    earlier = [read_unit(name) for name in ours if name in daemon["After"]]
     (maker,) = (unit for unit in earlier if "--unified-memory" in unit["ExecStart"])
     assert not maker.keys() & CONFINING
     assert (maker["Type"], maker["RemainAfterExit"]) == (["oneshot"], [])

@@ -100,7 +100,7 @@ def test_a_writable_mapping_stands_in_the_way_of_publishing(client):
 def test_a_late_reply_on_the_descriptor_socket_is_not_taken_for_another(daemon, monkeypatch):
     with gpumemd.connect(daemon.address, timeout=1) as client:
         first, second = (client.upload(bytes([n]) * 4 * MIB, device="cpu") for n in (1, 2))
-        export = _regions._export
+        export = _regions.export
 
         def export_and_pause(*arguments):
             reply = export(*arguments)
@@ -108,7 +108,7 @@ def test_a_late_reply_on_the_descriptor_socket_is_not_taken_for_another(daemon, 
             return reply
 
         with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
-            patch.setattr(_regions, "_export", export_and_pause)
+            patch.setattr(_regions, "export", export_and_pause)
             with pytest.raises(gpumemd.TimeoutError):
                 first.map()
         assert second.map().numpy()[0] == 2

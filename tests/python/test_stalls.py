@@ -41,7 +41,7 @@ def signalled(number):
 
 @pytest.fixture
 def pause_after_export(daemon, monkeypatch):
-    export = _regions._export
+    export = _regions.export
 
     def export_and_pause(*arguments):
         reply = export(*arguments)
@@ -49,7 +49,7 @@ def pause_after_export(daemon, monkeypatch):
         return reply
 
     with contextlib.ExitStack() as stack:
-        monkeypatch.setattr(_regions, "_export", export_and_pause)
+        monkeypatch.setattr(_regions, "export", export_and_pause)
         yield
 
 
@@ -74,7 +74,7 @@ def test_ctrl_c_interrupts_the_wait_for_descriptors(daemon):
         import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         client = gpumemd.connect(timeout=1000)
-        buffer, export = client.allocate(8), gpumemd._regions._export
+        buffer, export = client.allocate(8), gpumemd._regions.export
 
         def pause():
             os.kill(int(sys.argv[1]), signal.SIGSTOP)
@@ -86,7 +86,7 @@ def test_ctrl_c_interrupts_the_wait_for_descriptors(daemon):
             threading.Event().wait(0.1)
             return reply
 
-        gpumemd._regions._export = export_and_pause
+        gpumemd._regions.export = export_and_pause
         for call in (buffer.map, lambda: (pause(), client.transfer_path())):
             try:
                 call()
