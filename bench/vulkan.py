@@ -35,7 +35,6 @@ SIZE = 4 * GIB
 SHARDS = 4
 SIDE = 16384
 REPEATS = 100
-TURNS = 3
 # Each figure's unit and target.
 Work = tuple[str, str, float | None]
 
@@ -123,12 +122,10 @@ def measure(backend: str, folder: Path, data: Bytes) -> Iterator[tuple[Work, flo
 def main(folder: Path) -> None:
     data = random_bytes(SIZE)
     write_checkpoint(folder, data)
-    # The backends take turns, as the host's speed drifts.
-    turns = [{b: dict(measure(b, folder, data)) for b in ("vulkan", "cuda")} for _ in range(TURNS)]
-    for work in turns[0]["vulkan"]:
-        ours, cuda = (statistics.median(turn[b][work] for turn in turns) for b in turns[0])
+    vulkan, cuda = (dict(measure(backend, folder, data)) for backend in ("vulkan", "cuda"))
+    for work, ours in vulkan.items():
         name, unit, target = work
-        report(name, ours, unit, Baseline("CUDA", cuda, target))
+        report(name, ours, unit, Baseline("CUDA", cuda[work], target))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,10 @@ TEST_F(VulkanTest, LongCopiesAndMemsetsHaveAnyAlignment) {
         target.CopyFrom(Must(source.View({.offset = to + from, .size = size})), {.offset = to}));
     ASSERT_OK(target.Memset(7, {.offset = 1000 + from, .size = 5 * from}));
     EXPECT_TRUE(Holds(target, expected)) << from;
+
+    ASSERT_OK(target.Memset(9, {.offset = to, .size = size}));
+    std::fill_n(&expected[to], size, std::byte{9});
+    EXPECT_TRUE(Holds(target, expected)) << from;
   }
 }
 

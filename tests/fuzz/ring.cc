@@ -97,7 +97,7 @@ std::string Filled(Caller& caller, std::uint64_t size, char value, StorageOption
 
 bool Holds(const Caller& caller, const Extent& extent, char value) {
   const View view = caller.Find<View>(extent.handle)->Slice(extent.offset, extent.size, "").value();
-  return std::all_of(view.data(), view.data() + view.size(),
+  return std::all_of(view.address().host(), view.address().host() + view.size(),
                      [value](std::byte byte) { return byte == std::byte(value); });
 }
 
@@ -138,7 +138,8 @@ void Fuzz(std::string_view input) {
             Holds(own.caller, {whole, 2 * kPart}, 'w'));
     Require(Holds(other.caller, {ids[4]}, 'o'));
     const View middle = own.caller.Find<View>(ids[1]).value();
-    Require(std::count(middle.data(), middle.data() + kPart, std::byte{'o'}) == 0);
+    Require(std::count(middle.address().host(), middle.address().host() + kPart, std::byte{'o'}) ==
+            0);
     Require(middle.storage()->Seal().ok());  // No write has stayed open.
   }
   AwaitEmptyEngine();

@@ -10,6 +10,7 @@ namespace gpumemd::server {
 // memory that has a file behind it, as a HostBlock has.
 class PrivateBlock final : public Block {
  public:
+  // It is committed when made.
   static absl::StatusOr<std::unique_ptr<Block>> Create(std::uint64_t size);
   ~PrivateBlock() override;
 

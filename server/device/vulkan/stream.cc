@@ -18,8 +18,9 @@ constexpr int kMostGatheredCommands = 128;
 constexpr std::size_t kMostSubmissions = 1024;
 // Keeps one dispatch on a small GPU well below the time after which Linux resets that.
 constexpr std::int64_t kMostStridedWords = std::int64_t{1} << 27;
-// From this size, a copy on the device is a shader's. NVIDIA's own has a fifth of that speed.
-constexpr std::int64_t kLeastShaderCopyBytes = 256 * kKiB;
+// From this size, a shader fills and copies on the device. NVIDIA's own commands have a half and a
+// fifth of that speed.
+constexpr std::int64_t kLeastShaderBytes = 256 * kKiB;
 
 Windows WindowsOf(const VkPhysicalDeviceLimits& limits) {
   constexpr std::uint64_t kAlignment = 256;  // The most that a driver may ask for.
@@ -102,8 +103,10 @@ class CommandStream final : public Stream {
   // These two take what fits a window.
   absl::Status Fill(BlockAddress to, std::uint64_t size, std::uint32_t pattern) {
     ASSIGN_OR_RETURN(const Window window, WindowOver(*to.block, {to.offset, to.offset + size}));
+    const bool shader_is_faster =
+        size >= kLeastShaderBytes && !queues_->context()->gpu().is_software();
     return Add(size, [&](Commands& commands) {
-      if ((to.offset | size) % 4 == 0) {
+      if ((to.offset | size) % 4 == 0 && !shader_is_faster) {
         commands.Fill(window.binding.buffer, InSegment(to), size, pattern);
       } else {
         commands.Run(Dispatch::ForFill(to.offset - window.begin, size, pattern), window.binding,
@@ -121,7 +124,7 @@ class CommandStream final : public Stream {
     const bool crosses_bus = part.to().block->on_host() || part.from().block->on_host();
     return Add(part.bytes(), [&](Commands& commands) {
       if (part.to().block->on_host()) commands.ShowToHost();
-      if (part.contiguous() && (crosses_bus || part.bytes() < kLeastShaderCopyBytes)) {
+      if (part.contiguous() && (crosses_bus || part.bytes() < kLeastShaderBytes)) {
         commands.Copy(to.binding.buffer, from.binding.buffer,
                       {InSegment(part.from()), InSegment(part.to()),
                        static_cast<VkDeviceSize>(part.bytes())});
