@@ -47,8 +47,10 @@ class BorrowedBlock final : public Block {
 
 // A byte of a block. It is no pointer, as a GPU's block need not have any.
 struct BlockAddress {
-  // The block must be on the host, or null.
-  std::byte* host() const { return block != nullptr ? block->host_data() + offset : nullptr; }
+  // Null unless it is on the host.
+  std::byte* host() const {
+    return block != nullptr && block->on_host() ? block->host_data() + offset : nullptr;
+  }
 
   BlockAddress operator+(std::integral auto bytes) const { return {block, offset + bytes}; }
   BlockAddress& operator+=(std::integral auto bytes) { return *this = *this + bytes; }

@@ -103,7 +103,7 @@ class EnginePackingTest : public testing::Test {
     engine_ =
         Must(Engine::Create(Must(OpenBackend({.cpu_bytes = kGiB})), {{.pinned_bytes = kGiB}}));
     const auto pool = Must(engine_->pools().FindPool({}, /*pinned=*/false));
-    if (pool->device().is_cpu()) GTEST_SKIP() << "needs the CUDA backend";
+    if (!pool->device().has_packing_kernels()) GTEST_SKIP() << "needs the CUDA backend";
     stream_ = Must(pool->device().CreateStream());
     blocks_ = {Allocate(pool)};
     plain_ = Allocate(Must(engine_->pools().FindPool({}, /*pinned=*/true)));

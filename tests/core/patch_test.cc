@@ -61,7 +61,7 @@ class EnginePatchTest : public testing::Test {
     engine_ =
         Must(Engine::Create(Must(OpenBackend({.cpu_bytes = kGiB})), {{.pinned_bytes = kGiB}}));
     pool_ = Must(engine_->pools().FindPool({}, /*pinned=*/false));
-    if (pool_->device().is_cpu()) GTEST_SKIP() << "needs the CUDA backend";
+    if (!pool_->device().has_packing_kernels()) GTEST_SKIP() << "needs the CUDA backend";
   }
 
   PlainChunk OnGpu(ByteVector bytes) {
