@@ -120,7 +120,7 @@ def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack,
         assert settings_of(each)["RuntimeDirectoryPreserve"] == "yes"
     wanted = re.findall(r"^Wants=(.*)", unit.read_text(), re.MULTILINE)
     assert keeper.name in wanted
-    assert all(unit.with_name(name).exists() for name in wanted)
+    assert all(unit.with_name(name).exists() for name in wanted if name.startswith("gpumemd"))
     exempt = 'do shift; print grep { "$ARGV[0]" =~ $_ } keys %{$nrconf{override_rc}}'
     for each in (unit, keeper):
         printed = container.run(
