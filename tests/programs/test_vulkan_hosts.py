@@ -260,6 +260,14 @@ def test_kept_memory_is_given_only_to_the_driver_that_made_it(host):
     assert host.install("discrete").serve().contents("model") == {"t": b"weights"}
 
 
+def test_a_state_folder_carries_a_bundle_over_to_another_driver(host):
+    host.start_keeper()
+    state = f"--state-dir={host.folder}/state"
+    assert publish(host.install("discrete").serve(state), "model", weights(1)).kept
+    stub = host.install("discrete-upgraded").serve(state)
+    assert read(stub, "model") == weights(1)
+
+
 def test_work_that_the_driver_has_no_memory_for_fails_alone(host):
     stub = host.install("discrete").serve()
     data = os.urandom(3 * MIB)
