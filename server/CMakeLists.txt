@@ -93,7 +93,7 @@ add_executable(gpumemd
   config/config_file.cc config/flag_values.cc config/models.cc config/options.cc main.cc)
 target_link_libraries(gpumemd
   PRIVATE gpumemd_cli gpumemd_transport tomlplusplus::tomlplusplus)
-gpumemd_install_documents(gpumemd 8)
+gpumemd_add_documents(gpumemd 8 "serve the GPU memory of a host over gRPC" docs/daemon.md)
 # gRPC allocates a buffer for each read and frees it on another thread. glibc either gives such
 # buffers back, to fault them in again, or keeps a peak of them for each thread.
 find_library(TCMALLOC tcmalloc_minimal)

@@ -29,9 +29,12 @@ struct Context {
 absl::Status Health(const Target& target, bool wait);
 absl::Status Doctor(const Target& target);
 
+// For completion: those of the daemon that the environment names, or none if it does not answer.
+std::vector<std::string> BundleNames();
+
 absl::Status Devices(const Context& context);
 absl::Status List(const Context& context, const std::string& prefix, bool only_names);
-absl::Status Show(const Context& context, const std::string& name);
+absl::Status Show(const Context& context, const std::string& name, bool all);
 absl::Status Digest(const Context& context, const std::string& name);
 absl::Status Status(const Context& context);
 absl::Status EndLease(const Context& context, std::uint64_t id);
@@ -51,13 +54,15 @@ struct Change {
 };
 // A `file` of "-" is standard input.
 absl::Status Put(const Context& context, const Change& change, const std::string& file);
-// `change` overrides the same fields of `options`.
+// `change` overrides the same fields of `options`. A `path` of "-" is standard input.
 absl::Status Load(const Context& context, const Change& change, const std::string& path,
                   LoadOptions options);
 absl::Status Move(const Context& context, const Change& change);
 absl::Status Lock(const Context& context, const std::string& name, bool locked);
 absl::Status Demote(const Context& context, const Change& change, bool to_disk);
-absl::Status Remove(const Context& context, const Change& change);
+// Tries every name. Returns the last error, and reports any before it.
+absl::Status Remove(const Context& context, const std::vector<std::string>& names,
+                    std::optional<std::uint64_t> expected_version);
 
 struct WaitArguments {
   std::uint64_t after_version = kAbsent;

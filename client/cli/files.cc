@@ -1,6 +1,7 @@
 #include "client/cli/files.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -26,18 +27,28 @@ absl::Status WriteAll(int file, Bytes bytes, const std::string& name) {
   return absl::OkStatus();
 }
 
+std::string TemporaryPattern() { return OrEnvironment({}, "TMPDIR", "/tmp") + "/gpumemctl-XXXXXX"; }
+
+absl::Status CopyToEnd(int input, const std::string& input_name, int output,
+                       const std::string& output_name, const std::stop_token& stop = {}) {
+  std::vector<std::byte> buffer(kMiB);
+  while (!stop.stop_requested()) {
+    if (pollfd ready{input, POLLIN, 0}; ::poll(&ready, 1, /*timeout=*/100) <= 0) continue;
+    const ssize_t size = TEMP_FAILURE_RETRY(::read(input, buffer.data(), buffer.size()));
+    if (size < 0) return SystemError("cannot read " + input_name);
+    if (size == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(WriteAll(output, std::span(buffer).first(size), output_name));
+  }
+  return Error(Reason::kCancelled, "reading {} was stopped", input_name);
+}
+
 absl::StatusOr<UniqueFd> Spool(int input, const std::string& name) {
-  std::string path = OrEnvironment({}, "TMPDIR", "/tmp") + "/gpumemctl-XXXXXX";
+  std::string path = TemporaryPattern();
   UniqueFd spool(::mkostemp(path.data(), O_CLOEXEC));
   if (!spool) return SystemError("cannot create " + path);
   ::unlink(path.c_str());
-  std::vector<std::byte> buffer(kMiB);
-  while (true) {
-    const ssize_t size = TEMP_FAILURE_RETRY(::read(input, buffer.data(), buffer.size()));
-    if (size < 0) return SystemError("cannot read " + name);
-    if (size == 0) return spool;
-    RETURN_IF_ERROR(WriteAll(spool.get(), std::span(buffer).first(size), path));
-  }
+  RETURN_IF_ERROR(CopyToEnd(input, name, spool.get(), path));
+  return spool;
 }
 
 // Null if the file is empty, or not one that can be mapped from its start.
@@ -64,6 +75,21 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   }
   input.bytes_ = {static_cast<const std::byte*>(input.mapping_.get()), size};
   return input;
+}
+
+absl::StatusOr<std::unique_ptr<SavedInput>> SavedInput::Create(const std::stop_token& stop) {
+  std::string folder = TemporaryPattern();
+  if (::mkdtemp(folder.data()) == nullptr) return SystemError("cannot create " + folder);
+  std::unique_ptr<SavedInput> saved(new SavedInput(folder));
+  const UniqueFd file(::open(saved->path().c_str(), O_CREAT | O_WRONLY | O_CLOEXEC, 0600));
+  if (!file) return SystemError("cannot create " + saved->path());
+  RETURN_IF_ERROR(CopyToEnd(STDIN_FILENO, "standard input", file.get(), saved->path(), stop));
+  return saved;
+}
+
+SavedInput::~SavedInput() {
+  ::unlink(path().c_str());
+  ::rmdir(folder_.c_str());
 }
 
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path) {

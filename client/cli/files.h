@@ -1,9 +1,10 @@
-// The files that put reads and get writes.
+// The files that put and load read and that get writes.
 
 #pragma once
 
 #include <filesystem>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,23 @@ class InputFile {
  private:
   std::shared_ptr<void> mapping_;
   Bytes bytes_;
+};
+
+// All of standard input as a file in $TMPDIR, for code that needs a path. It is removed with this.
+class SavedInput {
+ public:
+  static absl::StatusOr<std::unique_ptr<SavedInput>> Create(const std::stop_token& stop);
+  SavedInput(const SavedInput&) = delete;
+  SavedInput& operator=(const SavedInput&) = delete;
+  ~SavedInput();
+
+  // A GGUF model keeps its file's name, so that is a plain one.
+  std::string path() const { return folder_ + "/model"; }
+
+ private:
+  explicit SavedInput(std::string folder) : folder_(std::move(folder)) {}
+
+  const std::string folder_;
 };
 
 // A file that appears whole at Commit or not at all; until then an existing one is untouched.

@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/json.h"
 #include "client/cli/tables.h"
+#include "client/cli/tensor_table.h"
 #include "common/size.h"
 #include "common/status.h"
 
@@ -49,10 +50,9 @@ Json BundleToJson(const BundleDescription& description, const Bundle* opened) {
 
 void PrintDescription(const BundleDescription& description) {
   PrintTable(BundleTable({description.bundle}));
-  if (!description.bundle.source_path.empty()) {
-    PrintTable({{},
-                {(description.bundle.follows ? "Follows " : "Loaded from ") +
-                 description.bundle.source_path}});
+  PrintTable({{}, {"Published " + FormatTime(description.bundle.published)}});
+  if (const std::string& source = description.bundle.source_path; !source.empty()) {
+    PrintLine((description.bundle.follows ? "Follows " : "Loaded from ") + source);
   }
   if (!description.holders.empty()) {
     PrintLine("");
@@ -65,27 +65,38 @@ void PrintDescription(const BundleDescription& description) {
   }
 }
 
-void PrintContents(const Bundle& bundle) {
-  if (!bundle.files().empty()) {
-    Rows files = {{}, {"FILE", "SIZE"}};
-    for (const auto& [path, file] : bundle.files()) {
-      files.push_back({path, FormatSize(file.layout.size_bytes())});
-    }
-    PrintTable(files);
+void PrintContents(const Bundle& bundle, bool all) {
+  constexpr std::size_t kShortList = 20;
+  Rows files = {{}, {"FILE", "SIZE"}};
+  for (const auto& [path, file] : bundle.files()) {
+    files.push_back({path, FormatSize(file.layout.size_bytes())});
   }
-  Rows tensors = {{}, {"TENSOR", "DTYPE", "SHAPE", "SIZE", "DEVICE"}};
-  for (const auto& [name, tensor] : bundle.tensors()) {
-    const TensorLayout& layout = tensor.layout;
-    const std::string strides =
-        layout.contiguous() ? "" : fmt::format(" strides [{}]", fmt::join(layout.strides(), ", "));
-    tensors.push_back({name, std::string(DtypeName(layout.dtype())),
-                       fmt::format("[{}]{}", fmt::join(layout.shape(), ", "), strides),
-                       FormatSize(layout.size_bytes()), tensor.buffer.device()});
-  }
+  if (!bundle.files().empty()) PrintTable(files);
+
+  const bool fold = !all && bundle.tensors().size() > kShortList;
+  Rows tensors = TensorTable(bundle.tensors(), fold);
+  constexpr std::size_t kMostRows = 50;
+  const bool cut = fold && tensors.size() > 1 + kMostRows;
+  if (cut) tensors.resize(1 + kMostRows);
+  PrintLine("");
   PrintTable(tensors);
+  if (fold && tensors.size() <= bundle.tensors().size()) {
+    PrintLine(fmt::format("{}--all lists each of the {} tensors.", cut ? "And more. " : "",
+                          bundle.tensors().size()));
+  }
 }
 
 }  // namespace
+
+std::vector<std::string> BundleNames() {
+  const auto client = Client::Connect("", {.timeout = std::chrono::seconds(2)});
+  const auto bundles = client.ok() ? client->List() : client.status();
+  std::vector<std::string> names;
+  for (const BundleInfo& info : bundles.value_or(std::vector<BundleInfo>())) {
+    names.push_back(Printable(info.name));
+  }
+  return names;
+}
 
 absl::Status Devices(const Context& context) {
   ASSIGN_OR_RETURN(const auto devices, context.client.ListDevices());
@@ -119,7 +130,7 @@ absl::Status List(const Context& context, const std::string& prefix, bool only_n
   return absl::OkStatus();
 }
 
-absl::Status Show(const Context& context, const std::string& name) {
+absl::Status Show(const Context& context, const std::string& name, bool all) {
   // Described before it is opened, so that this command is not among the holders.
   ASSIGN_OR_RETURN(BundleDescription description, context.client.DescribeBundle(name));
   std::optional<Bundle> bundle;
@@ -134,7 +145,7 @@ absl::Status Show(const Context& context, const std::string& name) {
     return absl::OkStatus();
   }
   PrintDescription(description);
-  bundle ? PrintContents(*bundle)
+  bundle ? PrintContents(*bundle, all)
          : PrintTable({{}, {"Its tensors are listed while it is resident."}});
   return absl::OkStatus();
 }

@@ -11,10 +11,10 @@ namespace {
 
 // Global, as signals are. A handler may do little more than post a semaphore.
 sem_t wake_up;
-std::atomic<bool> interrupted;
+std::atomic<int> received;
 
-void Handle(int /*signal*/) {
-  interrupted = true;
+void Handle(int signal) {
+  received = signal;
   ::sem_post(&wake_up);
 }
 
@@ -24,23 +24,26 @@ Interruption::Interruption() {
   ::sem_init(&wake_up, 0, 0);
   watcher_ = std::jthread([this] {
     TEMP_FAILURE_RETRY(::sem_wait(&wake_up));
-    if (interrupted) source_.request_stop();
+    if (received != 0) source_.request_stop();
   });
   struct sigaction action = {};
   action.sa_handler = Handle;
   action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
-  ::sigaction(SIGINT, nullptr, &previous_);
-  // A shell makes its background jobs ignore the signal.
-  if (previous_.sa_handler != SIG_IGN) ::sigaction(SIGINT, &action, nullptr);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], nullptr, &previous_[i]);
+    // A shell makes its background jobs ignore Ctrl-C, and nohup its command SIGHUP.
+    if (previous_[i].sa_handler != SIG_IGN) ::sigaction(kSignals[i], &action, nullptr);
+  }
 }
 
 Interruption::~Interruption() {
-  ::sigaction(SIGINT, &previous_, nullptr);
+  for (std::size_t i = 0; i < kSignals.size(); ++i)
+    ::sigaction(kSignals[i], &previous_[i], nullptr);
   ::sem_post(&wake_up);
 }
 
 void Interruption::PassOn() {
-  if (interrupted) std::raise(SIGINT);
+  if (received != 0) std::raise(received);
 }
 
 }  // namespace gpumemd::cli

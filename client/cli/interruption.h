@@ -1,13 +1,14 @@
 #pragma once
 
+#include <array>
 #include <csignal>
 #include <stop_token>
 #include <thread>
 
 namespace gpumemd::cli {
 
-// Turns the first Ctrl-C into a request to stop; a second one ends the process. At most one of
-// these may exist.
+// Turns the first Ctrl-C, SIGTERM or SIGHUP into a request to stop; a second one ends the process.
+// At most one of these may exist.
 class Interruption {
  public:
   Interruption();
@@ -17,11 +18,13 @@ class Interruption {
 
   std::stop_token token() const { return source_.get_token(); }
 
-  // If there was a Ctrl-C, ends the process by it, which tells a shell to stop its script too.
+  // If there was a signal, ends the process by it, which tells a shell to stop its script too.
   static void PassOn();
 
  private:
-  struct sigaction previous_ = {};
+  static constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP};
+
+  std::array<struct sigaction, kSignals.size()> previous_ = {};
   std::stop_source source_;
   std::jthread watcher_;
 };

@@ -9,11 +9,15 @@
 #include <iostream>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "client/cli/exit_status.h"
 #include "client/cli/interruption.h"
-#include "client/cli/manual.h"
+#include "client/cli/text.h"
+#include "common/cli/completion.h"
+#include "common/cli/documents.h"
 #include "common/size.h"
+#include "common/spelling.h"
 #include "common/status.h"
 
 namespace gpumemd::cli {
@@ -29,13 +33,18 @@ CLI::Option* AddRead(CLI::App& app, const std::string& names, const std::string&
   });
 }
 
-// CLI11's own conversion takes -1 for a large number, and 010 for 8.
+// CLI11's own conversion takes -1 for a large number, and 010 for 8. Underscores are ignored, as
+// FormatVersion puts them in.
+bool ParseNumber(const std::string& text, std::uint64_t& number) {
+  return absl::SimpleAtoi(absl::StrReplaceAll(text, {{"_", ""}}), &number);
+}
+
 template <typename Number>
 CLI::Option* AddNumber(CLI::App& app, const std::string& names, Number& target,
                        const std::string& help) {
   return AddRead(app, names, help, "a whole number", [&target](const std::string& text) {
     std::uint64_t number = 0;
-    const bool valid = absl::SimpleAtoi(text, &number);
+    const bool valid = ParseNumber(text, number);
     target = number;
     return valid;
   });
@@ -52,6 +61,37 @@ void AddSeconds(CLI::App& app, const std::string& names, Duration& target,
   })->type_name("SECONDS");
 }
 
+// What other tools call the commands.
+constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"list", "ls"},
+    {"remove", "rm"},
+    {"delete", "rm"},
+    {"unload", "rm"},
+    {"unpublish", "rm"},
+    {"describe", "show"},
+    {"inspect", "show"},
+    {"info", "show"},
+    {"pull", "load"},
+    {"publish", "load"},
+    {"upload", "put"},
+    {"download", "get"},
+    {"evict", "demote"},
+    {"pin", "lock"},
+    {"ps", "status"},
+    {"help", "--help"},
+});
+
+std::string UnknownCommand(const CLI::App& app, const std::string& word) {
+  std::vector<std::string> commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+  std::string meant = LikelyMeant(word, commands);
+  for (const auto& [synonym, command] : kSynonyms) {
+    if (synonym == word) meant = command;
+  }
+  return fmt::format("unknown command {}; {}", Quote(word),
+                     meant.empty() ? "see --help" : "did you mean " + Quote(meant) + '?');
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -62,7 +102,7 @@ class CommandLine {
     app_.add_flag("--json", target_.json, "Print JSON");
     AddSeconds(app_, "--timeout", timeout_,
                "How long to wait for an answer (default: 60; for wait, no limit)");
-    AddGenerateFlag(app_, MakeManual());
+    AddGenerateFlag(app_);
     AddCredentials();
     app_.require_subcommand(0, 1);
     app_.fallthrough();
@@ -78,12 +118,13 @@ class CommandLine {
   }
 
   int Run(int argc, char** argv) {
+    if (const auto status = AnswerCompletion(app_, argc, argv, BundleNames)) return *status;
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       const bool json = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
-      return Report(Error(Reason::kInvalidArgument, "{}; see --help", error.what()), "", json);
+      return Report(Error(Reason::kInvalidArgument, "{}", Explain(error)), "", json);
     }
     if (!command_) {
       std::cerr << app_.help();
@@ -100,6 +141,14 @@ class CommandLine {
   }
 
  private:
+  std::string Explain(const CLI::ParseError& error) const {
+    const std::vector<std::string> unused = app_.remaining();
+    const bool lacks_command = app_.get_subcommands().empty() && !unused.empty();
+    return lacks_command && !unused.front().starts_with('-')
+               ? UnknownCommand(app_, unused.front())
+               : fmt::format("{}; see --help", error.what());
+  }
+
   CLI::App& AddUnconnected(const std::string& name, const std::string& help,
                            const std::function<absl::Status()>& command) {
     return *app_.add_subcommand(name, help)->callback([this, command] { command_ = command; });
@@ -126,7 +175,7 @@ class CommandLine {
             "a version or `absent`",
             [this](const std::string& text) {
               std::uint64_t& version = change_.expected_version.emplace(kAbsent);
-              return text == "absent" || absl::SimpleAtoi(text, &version);
+              return text == "absent" || ParseNumber(text, version);
             })
         ->type_name("VERSION");
   }
@@ -166,8 +215,9 @@ class CommandLine {
     });
     list.add_option("PREFIX", change_.name, "Only names that start with this");
     list.add_flag("--names", only_names_, "Print nothing but the names");
-    AddNamed("show", "Show a bundle, its holders and its tensors",
-             [this](const Context& context) { return Show(context, change_.name); });
+    AddNamed("show", "Show a bundle, its holders and its tensors", [this](const Context& context) {
+      return Show(context, change_.name, show_all_);
+    }).add_flag("--all", show_all_, "List every tensor on a line of its own");
     AddNamed("digest", "Print what identifies a bundle's content on any daemon",
              [this](const Context& context) { return Digest(context, change_.name); });
   }
@@ -191,7 +241,7 @@ class CommandLine {
                     "relative to a model root of the daemon, or absolute inside one. Or "
                     "ORG/NAME[@REVISION] in a Hugging Face cache there. Or a URL beneath a root: "
                     "hf://ORG/NAME[@REVISION], s3://BUCKET/KEY, https://HOST/PATH or "
-                    "gpumemd://HOST:PORT/NAME")
+                    "gpumemd://HOST:PORT/NAME. Or - for one file on standard input")
         ->required();
     load.add_flag("--upload", load_.upload, "Read SOURCE here, and send its tensors");
     load.add_flag("--follow", load_.follow, "Copy the other daemon's later versions too");
@@ -248,9 +298,11 @@ class CommandLine {
         ->excludes(
             wait.add_flag("--next", wait_.next, "Wait for any other version than the current"));
 
-    AddExpectedVersion(AddNamed("rm", "Unpublish a bundle", [this](const Context& context) {
-      return Remove(context, change_);
-    }));
+    CLI::App& remove = Add("rm", "Unpublish bundles", [this](const Context& context) {
+      return Remove(context, names_, change_.expected_version);
+    });
+    remove.add_option("NAME", names_, "The bundles' names")->required();
+    AddExpectedVersion(remove);
   }
 
   void AddMonitoring() {
@@ -294,10 +346,7 @@ class CommandLine {
   }
 
   void AddCompletion() {
-    const auto print = [this] {
-      std::cout << Generate(app_, MakeManual(), shell_);
-      return absl::OkStatus();
-    };
+    const auto print = [this] { return PrintDocument(shell_); };
     AddUnconnected("completion", "Print the completions for a shell", print)
         .add_option("SHELL", shell_, "The shell")
         ->required()
@@ -311,7 +360,9 @@ class CommandLine {
   std::optional<milliseconds> timeout_;
   Change change_;  // Commands that change nothing take their name from here too.
   std::string path_;
+  std::vector<std::string> names_;
   bool only_names_ = false;
+  bool show_all_ = false;
   bool await_health_ = false;
   bool to_disk_ = false;
   LoadOptions load_;

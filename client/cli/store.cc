@@ -4,7 +4,9 @@
 
 #include <iostream>
 
+#include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
+#include "client/cli/exit_status.h"
 #include "client/cli/files.h"
 #include "client/cli/interruption.h"
 #include "client/cli/json.h"
@@ -25,6 +27,17 @@ absl::Status ExplainPath(const absl::Status& status, const std::string& path) {
   return Error(ReasonOf(status),
                "{} (the daemon reads SOURCE beneath its model roots; --upload reads it here)",
                message);
+}
+
+absl::StatusOr<LoadResult> LoadStandardInput(const Client& client, const std::string& name,
+                                             LoadOptions options) {
+  ASSIGN_OR_RETURN(const auto copy, SavedInput::Create(options.stop));
+  options.upload = true;
+  auto loaded = client.Load(name, copy->path(), options);
+  if (loaded.ok()) return loaded;
+  const std::string message = MessageOf(loaded.status());
+  return Error(ReasonOf(loaded.status()), "{}",
+               absl::StrReplaceAll(message, {{Quote(copy->path()), "standard input"}}));
 }
 
 // A daemon without a keeper needs no warning.
@@ -58,9 +71,10 @@ absl::Status Put(const Context& context, const Change& change, const std::string
                                           {.metadata = {{kKindKey, kFileKind}},
                                            .expected_version = change.expected_version}));
   const std::string rate = bar.Finish(buffer.size());
-  PrintChange(context, info.kept || info.durable, ToJson(info),
-              fmt::format("published {} as version {}: {}{}", Quote(info.name), info.version,
-                          FormatByDevice({{buffer.device(), buffer.size()}}), rate));
+  PrintChange(
+      context, info.kept || info.durable, ToJson(info),
+      fmt::format("published {} as version {}: {}{}", Quote(info.name), FormatVersion(info.version),
+                  FormatByDevice({{buffer.device(), buffer.size()}}), rate));
   return absl::OkStatus();
 }
 
@@ -72,16 +86,18 @@ absl::Status Load(const Context& context, const Change& change, const std::strin
   options.expected_version = change.expected_version;
   options.progress = [&bar](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
   options.stop = interruption.token();
-  const auto loaded = context.client.Load(change.name, path, options);
+  const auto loaded = path == "-" ? LoadStandardInput(context.client, change.name, options)
+                                  : context.client.Load(change.name, path, options);
   if (!loaded.ok()) return options.upload ? loaded.status() : ExplainPath(loaded.status(), path);
 
   const BundleInfo& info = loaded->bundle;
   const std::string rate = bar.Finish(Total(info.resident_bytes));
   const std::string line =
-      loaded->reused
-          ? fmt::format("{} is up to date at version {}", Quote(info.name), info.version)
-          : fmt::format("loaded {} as version {}: {} tensor(s), {}{}", Quote(info.name),
-                        info.version, info.tensor_count, FormatByDevice(info.resident_bytes), rate);
+      loaded->reused ? fmt::format("{} is up to date at version {}", Quote(info.name),
+                                   FormatVersion(info.version))
+                     : fmt::format("loaded {} as version {}: {} tensor(s), {}{}", Quote(info.name),
+                                   FormatVersion(info.version), info.tensor_count,
+                                   FormatByDevice(info.resident_bytes), rate);
   Json json = ToJson(info);
   json["reused"] = loaded->reused;
   PrintChange(context, info.kept || info.durable, json, line);
@@ -122,17 +138,29 @@ absl::Status Wait(const Context& context, const std::string& name, const WaitArg
   ASSIGN_OR_RETURN(const BundleInfo info,
                    context.client.WaitForVersion(name, after, {.timeout = arguments.timeout}));
   context.json ? PrintJson(ToJson(info))
-               : PrintLine(fmt::format("{} is at version {}", Quote(info.name), info.version));
+               : PrintLine(fmt::format("{} is at version {}", Quote(info.name),
+                                       FormatVersion(info.version)));
   return absl::OkStatus();
 }
 
-absl::Status Remove(const Context& context, const Change& change) {
-  ASSIGN_OR_RETURN(const UnpublishResult result,
-                   context.client.Unpublish(change.name, {change.expected_version}));
-  PrintChange(context, result.keeper_updated,
-              {{"name", change.name}, {"keeper_updated", result.keeper_updated}},
-              "removed " + Quote(change.name));
-  return absl::OkStatus();
+absl::Status Remove(const Context& context, const std::vector<std::string>& names,
+                    std::optional<std::uint64_t> expected_version) {
+  if (expected_version && names.size() > 1) {
+    return Error(Reason::kInvalidArgument, "--expected-version goes with one name, not {}",
+                 names.size());
+  }
+  absl::Status failure;
+  for (const std::string& name : names) {
+    const auto result = context.client.Unpublish(name, {expected_version});
+    if (!result.ok()) {
+      Report(std::exchange(failure, result.status()), "rm", context.json);
+      continue;
+    }
+    PrintChange(context, result->keeper_updated,
+                {{"name", name}, {"keeper_updated", result->keeper_updated}},
+                "removed " + Quote(name));
+  }
+  return failure;
 }
 
 }  // namespace gpumemd::cli

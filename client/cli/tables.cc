@@ -1,6 +1,5 @@
 #include "client/cli/tables.h"
 
-#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,13 +8,6 @@
 
 namespace gpumemd::cli {
 namespace {
-
-std::string FormatTime(std::chrono::system_clock::time_point time) {
-  const std::time_t seconds = std::chrono::system_clock::to_time_t(time);
-  std::tm local{};
-  ::localtime_r(&seconds, &local);
-  return fmt::format("{:%Y-%m-%d %H:%M:%S}", local);
-}
 
 // "now", "45s", "12m", "3h" or "9d".
 std::string FormatAge(std::chrono::system_clock::time_point time) {
@@ -57,8 +49,8 @@ std::string DescribeKeeper(const Usage& usage) {
 }
 
 Rows BundleTable(const std::vector<BundleInfo>& bundles) {
-  Rows rows = {{"NAME", "VERSION", "SIZE", "DEVICE", "HOLDERS", "TENSORS", "KEPT", "TIER", "USED",
-                "HITS", "EVICTIONS", "WAKE", "PUBLISHED"}};
+  Rows rows = {{"NAME", "VERSION", "AGE", "SIZE", "DEVICE", "HOLDERS", "TENSORS", "KEPT", "TIER",
+                "USED", "HITS", "EVICTIONS", "WAKE"}};
   for (const BundleInfo& info : bundles) {
     std::vector<std::string> devices;
     devices.reserve(info.device_bytes.size());
@@ -68,12 +60,13 @@ Rows BundleTable(const std::vector<BundleInfo>& bundles) {
         info.wakes == 0 ? "-"
                         : fmt::format("{:.3f}s", static_cast<double>(info.wake_us) / 1e6 /
                                                      static_cast<double>(info.wakes));
-    rows.push_back({info.name, std::to_string(info.version), FormatSize(Total(info.device_bytes)),
+    rows.push_back({info.name, FormatVersion(info.version), FormatAge(info.published),
+                    FormatSize(Total(info.device_bytes)),
                     List(devices, ",") + (info.moved ? " (moved)" : ""),
                     std::to_string(info.holder_count), std::to_string(info.tensor_count), kept,
                     std::string(TierName(info.tier)) + (info.locked ? " (locked)" : ""),
                     FormatAge(info.last_used), std::to_string(info.hits),
-                    std::to_string(info.evictions), mean_wake, FormatTime(info.published)});
+                    std::to_string(info.evictions), mean_wake});
   }
   return rows;
 }

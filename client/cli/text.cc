@@ -1,12 +1,14 @@
 #include "client/cli/text.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cwchar>
 #include <iostream>
 
 #include "absl/strings/ascii.h"
+#include "absl/time/time.h"
 
 namespace gpumemd::cli {
 namespace {
@@ -79,6 +81,17 @@ void PrintTable(const Rows& rows) { PrintLines(FormatTable(rows)); }
 
 void PrintLines(const Lines& lines) {
   for (const std::string& line : lines) std::cout << line << '\n';
+}
+
+std::string FormatTime(std::chrono::system_clock::time_point time) {
+  return absl::FormatTime("%F %T", absl::FromChrono(time), absl::LocalTimeZone());
+}
+
+std::string FormatVersion(std::uint64_t version) {
+  std::string text = std::to_string(version);
+  if (::isatty(STDOUT_FILENO) == 0) return text;
+  for (std::size_t end = text.size(); end > 4;) text.insert(end -= 4, "_");
+  return text;
 }
 
 std::string FormatRate(std::uint64_t bytes, std::chrono::duration<double> time) {

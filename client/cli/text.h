@@ -24,6 +24,12 @@ void PrintTable(const Rows& rows);
 // These must be printable already.
 void PrintLines(const Lines& lines);
 
+// "2026-01-31 23:59:00", in the local time zone.
+std::string FormatTime(std::chrono::system_clock::time_point time);
+
+// "1798_7707_4612_3456" on a terminal, and only the digits where a program may read them.
+std::string FormatVersion(std::uint64_t version);
+
 // "1.23 GB/s".
 std::string FormatRate(std::uint64_t bytes, std::chrono::duration<double> time);
 

@@ -1,22 +1,40 @@
-add_library(gpumemd_cli STATIC completion.cc documents.cc man_page.cc)
+add_library(gpumemd_cli STATIC completion.cc)
 target_link_libraries(gpumemd_cli PUBLIC gpumemd_common CLI11::CLI11)
 
-# Writes and installs the man page and shell completions of a program that calls AddGenerateFlag.
-function(gpumemd_install_documents program man_section)
-  if(CMAKE_CROSSCOMPILING)
-    return()
-  endif()
-  set(kinds man bash zsh fish)
-  set(files ${program}.${man_section} ${program} _${program} ${program}.fish)
-  set(folders ${CMAKE_INSTALL_MANDIR}/man${man_section}
-              ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
-              ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions
-              ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d)
-  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/documents)
-  foreach(kind file folder IN ZIP_LISTS kinds files folders)
-    set(path ${PROJECT_BINARY_DIR}/documents/${file})
-    add_custom_command(TARGET ${program} POST_BUILD BYPRODUCTS ${path} VERBATIM
-                       COMMAND $<TARGET_FILE:${program}> --generate ${kind} > ${path})
-    install(FILES ${path} DESTINATION ${folder})
+find_program(LOWDOWN lowdown)
+if(NOT LOWDOWN)
+  message(NOTICE "lowdown was not found: the programs will have no man pages")
+endif()
+
+# Makes a program's man page from its page of the manual, and its completion scripts from shells/.
+# They are installed, and embedded for documents.h.
+function(gpumemd_add_documents PROGRAM section summary page)
+  set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  set(out ${PROJECT_BINARY_DIR}/documents/${PROGRAM})
+  set(shells bash zsh fish)
+  set(folders bash-completion/completions zsh/vendor-completions fish/vendor_completions.d)
+  set(names ${PROGRAM} _${PROGRAM} ${PROGRAM}.fish)
+  foreach(shell folder name IN ZIP_LISTS shells folders names)
+    configure_file(${here}/shells/${shell} ${out}/${shell} @ONLY)
+    install(FILES ${out}/${shell} DESTINATION ${CMAKE_INSTALL_DATADIR}/${folder} RENAME ${name})
   endforeach()
+
+  if(LOWDOWN)
+    # The page's title gives way to the two headings that a man page begins with.
+    add_custom_command(OUTPUT ${out}/man DEPENDS ${PROJECT_SOURCE_DIR}/${page} VERBATIM
+      COMMAND sed "1c ## NAME\\n\\n${PROGRAM} - ${summary}\\n\\n## DESCRIPTION"
+                  ${PROJECT_SOURCE_DIR}/${page}
+        | ${LOWDOWN} -s -tman --out-no-smarty --nroff-nolinks -M shiftheadinglevelby=-1
+                     -M title=${PROGRAM} -M section=${section}
+                     -M "source=gpumemd ${PROJECT_VERSION}" -o ${out}/man)
+    install(FILES ${out}/man DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section}
+            RENAME ${PROGRAM}.${section})
+  else()
+    file(CONFIGURE OUTPUT ${out}/man CONTENT "")
+  endif()
+
+  target_sources(${PROGRAM} PRIVATE ${here}/documents.cc)
+  set_source_files_properties(${here}/documents.cc PROPERTIES
+    COMPILE_DEFINITIONS GPUMEMD_DOCUMENTS="${out}" SKIP_UNITY_BUILD_INCLUSION ON
+    OBJECT_DEPENDS "${out}/man;${out}/bash;${out}/zsh;${out}/fish")
 endfunction()

@@ -15,21 +15,21 @@ using namespace std::string_view_literals;
 struct Impostor {
   std::string_view start;
   std::string_view what;
+  std::string_view remedy;
 };
 
-constexpr std::string_view kPickle =
-    "a pickle, which can run code and never loads; convert it to safetensors";
+constexpr std::string_view kPickle = "a pickle, which can run code and never loads";
 
 constexpr auto kImpostors = std::to_array<Impostor>({
-    {"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"},
+    {"version https://git-lfs", "a Git LFS pointer, not the file itself", "run `git lfs pull`"},
     {"PK\x03\x04",
-     "a zip archive: a PyTorch pickle (.bin, .pt), which can run code and never loads, or a .npz; "
-     "convert it to safetensors"},
-    {"\x80\x02", kPickle},
-    {"\x80\x03", kPickle},
-    {"\x80\x04", kPickle},
-    {"\x80\x05", kPickle},
-    {"\x89HDF", "an HDF5 file; only safetensors, GGUF and .npy load"},
+     "a zip archive: a PyTorch pickle (.bin, .pt), which can run code and never loads, or a .npz",
+     kHowToConvert},
+    {"\x80\x02", kPickle, kHowToConvert},
+    {"\x80\x03", kPickle, kHowToConvert},
+    {"\x80\x04", kPickle, kHowToConvert},
+    {"\x80\x05", kPickle, kHowToConvert},
+    {"\x89HDF", "an HDF5 file", "only safetensors, GGUF and .npy load"},
     {"<!", "a web page, perhaps from a download that failed"},
     {"<html", "a web page, perhaps from a download that failed"},
     {"\0\0\0\0\0\0\0\0"sv, "blank at its start, as if a download or a copy did not finish"},
@@ -58,7 +58,8 @@ StatusOr<FileKind> KindOf(const Source& source) {
   if (start.starts_with(kNpyMagic)) return FileKind::kNpy;
   for (const Impostor& impostor : kImpostors) {
     if (start.starts_with(impostor.start)) {
-      return Error(Reason::kBadFile, "it is {}", impostor.what);
+      return Error(Reason::kBadFile, "it is {}{}{}", impostor.what,
+                   impostor.remedy.empty() ? "" : "; ", impostor.remedy);
     }
   }
   // The parser of safetensors says what is wrong with a damaged header or a truncated length.

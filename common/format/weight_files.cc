@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/base/status.h"
+#include "common/format/file_kind.h"
 #include "common/format/gguf.h"
 #include "common/format/safetensors.h"
 
@@ -149,9 +150,8 @@ StatusOr<std::string> OnlyCheckpoint(const FileNames& names) {
   if (!candidates.empty()) return SeveralCheckpointsError(candidates);
   if (!pickles.empty()) {
     return Error(Reason::kBadFile,
-                 "it holds only pickles ({}), which can run code and never load; convert them to "
-                 "safetensors",
-                 QuoteNames(pickles));
+                 "it holds only pickles ({}), which can run code and never load; {}",
+                 QuoteNames(pickles), kHowToConvert);
   }
   return Error(Reason::kUnknownFile, "it holds no .safetensors, .gguf or .npy file{}",
                names.empty() ? "" : ", only " + QuoteNames(names));
@@ -169,9 +169,9 @@ StatusOr<std::string> ChooseWeights(const FileNames& names, const ModelConfig& c
   const FileNames others = SafetensorsCheckpointsIn(names);
   if (choices.empty() || others.empty()) return OnlyCheckpoint(names);
   return Error(Reason::kBadFile,
-               "its model is in {}, and pickles can run code and never load; convert it to "
-               "safetensors, or name another checkpoint: {}",
-               Quote(choices.front()), QuoteNames(others));
+               "its model is in {}, and pickles can run code and never load; {}, or name "
+               "another checkpoint: {}",
+               Quote(choices.front()), kHowToConvert, QuoteNames(others));
 }
 
 bool HasWeights(const FileNames& names) {

@@ -5,6 +5,7 @@
 
 #include "common/base/address.h"
 #include "common/base/host.h"
+#include "common/cli/completion.h"
 #include "common/cli/documents.h"
 #include "common/status.h"
 #include "server/config/config_file.h"
@@ -168,25 +169,9 @@ void AddMonitoring(CLI::App& app, Options& options, Steering& steering) {
             "How each line of the log is written (default: text)");
 }
 
-cli::Manual MakeManual() {
-  return {
-      .section = 8,
-      .sections = {
-          {"Signals",
-           "SIGTERM, SIGINT\tEnd the daemon within 5 seconds.\n"
-           "SIGHUP\tReloads the certificates, the tenants file and the declared models at once."},
-          {"Exit status",
-           "0\tIt was asked to stop.\n"
-           "1\tIt could not start.\n"
-           "2\tA flag, a variable or the configuration file is wrong.\n"
-           "3\tA GPU had an error that only a new process recovers from."},
-          {"See also", "gpumemctl(1), gpumemd-keeper(8)"},
-      }};
-}
-
 void AddFlags(CLI::App& app, Options& options, Steering& steering) {
   app.set_version_flag("--version", "gpumemd " GPUMEMD_VERSION);
-  cli::AddGenerateFlag(app, MakeManual());
+  cli::AddGenerateFlag(app);
   Add(app, "--config", "FILE", ParsePath, options.config,
       "A TOML file of flags and their values, and of [[model]] tables");
   app.option_defaults()->group("Listening");
@@ -261,6 +246,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       "Each --some-flag is also the variable GPUMEMD_SOME_FLAG and the key some-flag of the "
       "--config file.\nThe command line comes first, then the environment, then the file.\n");
   AddFlags(app, options, steering);
+  if (const auto status = cli::AnswerCompletion(app, argc, argv)) return *status;
   try {
     app.parse(argc, argv);
     options.warnings = ApplyEnvironment(app);

@@ -139,7 +139,7 @@ def test_the_manual_and_the_man_page_have_every_flag():
         "version",
     }
     page = run("gpumemd", "--generate=man", text=True).stdout
-    assert all(f"--{name}" in page.replace("\\-", "-") for name in flags())
+    assert all(f"--{name}" in page for name in flags() - ACTIONS)
     if not shutil.which("mandoc"):
         pytest.skip("mandoc is not installed")
     subprocess.run(["mandoc", "-Tlint", "-Werror"], input=page, text=True, check=True)

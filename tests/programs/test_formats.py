@@ -148,6 +148,7 @@ def test_pickles_are_refused_by_name(loader):
     assert "object arrays" in loader.load(folder / "objects.npy", status=1)
     assert ".npz" in loader.load(folder / "archive.npz", status=1)
     assert "a pickle" in loader.load(folder / "model.bin", status=1)
+    assert "save_torch_state_dict(" in loader.load(folder / "model.bin", status=1)
     assert "only pickles" in loader.load(folder, status=1)
 
 

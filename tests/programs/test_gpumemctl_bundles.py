@@ -1,7 +1,8 @@
-"""load, get, move and wait."""
+"""load, show, get, move, wait and rm."""
 
 import io
 import json
+import os
 import signal
 import subprocess
 
@@ -105,6 +106,69 @@ def test_ls_and_show_give_holders_and_tensors(ctl, holder):
     ]
     assert [lease["label"] for lease in ctl.json("show", "m")["holders"]] == ["worker 7"]
     assert (ctl("ls", "--names"), ctl.json("ls", "--names")) == (b"m\n", ["m"])
+
+
+def test_show_folds_the_layers_of_a_model(ctl, root):
+    tensors = {f"layers.{i}.fc{j}": np.zeros(j, np.int8) for i in range(30) for j in (1, 2)}
+    save_file(tensors | WEIGHTS, root / "deep.safetensors")
+    ctl("load", "m", "deep.safetensors")
+    rows, _, advice = ctl("show", "m").rpartition(b"--all")
+    assert [(t["TENSOR"], t["SHAPE"], t["COUNT"]) for t in table(rows, "TENSOR")] == [
+        ("b", "[3]", "1"),
+        ("layers.*.fc1", "[1]", "30"),
+        ("layers.*.fc2", "[2]", "30"),
+        ("w", "[2, 3]", "1"),
+    ]
+    assert b"62 tensors" in advice
+    listed = [row["TENSOR"] for row in table(ctl("show", "m", "--all"), "TENSOR")]
+    assert listed == sorted(tensors | WEIGHTS)
+
+
+def test_a_terminal_gets_versions_in_groups_which_options_accept(ctl):
+    version = ctl.json("load", "m", ".")["version"]
+    with Terminal() as terminal, ctl.start("ls", stdout=terminal.end):
+        terminal.read_until(b"\n")
+        grouped = terminal.read_until(b"\n").split()[1].decode()
+    assert ([len(group) for group in grouped.split("_")], int(grouped)) == ([4] * 4, version)
+    ctl("rm", "m", "--expected-version", grouped)
+
+
+def test_rm_tries_every_name(ctl):
+    for name in "abc":
+        ctl("put", name, "-", input=b"")
+    assert "one name" in ctl("rm", "a", "b", "--expected-version=1", status=2)
+    assert ctl("rm", "a", "b") == b'removed "a"\nremoved "b"\n'
+    first, second = ctl("rm", "a", "c", "b", status=4).splitlines()
+    assert ('"a"' in first, '"b"' in second, ctl.json("ls")) == (True, True, [])
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("list", "ls"), ("delete", "rm"), ("lod", "load")])
+def test_an_unknown_command_suggests_the_right_one(ctl, typed, meant):
+    assert f'unknown command "{typed}"; did you mean "{meant}"?' in ctl(typed, "m", status=2)
+
+
+@pytest.fixture
+def spool(tmp_path):
+    """The options that give gpumemctl a $TMPDIR, which it must leave empty."""
+    (tmp_path / "spool").mkdir()
+    yield {"env": os.environ | {"TMPDIR": str(tmp_path / "spool")}}
+    assert list((tmp_path / "spool").iterdir()) == []
+
+
+def test_load_reads_a_pipe(ctl, root, spool):
+    data = (root / "model.safetensors").read_bytes()
+    assert b"2 tensor(s)" in ctl("load", "m", "-", input=data, **spool)
+    assert "standard input: " in ctl("load", "m", "-", input=data[:-1], status=1, **spool)
+    ctl("get", "m", root / "out.safetensors")
+    np.testing.assert_equal(load_file(root / "out.safetensors"), WEIGHTS)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_load_that_waits_for_its_pipe_ends_on_a_signal(ctl, spool, tmp_path, ending):
+    with ctl.start("load", "m", "-", stdin=subprocess.PIPE, **spool) as process:
+        assert eventually(lambda: list((tmp_path / "spool").glob("*/*")))
+        process.send_signal(ending)
+        assert process.wait(60) == -ending
 
 
 def test_get_writes_out_aliases_and_strides(ctl, holder, tmp_path):

@@ -22,7 +22,9 @@ COMPLETIONS = [
     ("show ll", "llama"),
     ("load --device cpu:0 llama ll", "llama.safetensors"),
     ("--ca ll", "llama.safetensors"),
-    ("rm we", AWKWARD),
+    ("rm llama we", AWKWARD),
+    ("show org/m:", "org/m:v1"),
+    ("get x y --format=gg", "--format=gguf"),
 ]
 
 
@@ -39,7 +41,7 @@ def generated(*arguments):
 
 @pytest.fixture
 def shell_options(cpu_daemon, tmp_path):
-    for name in ("llama", AWKWARD):
+    for name in ("llama", "org/m:v1", AWKWARD):
         Control(cpu_daemon.unix)("put", name, "-", input=b"")
     (tmp_path / "llama.safetensors").touch()
     path = f"{BIN}:{os.environ['PATH']}"
@@ -90,30 +92,26 @@ def test_fish_completes(shell_options):
 
 
 def test_the_man_page_and_the_manual_have_every_command_and_option():
-    need("groff")
-    command = ["groff", "-man", "-ww", "-Tascii", "-P-cbou"]
-    page = subprocess.run(
-        command, input=generated("--generate=man"), capture_output=True, text=True, check=True
-    )
-    assert page.stderr == ""
+    need("mandoc")
+    command = ["mandoc", "-Werror", "-Tascii"]
+    page = subprocess.check_output(command, input=generated("--generate=man"), text=True)
+    page = re.sub(".\b", "", page)
+    assert re.search(r"^NAME\s+gpumemctl - ", page, re.MULTILINE)
     usage = generated("--help")
     commands = re.findall(r"^  ([a-z][a-z-]+) ", usage.partition("Subcommands:")[2], re.MULTILINE)
     assert {"load", "doctor"} < set(commands)
     usage += "".join(generated(command, "--help") for command in commands)
     manual = (ROOT / "docs/cli.md").read_text()
     for word in {*commands, *re.findall(r"--[a-z-]+", usage)}:
-        assert re.search(rf"\s{word}\b", page.stdout), word
+        assert re.search(rf"(?<![\w-]){word}\b", page), word
         assert re.search(rf"[\s`\[]{word}\b", manual), word
 
 
-def test_the_build_has_the_documents_to_install():
-    if not (BIN.parent / "CMakeCache.txt").exists():
-        pytest.skip("needs the build's folder")
-    files = {
-        "man": "gpumemctl.1",
-        "bash": "gpumemctl",
-        "zsh": "_gpumemctl",
-        "fish": "gpumemctl.fish",
-    }
-    for kind, name in files.items():
-        assert (BIN.parent / "documents" / name).read_text() == generated("--generate", kind)
+def test_the_daemons_flags_and_choices_are_offered():
+    def offers(*words):
+        printed = run("gpumemd", "--complete", *words, text=True).stdout
+        return [line.split("\t")[0] for line in printed.splitlines()]
+
+    assert offers("--state-") == ["--state-dir", "--state-limit"]
+    assert offers("--insecure", "--backend", "c") == ["cuda", "cpu"]
+    assert "complete -F _gpumemd gpumemd" in run("gpumemd", "--generate=bash", text=True).stdout
