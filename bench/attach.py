@@ -157,8 +157,8 @@ def measure_growth(
         figures.append({key: total / count for key, total in totals.items()})
     few, many = figures
     for (what, unit), figure in many.items():
-        work = f"{what}, for each of {COUNTS[1]:,} tensors"
-        fewer = [Baseline(f"each of {COUNTS[0]:,}", few[what, unit])] if few[what, unit] > 0 else []
+        work = f"{what} per tensor, {COUNTS[1]:,} tensors"
+        fewer = [Baseline(f"{COUNTS[0]:,} tensors", few[what, unit])] if few[what, unit] > 0 else []
         report(work, figure, unit, *fewer)
 
 

@@ -37,10 +37,10 @@ def single_calls(address: str) -> None:
             f"{call.capitalize()} 4 KiB",
             median(turns, "median"),
             "µs",
-            Baseline("an empty gRPC call", median(stock, "median"), target=1.25),
-            Baseline("the same, tuned", median(tuned, "median"), ceiling=True),
+            Baseline("an empty call", median(stock, "median"), target=1.25),
+            Baseline("tuned", median(tuned, "median"), ceiling=True),
         )
-        bare = Baseline("an empty gRPC call", median(stock, "p99"))
+        bare = Baseline("an empty call", median(stock, "p99"))
         report("Its 99th percentile", median(turns, "p99"), "µs", bare)
 
 

@@ -66,7 +66,7 @@ def in_company(address: str) -> None:
     for way in WAYS:
         for size, figures in busy.items():
             work = f"{way.capitalize()} {size_name(size)}, GPU busy"
-            report(work, micros(figures, way, size), "µs")
+            report(work, micros(figures, way, size), "µs", detail=size != MIB)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def transfers(data: Bytes) -> None:
         )
     for way in ("upload", "download"):
         for size in (64 * KIB, MIB, 16 * MIB, 64 * MIB):
-            report(f"{way.capitalize()} {size_name(size)}", micros(ours, way, size), "µs")
+            work = f"{way.capitalize()} {size_name(size)}"
+            report(work, micros(ours, way, size), "µs", detail=size != MIB)
 
 
 def daemon_memory(data: Bytes) -> None:

@@ -148,7 +148,7 @@ def short_of_cpus(cpus: list[int], clients: int, burners: int = 0) -> None:
     who = f"1 client and {burners} busy processes" if burners else f"{clients} clients"
     where = "1 CPU" if len(cpus) == 1 else f"{len(cpus)} CPUs"
     peer = Baseline("gRPC on the same socket", theirs, target=1)
-    report(f"Round trips, {who} on {where}", ours, "/s", peer)
+    report(f"Round trips, {who} on {where}", ours, "/s", peer, detail=len(cpus) > 1)
 
 
 def quiet_clients(pipe: Connection, count: int, address: str) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import chart
 from figures import Figure
-from tables import rows, table
+from tables import row, table
 
 BENCH = Path(__file__).resolve().parent
 DOCS = BENCH.parent / "docs"
@@ -43,7 +43,7 @@ SUITES = (
     "survival",
     "scale",
 )
-WITHOUT_GPU = ("ring", "fleet")
+WITHOUT_GPU = ("ring", "fleet", "scale")
 MARK = re.compile(r"(<!-- bench: (\w+) -->\n)(\|.*\n)*")
 
 
@@ -66,7 +66,7 @@ def run_suite(name: str) -> list[Any] | None:
         for line in suite.stdout:
             if line.startswith(b"{"):  # Some peers print, too.
                 figures.append(json.loads(line))
-                print(*rows(Figure.from_json(figures[-1])), sep="\n", flush=True)
+                print(row(Figure.from_json(figures[-1])), flush=True)
     outcome = "FAILED after" if suite.returncode else "took"
     print(f"{name} {outcome} {time.monotonic() - start:.0f} s\n", flush=True)
     return None if suite.returncode else figures
@@ -150,7 +150,7 @@ def main() -> None:
     try:
         host = describe_cpus() if set(names) <= set(WITHOUT_GPU) else describe_host()
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"all suites but {' and '.join(WITHOUT_GPU)} need an NVIDIA GPU: {error}")
+        sys.exit(f"all suites but {', '.join(WITHOUT_GPU)} need an NVIDIA GPU: {error}")
     options.out.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in names:

@@ -24,9 +24,9 @@ from harness import (
 import gpumemd
 
 WAYS = ("upload", "download")
-# The table has C++ at other sizes only where it misses a target.
 TRANSFER_SIZES = (4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 64 * MIB)
-ALLOCATION_SIZES = (4 * KIB, MIB, 64 * MIB)
+# The table has other sizes only where they miss a target.
+SHOWN_SIZES = (4 * KIB, 256 * KIB, 64 * MIB)
 DRIVER = "the driver"
 
 
@@ -44,12 +44,12 @@ def from_cpp(address: str) -> None:
                 Baseline(DRIVER, theirs, target=1.2 if size < MIB else 1),
                 chart=f"Local {way} by size",
                 size=size,
-                detail=size not in TRANSFER_SIZES,
+                detail=size not in SHOWN_SIZES,
             )
     for size, ours, theirs in times["allocate"]:
         work = f"Allocate and release {size_name(size)}"
         peer = Baseline(DRIVER, theirs, target=1)
-        report(work, ours, "µs", peer, detail=size not in ALLOCATION_SIZES)
+        report(work, ours, "µs", peer, detail=size not in SHOWN_SIZES)
     for size, ours, theirs in times["allocate_beside_another"]:
         work = f"Allocate and release {size_name(size)}, beside another"
         report(work, ours, "µs", Baseline(DRIVER, theirs))
@@ -77,7 +77,8 @@ def from_python(address: str) -> None:
         for size in TRANSFER_SIZES:
             ours, theirs = times[size][way]
             work = f"{way.capitalize()} {size_name(size)}, Python"
-            report(work, ours, "µs", Baseline("PyTorch", theirs, target=1))
+            peer = Baseline("PyTorch", theirs, target=1)
+            report(work, ours, "µs", peer, detail=size not in SHOWN_SIZES)
 
 
 def on_a_busy_gpu(address: str) -> None:

@@ -47,9 +47,9 @@ def test_publishing_replaces_every_table_and_marks_what_is_missed(tmp_path):
     assert publish(tmp_path, SUITES).returncode == 0
     tables = re.findall(r"-->\n.*\n.*\n((?:\|.*\n)*)", (tmp_path / "performance.md").read_text())
     assert tables == len(SUITES) * [
-        "| Send | 10.0 GB/s | a peer | 4.00 | 2.50 | ≥ 2× |\n"
-        "|  |  | *a bus* | 20.0 | 0.50 | **≥ 0.85×: missed** |\n"
-        "| Call | 10.0 µs | a peer | 4.00 | 2.50 | ≤ 20 µs; **≤ 2×: missed** |\n"
+        "| Send | 10.0 GB/s | a peer: 4.00, 2.50× (≥2×)<br>"
+        "*a bus*: 20.0, 0.50× (**≥0.85×: missed**) |\n"
+        "| Call | 10.0 µs (≤20) | a peer: 4.00, 2.50× (**≤2×: missed**) |\n"
     ]
     chart = (tmp_path / "speed.svg").read_text()
     assert all(text in chart for text in ("Sending (GB/s)", "a bus", "A host"))
@@ -95,5 +95,5 @@ def test_the_manual_has_the_figures_that_are_kept_for_the_chart():
     tables = tables_in(ROOT / "docs")
     for name, suite in json.loads((ROOT / "docs/speed.json").read_text()).items():
         for figure in map(Figure.from_json, suite["figures"]):
-            row = f"| {figure.work} | {number(figure.value)} {figure.unit} |"
+            row = f"| {figure.work} | {number(figure.value)} {figure.unit} "
             assert figure.detail or row in tables[name]
