@@ -1,6 +1,5 @@
 #include "client/core/close_on_fork_fd.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/stat.h>
 
@@ -42,7 +41,7 @@ CloseOnForkFd::~CloseOnForkFd() {
 
 int CloseOnForkFd::Lend() {
   const std::lock_guard lock(Registry::Get().mutex);
-  return lent_ = ::fcntl(get(), F_DUPFD_CLOEXEC, 0);
+  return lent_ = DuplicateFd(get()).release();
 }
 
 std::uint64_t CloseOnForkFd::Forks() { return Registry::Get().forks; }

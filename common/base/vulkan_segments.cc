@@ -1,6 +1,5 @@
 #include "common/base/vulkan_segments.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -45,7 +44,7 @@ StatusOr<std::vector<UniqueFd>> SplitVulkanDescriptor(int block, std::uint64_t b
   const std::size_t count = VulkanSegmentSizes(block_bytes).size();
   if (count == 1) {
     std::vector<UniqueFd> only;
-    if (only.emplace_back(::fcntl(block, F_DUPFD_CLOEXEC, 0))) return only;
+    if (only.emplace_back(DuplicateFd(block))) return only;
     return SystemError("importing GPU memory");
   }
   StatusOr<Packet> packet = ReceivePacket(block, MSG_PEEK | MSG_DONTWAIT);

@@ -39,7 +39,7 @@ Keeper::Keeper(int listener, int stop, std::optional<Rendezvous> rendezvous)
 void Keeper::Run() {
   constexpr int kOrphanCheckMs = 50;
   while (!IsForsaken()) {
-    if (!spare_) spare_ = UniqueFd(::dup(listener_));
+    if (!spare_) spare_ = DuplicateFd(listener_);
     std::vector<pollfd> watched = {{stop_, POLLIN}, {daemon_.get(), POLLIN}, {listener_, POLLIN}};
     for (const UniqueFd& caller : callers_) watched.push_back({caller.get(), POLLIN});
     const int timeout = rendezvous_ && !daemon_ ? kOrphanCheckMs : -1;

@@ -95,7 +95,7 @@ bool Rendezvous::FolderIsGone() const {
 
 absl::StatusOr<std::vector<UniqueFd>> Rendezvous::Credentials(int listener) {
   std::vector<UniqueFd> descriptors;
-  if (!descriptors.emplace_back(::fcntl(listener, F_DUPFD_CLOEXEC, 0)) ||
+  if (!descriptors.emplace_back(DuplicateFd(listener)) ||
       !descriptors.emplace_back(::open(kOwnNamespace, O_RDONLY | O_CLOEXEC))) {
     return SystemError("cannot prove to the keeper who the daemon is");
   }

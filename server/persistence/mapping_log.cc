@@ -74,7 +74,7 @@ absl::StatusOr<std::shared_ptr<MappingLog>> MappingLog::Adopt(RecordDescriptors 
 absl::StatusOr<RecordDescriptors> MappingLog::Pack() const {
   RecordDescriptors descriptors;
   for (const UniqueFd* file : {&entries_, &locks_}) {
-    if (!descriptors.emplace_back(::fcntl(file->get(), F_DUPFD_CLOEXEC, 0))) {
+    if (!descriptors.emplace_back(DuplicateFd(file->get()))) {
       return SystemError("cannot pack the log of mappings");
     }
   }

@@ -119,8 +119,8 @@ absl::StatusOr<std::unique_ptr<Block>> HostBlock::Import(UniqueFd file, std::uin
 
 absl::StatusOr<UniqueFd> HostBlock::Export(bool writable) const {
   const std::string path = fmt::format("/proc/self/fd/{}", file_.get());
-  UniqueFd file(writable ? ::fcntl(file_.get(), F_DUPFD_CLOEXEC, 0)
-                         : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  UniqueFd file =
+      writable ? DuplicateFd(file_.get()) : UniqueFd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return SystemError("exporting host memory");
   return file;
 }

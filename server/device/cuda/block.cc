@@ -1,7 +1,5 @@
 #include "server/device/cuda/block.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "common/status.h"
@@ -42,7 +40,7 @@ absl::StatusOr<UniqueFd> CudaBlock::Export(bool /*writable*/) const {
     RETURN_IF_ERROR(context_->Observe(exported.status()));
     descriptor_ = *std::move(exported);
   }
-  UniqueFd copy(::fcntl(descriptor_.get(), F_DUPFD_CLOEXEC, 0));
+  UniqueFd copy = DuplicateFd(descriptor_.get());
   if (!copy) return SystemError("exporting GPU memory");
   return copy;
 }

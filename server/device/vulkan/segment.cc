@@ -41,7 +41,7 @@ absl::StatusOr<std::uint32_t> TypeForHost(const VkPhysicalDeviceMemoryProperties
 }
 
 absl::StatusOr<UniqueFd> Duplicate(const UniqueFd& descriptor) {
-  UniqueFd copy(::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0));
+  UniqueFd copy = DuplicateFd(descriptor.get());
   if (!copy) return SystemError("sharing GPU memory");
   return copy;
 }
