@@ -42,7 +42,7 @@ std::uint64_t BlockPool::QuotaLeftOf(const std::string& tenant) const {
 
 absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Account& account,
                                                  Interrupt interrupt, const Filler& fill) {
-  const std::uint64_t block_size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
+  const std::uint64_t block_size = BlockSizeFor(size);
   const auto charge = static_cast<std::int64_t>(block_size);
 
   std::unique_lock lock(mutex_);
@@ -66,9 +66,9 @@ absl::StatusOr<BlockPool::Taken> BlockPool::Take(std::uint64_t size, const Accou
   lock.lock();
   accounts_.Reserve(account, -charge);
   lock.unlock();
-  // The host's own error says whether it or a cgroup is short.
+  // A driver's error lacks the figures. The host's has its own, which may be those of a cgroup.
   const bool gpu_is_full = !device_->is_cpu() && ReasonOf(taken.status()) == Reason::kOutOfMemory;
-  return gpu_is_full ? OutOfMemory(size) : taken.status();
+  return gpu_is_full ? OutOfMemory(size, MessageOf(taken.status())) : taken.status();
 }
 
 absl::StatusOr<BlockPool::Taken> BlockPool::Allocate(std::uint64_t size, const Filler& fill) {
@@ -162,7 +162,7 @@ absl::StatusOr<BlockPool::Shortfall> BlockPool::ShortfallFor(std::uint64_t size,
                                                              const std::string& tenant) const {
   ASSIGN_OR_RETURN(const std::uint64_t free, FreeBytes());
   const std::lock_guard lock(mutex_);
-  size = RoundUp(std::min(size, limit_ + 1), kBlockBytes);
+  size = BlockSizeFor(size);
   const std::uint64_t available = std::min(free + cache_.held_bytes(), accounts_.unreserved());
   return Shortfall{size - std::min(size, accounts_.QuotaLeftOf(tenant)),
                    size - std::min(size, available)};
@@ -171,20 +171,25 @@ absl::StatusOr<BlockPool::Shortfall> BlockPool::ShortfallFor(std::uint64_t size,
 absl::Status BlockPool::ExpectRoom(std::uint64_t size, const std::string& tenant) {
   ASSIGN_OR_RETURN(const Shortfall shortfall, ShortfallFor(size, tenant));
   std::unique_lock lock(mutex_);
-  RETURN_IF_ERROR(
-      accounts_.Admit({tenant}, RoundUp(std::min(size, limit_ + 1), kBlockBytes), size));
+  RETURN_IF_ERROR(accounts_.Admit({tenant}, BlockSizeFor(size), size));
   lock.unlock();
   return shortfall.of_pool > 0 ? OutOfMemory(size) : absl::OkStatus();
 }
 
-absl::Status BlockPool::OutOfMemory(std::uint64_t requested) const {
+std::uint64_t BlockPool::BlockSizeFor(std::uint64_t size) const {
+  // Any size past the limit is refused, and a very large one would overflow when rounded up.
+  return RoundUp(std::min(size, limit_ + 1), kBlockBytes);
+}
+
+absl::Status BlockPool::OutOfMemory(std::uint64_t requested, std::string_view cause) const {
   ASSIGN_OR_RETURN(std::uint64_t free, FreeBytes());
   const std::lock_guard lock(mutex_);
   free = std::min(free, accounts_.unreserved() / kBlockBytes * kBlockBytes);
   return Error(Reason::kOutOfMemory,
-               "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({})",
+               "{} is out of {}memory: requested {} bytes ({}), free {} ({}), limit {} ({}){}{}",
                device_->info().id, pinned() ? "pinned " : "", requested, FormatSize(requested),
-               free, FormatSize(free), limit_, FormatSize(limit_));
+               free, FormatSize(free), limit_, FormatSize(limit_), cause.empty() ? "" : "; ",
+               cause);
 }
 
 }  // namespace gpumemd::server

@@ -79,7 +79,9 @@ class BlockPool {
 
  private:
   absl::StatusOr<Taken> Allocate(std::uint64_t size, const Filler& fill);
-  absl::Status OutOfMemory(std::uint64_t requested) const;
+  std::uint64_t BlockSizeFor(std::uint64_t size) const;
+  // An error with the pool's figures, and then the driver's `cause` if there is one.
+  absl::Status OutOfMemory(std::uint64_t requested, std::string_view cause = {}) const;
 
   const std::shared_ptr<Device> device_;
   const std::shared_ptr<Device> pinner_;

@@ -307,8 +307,9 @@ def test_memory_that_the_driver_refuses_leaves_nothing_behind(host):
     before = stub.ListDevices().devices[0].free_bytes
     for segment in (0, 1):
         host.fail("vkAllocateMemory", OUT_OF_DEVICE_MEMORY, spared=segment, times=1000)
-        with fails("OUT_OF_MEMORY", "vulkan:0 is out of memory"):
-            stub.allocate(GIB + 2 * MIB)
+        for text in ("vulkan:0 is out of memory", "; vkAllocateMemory: VK_ERROR_OUT_OF_DEVICE"):
+            with fails("OUT_OF_MEMORY", text):
+                stub.allocate(GIB + 2 * MIB)
         assert stub.GetUsage().total.reserved_bytes == 0
         assert stub.ListDevices().devices[0].free_bytes == before
     host.fail("vkAllocateMemory", OUT_OF_DEVICE_MEMORY)  # One refusal costs only another try.
