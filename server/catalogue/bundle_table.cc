@@ -245,6 +245,16 @@ std::vector<BundleTable::Entry> BundleTable::List(const std::string& tenant,
   return entries;
 }
 
+std::vector<BundleTable::Key> BundleTable::KeysWhere(
+    absl::FunctionRef<bool(const Bundle&)> matches) const {
+  std::vector<Key> keys;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, bundle] : bundles_) {
+    if (matches(*bundle)) keys.push_back(key);
+  }
+  return keys;
+}
+
 std::set<std::string> BundleTable::Tenants() const {
   std::set<std::string> names;
   const std::lock_guard lock(mutex_);

@@ -90,7 +90,9 @@ class BundleTable {
   // The first `limit` whose names start with `prefix` and sort after `after`.
   std::vector<Entry> List(const std::string& tenant, const std::string& prefix = {},
                           const std::string& after = {}, std::size_t limit = SIZE_MAX) const;
-  // All that have had a bundle.
+  // The names of all tenants' bundles that `matches`, which must not call the table.
+  std::vector<Key> KeysWhere(absl::FunctionRef<bool(const Bundle&)> matches) const;
+  // The tenants that have had a bundle.
   std::set<std::string> Tenants() const;
   Totals TotalsOf(const std::string& tenant) const;
 

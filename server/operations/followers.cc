@@ -16,11 +16,9 @@ struct Followers::Seen {
 };
 
 absl::Status Followers::Start() {
-  for (const std::string& tenant : engine_.bundles().Tenants()) {
-    for (const BundleTable::Entry& bundle : engine_.bundles().List(tenant)) {
-      if (bundle->info.follows)
-        engine_.background_loads().NoteFollowing({tenant, bundle->info.name});
-    }
+  const auto follows = [](const Bundle& bundle) { return bundle.info.follows; };
+  for (const BundleTable::Key& key : engine_.bundles().KeysWhere(follows)) {
+    engine_.background_loads().NoteFollowing(key);
   }
   ASSIGN_OR_RETURN(supervisor_, StartThread(std::bind_front(&Followers::Supervise, this)));
   return absl::OkStatus();

@@ -62,14 +62,10 @@ void Preloader::Run(const std::stop_token& stop) {
 }
 
 void Preloader::WakeLocked(Interrupt interrupt) {
-  std::vector<BundleTable::Key> keys;
-  for (const std::string& tenant : engine_.bundles().Tenants()) {
-    for (const BundleTable::Entry& bundle : engine_.bundles().List(tenant)) {
-      if (bundle->info.locked && bundle->tier() == Tier::kDisk)
-        keys.push_back({tenant, bundle->info.name});
-    }
-  }
-  for (const auto& [tenant, name] : keys) {
+  const auto is_locked_on_disk = [](const Bundle& bundle) {
+    return bundle.info.locked && bundle.tier() == Tier::kDisk;
+  };
+  for (const auto& [tenant, name] : engine_.bundles().KeysWhere(is_locked_on_disk)) {
     const auto woken = engine_.waker().Wake({tenant}, name, Waker::Mode::kAtOnce, interrupt);
     if (!woken.ok() && interrupt().ok()) WriteLog(Level::kError, MessageOf(woken.status()));
   }

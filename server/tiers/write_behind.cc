@@ -18,25 +18,16 @@ bool NeedsDiskCopy(const Bundle& bundle) {
   return !bundle.transient && !bundle.disk && (bundle.resident() || bundle.host);
 }
 
+// Whether its only copy would go with the daemon.
 bool WouldBeLost(const Bundle& bundle) {
   return NeedsDiskCopy(bundle) && !bundle.can_be_loaded_again();
-}
-
-std::vector<BundleTable::Key> KeysWhere(BundleTable& bundles, bool (*matches)(const Bundle&)) {
-  std::vector<BundleTable::Key> keys;
-  for (const std::string& tenant : bundles.Tenants()) {
-    for (const BundleTable::Entry& bundle : bundles.List(tenant)) {
-      if (matches(*bundle)) keys.push_back({tenant, bundle->info.name});
-    }
-  }
-  return keys;
 }
 
 }  // namespace
 
 absl::Status WriteBehind::Start() {
   if (context_.store == nullptr) return absl::OkStatus();
-  for (const BundleTable::Key& key : KeysWhere(context_.bundles, NeedsDiskCopy)) Add(key);
+  for (const BundleTable::Key& key : context_.bundles.KeysWhere(NeedsDiskCopy)) Add(key);
   ASSIGN_OR_RETURN(writer_, StartThread(std::bind_front(&WriteBehind::Run, this)));
   return absl::OkStatus();
 }
@@ -45,17 +36,13 @@ void WriteBehind::Stop() {
   if (!writer_.joinable()) return;
   stopping_ = true;
   const auto deadline = Clock::now() + kDrainTime;
-  while (!Unsaved().empty() && Clock::now() < deadline) {
+  while (!context_.bundles.KeysWhere(WouldBeLost).empty() && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
   writer_ = {};
-  for (const auto& [tenant, name] : Unsaved()) {
+  for (const auto& [tenant, name] : context_.bundles.KeysWhere(WouldBeLost)) {
     Log(Level::kWarning, "stopping before {} of tenant {} is on disk", Quote(name), Quote(tenant));
   }
-}
-
-std::vector<BundleTable::Key> WriteBehind::Unsaved() const {
-  return KeysWhere(context_.bundles, WouldBeLost);
 }
 
 void WriteBehind::Schedule(const BundleTable::Key& key, Clock::duration delay) {

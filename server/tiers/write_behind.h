@@ -25,8 +25,6 @@ class WriteBehind {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Those that need a copy, of which the daemon's end would lose the last.
-  std::vector<BundleTable::Key> Unsaved() const;
   void Schedule(const BundleTable::Key& key, Clock::duration delay);
   void Run(const std::stop_token& stop);
   // Fails with kAbandoned if the bundle has changed meanwhile.
