@@ -249,8 +249,7 @@ absl::Status BundleStore::Commit(const std::string& stem, Entry next, std::strin
   const auto bytes = static_cast<std::int64_t>(next.record_bytes);
   // A name that exists can always be changed, as by an unlock.
   if (old.record_bytes == 0 && bytes > 0) {
-    RETURN_IF_ERROR(accounts_.Reserve(next.key.tenant, bytes));
-    accounts_.Adjust(next.key.tenant, -bytes);
+    RETURN_IF_ERROR(accounts_.ExpectRoom(next.key.tenant, bytes));
   }
   const std::string name = RecordNameOf(stem);
   RETURN_IF_ERROR(contents.empty() ? folder_.Remove(name) : folder_.Replace(name, contents));

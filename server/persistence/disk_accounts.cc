@@ -24,11 +24,22 @@ std::uint64_t DiskAccounts::UsedBy(const std::string& tenant) const {
   return used == used_.end() ? 0 : used->second;
 }
 
+absl::Status DiskAccounts::ExpectRoom(const std::string& tenant, std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return CheckLimits(tenant, bytes);
+}
+
 absl::Status DiskAccounts::Reserve(const std::string& tenant, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
-  std::uint64_t& used = used_[tenant];
+  RETURN_IF_ERROR(CheckLimits(tenant, bytes));
+  used_[tenant] += bytes;
+  total_ += bytes;
+  return absl::OkStatus();
+}
+
+absl::Status DiskAccounts::CheckLimits(const std::string& tenant, std::uint64_t bytes) {
   if (const auto quota = quotas_.find(tenant);
-      quota != quotas_.end() && used + bytes > quota->second) {
+      quota != quotas_.end() && used_[tenant] + bytes > quota->second) {
     return Error(Reason::kLimitExceeded,
                  "tenant {} would pass its disk_quota of {}; unpublish bundles to make room",
                  Quote(tenant), FormatSize(quota->second));
@@ -39,8 +50,6 @@ absl::Status DiskAccounts::Reserve(const std::string& tenant, std::uint64_t byte
         "the state folder would pass its --state-limit of {}; unpublish bundles to make room",
         FormatSize(limit_));
   }
-  used += bytes;
-  total_ += bytes;
   return absl::OkStatus();
 }
 

@@ -20,12 +20,17 @@ class DiskAccounts {
   std::uint64_t LimitOf(const std::string& tenant) const;
   std::uint64_t UsedBy(const std::string& tenant) const;
 
-  // Fails with kLimitExceeded, and adds nothing, if either would be passed.
+  // Fails with kLimitExceeded if `bytes` more would pass the limit or the tenant's quota.
+  absl::Status ExpectRoom(const std::string& tenant, std::uint64_t bytes);
+  // Adds `bytes` to the tenant's account, unless ExpectRoom would fail.
   absl::Status Reserve(const std::string& tenant, std::uint64_t bytes);
   // Adds whatever the limits, or takes away.
   void Adjust(const std::string& tenant, std::int64_t bytes);
 
  private:
+  // Called with mutex_ held.
+  absl::Status CheckLimits(const std::string& tenant, std::uint64_t bytes);
+
   const std::uint64_t limit_;
 
   mutable std::mutex mutex_;  // Guards what follows.

@@ -62,9 +62,7 @@ absl::Status ExpectDiskRoom(DiskAccounts& accounts, const std::string& tenant,
   for (const Chunk& chunk : chunks) {
     least += chunk.codec == packing::Codec::kRaw ? chunk.size : chunk.size / 16 * 11;
   }
-  RETURN_IF_ERROR(accounts.Reserve(tenant, least));
-  accounts.Adjust(tenant, -static_cast<std::int64_t>(least));
-  return absl::OkStatus();
+  return accounts.ExpectRoom(tenant, least);
 }
 
 // Checks each chunk's checksum, and unpacks it unless there are no `blocks`.
