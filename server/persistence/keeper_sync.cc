@@ -139,6 +139,11 @@ absl::StatusOr<bool> KeeperSync::Write(const Key& key, const Bundle* bundle) {
   } else if (sent || was_stranded) {
     superseded_.insert(key);
   }
+  if (kept && !exportable) {
+    unexportable_.insert(key);
+  } else {
+    unexportable_.erase(key);
+  }
   return kept && exportable;
 }
 
@@ -200,6 +205,7 @@ absl::Status KeeperSync::Attach() {
     quota_ = std::move(quota);
     cut_off_ = absl::OkStatus();
     kept_logs_.clear();
+    unexportable_.clear();
     silent_ = full_ = false;
   }
 
@@ -284,14 +290,20 @@ void KeeperSync::Refill() {
   for (const std::string& tenant : table_.Tenants()) {
     if (table_.TotalsOf(tenant).unkept == 0) continue;
     for (const BundleTable::Entry& bundle : table_.List(tenant)) {
-      if (*bundle->kept) continue;
-      const absl::Status status = table_.Rewrite({tenant, bundle->info.name});
+      const Key key{tenant, bundle->info.name};
+      if (*bundle->kept || IsUnexportable(key)) continue;
+      const absl::Status status = table_.Rewrite(key);
       refused += status.ok() ? 0 : 1;
       cause.Update(status);
     }
   }
   full_ = ReasonOf(cause) == Reason::kLimitExceeded;
   if (refused > 0) Log(Level::kError, "{} bundle(s) are unkept: {}", refused, MessageOf(cause));
+}
+
+bool KeeperSync::IsUnexportable(const Key& key) const {
+  const std::lock_guard lock(mutex_);
+  return unexportable_.contains(key);
 }
 
 bool KeeperSync::IsAlive() {

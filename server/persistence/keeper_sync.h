@@ -79,6 +79,7 @@ class KeeperSync final : private BundleTable::Journal {
   absl::Status AdoptAll(KeeperLink& link, const std::vector<KeeperLink::Listed>& records);
   // Gives the keeper all that it lacks.
   void Refill();
+  bool IsUnexportable(const Key& key) const;
   bool IsAlive();
   void Watch(const std::stop_token& stop);
 
@@ -103,6 +104,9 @@ class KeeperSync final : private BundleTable::Journal {
   // Names for which the keeper may have a record that this daemon wrote, adopted or was told to
   // remove. For these the table is right; any other record is one to adopt.
   std::set<Key> superseded_;
+  // Names whose memory the driver cannot export, and of which the keeper is known to have no
+  // record. They stay unkept until they change, so Refill skips them.
+  std::set<Key> unexportable_;
   std::map<Key, std::string> stranded_;                      // With the cause.
   std::map<std::string, std::shared_ptr<MappingLog>> logs_;  // This daemon's, by key.
   std::set<std::string> kept_logs_;

@@ -1,7 +1,7 @@
 # Links no gRPC, so that ThreadSanitizer sees all of it.
 add_executable(core_test
-  common_test.cc dispatcher_test.cc engine_test.cc host_test.cc packing_test.cc patch_test.cc
-  ring_test.cc sequencer_test.cc sources_test.cc)
+  common_test.cc dispatcher_test.cc engine_test.cc host_test.cc keeper_sync_test.cc packing_test.cc
+  patch_test.cc ring_test.cc sequencer_test.cc sources_test.cc)
 target_link_libraries(core_test PRIVATE gpumemd_core_static gpumemd_engine GTest::gtest_main)
 add_gtest(core core_test)
 
