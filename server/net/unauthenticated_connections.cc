@@ -8,16 +8,13 @@ void UnauthenticatedConnections::Add(const TcpPeer& peer, int socket) {
   const std::lock_guard lock(mutex_);
   if (connections_.size() >= limit_) MakeRoom();
   connections_.emplace(peer, Connection{SocketWatch(socket), arrivals_++});
+  empty_ = false;
 }
 
 void UnauthenticatedConnections::Admit(const TcpPeer& peer) {
   const std::lock_guard lock(mutex_);
   connections_.erase(peer);
-}
-
-bool UnauthenticatedConnections::empty() const {
-  const std::lock_guard lock(mutex_);
-  return connections_.empty();
+  empty_ = connections_.empty();
 }
 
 std::uint64_t UnauthenticatedConnections::evictions() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -20,7 +21,8 @@ class UnauthenticatedConnections {
   void Add(const TcpPeer& peer, int socket);
   void Admit(const TcpPeer& peer);
 
-  bool empty() const;
+  // Takes no lock, as every call asks.
+  bool empty() const { return empty_; }
   // How many connections have been cut.
   std::uint64_t evictions() const;
 
@@ -33,7 +35,8 @@ class UnauthenticatedConnections {
   void MakeRoom();
 
   const std::size_t limit_;
-  mutable std::mutex mutex_;
+  std::atomic<bool> empty_ = true;
+  mutable std::mutex mutex_;                        // Guards what follows.
   std::multimap<TcpPeer, Connection> connections_;  // Some may have closed.
   std::uint64_t arrivals_ = 0;
   std::uint64_t evictions_ = 0;

@@ -49,9 +49,9 @@ Device& CopyDevice(const View& to, const View& from) {
 }
 
 Operation CopyOperation(const View& to_view, const View& from_view, Device& device,
-                        std::shared_ptr<StagingPool> staging) {
-  const End to(to_view);
-  const End from(from_view);
+                        const std::shared_ptr<StagingPool>& staging) {
+  End to(to_view);
+  End from(from_view);
   const std::uint64_t size = from_view.size();
   Operation operation{.slow = IsSlow(device, size),
                       .needs = {to_view.storage()->zeroed(), from_view.storage()->zeroed()}};
@@ -69,7 +69,7 @@ Operation CopyOperation(const View& to_view, const View& from_view, Device& devi
     operation.issue = [](Stream&) { return absl::OkStatus(); };
   } else if (reachable && (step == size || step >= StagingPool::kSlotBytes)) {
     operation.slow = operation.slow || step < size;
-    operation.issue = [to, from, size, step](Stream& stream) {
+    operation.issue = [to = std::move(to), from = std::move(from), size, step](Stream& stream) {
       return InSteps(to.address, from.address, size, step,
                      [&](std::uint64_t offset, std::uint64_t length) {
                        return stream.Copy(to.address + offset, from.address + offset, length);
@@ -77,7 +77,7 @@ Operation CopyOperation(const View& to_view, const View& from_view, Device& devi
     };
   } else {
     operation.slow = true;
-    operation.issue = [to, from, size, staging = std::move(staging)](Stream&) {
+    operation.issue = [to = std::move(to), from = std::move(from), size, staging](Stream&) {
       return CopyStaged(to, from, size, *staging);
     };
   }

@@ -34,6 +34,6 @@ Device& CopyDevice(const View& to, const View& from);
 // For a queue of `device`. Copies directly if that device can reach both views, and otherwise
 // through `staging`. The views have one size and may overlap.
 Operation CopyOperation(const View& to, const View& from, Device& device,
-                        std::shared_ptr<StagingPool> staging);
+                        const std::shared_ptr<StagingPool>& staging);
 
 }  // namespace gpumemd::server
