@@ -2,7 +2,6 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
 #include "server/auth/tenants.h"
 #include "server/engine/engine.h"

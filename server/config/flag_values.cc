@@ -107,9 +107,8 @@ absl::Status SetLimit(const std::string& text, Limits& limits) {
                                                              : UnknownKey(name, KeysOf(settable)));
   }
   const std::string value = text.substr(equals + 1);
-  const std::uint64_t limit = name.ends_with("_bytes")
-                                  ? ParseSize(value).value_or(0)
-                                  : ReadNumber<std::uint64_t>(value).value_or(0);
+  const std::uint64_t limit =
+      name.ends_with("_bytes") ? ParseSize(value).value_or(0) : ParseNumber(value).value_or(0);
   if (limit == 0) return Invalid(value, "a whole number above zero");
   *settable.at(name) = limit;
   return absl::OkStatus();

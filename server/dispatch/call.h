@@ -3,8 +3,6 @@
 #include <any>
 #include <functional>
 #include <memory>
-#include <stop_token>
-#include <string>
 #include <string_view>
 
 #include "common/status.h"

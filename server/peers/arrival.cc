@@ -15,7 +15,7 @@ namespace {
 // One connection fills neither a fast network nor, with its one thread at each end, a bus.
 constexpr std::size_t kConnections = 12;
 
-absl::Status WrongBytes(std::string_view what) { return Error(Reason::kBadFile, "{}", what); }
+absl::Status WrongBytes(std::string_view what) { return MakeError(Reason::kBadFile, what); }
 
 }  // namespace
 

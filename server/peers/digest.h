@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <string>
-
 #include "server/peers/bundle_chunks.h"
 
 namespace gpumemd::server {

@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "server/leases/lease_table.h"
 #include "server/persistence/mapping_log.h"

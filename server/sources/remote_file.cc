@@ -1,7 +1,6 @@
 #include "server/sources/remote_file.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "common/status.h"
 #include "server/sources/sha.h"

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "absl/strings/escaping.h"
 #include "common/base/status.h"
 
 namespace gpumemd::server {
@@ -23,10 +24,7 @@ class ShaVerifier final : public format::Verifier {
     std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
     unsigned size = 0;
     EVP_DigestFinal_ex(state_.get(), digest.data(), &size);
-    std::string hex;
-    for (const unsigned char byte : std::span(digest).first(size))
-      hex += Hex(static_cast<char>(byte));
-    return ToLower(hex);
+    return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), size});
   }
 
   Status Finish() override {

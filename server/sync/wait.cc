@@ -31,10 +31,10 @@ absl::Status WaitUntil(std::condition_variable& changed, std::unique_lock<std::m
 }
 
 absl::Status Sleep(std::chrono::milliseconds time, Interrupt interrupt) {
-  const auto end = std::chrono::steady_clock::now() + time;
-  for (auto now = end - time; now < end; now = std::chrono::steady_clock::now()) {
+  const auto end = Clock::now() + time;
+  for (auto now = end - time; now < end; now = Clock::now()) {
     RETURN_IF_ERROR(interrupt());
-    std::this_thread::sleep_until(std::min(end, now + std::chrono::milliseconds(20)));
+    std::this_thread::sleep_until(std::min(end, now + kInterruptInterval));
   }
   return interrupt();
 }

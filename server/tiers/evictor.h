@@ -2,7 +2,6 @@
 
 #include <map>
 #include <mutex>
-#include <optional>
 #include <set>
 
 #include "server/tiers/survey.h"

@@ -3,7 +3,6 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "common/wire/messages.h"
 #include "server/operations/bundles.h"
