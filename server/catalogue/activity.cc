@@ -6,7 +6,7 @@ namespace gpumemd::server {
 
 Activity::Guard Activity::Pin() {
   const std::lock_guard lock(demotion_mutex_);
-  return Counting(pins_);
+  return ScopedIncrement(pins_);
 }
 
 absl::Status Activity::UnlessPinned(absl::FunctionRef<absl::Status()> demote) {
@@ -19,7 +19,7 @@ Activity::Guard Activity::TryBeginWake() {
   return {this, [self = shared_from_this()](void*) { self->waking_ = false; }};
 }
 
-Activity::Guard Activity::Counting(std::atomic<int>& count) {
+Activity::Guard Activity::ScopedIncrement(std::atomic<int>& count) {
   ++count;
   return {this, [self = shared_from_this(), &count](void*) { --count; }};
 }

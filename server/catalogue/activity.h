@@ -29,10 +29,10 @@ class Activity : public std::enable_shared_from_this<Activity> {
   bool waking() const { return waking_; }
 
   // Says that somebody waits for its workers to let go of it.
-  Guard MarkRecalled() { return Counting(recalls_); }
+  Guard MarkRecalled() { return ScopedIncrement(recalls_); }
   bool recalled() const { return recalls_ > 0; }
   // Says that it is waking, and has its memory or is just taking it.
-  Guard MarkFilling() { return Counting(fills_); }
+  Guard MarkFilling() { return ScopedIncrement(fills_); }
   bool filling() const { return fills_ > 0; }
 
   void Touch(Clock::time_point when) { last_use_ = std::max(last_use_.load(), when); }
@@ -40,7 +40,7 @@ class Activity : public std::enable_shared_from_this<Activity> {
   TierCounters& counters() { return counters_; }
 
  private:
-  Guard Counting(std::atomic<int>& count);
+  Guard ScopedIncrement(std::atomic<int>& count);
 
   std::atomic<int> pins_ = 0;
   std::atomic<int> recalls_ = 0;

@@ -322,12 +322,12 @@ void BundleTable::Exchange(const Key& key, const Entry& entry, bool kept) {
   changed_.notify_all();
 }
 
-std::shared_ptr<void> BundleTable::Grant(Turns& turns, const Key& key) {
-  const std::uint64_t turn = turns[key] = ++last_turn_;
-  return {this, [this, &turns, key, turn](void*) {
+std::shared_ptr<void> BundleTable::Grant(Grants& grants, const Key& key) {
+  const std::uint64_t grant = grants[key] = ++last_grant_;
+  return {this, [this, &grants, key, grant](void*) {
             const std::lock_guard lock(mutex_);
-            const auto found = turns.find(key);
-            if (found != turns.end() && found->second == turn) turns.erase(found);
+            const auto found = grants.find(key);
+            if (found != grants.end() && found->second == grant) grants.erase(found);
             changed_.notify_all();
           }};
 }

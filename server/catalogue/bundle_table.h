@@ -107,7 +107,7 @@ class BundleTable {
 
  private:
   // Whose turn it is, by a number that is never used again.
-  using Turns = std::map<Key, std::uint64_t>;
+  using Grants = std::map<Key, std::uint64_t>;
 
   // These are called with commit_mutex_ held.
   // `entry` may be null. The old one goes to `old`, to be dropped after the locks.
@@ -122,7 +122,7 @@ class BundleTable {
   Entry Find(const Key& key) const;
   absl::Status CheckVersion(const Key& key, std::optional<std::uint64_t> expected) const;
   void Exchange(const Key& key, const Entry& entry, bool kept);
-  std::shared_ptr<void> Grant(Turns& turns, const Key& key);
+  std::shared_ptr<void> Grant(Grants& grants, const Key& key);
 
   const std::uint64_t limit_;
   std::atomic<std::uint64_t> capacity_ = UINT64_MAX;
@@ -140,9 +140,9 @@ class BundleTable {
   std::condition_variable changed_;
   std::map<Key, Entry> bundles_;
   std::map<std::string, Totals> totals_;
-  Turns claims_;
-  Turns name_locks_;
-  std::uint64_t last_turn_ = 0;
+  Grants claims_;
+  Grants name_locks_;
+  std::uint64_t last_grant_ = 0;
 };
 
 }  // namespace gpumemd::server

@@ -48,13 +48,14 @@ StridedCopy StridedCopy::Slice(std::size_t axis, std::int64_t first, std::int64_
   return {to_ + (first * axes_[axis].to), from_ + (first * axes_[axis].from), 1, std::move(axes)};
 }
 
-absl::Status StridedCopy::Split(std::int64_t max_bytes, Knife knife, Visitor visit) const {
+absl::Status StridedCopy::Split(std::int64_t max_bytes, AxisChooser choose_axis,
+                                Visitor visit) const {
   if (bytes_ <= max_bytes) return visit(*this);
-  const std::size_t axis = knife(axes_);
+  const std::size_t axis = choose_axis(axes_);
   const std::int64_t whole = axes_[axis].extent;
   const auto first = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(whole - 1));
-  RETURN_IF_ERROR(Slice(axis, 0, first).Split(max_bytes, knife, visit));
-  return Slice(axis, first, whole - first).Split(max_bytes, knife, visit);
+  RETURN_IF_ERROR(Slice(axis, 0, first).Split(max_bytes, choose_axis, visit));
+  return Slice(axis, first, whole - first).Split(max_bytes, choose_axis, visit);
 }
 
 std::size_t StridedCopy::OutermostInSource(const Axes& axes) {

@@ -25,7 +25,7 @@ using Axes = absl::InlinedVector<Axis, 8>;
 class StridedCopy {
  public:
   // Picks the axis along which to cut. Its extent must be more than 1.
-  using Knife = absl::FunctionRef<std::size_t(const Axes&)>;
+  using AxisChooser = absl::FunctionRef<std::size_t(const Axes&)>;
   using Visitor = absl::FunctionRef<absl::Status(const StridedCopy&)>;
 
   // `axes` come in any order, with positive extents and any strides.
@@ -47,7 +47,7 @@ class StridedCopy {
 
   // Cuts the copy into parts of at most `max_bytes`, and visits them until one fails. Cuts fall on
   // powers of two, and so keep what alignment there is.
-  absl::Status Split(std::int64_t max_bytes, Knife knife, Visitor visit) const;
+  absl::Status Split(std::int64_t max_bytes, AxisChooser choose_axis, Visitor visit) const;
 
   // Knives that keep the runs of one end whole.
   static std::size_t OutermostInDestination(const Axes& axes) { return axes.size() - 1; }

@@ -38,7 +38,7 @@ Keeper::Keeper(int listener, int stop, std::optional<Rendezvous> rendezvous)
 
 void Keeper::Run() {
   constexpr int kOrphanCheckMs = 50;
-  while (!IsForsaken()) {
+  while (!ShouldExit()) {
     if (!spare_) spare_ = DuplicateFd(listener_);
     std::vector<pollfd> watched = {{stop_, POLLIN}, {daemon_.get(), POLLIN}, {listener_, POLLIN}};
     for (const UniqueFd& caller : callers_) watched.push_back({caller.get(), POLLIN});
@@ -66,7 +66,7 @@ void Keeper::Run() {
   Log("stopping, and letting go of {} bundle(s)", store_.CountBundles());
 }
 
-bool Keeper::IsForsaken() const {
+bool Keeper::ShouldExit() const {
   if (!rendezvous_ || daemon_) return false;
   return store_.IsEmpty() || rendezvous_->FolderIsGone() ||
          std::chrono::steady_clock::now() - orphaned_ >= std::chrono::minutes(10);

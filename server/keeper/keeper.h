@@ -25,7 +25,7 @@ class Keeper {
  private:
   void ServeDaemon();
   void Accept();
-  bool IsForsaken() const;
+  bool ShouldExit() const;
 
   const int listener_;
   const int stop_;

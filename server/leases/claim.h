@@ -6,7 +6,7 @@ namespace gpumemd::server {
 
 // While one lives, and its name is not published, it is its owner's turn to build that name.
 struct Claim {
-  std::shared_ptr<void> turn;
+  std::shared_ptr<void> grant;
 };
 
 }  // namespace gpumemd::server

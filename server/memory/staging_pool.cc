@@ -27,10 +27,10 @@ absl::StatusOr<std::shared_ptr<StagingPool::Slot>> StagingPool::Lend(Interrupt i
   return left_for_clients_ == 0 ? nullptr : TakeFree(lock, &left_for_clients_);
 }
 
-std::shared_ptr<StagingPool::Slot> StagingPool::TakeForFile(std::chrono::milliseconds patience) {
+std::shared_ptr<StagingPool::Slot> StagingPool::TakeForFile(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   const auto available = [this] { return !free_.empty() && left_for_files_ > 0; };
-  return returned_.wait_for(lock, patience, available) ? TakeFree(lock, &left_for_files_) : nullptr;
+  return returned_.wait_for(lock, timeout, available) ? TakeFree(lock, &left_for_files_) : nullptr;
 }
 
 std::shared_ptr<StagingPool::Slot> StagingPool::TakeFree(std::unique_lock<std::mutex>& lock,

@@ -38,8 +38,8 @@ class StagingPool : public std::enable_shared_from_this<StagingPool> {
   absl::StatusOr<std::shared_ptr<Slot>> Take(Interrupt interrupt);
   // The same, for a slot that may be held while waiting for a client. Null if too many are.
   absl::StatusOr<std::shared_ptr<Slot>> Lend(Interrupt interrupt);
-  // A slot that may be held while a file is read. Null if too many are, for longer than `patience`.
-  std::shared_ptr<Slot> TakeForFile(std::chrono::milliseconds patience);
+  // A slot that may be held while a file is read. Null if too many are, for longer than `timeout`.
+  std::shared_ptr<Slot> TakeForFile(std::chrono::milliseconds timeout);
 
  private:
   // Takes one of the free slots, out of `share` if that is not null. Gives up the lock.

@@ -12,8 +12,8 @@ absl::StatusOr<BundleDigest> GetDigest(Caller& caller, const std::string& name) 
   return BundleDigest{bundle->bundle().info.version, std::move(digests.of_bundle)};
 }
 
-absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order) {
-  ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, order));
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeParams& params) {
+  ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, params));
   const BundleTable::Entry& bundle = resident.bundle;
   bundle->activity->Touch(Activity::Clock::now());
   if (!resident.was_demoted) {

@@ -28,7 +28,7 @@ struct BundleDigest {
 };
 absl::StatusOr<BundleDigest> GetDigest(Caller& caller, const std::string& name);
 
-absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeOrder& order);
+absl::StatusOr<OpenedBundle> Open(Caller& caller, const WakeParams& params);
 absl::StatusOr<Claimed> TakeClaim(Caller& caller, const std::string& name,
                                   BundleTable::Deadline deadline);
 absl::StatusOr<std::optional<BundleInfo>> WaitForVersion(Caller& caller, const std::string& name,

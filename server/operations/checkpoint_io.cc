@@ -194,8 +194,8 @@ class Readers {
 
   absl::Status FillThroughSlot(const Piece& piece, Interrupt stop) {
     std::vector<std::byte>& buffer = buffers_.at(piece.reader);
-    const auto patience = buffer.empty() && !session_ ? kSlotTimeout : std::chrono::milliseconds(0);
-    auto slot = piece.reader < kReaders ? staging_->TakeForFile(patience) : nullptr;
+    const auto timeout = buffer.empty() && !session_ ? kSlotTimeout : std::chrono::milliseconds(0);
+    auto slot = piece.reader < kReaders ? staging_->TakeForFile(timeout) : nullptr;
     if (slot) {
       RETURN_IF_ERROR(image_.Read(piece.offset, {slot->data(), piece.size}, piece.file));
     } else {

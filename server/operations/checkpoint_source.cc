@@ -40,8 +40,8 @@ class CheckpointSource final : public LoadSource {
           caller_.lease().tenant().transferred(Transfer::kFromSource));
     }
     const auto opened = std::make_shared<OpenFiles>();
-    const auto open = [opened, url, session = session_, roots = job_.order.model_roots,
-                       path = job_.order.path](Interrupt) mutable -> absl::Status {
+    const auto open = [opened, url, session = session_, roots = job_.params.model_roots,
+                       path = job_.params.path](Interrupt) mutable -> absl::Status {
       std::optional<format::Entry> remote;
       if (url) {
         ASSIGN_OR_RETURN(remote, FindRemote(session, *url, roots));
@@ -60,7 +60,7 @@ class CheckpointSource final : public LoadSource {
     fingerprint_ = url ? PortableFingerprint(checkpoint) : checkpoint.fingerprint();
     job_.progress.total_bytes = checkpoint.image_bytes();
 
-    manifest_.metadata = job_.order.metadata;
+    manifest_.metadata = job_.params.metadata;
     manifest_.metadata.insert(checkpoint.metadata().begin(), checkpoint.metadata().end());
     manifest_.tensors.reserve(checkpoint.tensors().size());
     for (const auto& [name, layout] : checkpoint.tensors()) {
@@ -174,7 +174,7 @@ class CheckpointSource final : public LoadSource {
                              interrupt_);
     if (files_.stamps != Stamps::kOpenForWriting) return absl::OkStatus();
     ASSIGN_OR_RETURN(const bool same, EqualsMemory(caller_, PassOver(image), interrupt_));
-    return same ? OkStatus() : format::AboutPath(job_.order.path, format::ChangedWhileRead());
+    return same ? OkStatus() : format::AboutPath(job_.params.path, format::ChangedWhileRead());
   }
 
   // Starts the progress again.
@@ -208,7 +208,7 @@ class CheckpointSource final : public LoadSource {
 
 absl::StatusOr<std::unique_ptr<LoadSource>> OpenCheckpoint(LoadJob& job,
                                                            const std::optional<SourceUrl>& url) {
-  ASSIGN_OR_RETURN(const Device* device, job.caller.engine().pools().FindDevice(job.order.device));
+  ASSIGN_OR_RETURN(const Device* device, job.caller.engine().pools().FindDevice(job.params.device));
   auto source = std::make_unique<CheckpointSource>(job, *device);
   RETURN_IF_ERROR(source->Open(url));
   return source;

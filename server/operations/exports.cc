@@ -77,13 +77,13 @@ absl::StatusOr<std::vector<View>> Arrange(Caller& caller, std::span<const Wanted
 
 }  // namespace
 
-absl::StatusOr<IssuedTicket> IssueTicket(Caller& caller, const ExportOrder& order) {
-  if (!order.wanted_places.empty() && order.wanted_places.size() != order.handles.size()) {
+absl::StatusOr<IssuedTicket> IssueTicket(Caller& caller, const ExportParams& params) {
+  if (!params.wanted_places.empty() && params.wanted_places.size() != params.handles.size()) {
     return Error(Reason::kInvalidArgument, "there are {} wanted places for {} handles",
-                 order.wanted_places.size(), order.handles.size());
+                 params.wanted_places.size(), params.handles.size());
   }
   std::vector<View> views;
-  for (const std::string_view handle : order.handles) {
+  for (const std::string_view handle : params.handles) {
     ASSIGN_OR_RETURN(View view, caller.Find<View>(handle));
     RETURN_IF_ERROR(AwaitEarlierWork(caller, view, {}));
     views.push_back(std::move(view));
@@ -94,8 +94,8 @@ absl::StatusOr<IssuedTicket> IssueTicket(Caller& caller, const ExportOrder& orde
     ASSIGN_OR_RETURN(anchors.emplace_back(), view.Anchor(caller.interrupt()));
   }
 
-  ASSIGN_OR_RETURN(const std::vector<View> originals, Arrange(caller, order.wanted_places, views));
-  const Export::Options options{.writable = order.writable,
+  ASSIGN_OR_RETURN(const std::vector<View> originals, Arrange(caller, params.wanted_places, views));
+  const Export::Options options{.writable = params.writable,
                                 .limit = caller.engine().limits().exports,
                                 .budget = caller.lease().budget(),
                                 .originals = originals};

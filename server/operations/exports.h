@@ -18,7 +18,7 @@ struct WantedPlace {
 };
 
 // ExportRequest documents these.
-struct ExportOrder {
+struct ExportParams {
   std::vector<std::string_view> handles;
   bool writable = false;
   std::vector<WantedPlace> wanted_places = {};
@@ -30,6 +30,6 @@ struct IssuedTicket {
 };
 
 // The core of the Export RPC.
-absl::StatusOr<IssuedTicket> IssueTicket(Caller& caller, const ExportOrder& order);
+absl::StatusOr<IssuedTicket> IssueTicket(Caller& caller, const ExportParams& params);
 
 }  // namespace gpumemd::server

@@ -84,14 +84,14 @@ void Followers::Follow(const BundleTable::Key& key, Follower& self, const std::s
 
 absl::Status Followers::Step(const BundleTable::Key& key, Seen& seen, Interrupt interrupt) {
   const std::optional<DeclaredModel> model = engine_.declared_models().Find(key);
-  LoadOrder order{.name = key.name,
-                  .path = seen.source,
-                  .model_roots = model && model->source == seen.source ? model->model_roots
-                                                                       : roots_of_(key.tenant),
-                  .follow = LoadOrder::Follow::kContinue,
-                  .if_demoted = LoadOrder::IfDemoted::kLeave};
+  LoadParams params{.name = key.name,
+                    .path = seen.source,
+                    .model_roots = model && model->source == seen.source ? model->model_roots
+                                                                         : roots_of_(key.tenant),
+                    .follow = LoadParams::Follow::kContinue,
+                    .if_demoted = LoadParams::IfDemoted::kLeave};
   ASSIGN_OR_RETURN(const SourceUrl url, SourceUrl::Parse(seen.source));
-  RETURN_IF_ERROR(url.ExpectBeneath(order.model_roots));
+  RETURN_IF_ERROR(url.ExpectBeneath(params.model_roots));
   if (!seen.link) {
     ASSIGN_OR_RETURN(const PeerAddress origin, PeerAddressOf(url));
     ASSIGN_OR_RETURN(seen.link, engine_.peers().Dial(origin, key.tenant));
@@ -101,10 +101,10 @@ absl::Status Followers::Step(const BundleTable::Key& key, Seen& seen, Interrupt 
   // The pause is for a server that did not wait.
   if (version == seen.version) return Sleep(std::chrono::milliseconds(10), interrupt);
   ASSIGN_OR_RETURN(BundleTable::Entry current, engine_.bundles().Get(key));
-  order.expected_version = current->info.version;
-  order.metadata = current->AddedMetadata();
-  order.device = std::exchange(current, nullptr)->OnlyDevice();
-  RETURN_IF_ERROR(LoadAsDaemon(engine_, key.tenant, order, interrupt));
+  params.expected_version = current->info.version;
+  params.metadata = current->AddedMetadata();
+  params.device = std::exchange(current, nullptr)->OnlyDevice();
+  RETURN_IF_ERROR(LoadAsDaemon(engine_, key.tenant, params, interrupt));
   seen.version = version;
   return absl::OkStatus();
 }

@@ -15,24 +15,24 @@ constexpr std::ptrdiff_t kMaxFollowed = 256;
 // One Load call.
 class Loader {
  public:
-  Loader(Caller& caller, const LoadOrder& order, LoadObserver observer)
+  Loader(Caller& caller, const LoadParams& params, LoadObserver observer)
       : engine_(caller.engine()),
         bundles_(engine_.bundles()),
-        order_(order),
+        params_(params),
         cancelled_(caller.interrupt()),
         observer_(observer),
-        job_{Caller(engine_, caller.lease(), interrupt_), order, caller.KeyOf(order.name)} {}
+        job_{Caller(engine_, caller.lease(), interrupt_), params, caller.KeyOf(params.name)} {}
 
   absl::StatusOr<Loaded> Run() {
-    RETURN_IF_ERROR(ValidateBundleName(order_.name));
-    RETURN_IF_ERROR(engine_.pools().FindDevice(order_.device));
-    if (IsUrl(order_.path)) {
-      ASSIGN_OR_RETURN(url_, SourceUrl::Parse(order_.path));
+    RETURN_IF_ERROR(ValidateBundleName(params_.name));
+    RETURN_IF_ERROR(engine_.pools().FindDevice(params_.device));
+    if (IsUrl(params_.path)) {
+      ASSIGN_OR_RETURN(url_, SourceUrl::Parse(params_.path));
     }
     // The source is opened only in turn, as it may change during the wait.
-    ASSIGN_OR_RETURN(const auto turn, bundles_.LockName(job_.key, interrupt_));
+    ASSIGN_OR_RETURN(const auto name_lock, bundles_.LockName(job_.key, interrupt_));
     job_.progress.waiting = url_.has_value();
-    RETURN_IF_ERROR(bundles_.Expect(job_.key, order_.expected_version));
+    RETURN_IF_ERROR(bundles_.Expect(job_.key, params_.expected_version));
     RETURN_IF_ERROR(CheckFollowing());
     Backoff backoff(engine_.peers().retry_policy());
     while (true) {
@@ -44,7 +44,7 @@ class Loader {
   }
 
  private:
-  bool follows() const { return order_.follow != LoadOrder::Follow::kNo; }
+  bool follows() const { return params_.follow != LoadParams::Follow::kNo; }
   bool is_of_daemon() const { return url_ && url_->scheme == SourceUrl::Scheme::kDaemon; }
 
   absl::Status CheckFollowing() const {
@@ -53,8 +53,8 @@ class Loader {
       return Error(Reason::kInvalidArgument, "only a gpumemd:// URL can be followed");
     const BundleTable::Entry current = bundles_.Get(job_.key).value_or(nullptr);
     const bool is_follower = current && current->info.follows;
-    if (order_.follow == LoadOrder::Follow::kContinue) {
-      if (is_follower && current->info.source_path == order_.path) return absl::OkStatus();
+    if (params_.follow == LoadParams::Follow::kContinue) {
+      if (is_follower && current->info.source_path == params_.path) return absl::OkStatus();
       return Error(Reason::kAbandoned, "it no longer follows");
     }
     const auto following = [](const BundleTable::Entry& bundle) { return bundle->info.follows; };
@@ -71,7 +71,7 @@ class Loader {
     ASSIGN_OR_RETURN(const auto source,
                      is_of_daemon() ? OpenPeerBundle(job_, *url_) : OpenCheckpoint(job_, url_));
     const std::uint64_t total = job_.progress.total_bytes;
-    if (!order_.force) {
+    if (!params_.force) {
       ASSIGN_OR_RETURN(const std::uint64_t version, FindLoaded(*source));
       if (version != kAbsent) {
         ASSIGN_OR_RETURN(BundleInfo info, Reuse(version, *source));
@@ -84,23 +84,23 @@ class Loader {
     ASSIGN_OR_RETURN(BundleInfo info, Commit(std::move(bundle), *source));
     source->NoteCommitted();
     engine_.write_behind().Add(job_.key);
-    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(order_.name),
+    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(params_.name),
         Quote(job_.key.tenant), Quote(info.source_path), FormatSize(total));
     return Loaded{std::move(info), total};
   }
 
   void NoteSource(Bundle& bundle, const LoadSource& source) const {
-    bundle.info.source_path = ShownSource(order_.path);
+    bundle.info.source_path = ShownSource(params_.path);
     bundle.info.follows = follows();
     bundle.added_keys.clear();
-    for (const auto& [key, value] : order_.metadata) bundle.added_keys.push_back(key);
+    for (const auto& [key, value] : params_.metadata) bundle.added_keys.push_back(key);
     bundle.fingerprint = source.fingerprint() + std::string(source.reliable() ? kReliableMark : "");
   }
 
   absl::StatusOr<BundleInfo> Commit(Bundle bundle, const LoadSource& source) {
     if (lost_version_ == kAbsent) {
       NoteSource(bundle, source);
-      return engine_.peers().deltas().Put(job_.key, std::move(bundle), order_.expected_version);
+      return engine_.peers().deltas().Put(job_.key, std::move(bundle), params_.expected_version);
     }
     const auto restore = [&](Bundle& lost) {
       NoteSource(lost, source);
@@ -116,9 +116,9 @@ class Loader {
   // The same bytes may have come by another URL, or have been found to be unchanged.
   absl::StatusOr<BundleInfo> Reuse(std::uint64_t version, const LoadSource& source) {
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, bundles_.Get(job_.key, version));
-    const bool is_noted = bundle->info.source_path == ShownSource(order_.path) &&
+    const bool is_noted = bundle->info.source_path == ShownSource(params_.path) &&
                           bundle->info.follows == follows() &&
-                          bundle->AddedMetadata() == order_.metadata &&
+                          bundle->AddedMetadata() == params_.metadata &&
                           (bundle->fingerprint.ends_with(kReliableMark) || !source.reliable());
     if (is_noted) return bundle->CurrentInfo();
     const auto noted = bundles_.Update(job_.key, version, [&](Bundle& current) {
@@ -132,25 +132,25 @@ class Loader {
   // The current version if it is what this load would make, or else kAbsent. If it would be, but
   // has lost its bytes, sets `lost_version_`.
   absl::StatusOr<std::uint64_t> FindLoaded(LoadSource& source) {
-    using enum LoadOrder::IfDemoted;
-    BundleTable::Entry bundle = bundles_.Get(job_.key, order_.expected_version).value_or(nullptr);
+    using enum LoadParams::IfDemoted;
+    BundleTable::Entry bundle = bundles_.Get(job_.key, params_.expected_version).value_or(nullptr);
     if (!bundle || bundle->manifest->metadata != source.metadata()) return kAbsent;
     const bool is_in_place =
-        source.IsPlacedAlike(*bundle) && (!bundle->info.moved || order_.if_demoted == kReadAgain);
-    if (!is_in_place && order_.follow != LoadOrder::Follow::kContinue) return kAbsent;
+        source.IsPlacedAlike(*bundle) && (!bundle->info.moved || params_.if_demoted == kReadAgain);
+    if (!is_in_place && params_.follow != LoadParams::Follow::kContinue) return kAbsent;
     const bool reliable = bundle->fingerprint == source.fingerprint() + std::string(kReliableMark);
     if (!reliable && bundle->fingerprint != source.fingerprint()) return kAbsent;
     const std::uint64_t version = bundle->info.version;
-    if (reliable && (bundle->resident() || order_.if_demoted == kLeave)) {
-      if (order_.if_demoted == kWake) bundle->activity->Touch(Activity::Clock::now());
+    if (reliable && (bundle->resident() || params_.if_demoted == kLeave)) {
+      if (params_.if_demoted == kWake) bundle->activity->Touch(Activity::Clock::now());
       return version;
     }
 
     bundle = nullptr;
     const auto mode =
-        order_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
+        params_.if_demoted == kReadAgain ? Waker::Mode::kResidentOnly : Waker::Mode::kAtOnce;
     const auto current = job_.WhileWaiting(
-        [&] { return engine_.waker().Wake({job_.key.tenant}, order_.name, mode, interrupt_); });
+        [&] { return engine_.waker().Wake({job_.key.tenant}, params_.name, mode, interrupt_); });
     if (const Reason reason = ReasonOf(current.status());
         reason == Reason::kBadFile || reason == Reason::kBusy || reason == Reason::kUnknownBundle) {
       if (reliable && reason != Reason::kUnknownBundle) lost_version_ = version;
@@ -175,7 +175,7 @@ class Loader {
 
   Engine& engine_;
   BundleTable& bundles_;
-  const LoadOrder& order_;
+  const LoadParams& params_;
   const Interrupt cancelled_;
   const LoadObserver observer_;
   const std::function<absl::Status()> interrupt_ = [this] { return ReportIfDue(); };
@@ -189,17 +189,17 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer) {
-  return Loader(caller, order, observer).Run();
+absl::StatusOr<Loaded> Load(Caller& caller, const LoadParams& params, LoadObserver observer) {
+  return Loader(caller, params, observer).Run();
 }
 
-absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadOrder& order,
+absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadParams& params,
                           Interrupt interrupt) {
   ASSIGN_OR_RETURN(const auto lease, engine.leases().Open({.tenant = tenant, .label = "gpumemd"}));
   lease->Hold();
   const absl::Cleanup end = [&] { engine.leases().End(lease, "its load has ended"); };
   Caller caller(engine, *lease, interrupt);
-  return Load(caller, order, [](const LoadProgress&) { return absl::OkStatus(); }).status();
+  return Load(caller, params, [](const LoadProgress&) { return absl::OkStatus(); }).status();
 }
 
 }  // namespace gpumemd::server

@@ -9,7 +9,7 @@
 namespace gpumemd::server {
 
 // LoadRequest documents these.
-struct LoadOrder {
+struct LoadParams {
   std::string name;
   std::string path;
   std::vector<std::string> model_roots;
@@ -40,10 +40,10 @@ struct LoadProgress {
 using LoadObserver = absl::FunctionRef<absl::Status(const LoadProgress&)>;
 
 // The core of the Load RPC.
-absl::StatusOr<Loaded> Load(Caller& caller, const LoadOrder& order, LoadObserver observer);
+absl::StatusOr<Loaded> Load(Caller& caller, const LoadParams& params, LoadObserver observer);
 
 // A load that no client's lease makes, and that nobody watches.
-absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadOrder& order,
+absl::Status LoadAsDaemon(Engine& engine, const std::string& tenant, const LoadParams& params,
                           Interrupt interrupt);
 
 }  // namespace gpumemd::server

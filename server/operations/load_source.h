@@ -23,7 +23,7 @@ struct LoadJob {
   }
 
   Caller caller;  // Its interrupt also reports the progress.
-  const LoadOrder& order;
+  const LoadParams& params;
   const BundleTable::Key key;
   LoadProgress progress{.waiting = true};
   // A peer passes on what it could not check yet. After two such results, only the source is read.

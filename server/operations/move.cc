@@ -216,19 +216,19 @@ absl::StatusOr<BundleInfo> ChangeOver(Caller& caller, const BundleTable::Key& ke
 
 }  // namespace
 
-absl::StatusOr<BundleInfo> Move(Caller& caller, const WakeOrder& order, std::string_view device,
+absl::StatusOr<BundleInfo> Move(Caller& caller, const WakeParams& params, std::string_view device,
                                 std::optional<std::uint64_t> expected_version) {
   Engine& engine = caller.engine();
-  const BundleTable::Key key = caller.KeyOf(order.name);
+  const BundleTable::Key key = caller.KeyOf(params.name);
   std::shared_ptr<BlockPool> target;
   if (!device.empty()) {
     ASSIGN_OR_RETURN(target, engine.pools().FindPool(device, /*pinned=*/false));
   }
   if (expected_version) RETURN_IF_ERROR(engine.bundles().Get(key, expected_version));
   // It may have to be loaded, which needs the lock on the name.
-  ASSIGN_OR_RETURN(Resident resident, MakeResident(caller, order));
+  ASSIGN_OR_RETURN(Resident resident, MakeResident(caller, params));
   resident.bundle.reset();
-  ASSIGN_OR_RETURN(const auto turn, engine.bundles().LockName(key, caller.interrupt()));
+  ASSIGN_OR_RETURN(const auto name_lock, engine.bundles().LockName(key, caller.interrupt()));
   ASSIGN_OR_RETURN(resident, engine.waker().Wake({key.tenant}, key.name, Waker::Mode::kAtOnce,
                                                  caller.interrupt()));
   resident.bundle.reset();

@@ -26,10 +26,10 @@ class PeerSource final : public LoadSource {
     for (; !description.ok(); description = Hold())
       RETURN_IF_ERROR(Pause(backoff, description.status()));
     digest_ = description->digest;
-    auto plan = PlanCopy(*description, engine_.pools(), job_.order.device, engine_.limits());
-    RETURN_IF_ERROR(Annotate(plan.status(), Quote(job_.order.path)));
+    auto plan = PlanCopy(*description, engine_.pools(), job_.params.device, engine_.limits());
+    RETURN_IF_ERROR(Annotate(plan.status(), Quote(job_.params.path)));
     plan_ = *std::move(plan);
-    manifest_ = {job_.order.metadata, plan_.manifest->tensors};
+    manifest_ = {job_.params.metadata, plan_.manifest->tensors};
     manifest_.metadata.insert(plan_.manifest->metadata.begin(), plan_.manifest->metadata.end());
     job_.progress.total_bytes = 0;
     for (const auto& [device, bytes] : plan_.info.device_bytes) job_.progress.total_bytes += bytes;
@@ -60,7 +60,7 @@ class PeerSource final : public LoadSource {
     ASSIGN_OR_RETURN(const Content::Digests digests, DigestsOf(arrival_->bundle(), interrupt_));
     if (digests.of_bundle != digest_) {
       return Error(Reason::kUnreachable, "{} arrived with the digest {}, and not {}",
-                   Quote(job_.order.path), digests.of_bundle, Quote(digest_));
+                   Quote(job_.params.path), digests.of_bundle, Quote(digest_));
     }
     hold_ = nullptr;
     if (manifest_.metadata != bundle.manifest->metadata) {
@@ -116,7 +116,7 @@ class PeerSource final : public LoadSource {
         const absl::StatusOr<Description> now = Hold();
         if (now.ok() && now->digest != digest_) {
           return Error(Reason::kUnreachable, "{} was replaced while it was copied",
-                       Quote(job_.order.path));
+                       Quote(job_.params.path));
         }
         status = now.status();
       }
@@ -146,7 +146,7 @@ absl::StatusOr<PeerAddress> PeerAddressOf(const SourceUrl& url) {
 }
 
 absl::StatusOr<std::unique_ptr<LoadSource>> OpenPeerBundle(LoadJob& job, const SourceUrl& url) {
-  RETURN_IF_ERROR(url.ExpectBeneath(job.order.model_roots));
+  RETURN_IF_ERROR(url.ExpectBeneath(job.params.model_roots));
   RETURN_IF_ERROR(
       Annotate(ValidateBundleName(url.path), "the URL of a bundle is gpumemd://HOST:PORT/NAME"));
   ASSIGN_OR_RETURN(PeerAddress origin, PeerAddressOf(url));

@@ -14,11 +14,11 @@ absl::Status NotResident(const std::string& name) {
 }
 
 // For a name that the table lacks. Succeeds if it may have it now.
-absl::Status LoadAbsent(Caller& caller, const WakeOrder& order, const absl::Status& absent) {
+absl::Status LoadAbsent(Caller& caller, const WakeParams& params, const absl::Status& absent) {
   Engine& engine = caller.engine();
-  const BundleTable::Key key = caller.KeyOf(order.name);
+  const BundleTable::Key key = caller.KeyOf(params.name);
   if (const std::optional<DeclaredModel> model = engine.declared_models().Find(key)) {
-    if (order.resident_only) return NotResident(order.name);
+    if (params.resident_only) return NotResident(params.name);
     return LoadDeclared(engine, *model, /*wake=*/true, caller.interrupt());
   }
   const absl::Status damage = engine.store() ? engine.store()->DamageOf(key) : absl::OkStatus();
@@ -27,10 +27,10 @@ absl::Status LoadAbsent(Caller& caller, const WakeOrder& order, const absl::Stat
 }
 
 // For a version that could not be woken. Succeeds if the name may be whole now.
-absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t version,
+absl::Status LoadAgain(Caller& caller, const WakeParams& params, std::uint64_t version,
                        const absl::Status& damage) {
   Engine& engine = caller.engine();
-  const BundleTable::Key key = caller.KeyOf(order.name);
+  const BundleTable::Key key = caller.KeyOf(params.name);
   const auto current = engine.bundles().Get(key, version);
   if (!current.ok()) return absl::OkStatus();
   const Bundle& bundle = **current;
@@ -45,14 +45,14 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
     return damage;
   }
   const bool follows = bundle.info.follows;
-  const LoadOrder load{.name = key.name,
-                       .path = is_declared ? model->source : bundle.info.source_path,
-                       .model_roots = is_declared ? model->model_roots : order.model_roots,
-                       .device = bundle.OnlyDevice(),
-                       .expected_version = version,
-                       .metadata = bundle.AddedMetadata(),
-                       .follow = follows ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo,
-                       .if_demoted = LoadOrder::IfDemoted::kReadAgain};
+  const LoadParams load{.name = key.name,
+                        .path = is_declared ? model->source : bundle.info.source_path,
+                        .model_roots = is_declared ? model->model_roots : params.model_roots,
+                        .device = bundle.OnlyDevice(),
+                        .expected_version = version,
+                        .metadata = bundle.AddedMetadata(),
+                        .follow = follows ? LoadParams::Follow::kBegin : LoadParams::Follow::kNo,
+                        .if_demoted = LoadParams::IfDemoted::kReadAgain};
   const absl::Status status = LoadAsDaemon(engine, key.tenant, load, caller.interrupt());
   if (ReasonOf(status) == Reason::kVersionMismatch) return absl::OkStatus();
   return Annotate(status, MessageOf(damage) + ", nor load it again");
@@ -60,24 +60,24 @@ absl::Status LoadAgain(Caller& caller, const WakeOrder& order, std::uint64_t ver
 
 }  // namespace
 
-absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order) {
+absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeParams& params) {
   Requester requester{caller.lease().options().tenant};
-  if (order.wait.count() > 0) requester.deadline = Activity::Clock::now() + order.wait;
-  for (const std::string& name : order.holding) {
+  if (params.wait.count() > 0) requester.deadline = Activity::Clock::now() + params.wait;
+  for (const std::string& name : params.holding) {
     requester.holding.emplace(caller.lease().token().lease, name);
   }
   Waker::Mode mode = Waker::Mode::kAtOnce;
-  if (order.wait.count() > 0 && order.holding.empty()) mode = Waker::Mode::kInTurn;
-  if (order.resident_only) mode = Waker::Mode::kResidentOnly;
+  if (params.wait.count() > 0 && params.holding.empty()) mode = Waker::Mode::kInTurn;
+  if (params.resident_only) mode = Waker::Mode::kResidentOnly;
 
   for (bool loaded = false;; loaded = true) {
     std::uint64_t version = kAbsent;
     auto resident =
-        caller.engine().waker().Wake(requester, order.name, mode, caller.interrupt(), &version);
+        caller.engine().waker().Wake(requester, params.name, mode, caller.interrupt(), &version);
     if (ReasonOf(resident.status()) == Reason::kUnknownBundle) {
-      RETURN_IF_ERROR(LoadAbsent(caller, order, resident.status()));
+      RETURN_IF_ERROR(LoadAbsent(caller, params, resident.status()));
     } else if (ReasonOf(resident.status()) == Reason::kBadFile) {
-      RETURN_IF_ERROR(LoadAgain(caller, order, version, resident.status()));
+      RETURN_IF_ERROR(LoadAgain(caller, params, version, resident.status()));
     } else {
       if (resident.ok()) resident->was_demoted |= loaded;
       return resident;
@@ -88,24 +88,24 @@ absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order) {
 
 absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
                           Interrupt interrupt) {
-  const LoadOrder order{
+  const LoadParams params{
       .name = model.key.name,
       .path = model.source,
       .model_roots = model.model_roots,
       .device = model.device,
-      .follow = model.follow ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo,
-      .if_demoted = wake ? LoadOrder::IfDemoted::kWake : LoadOrder::IfDemoted::kLeave};
-  absl::Status status = LoadAsDaemon(engine, model.key.tenant, order, interrupt);
+      .follow = model.follow ? LoadParams::Follow::kBegin : LoadParams::Follow::kNo,
+      .if_demoted = wake ? LoadParams::IfDemoted::kWake : LoadParams::IfDemoted::kLeave};
+  absl::Status status = LoadAsDaemon(engine, model.key.tenant, params, interrupt);
   if (status.ok() && model.load == DeclaredModel::Load::kLocked) {
     status = SetLocked(engine, model.key, true, /*declared=*/true).status();
   }
   return Annotate(status, "cannot load the declared model " + Quote(model.key.name));
 }
 
-absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeOrder& order) {
+absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeParams& params) {
   while (true) {
-    ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, order));
-    ASSIGN_OR_RETURN(BundleInfo info, SetLocked(caller.engine(), caller.KeyOf(order.name), true));
+    ASSIGN_OR_RETURN(const Resident resident, MakeResident(caller, params));
+    ASSIGN_OR_RETURN(BundleInfo info, SetLocked(caller.engine(), caller.KeyOf(params.name), true));
     if (info.tier == Tier::kDevice) return info;  // Else a new version has come and gone.
   }
 }

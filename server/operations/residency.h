@@ -11,7 +11,7 @@
 namespace gpumemd::server {
 
 // OpenRequest documents these.
-struct WakeOrder {
+struct WakeParams {
   std::string name;
   // The caller's, for a bundle that must be loaded again.
   std::vector<std::string> model_roots = {};
@@ -21,12 +21,12 @@ struct WakeOrder {
 };
 
 // Wakes the name's current version. Loads it if it is a declared model, or has lost its bytes.
-absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeOrder& order);
+absl::StatusOr<Resident> MakeResident(Caller& caller, const WakeParams& params);
 
 absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
                           Interrupt interrupt);
 
-absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeOrder& order);
+absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeParams& params);
 // Changes only the mark: the bundle stays where it is.
 absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked,
                                      bool declared = false);

@@ -44,14 +44,14 @@ absl::Status StripedCopy::Submit(std::uint64_t offset, std::uint64_t size,
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> StripedCopy::FinishOldest(absl::FunctionRef<bool()> impatient) {
+absl::StatusOr<bool> StripedCopy::FinishOldest(absl::FunctionRef<bool()> stop_waiting) {
   const Stripe& oldest = unfinished_.front();
   // To poll for a copy by a CPU would take the time from that CPU.
   if (expects_more() && !range_.device().is_cpu()) {
     bool finished = false;
     RETURN_IF_ERROR(PollUntil(caller_.interrupt(), [&] {
       finished = oldest.fence->Poll();
-      return finished || impatient();
+      return finished || stop_waiting();
     }));
     if (!finished) return false;
   }

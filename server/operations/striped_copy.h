@@ -22,8 +22,9 @@ class StripedCopy {
 
   // Queues the copy of a part of the range, which has `offset` in it.
   absl::Status Submit(std::uint64_t offset, std::uint64_t size, std::uint64_t pinned_offset);
-  // Waits for the oldest unfinished stripe, unless `impatient` says so first: then returns false.
-  absl::StatusOr<bool> FinishOldest(absl::FunctionRef<bool()> impatient);
+  // Waits for the oldest unfinished stripe, unless `stop_waiting` says so first: then returns
+  // false.
+  absl::StatusOr<bool> FinishOldest(absl::FunctionRef<bool()> stop_waiting);
 
   // Whether stripes are yet to be submitted.
   bool expects_more() const { return unsubmitted_bytes_ > 0; }

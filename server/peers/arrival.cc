@@ -19,28 +19,28 @@ absl::Status WrongBytes(std::string_view what) { return MakeError(Reason::kBadFi
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Arrival>> Arrival::Begin(Peers& peers, const Order& order,
+absl::StatusOr<std::unique_ptr<Arrival>> Arrival::Begin(Peers& peers, const Params& params,
                                                         Interrupt interrupt) {
   ASSIGN_OR_RETURN(BundleChunks::Pointer draft,
-                   BundleChunks::OfDraft(peers.context(), order.draft));
+                   BundleChunks::OfDraft(peers.context(), params.draft));
   std::size_t missing = 0;
-  for (std::uint64_t bytes = 0; bytes < order.bytes && missing < draft->chunks().size();)
+  for (std::uint64_t bytes = 0; bytes < params.bytes && missing < draft->chunks().size();)
     bytes += draft->chunks()[missing++].size;
   std::unique_ptr<Arrival> arrival(new Arrival(
-      peers, order,
-      peers.shares().BeginArrival(order.name.tenant, order.key, std::move(draft), missing)));
+      peers, params,
+      peers.shares().BeginArrival(params.name.tenant, params.key, std::move(draft), missing)));
   RETURN_IF_ERROR(arrival->ChooseBase(interrupt));
-  peers.deltas().Link(order.name, order.draft);
+  peers.deltas().Link(params.name, params.draft);
   return arrival;
 }
 
-Arrival::Arrival(Peers& peers, const Order& order, std::shared_ptr<Share> share)
+Arrival::Arrival(Peers& peers, const Params& params, std::shared_ptr<Share> share)
     : peers_(peers),
-      name_(order.name),
-      done_(order.done),
+      name_(params.name),
+      done_(params.done),
       received_(peers.context().leases.TenantNamed(name_.tenant).transferred(Transfer::kFromPeer)),
       share_(std::move(share)),
-      own_{order.key, share_->ticket()} {}
+      own_{params.key, share_->ticket()} {}
 
 Arrival::~Arrival() {
   if (share_->ticket() == kComplete) return;

@@ -14,7 +14,7 @@ namespace gpumemd::server {
 // does not travel. Not thread-safe.
 class Arrival {
  public:
-  struct Order {
+  struct Params {
     BundleTable::Key name;
     std::string key;  // As in ShareTable.
     // At most its first `bytes` are to be filled, which are whole chunks.
@@ -24,7 +24,7 @@ class Arrival {
   };
 
   // `peers` and `done` must outlive the result.
-  static absl::StatusOr<std::unique_ptr<Arrival>> Begin(Peers& peers, const Order& order,
+  static absl::StatusOr<std::unique_ptr<Arrival>> Begin(Peers& peers, const Params& params,
                                                         Interrupt interrupt);
   Arrival(const Arrival&) = delete;
   Arrival& operator=(const Arrival&) = delete;
@@ -48,7 +48,7 @@ class Arrival {
   void Complete() { share_->Complete(); }
 
  private:
-  Arrival(Peers& peers, const Order& order, std::shared_ptr<Share> share);
+  Arrival(Peers& peers, const Params& params, std::shared_ptr<Share> share);
 
   absl::Status ChooseBase(Interrupt interrupt);
   // Fails with kBadFile if the message, or the base, is wrong.

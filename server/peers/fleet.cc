@@ -83,12 +83,11 @@ absl::StatusOr<std::map<std::uint64_t, Answer>> AskAll(Peers& peers,
   const auto ask = [&](int, std::uint64_t index, Interrupt stop) {
     const auto link =
         peers.Dial(addresses[index], tenant, std::min(kAnswerTime, peers.options().timeout));
-    const auto standing = link.ok() ? (*link)->FindContent(own, stop) : link.status();
+    const auto status = link.ok() ? (*link)->FindContent(own, stop) : link.status();
     const std::lock_guard lock(mutex);
-    if (standing.ok())
-      answers.emplace(standing->instance, Answer{addresses[index], standing->ticket});
-    first_failure.Update(standing.status());
-    failures += standing.ok() ? 0 : 1;
+    if (status.ok()) answers.emplace(status->instance, Answer{addresses[index], status->ticket});
+    first_failure.Update(status.status());
+    failures += status.ok() ? 0 : 1;
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(InParallel(kAskers, addresses.size(), ask, interrupt));

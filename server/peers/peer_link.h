@@ -26,7 +26,7 @@ struct ContentQuery {
   std::uint64_t ticket = UINT64_MAX;
 };
 
-struct Standing {
+struct ContentStatus {
   std::uint64_t instance = 0;
   std::optional<std::uint64_t> ticket;
 };
@@ -63,7 +63,8 @@ class PeerLink {
  public:
   virtual ~PeerLink() = default;
 
-  virtual absl::StatusOr<Standing> FindContent(const ContentQuery& query, Interrupt interrupt) = 0;
+  virtual absl::StatusOr<ContentStatus> FindContent(const ContentQuery& query,
+                                                    Interrupt interrupt) = 0;
   // The name's version, or `after` if no other has come for a while.
   virtual absl::StatusOr<std::uint64_t> AwaitVersion(const std::string& name, std::uint64_t after,
                                                      Interrupt interrupt) = 0;

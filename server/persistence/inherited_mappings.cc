@@ -39,15 +39,15 @@ bool InheritedMappings::DropEnded() {
   return ended > 0;
 }
 
-std::map<std::string, std::shared_ptr<MappingLog>> InheritedMappings::TakeStock() {
+std::map<std::string, std::shared_ptr<MappingLog>> InheritedMappings::TakeLogs() {
   DropEnded();
-  std::map<std::string, std::shared_ptr<MappingLog>> stock;
+  std::map<std::string, std::shared_ptr<MappingLog>> logs;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, inherited] : logs_) {
-    stock[key] = inherited.mappings.empty() ? nullptr : inherited.log;
+    logs[key] = inherited.mappings.empty() ? nullptr : inherited.log;
   }
   std::erase_if(logs_, [](const auto& entry) { return entry.second.mappings.empty(); });
-  return stock;
+  return logs;
 }
 
 }  // namespace gpumemd::server

@@ -27,7 +27,7 @@ class InheritedMappings {
   bool DropEnded();
 
   // The logs, by key. One that has no mapping left is null, and is given only once.
-  std::map<std::string, std::shared_ptr<MappingLog>> TakeStock();
+  std::map<std::string, std::shared_ptr<MappingLog>> TakeLogs();
 
  private:
   struct Inherited {

@@ -277,7 +277,7 @@ absl::Status KeeperSync::AdoptAll(KeeperLink& link,
 }
 
 void KeeperSync::Refill() {
-  std::map<std::string, std::shared_ptr<MappingLog>> logs = inherited_.TakeStock();
+  std::map<std::string, std::shared_ptr<MappingLog>> logs = inherited_.TakeLogs();
   {
     const std::lock_guard lock(mutex_);
     logs.insert(logs_.begin(), logs_.end());

@@ -83,7 +83,7 @@ absl::Status Unpacker::AdoptBuffers(const std::string& tenant, const Record& rec
                                     RecordDescriptors& descriptors, Bundle& bundle) {
   std::vector<View> storages;
   for (const Record::Storage& stored : record.storages) {
-    ASSIGN_OR_RETURN(auto storage, Adopt(tenant, record, stored, descriptors));
+    ASSIGN_OR_RETURN(auto storage, AdoptStorage(tenant, record, stored, descriptors));
     storages.emplace_back(std::move(storage));
   }
   std::vector<View> buffers;
@@ -115,10 +115,10 @@ absl::Status Unpacker::AdoptSegments(const std::string& tenant, const Record& re
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Storage>> Unpacker::Adopt(const std::string& tenant,
-                                                         const Record& record,
-                                                         const Record::Storage& stored,
-                                                         RecordDescriptors& descriptors) {
+absl::StatusOr<std::shared_ptr<Storage>> Unpacker::AdoptStorage(const std::string& tenant,
+                                                                const Record& record,
+                                                                const Record::Storage& stored,
+                                                                RecordDescriptors& descriptors) {
   if (stored.size > 0) {
     return Adopt(tenant, {stored.place, record.blocks[stored.block], stored.offset, stored.size},
                  &descriptors[1 + stored.block]);

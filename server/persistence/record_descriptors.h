@@ -53,9 +53,10 @@ class Unpacker {
   // Their descriptors are the last.
   absl::Status AdoptSegments(const std::string& tenant, const Record& record,
                              RecordDescriptors& descriptors, Bundle& bundle);
-  absl::StatusOr<std::shared_ptr<Storage>> Adopt(const std::string& tenant, const Record& record,
-                                                 const Record::Storage& stored,
-                                                 RecordDescriptors& descriptors);
+  absl::StatusOr<std::shared_ptr<Storage>> AdoptStorage(const std::string& tenant,
+                                                        const Record& record,
+                                                        const Record::Storage& stored,
+                                                        RecordDescriptors& descriptors);
 
   const Pools& pools_;
   std::map<std::pair<std::string, std::uint64_t>, AdoptedBlock> blocks_;  // By tenant and name.

@@ -42,9 +42,9 @@ absl::Status Mover::Start(const StridedCopy& copy, Device& to, Device& from) {
     ASSIGN_OR_RETURN(Stream* const stream, StreamOn(to));
     return stream->CopyStrided(copy);
   }
-  const auto knife =
+  const auto choose_axis =
       from.is_cpu() ? StridedCopy::OutermostInSource : StridedCopy::OutermostInDestination;
-  return copy.Split(buffers_.part_bytes, knife,
+  return copy.Split(buffers_.part_bytes, choose_axis,
                     [&](const StridedCopy& part) { return Send(part, to, from); });
 }
 

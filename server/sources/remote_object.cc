@@ -65,12 +65,12 @@ absl::StatusOr<RemoteObject::Body> RemoteObject::Request(ByteRange range, Backof
   if (status == 412) return format::ChangedWhileRead();
   if (status == 416) {
     if (range.begin > 0) return format::ChangedWhileRead();
-    RETURN_IF_ERROR(Agree(0, *response));
+    RETURN_IF_ERROR(CheckVersion(0, *response));
     return Body{std::move(response)};
   }
   if (status == 200) {
     const auto size = ParseNumber(response->Header("Content-Length"));
-    RETURN_IF_ERROR(Agree(size.value_or(kUnknownSize), *response));
+    RETURN_IF_ERROR(CheckVersion(size.value_or(kUnknownSize), *response));
     const std::lock_guard lock(mutex_);
     ignores_ranges_ = true;
     return Body{std::move(response)};
@@ -85,7 +85,7 @@ absl::StatusOr<RemoteObject::Body> RemoteObject::Request(ByteRange range, Backof
     return Error(Reason::kUnreachable, "{} sends the range {} when it is asked for {}-{}",
                  response->origin().host, Quote(header), range.begin, range.end - 1);
   }
-  RETURN_IF_ERROR(Agree(sent->file_size, *response));
+  RETURN_IF_ERROR(CheckVersion(sent->file_size, *response));
   return Body{std::move(response), range.begin};
 }
 
@@ -117,7 +117,7 @@ absl::StatusOr<std::unique_ptr<HttpExchange>> RemoteObject::Send(
   return response;
 }
 
-absl::Status RemoteObject::Agree(std::uint64_t size, const HttpExchange& response) {
+absl::Status RemoteObject::CheckVersion(std::uint64_t size, const HttpExchange& response) {
   const std::string etag = StrongEtagOf(response);
   const std::lock_guard lock(mutex_);
   if (!version_) version_ = {.size = size, .etag = etag};

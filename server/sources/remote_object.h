@@ -40,7 +40,7 @@ class RemoteObject {
  private:
   absl::StatusOr<std::unique_ptr<HttpExchange>> Send(const std::vector<std::string>& headers);
   // Takes what a response says of the file as its version, or holds it against that.
-  absl::Status Agree(std::uint64_t size, const HttpExchange& response);
+  absl::Status CheckVersion(std::uint64_t size, const HttpExchange& response);
 
   HttpSession& session_;
   ObjectStore& store_;

@@ -23,16 +23,16 @@ absl::Status PauseSince(Activity::Clock::time_point start, Interrupt interrupt) 
 // Keeps those who would use bundles again from doing so, while their workers are asked to let go.
 class Evictor::Recalls {
  public:
-  void Recall(const Occupant& occupant, SurveyOrder& order) {
+  void Recall(const Occupant& occupant, SurveyParams& params) {
     const auto mark = marks_.try_emplace(occupant.key, occupant.activity->MarkRecalled()).first;
-    if (!occupant.workers.empty()) order.recalled[occupant.key] = Activity::Clock::now();
+    if (!occupant.workers.empty()) params.recalled[occupant.key] = Activity::Clock::now();
     for (const auto& worker : occupant.workers)
       worker->offers().Recall(occupant.key.name, mark->second);
   }
 
-  void Cancel(const BundleTable::Key& key, SurveyOrder& order) {
+  void Cancel(const BundleTable::Key& key, SurveyParams& params) {
     marks_.erase(key);
-    order.recalled.erase(key);
+    params.recalled.erase(key);
   }
 
  private:
@@ -51,17 +51,17 @@ class Evictor::Search {
         requester_(requester),
         request_(request),
         interrupt_(interrupt),
-        order_{.tenant = requester.tenant, .own = requester.holding} {}
+        params_{.tenant = requester.tenant, .own = requester.holding} {}
 
   // `refusal` says that memory has run out. It is the error if nothing can be done about that.
   absl::StatusOr<Progress> Step(const absl::Status& refusal) {
     ASSIGN_OR_RETURN(const BlockPool::Shortfall shortfall, FindShortfall());
-    if (!requester_.holding.empty()) order_.blocked = evictor_.Blocked();
-    std::vector<Occupant> occupants = SurveyPool(context_, *request_.pool, order_);
+    if (!requester_.holding.empty()) params_.blocked = evictor_.Blocked();
+    std::vector<Occupant> occupants = SurveyPool(context_, *request_.pool, params_);
     const bool waits = !request_.partial && Activity::Clock::now() < requester_.deadline;
     const Occupant::Hold hardest = waits ? Occupant::Hold::kInUse : Occupant::Hold::kOffered;
     for (const Occupant& occupant : occupants) {
-      if (occupant.hold > hardest) recalls_.Cancel(occupant.key, order_);
+      if (occupant.hold > hardest) recalls_.Cancel(occupant.key, params_);
     }
     const auto [victims, suffice] = Choose(occupants, shortfall, hardest);
     if (suffice || (request_.partial && !victims.empty())) return EvictOrRecall(victims);
@@ -117,11 +117,11 @@ class Evictor::Search {
   absl::StatusOr<Progress> EvictOrRecall(const std::vector<const Occupant*>& victims) {
     if (std::ranges::any_of(victims,
                             [](const Occupant* v) { return v->hold != Occupant::Hold::kNone; })) {
-      for (const Occupant* victim : victims) recalls_.Recall(*victim, order_);
+      for (const Occupant* victim : victims) recalls_.Recall(*victim, params_);
       return Progress::kWaiting;
     }
     for (const Occupant* victim : victims) {
-      if (!victim->is_host_copy) recalls_.Recall(*victim, order_);
+      if (!victim->is_host_copy) recalls_.Recall(*victim, params_);
     }
     // A caller that gives up will try again, and would never get further if its copies were undone.
     const auto unless_closed = [this] { return context_.leases.status(); };
@@ -136,7 +136,7 @@ class Evictor::Search {
       if (reason == Reason::kBusy || reason == Reason::kVersionMismatch) return Progress::kWaiting;
       Log(Level::kWarning, "cannot evict {} of tenant {}: {}", Quote(victim->key.name),
           Quote(victim->key.tenant), MessageOf(status));
-      order_.failed[victim->key] = "cannot be demoted: " + MessageOf(status);
+      params_.failed[victim->key] = "cannot be demoted: " + MessageOf(status);
       break;
     }
     return Progress::kEvicted;
@@ -147,7 +147,7 @@ class Evictor::Search {
   const Requester& requester_;
   const RoomRequest& request_;
   const Interrupt interrupt_;
-  SurveyOrder order_;
+  SurveyParams params_;
   Recalls recalls_;
   std::uint64_t beyond_share_ = 0;  // Of the shortfall, what other tenants need not make up for.
 };
@@ -210,7 +210,7 @@ absl::Status Evictor::Evict(const Occupant& victim, bool to_disk, Interrupt inte
 absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version, bool to_disk,
                              Interrupt interrupt) {
   const auto start = Activity::Clock::now();
-  SurveyOrder order{key.tenant};
+  SurveyParams params{key.tenant};
   Recalls recalls;
   while (true) {
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, context_.bundles.Get(key, version));
@@ -226,7 +226,7 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
     ASSIGN_OR_RETURN(const auto pool, context_.pools.FindPool(device, /*pinned=*/false));
     ASSIGN_OR_RETURN(auto lock, BeginEvicting(*pool, interrupt));
     ASSIGN_OR_RETURN(bundle, context_.bundles.Get(key, version));
-    const Occupant victim = SurveyBundle(context_, *bundle, order);
+    const Occupant victim = SurveyBundle(context_, *bundle, params);
     const bool on_gpu = bundle->footprint->on_gpu();
     bundle.reset();
     if (victim.hold > Occupant::Hold::kOffered) {
@@ -240,7 +240,7 @@ absl::Status Evictor::Demote(const BundleTable::Key& key, std::uint64_t version,
       if (ReasonOf(status) != Reason::kBusy)
         return Annotate(status, "cannot demote " + Quote(key.name));
     }
-    recalls.Recall(victim, order);
+    recalls.Recall(victim, params);
     lock.unlock();
     RETURN_IF_ERROR(PauseSince(start, interrupt));
   }

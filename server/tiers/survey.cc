@@ -28,9 +28,9 @@ std::string NameOf(const LeaseInfo& lease) {
 // Tells what holds one tenant's bundles.
 class HoldFinder {
  public:
-  HoldFinder(const TierContext& context, const SurveyOrder& order, const std::string& tenant)
+  HoldFinder(const TierContext& context, const SurveyParams& params, const std::string& tenant)
       : context_(context),
-        order_(order),
+        params_(params),
         tenant_(tenant),
         holders_(context.leases.Holders(tenant)) {}
 
@@ -63,7 +63,7 @@ class HoldFinder {
                       .activity = bundle.activity,
                       .last_use = bundle.last_use(),
                       .resident = bundle.resident()};
-    if (const auto failed = order_.failed.find(occupant.key); failed != order_.failed.end()) {
+    if (const auto failed = params_.failed.find(occupant.key); failed != params_.failed.end()) {
       Raise(occupant, Hold::kHeld, failed->second);
     }
     return occupant;
@@ -79,10 +79,10 @@ class HoldFinder {
       if (std::ranges::find(offer.names, name) == offer.names.end()) continue;
       offered = true;
       occupant.last_use = std::max(occupant.last_use, offer.changed);
-      if (order_.own.contains({holder.id, name})) {
+      if (params_.own.contains({holder.id, name})) {
         Raise(occupant, Hold::kHeld, "in use by the caller");
       } else if (offer.in_use) {
-        const bool blocked = order_.blocked.contains({holder.id, name});
+        const bool blocked = params_.blocked.contains({holder.id, name});
         Raise(occupant, blocked ? Hold::kBlocked : Hold::kInUse, "in use" + by);
       } else if (holder.handles > 0) {
         Raise(occupant, Hold::kHeld, "open" + by);
@@ -97,9 +97,9 @@ class HoldFinder {
       return;
     }
     // A worker's withdrawal may overtake the end of its mapping.
-    const auto recalled = order_.recalled.find(occupant.key);
+    const auto recalled = params_.recalled.find(occupant.key);
     const bool leaving =
-        recalled != order_.recalled.end() && now_ - recalled->second < kRecallTimeout;
+        recalled != params_.recalled.end() && now_ - recalled->second < kRecallTimeout;
     Raise(occupant, leaving ? Hold::kOffered : Hold::kHeld, holds);
   }
 
@@ -111,14 +111,14 @@ class HoldFinder {
 
   // Letting go counts as a use, so one that has been recalled is no longer judged by that.
   void ProtectFromOtherTenants(Occupant& occupant) const {
-    if (tenant_ == order_.tenant) return;
+    if (tenant_ == params_.tenant) return;
     const bool recent =
-        occupant.last_use > now_ - context_.grace && !order_.recalled.contains(occupant.key);
+        occupant.last_use > now_ - context_.grace && !params_.recalled.contains(occupant.key);
     if (recent || occupant.hold > Hold::kOffered) Raise(occupant, Hold::kHeld, "recently used");
   }
 
   const TierContext& context_;
-  const SurveyOrder& order_;
+  const SurveyParams& params_;
   const std::string& tenant_;
   const std::vector<std::shared_ptr<const Holder>> holders_;
   const Activity::Clock::time_point now_ = Activity::Clock::now();
@@ -187,13 +187,13 @@ std::vector<std::string> DescribeLeases(const TierContext& context, const BlockP
 }  // namespace
 
 std::vector<Occupant> SurveyPool(const TierContext& context, const BlockPool& pool,
-                                 const SurveyOrder& order) {
+                                 const SurveyParams& params) {
   context.inherited_mappings.DropEnded();
   const bool has_lower_tier = !pool.device().is_cpu() || context.store != nullptr;
   std::vector<Occupant> occupants;
   BlockShares shares;
   for (const std::string& tenant : context.bundles.Tenants()) {
-    HoldFinder finder(context, order, tenant);
+    HoldFinder finder(context, params, tenant);
     for (const BundleTable::Entry& bundle : context.bundles.List(tenant)) {
       const bool has_buffers = bundle->resident() || bundle->activity->filling();
       if (const std::uint64_t size = bundle->footprint->BytesIn(pool); size > 0 && has_buffers) {
@@ -214,14 +214,15 @@ std::vector<Occupant> SurveyPool(const TierContext& context, const BlockPool& po
   std::ranges::sort(occupants, {}, [&](const Occupant& occupant) {
     return std::tuple(!(occupant.is_host_copy && occupant.resident),
                       std::max(occupant.hold, Hold::kOffered),
-                      !order.recalled.contains(occupant.key), occupant.last_use);
+                      !params.recalled.contains(occupant.key), occupant.last_use);
   });
   return occupants;
 }
 
-Occupant SurveyBundle(const TierContext& context, const Bundle& bundle, const SurveyOrder& order) {
+Occupant SurveyBundle(const TierContext& context, const Bundle& bundle,
+                      const SurveyParams& params) {
   context.inherited_mappings.DropEnded();
-  return HoldFinder(context, order, order.tenant).OfBuffers(bundle);
+  return HoldFinder(context, params, params.tenant).OfBuffers(bundle);
 }
 
 std::string DescribeHolders(const TierContext& context, const BlockPool& pool,

@@ -40,7 +40,7 @@ struct Occupant {
 // A name that a lease has in use.
 using HeldName = std::pair<std::uint64_t, std::string>;
 
-struct SurveyOrder {
+struct SurveyParams {
   std::string tenant;  // That wants the room.
   // What the one who asks holds while it waits, and what others who wait do.
   std::set<HeldName> own = {};
@@ -53,9 +53,9 @@ struct SurveyOrder {
 
 // In the order in which to evict them.
 std::vector<Occupant> SurveyPool(const TierContext& context, const BlockPool& pool,
-                                 const SurveyOrder& order);
+                                 const SurveyParams& params);
 // Of one resident bundle's buffers, without their sizes.
-Occupant SurveyBundle(const TierContext& context, const Bundle& bundle, const SurveyOrder& order);
+Occupant SurveyBundle(const TierContext& context, const Bundle& bundle, const SurveyParams& params);
 
 // Who has the pool's memory, for an error: "; held by ...". It names nothing of other tenants.
 std::string DescribeHolders(const TierContext& context, const BlockPool& pool,

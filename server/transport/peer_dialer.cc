@@ -32,13 +32,14 @@ class GrpcPeerLink final : public PeerLink {
   GrpcPeerLink(OutgoingCall::Route route, std::string tenant)
       : route_(std::move(route)), tenant_(std::move(tenant)) {}
 
-  absl::StatusOr<Standing> FindContent(const ContentQuery& query, Interrupt interrupt) override {
+  absl::StatusOr<ContentStatus> FindContent(const ContentQuery& query,
+                                            Interrupt interrupt) override {
     v1::FindContentRequest request;
     SetQuery(*request.mutable_content(), query);
     ASSIGN_OR_RETURN(const auto response,
                      Next<v1::FindContentResponse>(*Begin("FindContent", request), interrupt));
-    return Standing{response.instance(),
-                    response.has_ticket() ? std::optional(response.ticket()) : std::nullopt};
+    return ContentStatus{response.instance(),
+                         response.has_ticket() ? std::optional(response.ticket()) : std::nullopt};
   }
 
   absl::StatusOr<std::uint64_t> AwaitVersion(const std::string& name, std::uint64_t after,

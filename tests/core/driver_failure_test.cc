@@ -94,10 +94,10 @@ class DriverFailureTest : public testing::Test {
     RETURN_IF_ERROR(CheckBundle(caller, "x"));
 
     Engine& engine = caller.engine();
-    ASSIGN_OR_RETURN(RecordDescriptors parcel,
+    ASSIGN_OR_RETURN(RecordDescriptors descriptors,
                      Pack(*Must(engine.bundles().Get(caller.KeyOf("x")))));
     ASSIGN_OR_RETURN(Bundle adopted,
-                     Unpacker(engine.pools()).Unpack("default", "y", std::move(parcel)));
+                     Unpacker(engine.pools()).Unpack("default", "y", std::move(descriptors)));
     engine.bundles().Adopt(caller.KeyOf("y"), std::move(adopted));
     return CheckBundle(caller, "y");
   }

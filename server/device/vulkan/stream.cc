@@ -74,7 +74,7 @@ class CommandStream final : public Stream {
 
   absl::Status CopyStrided(const StridedCopy& copy) override {
     if (copy.contiguous()) return Copy(copy.to(), copy.from(), copy.bytes());
-    RETURN_IF_ERROR(Drained(windows_.ExpectFewParts(copy)));
+    RETURN_IF_ERROR(DrainIfRefused(windows_.ExpectFewParts(copy)));
     return InParts(copy, [this](const StridedCopy& part) {
       return part.Split(kMostStridedWords * part.word_bytes(), StridedCopy::OutermostInDestination,
                         [this](const StridedCopy& piece) { return CopyPart(piece); });
@@ -179,7 +179,7 @@ class CommandStream final : public Stream {
 
   // Callers free memory once they learn of a failure, so the stream must be still by then. The
   // first is for a refusal, and the second for a failure that may have spoilt what has gathered.
-  absl::Status Drained(absl::Status refusal) {
+  absl::Status DrainIfRefused(absl::Status refusal) {
     if (!refusal.ok()) dropped_ = Drain(*this);
     return refusal;
   }

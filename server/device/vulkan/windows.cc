@@ -11,15 +11,15 @@ namespace gpumemd::server::vulkan {
 namespace {
 
 // Cuts off `count` indices along an axis: its first ones, or its last.
-struct Incision {
+struct AxisCut {
   std::size_t axis;
   std::int64_t count;
   bool from_last;
 };
 
 // Cuts off as much of the end's lowest part as fits its window. Nothing if all of it fits.
-std::optional<Incision> ForWindow(const Windows& windows, BlockAddress origin, const Axes& axes,
-                                  std::int64_t Axis::* stride) {
+std::optional<AxisCut> ForWindow(const Windows& windows, BlockAddress origin, const Axes& axes,
+                                 std::int64_t Axis::* stride) {
   const Span span = Span::Of(origin, axes, stride);
   const auto excess = static_cast<std::int64_t>(span.end - windows.At(span.begin).end);
   if (excess <= 0) return std::nullopt;
@@ -34,7 +34,7 @@ std::optional<Incision> ForWindow(const Windows& windows, BlockAddress origin, c
     const bool interleaved = std::cmp_greater(span.end - span.begin - reach(*widest), step);
     count = interleaved ? widest->extent / 2 : 1;
   }
-  return Incision{static_cast<std::size_t>(widest - axes.begin()), count, widest->*stride < 0};
+  return AxisCut{static_cast<std::size_t>(widest - axes.begin()), count, widest->*stride < 0};
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ Span Windows::At(std::uint64_t offset) const {
 
 absl::Status Windows::Cut(const StridedCopy& copy, StridedCopy::Visitor visit) const {
   for (StridedCopy rest = copy;;) {
-    std::optional<Incision> cut = ForWindow(*this, rest.to(), rest.axes(), &Axis::to);
+    std::optional<AxisCut> cut = ForWindow(*this, rest.to(), rest.axes(), &Axis::to);
     if (!cut) cut = ForWindow(*this, rest.from(), rest.axes(), &Axis::from);
     if (!cut) return visit(rest);
     const auto [axis, count, from_last] = *cut;

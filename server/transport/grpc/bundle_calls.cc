@@ -92,13 +92,13 @@ absl::Status ServePublish(Call& call, grpc::ServerReader<v1::PublishRequest>& re
 absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
                        grpc::ServerWriter<v1::OpenResponse>& writer) {
   constexpr std::uint64_t kLongestMs = std::uint64_t{365} * 24 * 3600 * 1000;
-  WakeOrder order = WakeOrderOf(call, request);
-  order.resident_only = request.resident_only();
-  order.wait = std::chrono::milliseconds(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
-  order.holding.assign(request.holding().begin(), request.holding().end());
+  WakeParams params = WakeParamsOf(call, request);
+  params.resident_only = request.resident_only();
+  params.wait = std::chrono::milliseconds(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));
+  params.holding.assign(request.holding().begin(), request.holding().end());
   if (request.wait_ms() > 0) call.EndWithConnection();
   ASSIGN_OR_RETURN(const OpenedBundle opened,
-                   call.Once<OpenedBundle>([&] { return Open(call.caller(), order); }));
+                   call.Once<OpenedBundle>([&] { return Open(call.caller(), params); }));
   call.LeaveSequence();
   const Manifest& manifest = *opened.manifest;
   v1::OpenResponse message;
@@ -137,7 +137,7 @@ absl::Status ServeOpen(Call& call, const v1::OpenRequest& request,
 absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                        grpc::ServerWriter<v1::LoadResponse>& writer) {
   call.EndWithConnection();
-  const LoadOrder order{
+  const LoadParams params{
       .name = request.name(),
       .path = request.path(),
       .model_roots = call.authenticated().principal.model_roots,
@@ -145,7 +145,7 @@ absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
       .expected_version = ExpectedVersion(request),
       .metadata = {request.metadata().begin(), request.metadata().end()},
       .force = request.force(),
-      .follow = request.follow() ? LoadOrder::Follow::kBegin : LoadOrder::Follow::kNo};
+      .follow = request.follow() ? LoadParams::Follow::kBegin : LoadParams::Follow::kNo};
   v1::LoadResponse message;
   const auto report = [&](const LoadProgress& progress) {
     message.set_done_bytes(progress.done_bytes);
@@ -155,7 +155,7 @@ absl::Status ServeLoad(Call& call, const v1::LoadRequest& request,
                                                                 : call.StreamError();
   };
   ASSIGN_OR_RETURN(const Loaded loaded,
-                   call.Once<Loaded>([&] { return Load(call.caller(), order, report); }));
+                   call.Once<Loaded>([&] { return Load(call.caller(), params, report); }));
   call.LeaveSequence();
   message.set_done_bytes(loaded.total_bytes);
   message.set_total_bytes(loaded.total_bytes);
@@ -196,7 +196,7 @@ absl::Status ServeWaitForVersion(Call& call, const v1::WaitForVersionRequest& re
 }
 
 absl::Status ServeMove(Call& call, const v1::MoveRequest& request, v1::MoveResponse& response) {
-  ASSIGN_OR_RETURN(const BundleInfo bundle, Move(call.caller(), WakeOrderOf(call, request),
+  ASSIGN_OR_RETURN(const BundleInfo bundle, Move(call.caller(), WakeParamsOf(call, request),
                                                  request.device(), ExpectedVersion(request)));
   *response.mutable_bundle() = wire::ToProto(bundle);
   return absl::OkStatus();

@@ -53,7 +53,7 @@ class PeerCall {
 
   absl::Status Hold(const v1::HoldRequest& request, grpc::ServerWriter<v1::HoldResponse>& writer) {
     const auto wait = [&] {
-      return Beat(request.heartbeat_ms(), [&] { return writer.Write({}); });
+      return Heartbeat(request.heartbeat_ms(), [&] { return writer.Write({}); });
     };
     ASSIGN_OR_RETURN(std::shared_ptr<Share> share,
                      request.has_content()
@@ -85,9 +85,11 @@ class PeerCall {
     for (int i = 0; i + 1 < request.base_hashes_size(); i += 2) {
       wanted.base_hashes.push_back({request.base_hashes(i), request.base_hashes(i + 1)});
     }
-    const auto beat = [&] { return stream.Write(wire::FrameChunk({}, kDataField, {}, nullptr)); };
+    const auto send_heartbeat = [&] {
+      return stream.Write(wire::FrameChunk({}, kDataField, {}, nullptr));
+    };
     for (std::size_t position = 0; position < wanted.indices.size();) {
-      RETURN_IF_ERROR(Beat(request.heartbeat_ms(), beat));
+      RETURN_IF_ERROR(Heartbeat(request.heartbeat_ms(), send_heartbeat));
       ASSIGN_OR_RETURN(std::shared_ptr<Share> share, shares_.OpenContent(tenant_, wanted.content));
       ASSIGN_OR_RETURN(std::optional<OutgoingChunk> chunk, share->Read(wanted, position));
       share = nullptr;
@@ -107,7 +109,7 @@ class PeerCall {
   absl::Status Interrupted() const { return context_.IsCancelled() ? Gone() : engine_.status(); }
 
   // As Interrupted, and sends an empty message if one is due.
-  absl::Status Beat(std::uint64_t interval_ms, absl::FunctionRef<bool()> send) {
+  absl::Status Heartbeat(std::uint64_t interval_ms, absl::FunctionRef<bool()> send) {
     RETURN_IF_ERROR(Interrupted());
     const std::chrono::milliseconds interval(std::clamp<std::uint64_t>(interval_ms, 20, 60'000));
     if (Clock::now() - last_sent_ < interval) return absl::OkStatus();

@@ -22,7 +22,7 @@ BundleTable::Deadline DeadlineOf(const auto& request) {
   return std::chrono::steady_clock::now() + wait;
 }
 
-WakeOrder WakeOrderOf(const Call& call, const auto& request) {
+WakeParams WakeParamsOf(const Call& call, const auto& request) {
   return {request.name(), call.authenticated().principal.model_roots};
 }
 

@@ -14,7 +14,7 @@ absl::Status ReplyWith(const absl::StatusOr<BundleInfo>& bundle, auto& response)
 }  // namespace
 
 absl::Status ServeLock(Call& call, const v1::LockRequest& request, v1::LockResponse& response) {
-  return ReplyWith(Lock(call.caller(), WakeOrderOf(call, request)), response);
+  return ReplyWith(Lock(call.caller(), WakeParamsOf(call, request)), response);
 }
 
 absl::Status ServeUnlock(Call& call, const v1::UnlockRequest& request,

@@ -135,12 +135,12 @@ absl::Status Handlers::Handle(const v1::SynchronizeRequest& request, v1::Synchro
 }
 
 absl::Status Handlers::Handle(const v1::ExportRequest& request, v1::ExportResponse& response) {
-  ExportOrder order{{request.handles().begin(), request.handles().end()}, request.writable()};
+  ExportParams params{{request.handles().begin(), request.handles().end()}, request.writable()};
   for (const v1::WantedPlace& place : request.wanted_places()) {
-    order.wanted_places.push_back({place.offset_bytes(), place.size_bytes(), place.block(),
-                                   place.block_size_bytes(), place.block_offset_bytes()});
+    params.wanted_places.push_back({place.offset_bytes(), place.size_bytes(), place.block(),
+                                    place.block_size_bytes(), place.block_offset_bytes()});
   }
-  ASSIGN_OR_RETURN(const IssuedTicket issued, IssueTicket(caller_, order));
+  ASSIGN_OR_RETURN(const IssuedTicket issued, IssueTicket(caller_, params));
   response.set_ticket(issued.id);
   if (caller_.engine().keeper_sync() != nullptr)
     response.set_lock_offset(issued.ticket->lock_offset());
