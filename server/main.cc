@@ -74,7 +74,7 @@ absl::StatusOr<Listeners> Listen(const Options& options) {
   return listeners;
 }
 
-// It belongs to the first Unix socket, or else the first port.
+// The keeper belongs to the daemon's first Unix socket, or else to its first port.
 absl::StatusOr<std::unique_ptr<OwnKeeper>> OwnKeeperFor(const Options& options,
                                                         const Listeners& listeners) {
   const auto& all = listeners.service;
@@ -92,7 +92,8 @@ absl::StatusOr<std::unique_ptr<OwnKeeper>> PrepareOwnKeeper(const Options& optio
                                                             const Listeners& listeners) {
   auto keeper = OwnKeeperFor(options, listeners);
   if (options.keeper.empty()) return keeper;
-  // An earlier daemon's would hold memory that this one does not count, and versions it outdates.
+  // An earlier daemon's own keeper would hold memory that this daemon does not count, and versions
+  // that this daemon will replace.
   if (keeper.ok()) (*keeper)->End();
   return nullptr;
 }

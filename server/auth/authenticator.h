@@ -21,7 +21,7 @@ struct AuthOptions {
   std::string tenants_file;
   // For the default tenant, and for those that name none.
   std::vector<std::string> model_roots;
-  // For reaching other daemons. The token is as the roots above.
+  // For reaching other daemons. The token is for the default tenant, and for those that name none.
   std::string peer_ca;
   std::string peer_token_file;
   bool insecure = false;

@@ -24,7 +24,7 @@ class Activity : public std::enable_shared_from_this<Activity> {
   // Calls `demote` unless the bundle is pinned, and keeps it from being pinned meanwhile.
   absl::Status UnlessPinned(absl::FunctionRef<absl::Status()> demote);
 
-  // Null while another thread is allocating its memory or filling that.
+  // Marks the bundle as waking. Null while another thread is allocating or filling its memory.
   Guard TryBeginWake();
   bool waking() const { return waking_; }
 

@@ -44,7 +44,7 @@ struct Bundle {
   // Sets the buffers, which are of sealed storage, and all that follows from them. Their first
   // place is their home.
   void SetBuffers(const std::vector<View>& views);
-  // For one that is not resident, and has its homes.
+  // Sets the footprint of a bundle that is not resident. `homes` must have been set.
   void SetFootprint(Footprint shape);
   // Lets go of the buffers.
   void DropBuffers();
@@ -60,7 +60,7 @@ struct Bundle {
     return !info.source_path.empty() && !info.source_path.ends_with(kHiddenQuery);
   }
 
-  // One without buffers is always so.
+  // A bundle that has no buffers at all is always resident.
   bool resident() const { return buffers.size() == footprint->buffers.size(); }
   Tier tier() const;
   // Whether a client has a handle to some of it, or a mapping.
@@ -71,14 +71,14 @@ struct Bundle {
   // Counts those of `candidates` that hold some of it, and describes the first `listed`.
   BundleDescription Describe(const std::vector<std::shared_ptr<const Holder>>& candidates,
                              std::size_t listed) const;
-  // With all that changes as it is now.
+  // `info`, with the tier, the counters and the other fields that change brought up to date.
   BundleInfo CurrentInfo() const;
   // About what it takes of the heap, and of the keeper's record.
   std::uint64_t BookkeepingBytes() const;
 
   BundleInfo info;
   std::shared_ptr<const Manifest> manifest;
-  // Of the files or the other daemon's bundle that it was loaded from, if it was.
+  // The fingerprint of the files or the other daemon's bundle that it was loaded from, if any.
   std::string fingerprint = {};
   // The keys of its metadata that the load added to the source's.
   std::vector<std::string> added_keys = {};
@@ -89,8 +89,8 @@ struct Bundle {
 
   std::shared_ptr<const Footprint> footprint = std::make_shared<Footprint>();
   std::vector<std::shared_ptr<BlockPool>> homes = {};  // One for each buffer.
-  // These three are empty while it is demoted. The first expires when no copy of this structure
-  // has the other two any more.
+  // These three are empty while it is demoted. A weak pointer to `residence` expires when no copy
+  // of this structure holds the buffers any more.
   std::shared_ptr<void> residence = nullptr;
   std::vector<View> buffers = {};  // Read-only.
   StorageSet storages = {};
@@ -98,7 +98,7 @@ struct Bundle {
   std::shared_ptr<const HostCopy> host = nullptr;
   std::shared_ptr<const DiskCopy> disk = nullptr;
 
-  // These three change. The first says whether the keeper's record is up to date.
+  // What these three point to changes. `kept` says whether the keeper's record is up to date.
   std::shared_ptr<std::atomic<bool>> kept = std::make_shared<std::atomic<bool>>();
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::shared_ptr<Content> content = std::make_shared<Content>();
@@ -111,7 +111,7 @@ inline constexpr std::string_view kReliableMark = "!";
 absl::Status ValidateBundleName(std::string_view name);
 // Checks its size and its files' paths, and that no two tensors or files have one name.
 absl::Status ValidateManifest(const Manifest& manifest, const Limits& limits);
-// The parts of that which can be checked while a manifest arrives.
+// The checks of ValidateManifest that can be made while a manifest is still arriving.
 absl::Status ValidateManifestSize(std::uint64_t tensors, std::uint64_t bytes, const Limits& limits);
 
 }  // namespace gpumemd::server

@@ -18,8 +18,8 @@
 
 namespace gpumemd::server {
 
-// Each tenant's published names, and whose turn it is to work on one. Thread-safe. An expected
-// version may be kAbsent.
+// Each tenant's published names, with their claims and locks. Thread-safe. An expected version may
+// be kAbsent.
 class BundleTable {
  public:
   using Entry = std::shared_ptr<const Bundle>;
@@ -36,7 +36,7 @@ class BundleTable {
     std::uint64_t bytes = 0;
     std::uint64_t host_bytes = 0;
     std::uint64_t unkept = 0;   // The keeper's record is not up to date.
-    std::uint64_t at_risk = 0;  // Nor is it on disk.
+    std::uint64_t at_risk = 0;  // Unkept, and neither on disk nor only at its source.
   };
 
   // Hears of each change, one at a time, before it takes effect.
@@ -55,7 +55,7 @@ class BundleTable {
 
   // How many names a tenant may have.
   std::uint64_t limit() const { return std::min(limit_, capacity_.load()); }
-  // Says how many the keeper has room for.
+  // Says how many bundles the keeper has room for.
   void SetCapacity(std::uint64_t bundles) { capacity_ = bundles; }
 
   // Gives the bundle its name and a new version, and makes it current. A lock stays on the name.
@@ -78,8 +78,8 @@ class BundleTable {
   void SetStore(Journal* store);
   // Adds a bundle of an earlier daemon with the version that it has, unless the name exists.
   void Adopt(const Key& key, Bundle bundle);
-  // The same for one from the state folder. It replaces an older version, and adds its disk copy to
-  // the same one.
+  // Adds a bundle from the state folder. If the table has an older version, it replaces that; if it
+  // has the same version, that gains the disk copy.
   void AdoptStored(const Key& key, Bundle bundle);
   // Tells the keeper again what a name is now.
   absl::Status Rewrite(const Key& key);
@@ -99,14 +99,14 @@ class BundleTable {
   // Waits for any version but `after`. Null if there is still none at the deadline.
   absl::StatusOr<Entry> WaitForVersion(const Key& key, std::uint64_t after, Deadline deadline,
                                        Interrupt interrupt);
-  // The bundle if there is one, else a claim; neither if it is another's turn until the deadline.
+  // The bundle if there is one, else a claim; neither if another has the claim until the deadline.
   using ClaimOutcome = std::variant<std::monostate, Entry, Claim>;
   absl::StatusOr<ClaimOutcome> TakeClaim(const Key& key, Deadline deadline, Interrupt interrupt);
   // Locks a name against other loads and moves while the result lives. Claims do not affect this.
   absl::StatusOr<std::shared_ptr<void>> LockName(const Key& key, Interrupt interrupt);
 
  private:
-  // Whose turn it is, by a number that is never used again.
+  // The current grant of a claim or lock on each name, by a number that is never used again.
   using Grants = std::map<Key, std::uint64_t>;
 
   // These are called with commit_mutex_ held.

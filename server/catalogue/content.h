@@ -24,7 +24,7 @@ class Content {
     std::string of_bytes;
     std::string of_bundle;  // With its manifest and layout: the one that users see.
   };
-  // From the oldest. Each leads to the next version, and the last to this.
+  // The deltas, oldest first. Each leads to the next version, and the last to this one.
   using History = std::vector<std::shared_ptr<Delta>>;
 
   std::optional<ChunkHash> HashOf(std::size_t chunk) const {
@@ -37,7 +37,7 @@ class Content {
     hashes_[chunk] = hash;
   }
 
-  // For the same bytes under another manifest.
+  // A copy for the same bytes under another manifest.
   std::shared_ptr<Content> WithoutDigests() const {
     auto copy = std::make_shared<Content>();
     copy->hashes_ = Get(hashes_);
@@ -47,7 +47,7 @@ class Content {
 
   std::optional<Digests> digests() const { return Get(digests_); }
   void set_digests(Digests digests) { Set(digests_, std::move(digests)); }
-  // Is held by the one who hashes all chunks, so that others need not.
+  // Held by the thread that hashes all chunks, so that others wait instead of repeating the work.
   std::timed_mutex& hashing() { return hashing_; }
 
   History history() const { return Get(history_); }

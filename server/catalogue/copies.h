@@ -22,7 +22,7 @@ struct Chunk {
   // Whether it lies in one of the blocks, and packed in the first `copy_bytes` of its copy.
   bool Fits(const Footprint& footprint, std::uint64_t copy_bytes) const;
 
-  // Of the offset and the position, for the kernels.
+  // The kernels need `offset` and `position` to be multiples of this.
   static constexpr std::uint64_t kAlignment = Arena::kAlignment;
 
   std::uint64_t block = 0;

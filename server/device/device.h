@@ -70,7 +70,8 @@ class Device {
   // Makes a block on the host reachable for all devices of this one's backend, or, if it can be
   // exported, for those that have DeviceInfo::pins_shared_memory.
   virtual absl::StatusOr<std::unique_ptr<Block>> Pin(std::unique_ptr<Block> block) = 0;
-  // Whether this device's streams can use `block` directly. Opens the way if there is one.
+  // Whether this device's streams can use `block` directly. Grants peer access or imports the block
+  // if that is needed.
   virtual bool Reach(Block& block) = 0;
   // Whether its strided copies can use the memory of `other`, once that is Reached.
   virtual bool IsPeer(const Device& other) const = 0;

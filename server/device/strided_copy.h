@@ -49,7 +49,7 @@ class StridedCopy {
   // powers of two, and so keep what alignment there is.
   absl::Status Split(std::int64_t max_bytes, AxisChooser choose_axis, Visitor visit) const;
 
-  // Knives that keep the runs of one end whole.
+  // AxisChoosers that keep the runs of one end whole.
   static std::size_t OutermostInDestination(const Axes& axes) { return axes.size() - 1; }
   static std::size_t OutermostInSource(const Axes& axes);
 

@@ -15,7 +15,7 @@ struct VisibleGpu {
   // Empty if the GPU does not answer.
   std::string uuid;
   bool is_nvidia = false;
-  // Whether a CPU only plays it.
+  // Whether it is a software renderer.
   bool is_software = false;
   // Whether a context of the daemon's would keep all other processes from having one.
   bool exclusive = false;

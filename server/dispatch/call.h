@@ -16,7 +16,7 @@ struct AuthenticatedCall {
   bool NamesLease() const;
   // The lease that its metadata names, if that is for the principal to use. It is renewed.
   absl::StatusOr<std::shared_ptr<Lease>> FindLease() const;
-  // Mapping needs more than a role.
+  // Fails unless the call came by the local socket, from a tenant that may map memory.
   absl::Status ExpectMayMap() const;
 
   Engine& engine;
@@ -57,8 +57,8 @@ class Call {
     return result;
   }
 
-  // For a call that will change nothing more. Later calls then need not wait for it, which they
-  // could not bear: a write to a stalled client cannot be cancelled.
+  // Lets later calls of the lease run without waiting for this one, which must change nothing more.
+  // It is for a call that writes to its client, as a write to a stalled client cannot be cancelled.
   void LeaveSequence() { execution_.reset(); }
   // Runs one read or write of a stream. As the client may have vanished, the lease's TTL runs
   // meanwhile, and the call is cancelled if the lease ends or the client abandons the call.

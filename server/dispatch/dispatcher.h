@@ -21,7 +21,7 @@ class Dispatcher {
     std::string_view name;  // A constant, such as "Allocate".
     Role needed;
   };
-  // Reaches the reply that a call's body fills, so that it can be kept for a repetition.
+  // Saves and restores the reply that a call's body fills, so that a repeated call gets the same.
   struct Reply {
     absl::FunctionRef<std::string()> save;
     absl::FunctionRef<bool(const std::string&)> restore;

@@ -38,7 +38,7 @@ absl::StatusOr<View> Caller::NewStorage(std::uint64_t size, std::string_view dev
     return absl::OkStatus();
   };
   absl::Status status;
-  // Transfers find a slower way without pinned staging, and readers may have only so much.
+  // Pinned staging evicts no bundle, as transfers can do without it. Nor does a read-only lease.
   if (options.staging && (options.pinned || lease_.options().read_only)) {
     status = create();
     if (ReasonOf(status) == Reason::kOutOfMemory && engine_.inherited_mappings().DropEnded()) {

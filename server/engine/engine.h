@@ -29,7 +29,7 @@ struct EngineOptions {
   std::optional<KeeperOptions> keeper = {};
   // Without a folder, there is no store.
   StoreOptions store = {};
-  // As in TierContext.
+  // A bundle is safe from other tenants' evictions for this long after its last use.
   std::chrono::milliseconds eviction_grace = std::chrono::seconds(60);
   PeerOptions peers = {};
 };
@@ -54,7 +54,7 @@ class Engine {
   absl::Status status() const;
 
   DaemonInfo GetInfo(const Principal& principal) const;
-  // Of one tenant, or of all that have had a lease or a bundle.
+  // The usage of one tenant, or of all that have had a lease or a bundle.
   Usage GetUsage(const std::optional<std::string>& tenant = {}) const;
   // By tenant. See Pools::SetQuotas.
   absl::Status SetQuotas(const std::map<std::string, Quota>& quotas);

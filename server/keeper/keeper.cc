@@ -46,8 +46,8 @@ void Keeper::Run() {
     if (::poll(watched.data(), watched.size(), timeout) <= 0) continue;
     if (watched[0].revents != 0) break;
 
-    // One thing at a time, and the daemon first: one that has died is heard out, and its end is
-    // noticed, before its successor is greeted.
+    // One thing at a time, and the daemon first: all requests of one that has died are served, and
+    // its end is noticed, before its successor is greeted.
     const auto ready = std::find_if(watched.begin() + 3, watched.end(),
                                     [](const pollfd& caller) { return caller.revents != 0; });
     if (watched[1].revents != 0) {
@@ -76,7 +76,8 @@ void Keeper::ServeDaemon() {
   absl::StatusOr<Packet> request = ReceivePacket(daemon_.get());
   if (ReasonOf(request.status()) != Reason::kUnreachable) {
     const RecordStore::Reply reply = store_.Handle(std::move(request));
-    // One that takes no reply is told so, and still heard out: it has acknowledged those changes.
+    // A daemon that does not take its reply is disconnected. The requests that it has sent are
+    // still served, as it has acknowledged those changes to its clients.
     if (!SendPacket(daemon_.get(), reply.text, reply.descriptors).ok()) {
       ::shutdown(daemon_.get(), SHUT_RDWR);
     }

@@ -9,12 +9,13 @@
 
 namespace gpumemd::keeper {
 
-// Serves a store to one daemon at a time, of this process's user alone. It never waits for a peer.
+// Serves a store to one daemon at a time, which must be of this process's user. It never blocks on
+// a socket.
 class Keeper {
  public:
   // Both descriptors stay the caller's. `stop` becomes readable when it is time to end. A keeper
-  // that a daemon started has a `rendezvous`. Nobody else would end it, so it does when it has been
-  // without a daemon for ten minutes, or at once if none could use it.
+  // that a daemon started has a `rendezvous`. Nobody else would end such a keeper, so it exits
+  // after ten minutes without a daemon, or at once if it holds nothing or no daemon could find it.
   Keeper(int listener, int stop, std::optional<Rendezvous> rendezvous = {});
 
   // Attaches `caller` as the daemon if its `hello` allows, and replies.

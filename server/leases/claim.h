@@ -4,7 +4,7 @@
 
 namespace gpumemd::server {
 
-// While one lives, and its name is not published, it is its owner's turn to build that name.
+// The exclusive right to build a name. It lasts until it is destroyed or the name is published.
 struct Claim {
   std::shared_ptr<void> grant;
 };

@@ -22,7 +22,7 @@ class Export {
     // The most exports that the holder may have.
     std::uint64_t limit = UINT64_MAX;
     std::shared_ptr<Budget> budget = nullptr;
-    // Counted as mapped too: what some of the views are copies of.
+    // If some of the views are copies, their originals, which count as mapped too.
     std::span<const View> originals = {};
   };
 
@@ -39,14 +39,14 @@ class Export {
   // One for each view.
   const std::vector<Range>& ranges() const { return ranges_; }
   const Holder& holder() const { return *holder_; }
-  // All that it holds; some perhaps more than once.
+  // All the storage that it holds, perhaps with repetitions.
   const std::vector<std::shared_ptr<Storage>>& storages() const { return storages_; }
   // See ExportResponse.
   std::uint64_t lock_offset() const { return lock_offset_; }
 
   // Says that the holder can reach blocks() from now on.
   void MarkMapped() const;
-  // After that: a new descriptor for one of them.
+  // A new descriptor for one of blocks(). MarkMapped must have been called.
   absl::StatusOr<UniqueFd> OpenBlock(std::size_t index) const;
 
  private:

@@ -22,15 +22,16 @@ class Holder {
  public:
   enum class By : std::uint8_t { kHandle, kMapping };
 
-  // Only who the client is need be set.
+  // `identity` needs only the fields that say who the client is.
   explicit Holder(LeaseInfo identity) : identity_(std::move(identity)) {}
 
   const LeaseInfo& identity() const { return identity_; }
-  // Its tickets and mappings.
+  // Counts the client's tickets and mappings.
   BoundedCounter& exports() { return exports_; }
 
-  // A byte of the tenant's lock file for a mapping. A client's are adjacent, so that the kernel
-  // merges their locks, and start at random, so that they are no other's, of any daemon.
+  // The byte of the tenant's lock file that a new mapping is to lock. One client's bytes are
+  // adjacent, so that the kernel merges their locks. They start at a random offset, so that they
+  // collide with no other client's, even of an earlier daemon.
   std::uint64_t NextLockOffset() { return ++last_lock_offset_; }
 
   void Add(By by, const Storage& storage);

@@ -20,8 +20,8 @@ constexpr std::size_t kLength = kPrefix + (std::tuple_size_v<Words> * kWordDigit
 
 constexpr std::string_view kDigits = "0123456789abcdef";
 
-// Eight digits at once. Every call has two ids or more, and a loop over their digits took a tenth
-// of the time of a call through a ring.
+// Parses eight digits at a time. Every call has two ids or more, and a loop over single digits
+// would take a tenth of the time of a call through a ring.
 bool ParseWords(std::string_view text, Words& words) {
   static_assert(std::endian::native == std::endian::little);
   constexpr std::uint64_t kEach = 0x0101010101010101;
@@ -31,7 +31,7 @@ bool ParseWords(std::string_view text, Words& words) {
     std::memcpy(&digits, &text[half * sizeof digits], sizeof digits);
     std::uint64_t values =
         ((digits & (0xF * kEach)) + (9 * ((digits >> 6) & kEach))) & (0xF * kEach);
-    // They were digits if their values print as they were.
+    // The characters are valid if printing their values gives them back.
     const std::uint64_t letters = ((values + (6 * kEach)) >> 4) & kEach;
     wrong |= digits ^ (values + ('0' * kEach) + (('a' - '0' - 10) * letters));
     values = ((values << 4) | (values >> 8)) & 0x00FF00FF00FF00FF;

@@ -14,7 +14,8 @@ namespace gpumemd::server {
 
 using Secret = absl::uint128;
 
-// Names the daemon and the lease that it is from, so that a stranger can be told what it is.
+// An id names the daemon and the lease that it is from, so that an error can say why it is not
+// valid elsewhere.
 struct Id {
   enum class Kind : char {
     kLease = 'l',

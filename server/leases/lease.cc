@@ -5,7 +5,8 @@
 namespace gpumemd::server {
 namespace {
 
-// Each holds a thread. More than one is for a client that reconnects before its old one is missed.
+// Each KeepLease call holds a thread. A client has several if it reconnects before the daemon has
+// noticed that its old connection is gone.
 constexpr std::uint64_t kMaxAttachments = 16;
 
 }  // namespace

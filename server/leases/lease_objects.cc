@@ -23,8 +23,8 @@ std::uint64_t LimitOf(Id::Kind kind, const Limits& limits) {
   }
 }
 
-// What one takes of the heap, with its entry in a table that has just grown. Storage, tickets and
-// plans have charges of their own.
+// What one object takes of the heap, with its entry in a table that has just grown. Storage,
+// tickets and plans have charges of their own.
 constexpr std::uint64_t BytesOf(Id::Kind kind) {
   switch (kind) {
     case Id::Kind::kStream:
@@ -48,7 +48,7 @@ absl::StatusOr<std::string> LeaseObjects::Add(T object, std::uint64_t call) {
   auto& table = std::get<Table<T>>(contents_.tables);
   std::size_t count = table.size();
   if constexpr (std::is_same_v<T, UserStream>) {
-    // One that was destroyed has a thread for as long as it has work.
+    // A destroyed stream counts while it has work, as it then still has a thread.
     std::erase_if(contents_.destroyed_streams,
                   [](const auto& stream) { return stream->Settled(); });
     count += contents_.destroyed_streams.size();

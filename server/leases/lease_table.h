@@ -33,14 +33,14 @@ class LeaseTable {
   // Null if it has ended.
   std::shared_ptr<Lease> Find(std::uint64_t number) const;
   std::vector<std::shared_ptr<Lease>> List() const;
-  // Of one tenant or of all, oldest first; those whose lease has ended too, while they have
-  // mappings.
+  // The holders of one tenant or of all, oldest first. One whose lease has ended is listed for as
+  // long as it has mappings.
   std::vector<std::shared_ptr<const Holder>> Holders(
       const std::optional<std::string>& tenant) const;
   // A holder for the mappings of an earlier daemon's lease. It gets a new id.
   std::shared_ptr<Holder> AddEndedHolder(LeaseInfo identity);
 
-  // All that have had a lease. They live as long as the table.
+  // The tenants that have had a lease. They live as long as the table.
   std::map<std::string, const Tenant*> Tenants() const;
   Tenant& TenantNamed(const std::string& name);
   absl::StatusOr<Ticket> FindTicket(std::string_view ticket) const;
@@ -51,7 +51,7 @@ class LeaseTable {
   void End(const std::shared_ptr<Lease>& lease, std::string_view why);
   // Ends all leases and refuses new ones, with `reason`.
   void Close(const absl::Status& reason);
-  // That reason, once there is one.
+  // The reason that Close was given; OK until then.
   absl::Status status() const { return closed_.status(); }
   std::stop_token closed() const { return closed_.tripped(); }
 
@@ -62,7 +62,7 @@ class LeaseTable {
   const std::uint64_t instance_ = SecretSource().Next64();
   ErrorLatch closed_;
 
-  std::atomic<bool> opened_ = false;  // A lease, since the expirer last looked.
+  std::atomic<bool> opened_ = false;  // Whether a lease was opened since the expirer looked.
 
   mutable std::mutex mutex_;  // Guards what follows.
   SecretSource secrets_;

@@ -38,9 +38,9 @@ class Offers {
   void Withdraw(std::uint64_t id);
   std::vector<Offer> List() const;
 
-  // Recalls all that include the name, for as long as `recall` lives, unless they are recalled.
+  // Recalls each offer that includes `name` and is not recalled yet, for as long as `recall` lives.
   void Recall(const std::string& name, const std::shared_ptr<void>& recall);
-  // The recalled offers, once they are others than `known`, or at the deadline.
+  // Waits until the recalled offers differ from `known`, or for the deadline, and returns them.
   absl::StatusOr<std::vector<std::uint64_t>> AwaitRecall(
       const absl::flat_hash_set<std::uint64_t>& known, Offer::Clock::time_point deadline,
       Interrupt interrupt);

@@ -82,8 +82,8 @@ absl::StatusOr<std::shared_ptr<Allocation>> Arena::TryAllocate(std::uint64_t siz
 absl::StatusOr<std::shared_ptr<Allocation>> Arena::AllocateInNewBlock(std::uint64_t size,
                                                                       Timeline& timeline,
                                                                       Interrupt interrupt) {
-  // In a loop of allocating and releasing, the last block is still being zeroed. To make a new one
-  // would take the driver longer than to finish that.
+  // When a client allocates and releases in a loop, the block that it last released is still being
+  // zeroed. Waiting briefly for that block is faster than having the driver make a new one.
   const auto end = std::chrono::steady_clock::now() + kNewBlockTime;
   while (!pool_->device().is_cpu() && pool_->MayGetFreeBlock(size) && !timeline.Idle() &&
          std::chrono::steady_clock::now() < end) {

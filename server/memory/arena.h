@@ -21,7 +21,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr std::uint64_t kAlignment = 256;
 
-  // `lease` is the number of the one that allocates here, if any.
+  // `lease` is the number of the lease that allocates here, or 0 for none.
   Arena(std::shared_ptr<BlockPool> pool, Account account, std::uint64_t lease = 0)
       : pool_(std::move(pool)), account_(std::move(account)), lease_(lease) {}
 
@@ -127,7 +127,7 @@ class Allocation {
   // Owns a range of the same block, from Adopt or AllocateBlock, with the bytes that it has.
   std::shared_ptr<Allocation> AdoptRange(std::uint64_t offset, std::uint64_t size);
   const std::shared_ptr<Arena>& arena() const { return arena_; }
-  // Says that only queued work holds it now.
+  // Says that only queued work holds this now, so that an allocation can wait for its memory.
   void AnnounceFree() { free_id_ = arena_->pool()->BeginFree(); }
 
  private:

@@ -48,7 +48,7 @@ void BlockCache::Free(std::unique_ptr<Block> block) {
 void BlockCache::Reap(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (!stop.stop_requested()) {
-    // Looks at the cache unasked, so that returning a block need not wake a thread.
+    // Wakes up by itself to check for expired blocks, so that returning a block need not wake it.
     const auto next = cache_.empty() ? Clock::now() + kLifetime : cache_.front().expiry;
     reaper_needed_.wait_until(lock, stop, next, [this] { return !evicted_.empty(); });
     while (!cache_.empty() && cache_.front().expiry <= Clock::now()) Evict(cached_bytes_ - 1);

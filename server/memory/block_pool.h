@@ -42,7 +42,7 @@ class BlockPool {
   void SetQuotas(PoolAccounts::Quotas quotas);
   // The lesser of the limit and the tenant's quota.
   std::uint64_t LimitFor(const std::string& tenant) const;
-  // As in PoolAccounts.
+  // What the tenant's quota still allows. UINT64_MAX if only the pool's limit binds it.
   std::uint64_t QuotaLeftOf(const std::string& tenant) const;
 
   // A block of at least `size` bytes, charged to `account`. With `fill`, it is a new one.

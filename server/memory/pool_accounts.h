@@ -30,7 +30,7 @@ class PoolAccounts {
   void SetQuotas(Quotas quotas) { quotas_ = std::move(quotas); }
   // The lesser of the limit and the tenant's quota.
   std::uint64_t QuotaOf(const std::string& tenant) const;
-  // What its quota still allows. Endless if only the pool's limit binds it.
+  // What the tenant's quota still allows. UINT64_MAX if only the pool's limit binds it.
   std::uint64_t QuotaLeftOf(const std::string& tenant) const;
 
   // Fails if a block of `block_size`, for `requested` bytes, would take the account past its

@@ -36,9 +36,9 @@ class StagingPool : public std::enable_shared_from_this<StagingPool> {
 
   // Waits while all slots are in use.
   absl::StatusOr<std::shared_ptr<Slot>> Take(Interrupt interrupt);
-  // The same, for a slot that may be held while waiting for a client. Null if too many are.
+  // Takes a slot that may be held while waiting for a client. Null if too many are held that way.
   absl::StatusOr<std::shared_ptr<Slot>> Lend(Interrupt interrupt);
-  // A slot that may be held while a file is read. Null if too many are, for longer than `timeout`.
+  // Takes a slot that may be held while a file is read. Null if none comes free within `timeout`.
   std::shared_ptr<Slot> TakeForFile(std::chrono::milliseconds timeout);
 
  private:

@@ -117,15 +117,15 @@ class View {
   std::uint64_t offset() const { return offset_; }
   std::uint64_t size() const { return size_; }
   ByteRange range() const { return {offset_, offset_ + size_}; }
-  // Whether it has the right; the storage may refuse all the same.
+  // Whether this view may write. A sealed storage refuses writes all the same.
   bool writable() const { return writable_; }
-  // Without a block for empty storage.
+  // The address has no block if the storage is empty.
   BlockAddress address() const;
 
   // A part of this view. `action` starts the error message.
   absl::StatusOr<View> Slice(std::uint64_t offset, std::optional<std::uint64_t> size,
                              std::string_view action) const;
-  // The same, for a view that must be writable now.
+  // Like Slice, but fails unless the view is writable and its storage is not sealed.
   absl::StatusOr<View> WritableSlice(std::uint64_t offset, std::optional<std::uint64_t> size,
                                      std::string_view action) const;
   View ReadOnly() const;

@@ -12,8 +12,8 @@
 
 namespace gpumemd::server {
 
-// 1024, or a quarter of the files that the process may open if that is less. It bounds the TCP
-// connections that have not authenticated, and apart from them the silent Unix connections.
+// The most TCP connections that may be unauthenticated, and also the most Unix connections that may
+// be silent: 1024, or a quarter of the limit on open files if that is less.
 std::size_t UnprovenConnectionLimit();
 
 // A thread that accepts connections.

@@ -14,7 +14,8 @@ class SocketWatch {
   bool IsOpen() const;
   // Shuts it down if it is open, which makes its owner close it.
   void Sever() const;
-  // Of a TCP connection, ever. Zero if it is closed, or the kernel does not tell.
+  // All the bytes that a TCP connection has received. Zero if it is closed, or the kernel does not
+  // tell.
   std::uint64_t ReceivedBytes() const;
 
  private:

@@ -13,15 +13,15 @@
 namespace gpumemd::server {
 namespace {
 
-// Cached files need this many to fill the bus. They are fewer than the staging slots for files, so
-// that a load from a disk that hangs leaves some.
+// It takes this many readers of cached files to fill the bus. There are more staging slots for
+// files than this, so that a load from a disk that hangs leaves some to others.
 constexpr int kReaders = 14;
 // S3 gives about 90 MB/s on each connection. Those beyond kReaders take no slot for files.
 constexpr int kRemoteReaders = 32;
 constexpr std::uint64_t kChunkBytes = StagingPool::kSlotBytes;
 // A reader goes through this much in order, so that the kernel reads ahead for it in large pieces.
 constexpr std::uint64_t kStripeBytes = 32 * kMiB;
-// If no slot for files comes free in this time, disks that hang have them.
+// If no slot for files comes free in this time, reads from disks that hang are holding them all.
 constexpr std::chrono::milliseconds kSlotTimeout(500);
 
 // The memory of a pass. The call owns it, and readers hold it only while they use it. Thread-safe.
@@ -33,8 +33,8 @@ class Target {
 
   const View& view() const { return view_; }
 
-  // Returns once only this copy of the reader's is left. Readers that ran further ahead of the bus
-  // would push their slots out of the CPUs' caches, which costs 7%.
+  // Queues a copy, and waits for the reader's previous one. Readers that ran further ahead of the
+  // bus would push their slots out of the CPUs' caches, which costs 7%.
   absl::Status Send(int reader, std::shared_ptr<StagingPool::Slot> from, std::uint64_t offset,
                     std::uint64_t size) {
     std::unique_lock lock(mutex_);
@@ -99,7 +99,7 @@ class Readers {
 
   bool differs() const { return differs_; }
 
-  // Takes `step` for each piece of the ranges, until one differs.
+  // Calls `step` for each piece of the ranges. Stops early if Compare finds a difference.
   absl::Status Run(Step step, Interrupt interrupt) {
     const auto [readers, stripe_bytes] = ChooseTeam();
     const std::vector<format::Image::Stripe> stripes = image_.PlanStripes(ranges_, stripe_bytes);
@@ -149,7 +149,8 @@ class Readers {
   // How many readers, and how long their stripes are.
   std::pair<int, std::uint64_t> ChooseTeam() const {
     if (!session_) return {kReaders, kStripeBytes};
-    // Other daemons get the chunks in order, and what they have not got is lost if this one dies.
+    // While other daemons are reading this load, only an eighth of it is in flight at a time. They
+    // take the chunks in order, and what they have not taken is lost if this daemon dies.
     const std::uint64_t in_flight = image_.size() / (on_filled_ ? 8 : 1);
     const std::uint64_t stripe_bytes =
         std::clamp(RoundUp(in_flight / kRemoteReaders, kChunkBytes), kChunkBytes, kStripeBytes);
@@ -208,7 +209,8 @@ class Readers {
     return target->Send(piece.reader, std::move(slot), piece.offset, piece.size);
   }
 
-  // Shows `use` at most kChunkBytes of the memory.
+  // Calls `use` with a range of the memory, of at most kChunkBytes, in a form that the CPU can
+  // read.
   absl::Status WithMemory(std::uint64_t offset, std::uint64_t size, Interrupt stop,
                           absl::FunctionRef<void(Bytes)> use) {
     ASSIGN_OR_RETURN(const auto target, HoldTarget(stop));

@@ -20,7 +20,8 @@ struct OpenFiles {
   Stamps stamps = Stamps::kUnreliable;
 };
 
-// Daemons of any release that agree on this make the same image, and so can share it.
+// Daemons with the same fingerprint make the same image, whatever their releases, and so can share
+// it.
 std::string PortableFingerprint(const format::Checkpoint& checkpoint) {
   Encoder write(checkpoint.fingerprint());
   for (const auto& [name, layout] : checkpoint.tensors())
@@ -130,7 +131,7 @@ class CheckpointSource final : public LoadSource {
     return RunFileTask(caller_, read, interrupt_);
   }
 
-  // Puts them in host memory, as the manifest's second buffer.
+  // Puts the side files in host memory, as the manifest's second buffer.
   absl::StatusOr<View> StoreSideFiles() {
     std::string joined;
     for (const auto& [path, bytes] : *side_files_) {
@@ -149,7 +150,7 @@ class CheckpointSource final : public LoadSource {
     return files;
   }
 
-  // From the fleet as far as it has the image, and from the files for the rest.
+  // Fills the image from other daemons as far as they have it, and from the files for the rest.
   absl::Status Fill(const Bundle& bundle, const View& image) {
     CheckpointPass pass = PassOver(image);
     Peers& peers = caller_.engine().peers();
@@ -177,7 +178,7 @@ class CheckpointSource final : public LoadSource {
     return same ? OkStatus() : format::AboutPath(job_.params.path, format::ChangedWhileRead());
   }
 
-  // Starts the progress again.
+  // A pass over all of `memory`. Resets the load's progress.
   CheckpointPass PassOver(const View& memory) {
     *job_.done = 0;
     return {files_.checkpoint, memory, {{0, memory.size()}}, job_.done, session_};

@@ -34,9 +34,9 @@ absl::Status Memset(Caller& caller, const Extent& extent, std::uint32_t value, s
 absl::Status Copy(Caller& caller, std::string_view to, std::uint64_t to_offset, const Extent& from,
                   Ordering ordering, std::optional<WholeWrite> part_of = {});
 
-// As what a copy is counted.
+// The kind of transfer that a copy between these views is counted as.
 Transfer KindOfCopy(const View& to, const View& from);
-// Between views of one size. It checks no right, and is not counted as a transfer.
+// Copies between views of one size. It checks no right, and is not counted as a transfer.
 absl::Status CopyViews(Caller& caller, const View& to, const View& from, Ordering ordering);
 
 }  // namespace gpumemd::server

@@ -22,8 +22,8 @@ struct WantedPart {
   WantedPlace place;
 };
 
-// Whether the parts lie otherwise than wanted, and copies in one small block would not. They are
-// sorted by their offsets there.
+// Whether the parts are not where they are wanted, and copying them into one small block would put
+// them there. They are sorted by their wanted offsets.
 bool NeedCopies(std::span<const WantedPart> parts) {
   const WantedPart& first = parts.front();
   const WantedPart* furthest = &first;

@@ -8,7 +8,7 @@
 
 namespace gpumemd::server {
 
-// The message of this name documents these.
+// The protocol's message WantedPlace documents these.
 struct WantedPlace {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;

@@ -12,7 +12,7 @@ namespace gpumemd::server {
 struct Followers::Seen {
   std::string source;
   std::unique_ptr<PeerLink> link = nullptr;
-  std::uint64_t version = kAbsent;  // The origin's that it has.
+  std::uint64_t version = kAbsent;  // The origin's version that was copied last.
 };
 
 absl::Status Followers::Start() {

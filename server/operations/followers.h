@@ -19,12 +19,13 @@ class Followers {
   // `engine` must outlive this.
   Followers(Engine& engine, RootsOf roots_of) : engine_(engine), roots_of_(std::move(roots_of)) {}
 
-  // Begins with those of an earlier daemon.
+  // Starts the supervisor, and resumes following the names that an earlier daemon followed.
   absl::Status Start();
 
  private:
   struct Follower {
-    // These two are guarded by mutex_. The first says that a load has come since it last looked.
+    // These two are guarded by mutex_. `renewed` says that a load has asked to follow the name
+    // since the thread last looked, so that the thread must not end.
     bool renewed = false;
     bool ended = false;
     std::jthread thread;

@@ -9,7 +9,7 @@ namespace gpumemd::server {
 namespace {
 
 constexpr std::chrono::milliseconds kProgressInterval(100);
-// Each has a thread and a connection.
+// Each followed name has a thread and a connection.
 constexpr std::ptrdiff_t kMaxFollowed = 256;
 
 // One Load call.
@@ -29,7 +29,7 @@ class Loader {
     if (IsUrl(params_.path)) {
       ASSIGN_OR_RETURN(url_, SourceUrl::Parse(params_.path));
     }
-    // The source is opened only in turn, as it may change during the wait.
+    // The source is opened only once the name is locked, as it may change during the wait.
     ASSIGN_OR_RETURN(const auto name_lock, bundles_.LockName(job_.key, interrupt_));
     job_.progress.waiting = url_.has_value();
     RETURN_IF_ERROR(bundles_.Expect(job_.key, params_.expected_version));
@@ -113,7 +113,8 @@ class Loader {
     return restored->CurrentInfo();
   }
 
-  // The same bytes may have come by another URL, or have been found to be unchanged.
+  // Keeps the current version, and updates what it says of its source: the same bytes may have come
+  // by another URL, or have just been found to be unchanged.
   absl::StatusOr<BundleInfo> Reuse(std::uint64_t version, const LoadSource& source) {
     ASSIGN_OR_RETURN(BundleTable::Entry bundle, bundles_.Get(job_.key, version));
     const bool is_noted = bundle->info.source_path == ShownSource(params_.path) &&

@@ -17,7 +17,8 @@ struct LoadParams {
   std::optional<std::uint64_t> expected_version = {};
   Metadata metadata = {};
   bool force = false;
-  // The last is for a follower's own loads, which fail with kAbandoned if it is one no longer.
+  // kContinue is for a follower's own loads, which fail with kAbandoned if the name no longer
+  // follows.
   enum class Follow : std::uint8_t { kNo, kBegin, kContinue } follow = Follow::kNo;
   // What to do if the current version is of these files, and is demoted.
   enum class IfDemoted : std::uint8_t { kWake, kLeave, kReadAgain } if_demoted = IfDemoted::kWake;

@@ -13,7 +13,7 @@ namespace gpumemd::server {
 
 // One load, as its source sees it.
 struct LoadJob {
-  // For what makes no progress of the load's own.
+  // Runs `work`, during which the load makes no progress and reports that it is waiting.
   template <typename Work>
   std::invoke_result_t<Work> WhileWaiting(Work work) {
     const bool before = std::exchange(progress.waiting, true);
@@ -26,30 +26,32 @@ struct LoadJob {
   const LoadParams& params;
   const BundleTable::Key key;
   LoadProgress progress{.waiting = true};
-  // A peer passes on what it could not check yet. After two such results, only the source is read.
+  // Peers pass on bytes that they could not verify yet. After two attempts with peers, only the
+  // source itself is read.
   int fleet_attempts_left = 2;
   // Becomes progress.done_bytes.
   const std::shared_ptr<ByteCounter> done = std::make_shared<ByteCounter>(0);
 };
 
-// It is open, and has set the job's total. Not thread-safe.
+// An open source, which has set the job's total bytes. Not thread-safe.
 class LoadSource {
  public:
   virtual ~LoadSource() = default;
 
   virtual const Metadata& metadata() const = 0;
-  // Equal for two sources only if they have the same bytes, as far as they can tell.
+  // Identifies the source's bytes, as far as it can without reading them.
   virtual std::string fingerprint() const = 0;
-  // Whether they can.
+  // Whether equal fingerprints prove that the bytes are equal.
   virtual bool reliable() const = 0;
   // Whether an earlier load of this source is on the devices that this one would use.
   virtual bool IsPlacedAlike(const Bundle& bundle) const = 0;
-  // For a resident bundle of the same fingerprint, if that does not tell.
+  // Compares the source's bytes with a resident bundle's. For when the fingerprints are equal but
+  // not reliable.
   virtual absl::StatusOr<bool> HasTheBytes(const Bundle& bundle) = 0;
 
   // A new bundle, which is resident and sealed.
   virtual absl::StatusOr<Bundle> Read() = 0;
-  // Says that it is in the catalogue.
+  // Says that the bundle from Read is now in the catalogue.
   virtual void NoteCommitted() = 0;
 };
 

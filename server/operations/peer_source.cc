@@ -78,10 +78,10 @@ class PeerSource final : public LoadSource {
     return hold_->HoldName(name_, interrupt_);
   }
 
-  // As Backoff::Pause.
+  // Like Backoff::Pause, but also retries if the other daemon is busy or has dropped the version.
   absl::Status Pause(Backoff& backoff, const absl::Status& failure) const {
     const Reason reason = ReasonOf(failure);
-    // It is serving as many as it will.
+    // The other daemon is at its limit on calls from peers.
     if (reason == Reason::kBusy) backoff.NoteThrottled({});
     const bool may_pass = reason == Reason::kBusy || reason == Reason::kAbandoned;
     return backoff.Pause(
@@ -112,7 +112,7 @@ class PeerSource final : public LoadSource {
       if (*job_.done > before) backoff.NoteProgress();
       while (!status.ok()) {
         RETURN_IF_ERROR(Pause(backoff, status));
-        // It may have restarted.
+        // The origin may have restarted, so the version is held anew.
         const absl::StatusOr<Description> now = Hold();
         if (now.ok() && now->digest != digest_) {
           return Error(Reason::kUnreachable, "{} was replaced while it was copied",
@@ -132,7 +132,7 @@ class PeerSource final : public LoadSource {
 
   std::unique_ptr<PeerLink> hold_;
   std::string digest_;
-  // These two last until Read takes them. The second has the metadata that the order adds.
+  // Read takes these two. `manifest_` is the origin's, with the metadata that the load adds.
   Bundle plan_;
   Manifest manifest_;
   std::unique_ptr<Arrival> arrival_;

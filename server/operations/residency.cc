@@ -13,7 +13,8 @@ absl::Status NotResident(const std::string& name) {
   return Error(Reason::kBusy, "{} is not resident", Quote(name));
 }
 
-// For a name that the table lacks. Succeeds if it may have it now.
+// Loads a name that the table lacks, if it is a declared model. On success the caller looks it up
+// again.
 absl::Status LoadAbsent(Caller& caller, const WakeParams& params, const absl::Status& absent) {
   Engine& engine = caller.engine();
   const BundleTable::Key key = caller.KeyOf(params.name);
@@ -26,7 +27,8 @@ absl::Status LoadAbsent(Caller& caller, const WakeParams& params, const absl::St
   return Annotate(damage, "cannot open " + Quote(key.name));
 }
 
-// For a version that could not be woken. Succeeds if the name may be whole now.
+// Loads a version that could not be woken from its source. On success the caller looks the name up
+// again.
 absl::Status LoadAgain(Caller& caller, const WakeParams& params, std::uint64_t version,
                        const absl::Status& damage) {
   Engine& engine = caller.engine();

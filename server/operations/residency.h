@@ -13,7 +13,7 @@ namespace gpumemd::server {
 // OpenRequest documents these.
 struct WakeParams {
   std::string name;
-  // The caller's, for a bundle that must be loaded again.
+  // The caller's model roots, in case the bundle must be loaded again.
   std::vector<std::string> model_roots = {};
   bool resident_only = false;
   std::chrono::milliseconds wait = {};
@@ -27,17 +27,17 @@ absl::Status LoadDeclared(Engine& engine, const DeclaredModel& model, bool wake,
                           Interrupt interrupt);
 
 absl::StatusOr<BundleInfo> Lock(Caller& caller, const WakeParams& params);
-// Changes only the mark: the bundle stays where it is.
+// Locks or unlocks a name, without waking its bundle.
 absl::StatusOr<BundleInfo> SetLocked(Engine& engine, const BundleTable::Key& key, bool locked,
                                      bool declared = false);
 
 absl::StatusOr<BundleInfo> Demote(Caller& caller, const std::string& name, bool to_disk,
                                   std::optional<std::uint64_t> expected_version);
-// Returns the device's free bytes.
+// Evicts bundles until the device has `size` bytes free, and returns its free bytes.
 absl::StatusOr<std::uint64_t> MakeRoom(Caller& caller, std::string_view device, std::uint64_t size,
                                        bool partial);
 
-// Returns whether the keeper has confirmed it.
+// Removes a name. Returns whether the keeper has confirmed the removal.
 absl::StatusOr<bool> Unpublish(Engine& engine, const BundleTable::Key& key,
                                std::optional<std::uint64_t> expected_version);
 

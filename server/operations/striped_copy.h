@@ -20,10 +20,10 @@ class StripedCopy {
                                            const Extent& extent, std::string_view stream,
                                            View pinned);
 
-  // Queues the copy of a part of the range, which has `offset` in it.
+  // Queues the copy of one stripe. `offset` is relative to the transfer's range.
   absl::Status Submit(std::uint64_t offset, std::uint64_t size, std::uint64_t pinned_offset);
-  // Waits for the oldest unfinished stripe, unless `stop_waiting` says so first: then returns
-  // false.
+  // Waits for the oldest unfinished stripe and returns true, or returns false as soon as
+  // `stop_waiting` is true.
   absl::StatusOr<bool> FinishOldest(absl::FunctionRef<bool()> stop_waiting);
 
   // Whether stripes are yet to be submitted.

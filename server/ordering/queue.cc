@@ -13,8 +13,9 @@ namespace {
 // operation and its event can be four launches.
 constexpr std::size_t kMaxIssued = 192;
 
-// So many background operations in a row are a burst, of which the pump issues so many at a time,
-// or what has gathered in a while. To wake it for each would cost more than to issue them.
+// This many background operations in a row are a burst. The pump then issues them in runs of this
+// length, or whatever has gathered within kGatherTime, as waking it for each would cost more than
+// issuing it.
 constexpr std::size_t kBurst = 32;
 constexpr std::chrono::microseconds kGatherTime(50);
 
@@ -200,7 +201,8 @@ void Queue::Finish(std::uint64_t through_position, const absl::Status& status) {
 
 void Queue::Pump() {
   std::unique_lock lock(mutex_);
-  // It stays while work keeps coming, as to start it again takes longer than a small copy.
+  // The pump keeps running while work keeps coming, as restarting it takes longer than a small
+  // copy.
   for (std::uint64_t seen = 0; !waiting_.empty() || !issued_.empty() || seen != submitted_;) {
     seen = submitted_;
     if (InBurst()) {

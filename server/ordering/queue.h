@@ -31,7 +31,7 @@ using Fence = std::shared_ptr<Work>;
 
 enum class Urgency : std::uint8_t {
   kNormal,
-  // It will be waited for, apart from later work.
+  // Somebody will wait for this operation alone, so it gets a device event of its own.
   kAwaited,
   // Nobody waits for it. In a burst the queue's thread issues it, while its submitter takes the
   // next call.
@@ -49,7 +49,7 @@ struct Operation {
   absl::InlinedVector<Fence, 2> needs;
   // This must finish first, in whatever way.
   Fence after;
-  // For the daemon's memory of it, until it has finished.
+  // Pays for the operation's bookkeeping until it has finished.
   Charge charge;
 };
 
@@ -77,7 +77,7 @@ class Work {
   std::weak_ptr<Queue> queue_;  // Alive until the work has finished.
   std::uint64_t position_ = 0;
   std::atomic<bool> finished_ = false;
-  // Until finished_, these are guarded as the queue's issued_ is.
+  // Until the work has finished, these are guarded in the same way as Queue::issued_.
   Operation operation_;
   bool issued_ = false;
   Mark mark_;
@@ -102,14 +102,15 @@ class Queue : public std::enable_shared_from_this<Queue> {
  private:
   friend class Work;
 
-  // All of these are called with mutex_ held, but for Pump, and for Issue and RetireFinished while
-  // pump_is_issuing_.
+  // All but Pump are called with mutex_ held. While pump_is_issuing_, the pump also calls Issue,
+  // MarkIssued and RetireFinished without it.
   bool InBurst() const;
   void EndBurst();
   bool CanIssueAtOnce(const Work& work) const;
   absl::Status Issue(const Operation& operation);
   void AddIssued(Fence work);
-  // These release the lock meanwhile. The first is for work that can be issued at once.
+  // These two release the lock while they issue. IssueWaitingRun takes up to a burst of work that
+  // can be issued at once; IssueNextWaiting takes one operation, and waits for its dependencies.
   void IssueWaitingRun(std::unique_lock<std::mutex>& lock);
   void IssueNextWaiting(std::unique_lock<std::mutex>& lock);
   void RetireFinished();
@@ -134,7 +135,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::uint64_t submitted_ = 0;
   std::uint64_t background_run_ = 0;  // Since other work, a wait or a pause.
   bool pumping_ = false;
-  // Gives the pump issued_ and its work without the lock.
+  // While this is set, only the pump touches issued_ and the work in it, and needs no lock for
+  // that.
   bool pump_is_issuing_ = false;
 };
 

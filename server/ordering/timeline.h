@@ -26,7 +26,7 @@ class Timeline {
   absl::Status failure() const { return failure_->status(); }
   // Waits for all work so far, and returns failure().
   absl::Status Wait(Interrupt interrupt);
-  // The same, and then counts that failure as reported.
+  // Waits for all work so far, and returns failure(), which it then clears.
   absl::Status Synchronize(Interrupt interrupt);
   // Whether all work has finished.
   bool Idle();

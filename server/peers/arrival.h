@@ -34,14 +34,16 @@ class Arrival {
   const BundleChunks& bundle() const { return share_->bundle(); }
   bool filled() const { return share_->MissingChunks().empty(); }
 
-  // Returns when it is filled, or is for the source to fill. A peer's failure is none of this.
+  // Takes what the fleet has. Returns when all is filled, or when the source must fill the rest. A
+  // peer's failure is not an error.
   absl::Status TakeFromFleet(Interrupt interrupt);
   // One attempt at all that is missing, from a daemon that holds it.
   absl::Status TakeFrom(const PeerAddress& peer, Interrupt interrupt);
 
-  // For a caller that fills the rest, if the chunks are those of one storage.
+  // The ranges that the caller has yet to fill. The chunks must be those of one storage.
   std::vector<ByteRange> MissingRanges() const;
-  // Is told of each range that is on its device. It is thread-safe, and may outlive this.
+  // A function to tell of each range that has reached its device. It is thread-safe, and may
+  // outlive this.
   std::function<void(ByteRange)> FillObserver() const;
 
   // Says that the draft is in the catalogue.

@@ -14,7 +14,7 @@ namespace gpumemd::server {
 struct PackedChunk {
   packing::Codec codec = packing::Codec::kRaw;
   Bytes bytes;
-  std::shared_ptr<const void> owner;  // Of those. It may be held while waiting for the network.
+  std::shared_ptr<const void> owner;  // Keeps them alive, even while waiting for the network.
 };
 
 // One version of a bundle as a list of chunks, from whichever tier has them. It wakes nothing, and
@@ -25,14 +25,14 @@ class BundleChunks {
 
   // `context` must outlive the results. Both fail with kBadFile if only its source has the bytes.
   static absl::StatusOr<Pointer> OfCurrent(const TierContext& context, const BundleTable::Key& key);
-  // For one that is resident, and not in the table yet.
+  // For a bundle that is resident, and not in the table yet.
   static absl::StatusOr<Pointer> OfDraft(const TierContext& context, const Bundle& bundle);
 
   const Bundle& bundle() const { return *bundle_; }
   Content& content() const { return *bundle_->content; }
   const std::vector<Chunk>& chunks() const { return chunks_; }
   const Blocks& blocks() const { return blocks_; }
-  // Whether the chunk is there too, with the same size.
+  // Whether this bundle also has the chunk `index` of `other`, with the same size.
   bool HasLike(const BundleChunks& other, std::size_t index) const {
     return index < chunks_.size() && chunks_[index].size == other.chunks_[index].size;
   }
@@ -40,7 +40,7 @@ class BundleChunks {
   // In place if the bundle is resident, and otherwise unpacked on the heap.
   absl::StatusOr<PlainChunk> Plain(std::size_t index) const;
   absl::StatusOr<PackedChunk> Packed(std::size_t index) const;
-  // Each is computed once for a version.
+  // A chunk's hash is computed once for each version.
   absl::StatusOr<ChunkHash> Hash(std::size_t index) const;
 
   // Writes a chunk of a draft from its packed bytes, as they arrived. kBadFile if they are
@@ -68,7 +68,7 @@ class BundleChunks {
   const Activity::Guard pin_;
   std::vector<Chunk> chunks_;
   Blocks blocks_;  // Empty unless it is resident.
-  // As chunks_; empty if they are to be packed as they are read.
+  // One for each of chunks_; empty if they are to be packed as they are read.
   std::vector<Stored> stored_;
   std::optional<DataReader> file_;
 };

@@ -24,19 +24,19 @@ class Delta {
 
   // Whether another daemon may have the earlier version.
   bool base_is_shared() const { return base_is_shared_; }
-  // Of that version's bytes; empty if it is not known.
+  // The digest of the earlier version's bytes; empty if it is not known.
   std::string base_digest() const;
   std::uint64_t bytes() const;
 
-  // One that has been made. It is empty if the chunk has not changed.
+  // A chunk's patch, if it has been made. It is empty if the chunk has not changed.
   Patch Find(std::size_t index) const;
-  // The same, and makes it if need be. `later` has that chunk's bytes.
+  // Like Find, but makes the patch if need be. `later` has that chunk's bytes.
   Patch Make(const BundleChunks& later, std::size_t index);
 
-  // Null once it has been let go of. No patch is made after that.
+  // The earlier version. Null after ReleaseEarlier, and no patch is made from then on.
   BundleChunks::Pointer earlier() const;
   void ReleaseEarlier();
-  // Drops the patches too. Returns whether that freed any of the budget.
+  // Drops the patches. Returns whether that freed any of the budget.
   bool Clear();
 
  private:
@@ -45,7 +45,7 @@ class Delta {
 
   mutable std::mutex mutex_;  // Guards what follows.
   BundleChunks::Pointer earlier_;
-  std::string base_digest_;  // Once that has gone.
+  std::string base_digest_;  // Set by ReleaseEarlier.
   std::vector<std::optional<Patch>> patches_;
   Charge charge_;
 };

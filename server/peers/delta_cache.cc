@@ -13,7 +13,8 @@ namespace {
 constexpr std::size_t kMostDeltas = 16;
 constexpr int kPatchMakers = 8;
 
-// Without those that nobody can start from, or that add up to half of the bundle.
+// Drops the oldest deltas: those whose base no other daemon has, and those that would take the
+// total past half of the bundle.
 Content::History Trimmed(Content::History history, std::uint64_t bundle_bytes) {
   std::uint64_t bytes = 0;
   auto first = history.end();

@@ -27,7 +27,7 @@ bool IsLaidOutSoundly(const Record& record) {
          std::ranges::adjacent_find(storages, overlaps) == storages.end();
 }
 
-// For each buffer.
+// The device for each buffer.
 std::vector<std::string> ChooseDevices(const Record& record, const std::vector<std::string>& homes,
                                        const std::string& device) {
   const std::vector<bool> movable =

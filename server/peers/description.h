@@ -9,7 +9,7 @@
 
 namespace gpumemd::server {
 
-// Its digests must be known.
+// The bundle's digests must be known.
 Description Describe(const BundleChunks& bundle);
 
 // The bundle that was described, with a footprint on this daemon's devices and no memory. Its

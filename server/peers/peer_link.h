@@ -18,7 +18,7 @@ namespace gpumemd::server {
 
 // peer.proto documents these five.
 
-// The ticket of those who have all of it.
+// The ticket of a daemon that has all of the content.
 inline constexpr std::uint64_t kComplete = 0;
 
 struct ContentQuery {

@@ -16,7 +16,7 @@ namespace gpumemd::server {
 struct PeerOptions {
   // Each stands for all the addresses of its host.
   std::vector<Address> fleet = {};
-  // As in RetryPolicy, for sources too.
+  // How long another daemon or a source may be silent.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
   // The most heap for deltas.
   std::uint64_t delta_bytes = 0;
@@ -38,7 +38,7 @@ class Peers {
     return std::chrono::steady_clock::now() - started_;
   }
   RetryPolicy retry_policy() { return {options_.timeout, retries_}; }
-  // Of sources and of other daemons.
+  // How many requests to sources and to other daemons were retried.
   std::uint64_t retries() const { return retries_; }
 
   ShareTable& shares() { return shares_; }
@@ -46,7 +46,7 @@ class Peers {
 
   // Comes before any load. `dialer` must outlive them all.
   void SetDialer(PeerDialer* dialer) { dialer_ = dialer; }
-  // By default with the options' timeout.
+  // The timeout defaults to that of the options.
   absl::StatusOr<std::unique_ptr<PeerLink>> Dial(
       const PeerAddress& peer, const std::string& tenant,
       std::optional<std::chrono::milliseconds> timeout = {}) const {

@@ -14,7 +14,7 @@ namespace gpumemd::server {
 // A chunk as it is to be sent.
 struct OutgoingChunk {
   ChunkMessage message;               // Its data is one piece, or none.
-  std::shared_ptr<const void> owner;  // Of that.
+  std::shared_ptr<const void> owner;  // Keeps the data alive.
 };
 
 // A version that other daemons may read: all of it, or the chunks that have arrived. It keeps the
@@ -38,8 +38,8 @@ class Share {
   bool abandoned() const { return abandoned_; }
   // When a daemon last asked for a chunk.
   Clock::time_point last_read() const { return last_read_; }
-  // The least that the asker needs of its `position`th chunk. Nothing if that has not arrived
-  // within a moment.
+  // The shortest message that gives the asker its `position`th chunk: a hash alone, patches, or the
+  // packed bytes. Nothing if the chunk does not arrive here within a moment.
   absl::StatusOr<std::optional<OutgoingChunk>> Read(const ChunksWanted& wanted,
                                                     std::size_t position);
 

@@ -36,7 +36,7 @@ class ShareTable {
  private:
   using Key = std::pair<std::string, std::string>;
 
-  // The one with the earliest ticket, or null.
+  // The open share with the earliest ticket, or null.
   std::shared_ptr<Share> FindOpen(const Key& key);
   std::optional<BundleTable::Key> FindInCatalogue(const Key& key) const;
   // Called with mutex_ held.

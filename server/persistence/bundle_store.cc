@@ -12,7 +12,7 @@
 namespace gpumemd::server {
 namespace {
 
-// After a reboot each record is a read from the disk, which takes many at once.
+// After a reboot each record must be read from the disk, which is fastest with many reads at once.
 constexpr int kRecordReaders = 16;
 
 std::string RecordNameOf(const std::string& stem) { return stem + std::string(kRecordSuffix); }
@@ -76,7 +76,8 @@ absl::Status BundleStore::Restore(BundleTable& table, const Pools& pools) {
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(InParallel(kRecordReaders, records.size(), read, Uninterrupted));
-  // A killed daemon's last change may not be on the disk yet, and files are about to go by it.
+  // Files are about to be deleted according to the records, and a killed daemon's last change to
+  // those may not be on the disk yet.
   RETURN_IF_ERROR(folder_.Sync());
   for (auto& [stem, found] : by_stem) Adopt(found, table);
   Log(Level::kInfo, "found {} bundle(s) in {}", records.size(), folder_.PathOf(""));
@@ -211,8 +212,8 @@ absl::StatusOr<bool> BundleStore::Write(const Key& key, const Bundle* bundle) {
 
 bool BundleStore::NeedsRecord(const std::string& stem, const Bundle& bundle) const {
   if (bundle.disk) return true;
-  // A follower will catch up from any version, so the last one on disk stays until there is a
-  // later.
+  // A follower can catch up from any version, so the one on disk stays until a later one is
+  // written.
   const std::lock_guard lock(mutex_);
   const auto earlier = entries_.find(stem);
   const bool goes_on = bundle.info.follows && earlier != entries_.end() &&
@@ -242,7 +243,7 @@ absl::Status BundleStore::Commit(const std::string& stem, Entry next, std::strin
   const auto found = entries_.find(stem);
   const Entry old = found == entries_.end() ? Entry() : found->second;
   lock.unlock();
-  // Most changes, such as a wake, are nothing to the record.
+  // Most changes, such as a wake, leave the record as it is.
   if (!contents.empty() && old.record_checksum == next.record_checksum && old.damage.ok()) {
     return absl::OkStatus();
   }

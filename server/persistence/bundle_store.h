@@ -38,13 +38,15 @@ class BundleStore final : public BundleTable::Journal {
 
   const StateFolder& folder() const { return folder_; }
   DiskAccounts& accounts() { return accounts_; }
-  // Names a data file. Its size is refunded to the tenant, and the file deleted, when it goes.
+  // Chooses the name of a new data file. Destroying the result deletes the file, and refunds its
+  // size to the tenant.
   std::shared_ptr<DiskCopy> NewCopy(const Key& key);
 
   // The files of a damaged bundle stay until its name is published or unpublished.
   void MarkDamaged(const Key& key, const absl::Status& cause);
   absl::Status DamageOf(const Key& key) const;
-  // The first `limit`, of one tenant or of all. One whose name is unreadable has that of its file.
+  // The first `limit` damaged bundles, of one tenant or of all. One whose name cannot be read goes
+  // by that of its file.
   std::vector<StrandedBundle> Damaged(const std::optional<std::string>& tenant,
                                       std::size_t limit) const;
 
@@ -57,8 +59,8 @@ class BundleStore final : public BundleTable::Journal {
     Key key;
     std::uint64_t record_bytes = 0;
     std::uint64_t record_checksum = 0;
-    // That of its record. More if the record is damaged, or may not be the one that was last
-    // written.
+    // The data file that its record refers to. There are more if the record is damaged, or if a
+    // failed sync leaves it unknown which record is on disk.
     std::vector<std::shared_ptr<const DiskCopy>> copies = {};
     absl::Status damage = {};
     bool locked = false;
@@ -74,7 +76,8 @@ class BundleStore final : public BundleTable::Journal {
   absl::Status RecoverRecord(Found& found, const Pools& pools) const;
   void Adopt(Found& found, BundleTable& table);
   bool NeedsRecord(const std::string& stem, const Bundle& bundle) const;
-  // For a name whose current version is not stored.
+  // Updates the lock in the record of an earlier version, for a name whose current one is not
+  // stored.
   absl::Status SetLockOfEarlier(const std::string& stem, bool locked);
   // Without `contents`, the record is removed.
   absl::Status Commit(const std::string& stem, Entry next, std::string_view contents);

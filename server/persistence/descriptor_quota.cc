@@ -7,7 +7,7 @@
 namespace gpumemd::server {
 namespace {
 
-// A tenant may hold this many for each that stays free.
+// A tenant may hold this many descriptors for each one that it leaves free.
 constexpr std::uint64_t kHeldPerFree = 3;
 
 template <typename Key>

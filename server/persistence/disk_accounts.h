@@ -14,7 +14,8 @@ class DiskAccounts {
  public:
   explicit DiskAccounts(std::uint64_t limit) : limit_(limit) {}
 
-  // One that is not named has only the folder's limit. What it already has beyond its quota stays.
+  // A tenant without a quota has only the folder's limit. What one already has beyond its quota
+  // stays.
   void SetQuotas(std::map<std::string, std::uint64_t> quotas);
   // The lesser of the limit and the tenant's quota.
   std::uint64_t LimitOf(const std::string& tenant) const;
@@ -24,7 +25,7 @@ class DiskAccounts {
   absl::Status ExpectRoom(const std::string& tenant, std::uint64_t bytes);
   // Adds `bytes` to the tenant's account, unless ExpectRoom would fail.
   absl::Status Reserve(const std::string& tenant, std::uint64_t bytes);
-  // Adds whatever the limits, or takes away.
+  // Adds `bytes`, which may be negative, without checking the limits.
   void Adjust(const std::string& tenant, std::int64_t bytes);
 
  private:

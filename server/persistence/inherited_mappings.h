@@ -17,16 +17,16 @@ class InheritedMappings {
   // `leases` must outlive this.
   explicit InheritedMappings(LeaseTable& leases) : leases_(leases) {}
 
-  // Takes over those of a log that are alive, unless it has the log of `key` already. `unpacker`
+  // Takes over a log's live mappings, unless the log of `key` has been adopted already. `unpacker`
   // has adopted the tenant's bundles.
   absl::Status Adopt(const std::string& key, const std::string& tenant,
                      RecordDescriptors descriptors, Unpacker& unpacker);
 
-  // Lets go of those that have ended. No client tells this daemon, so whoever is about to count or
-  // to need their memory calls this. Returns whether there were any.
+  // Drops the mappings that have ended, and returns whether there were any. No client tells this
+  // daemon of an end, so whoever is about to count or to need their memory calls this.
   bool DropEnded();
 
-  // The logs, by key. One that has no mapping left is null, and is given only once.
+  // The logs, by key. A log with no mapping left is returned once, as null, and then forgotten.
   std::map<std::string, std::shared_ptr<MappingLog>> TakeLogs();
 
  private:

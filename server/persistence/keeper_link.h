@@ -26,16 +26,16 @@ class KeeperLink {
   // Fails with kUnreachable if no keeper is there, kBusy if it has another daemon, and kTimeout if
   // it is silent.
   static absl::StatusOr<KeeperLink> Connect(const std::string& path);
-  // Does the same with a socket that is connected. `credentials` go with the hello.
+  // Attaches over a socket that is already connected. `credentials` go with the hello.
   static absl::StatusOr<KeeperLink> Greet(UniqueFd socket, std::span<const UniqueFd> credentials);
 
-  // Takes the replies that have come late, and tells whether the connection is still open. After an
-  // error that leaves it open, the keeper has refused, and changed nothing.
+  // Reads the replies that have come late, and returns whether the connection is still open. If a
+  // request failed and it is, the keeper refused that request and changed nothing.
   bool Alive();
   // Whether some requests are unanswered.
   bool silent() const { return unanswered_ > 0; }
 
-  // Each returns whether the keeper has confirmed the change, or else has it waiting.
+  // Each returns true if the keeper has confirmed the change, and false if it waits in the socket.
   absl::StatusOr<bool> Put(const std::string& key, std::span<const UniqueFd> descriptors);
   absl::StatusOr<bool> Remove(const std::string& key);
 

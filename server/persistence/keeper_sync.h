@@ -19,7 +19,7 @@
 
 namespace gpumemd::server {
 
-// The way to a keeper.
+// How to reach a keeper.
 struct KeeperOptions {
   // For messages, such as "the keeper at PATH".
   std::string name;
@@ -42,16 +42,17 @@ class KeeperSync final : private BundleTable::Journal {
   // Leaves the records as they are.
   ~KeeperSync() override;
 
-  // Neither refills the keeper nor looks for one any more.
+  // Stops the thread that refills the keeper and reconnects to it.
   void StopWatching();
-  // Unless that has been called: calls it, and makes a last try to give the keeper what it lacks.
+  // Stops watching, and makes a last try to give the keeper what it lacks. Does nothing after
+  // StopWatching.
   void Stop();
 
   KeeperState state() const {
     return attached_ && !silent_ ? KeeperState::kAttached : KeeperState::kAway;
   }
 
-  // The first `limit`, of one tenant or of all.
+  // The first `limit` records that could not be adopted, of one tenant or of all.
   std::vector<StrandedBundle> Stranded(const std::optional<std::string>& tenant,
                                        std::size_t limit) const;
 
@@ -67,7 +68,7 @@ class KeeperSync final : private BundleTable::Journal {
   absl::StatusOr<bool> Write(const Key& key, const Bundle* bundle) override;
   bool Has(const Key& key) const override;
 
-  // Puts a record, or removes it if the descriptors is empty. Returns whether the keeper has
+  // Puts a record, or removes it if `pack` gives no descriptors. Returns whether the keeper has
   // confirmed that. `pack` is called only if there is a keeper.
   absl::StatusOr<bool> Send(const std::string& key,
                             absl::FunctionRef<absl::StatusOr<RecordDescriptors>()> pack);

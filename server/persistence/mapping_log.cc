@@ -116,7 +116,7 @@ std::uint64_t MappingLog::TakeSlot() {
 
 bool MappingLog::IsAlive(std::uint64_t lock_offset) const {
   struct flock lock{.l_type = F_WRLCK, .l_start = static_cast<off_t>(lock_offset), .l_len = 1};
-  // What cannot be asked about may be mapped.
+  // If the query fails, the mapping is taken to be alive.
   return ::fcntl(locks_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 

@@ -26,12 +26,12 @@ class MappingLog : public std::enable_shared_from_this<MappingLog> {
   };
 
   static absl::StatusOr<std::shared_ptr<MappingLog>> Create();
-  // An earlier daemon's, from what its Pack gave.
+  // Takes over an earlier daemon's log, from the descriptors that its Pack gave.
   static absl::StatusOr<std::shared_ptr<MappingLog>> Adopt(RecordDescriptors descriptors);
 
   absl::StatusOr<RecordDescriptors> Pack() const;
 
-  // A descriptor of the lock file, whose locks are its own.
+  // Opens the lock file anew, so that the descriptor's locks are shared with no other.
   absl::StatusOr<UniqueFd> OpenLocks() const;
 
   // Lists a mapping whose blocks are marked. Its entries may be overwritten once the result is

@@ -19,7 +19,8 @@ class OwnKeeper {
   // earlier daemon's keeper is not looked for at the start.
   static absl::StatusOr<std::unique_ptr<OwnKeeper>> For(int listener, bool inherits);
 
-  // Starts one if none runs. Fails as KeeperLink::Greet does, but never with kUnreachable.
+  // Connects to the keeper, and first starts one if none runs. Fails as KeeperLink::Greet does, but
+  // never with kUnreachable.
   absl::StatusOr<KeeperLink> Connect();
 
   // Ends the keeper, and waits until it has let go of all memory.

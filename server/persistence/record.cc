@@ -40,7 +40,8 @@ void FirstFields(auto& io, auto& r) {
 }
 void LastFields(auto& io, auto& r) { io(r.locked, r.transient, r.resident, r.segments); }
 
-// A GPU may have been replaced. A daemon without any is more likely to have started too early.
+// A GPU that is missing may have been replaced, so the first GPU stands in for it. The CPU never
+// does: a daemon without any GPU is more likely to have started before the driver.
 absl::StatusOr<std::shared_ptr<BlockPool>> SubstituteFor(const Record::PoolId& place,
                                                          const Pools& pools) {
   const bool on_cpu = place.device_uuid.starts_with("CPU");

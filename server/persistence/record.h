@@ -53,7 +53,7 @@ struct Record {
     PoolId home;
   };
 
-  // Of its copy in host memory.
+  // A segment of the bundle's copy in host memory.
   struct Segment {
     static void Fields(auto& io, auto& s) { io(s.place, s.block, s.size, s.chunks); }
 
@@ -65,7 +65,8 @@ struct Record {
 
   // The bundle without its memory: neither resident nor with segments.
   static Record Of(const Bundle& bundle);
-  // The inverse. What was on a device that `pools` lacks goes to the first one of its kind.
+  // The bundle that this records, without memory. What was on a device that `pools` lacks goes to
+  // the first device of its kind.
   absl::StatusOr<Bundle> ToBundle(const std::string& name, const Pools& pools) const;
 
   std::string Encode() const;

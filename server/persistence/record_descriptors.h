@@ -15,8 +15,8 @@ namespace gpumemd::server {
 // A sealed memfd with a record, then its blocks if it is resident, and then its segments.
 using RecordDescriptors = std::vector<UniqueFd>;
 
-// From then on nothing new takes the place of the bundle's storage: see Allocation::MarkKept. Empty
-// for a bundle that is not in memory.
+// The descriptors for the keeper; none for a bundle that is not in memory. From then on nothing new
+// takes the place of the bundle's storage: see Allocation::MarkKept.
 absl::StatusOr<RecordDescriptors> Pack(const Bundle& bundle);
 
 // Where a storage lay in an earlier daemon. It is not empty.
@@ -50,7 +50,7 @@ class Unpacker {
 
   absl::Status AdoptBuffers(const std::string& tenant, const Record& record,
                             RecordDescriptors& descriptors, Bundle& bundle);
-  // Their descriptors are the last.
+  // The segments' descriptors are the last of `descriptors`.
   absl::Status AdoptSegments(const std::string& tenant, const Record& record,
                              RecordDescriptors& descriptors, Bundle& bundle);
   absl::StatusOr<std::shared_ptr<Storage>> AdoptStorage(const std::string& tenant,

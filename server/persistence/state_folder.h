@@ -13,11 +13,11 @@ namespace gpumemd::server {
 // Thread-safe. Errors name the file.
 class StateFolder {
  public:
-  // Makes it if need be.
+  // Creates the folder if it is missing, and locks it.
   static absl::StatusOr<StateFolder> Open(const std::string& state_dir);
 
   std::string PathOf(std::string_view name) const;
-  // Of the whole file system.
+  // The size of the folder's whole file system.
   absl::StatusOr<std::uint64_t> CapacityBytes() const;
   absl::StatusOr<std::vector<std::string>> List() const;
 

@@ -18,8 +18,8 @@ namespace gpumemd::server {
 inline constexpr std::string_view kRecordSuffix = ".bundle";
 inline constexpr std::string_view kDataSuffix = ".data";
 
-// For people it begins with the tenant and the name, and it ends with their checksum. It has no
-// dot.
+// The STEM of a name's files. It begins with the tenant and the name, for people to read, and ends
+// with their checksum. It has no dot.
 std::string StemOf(const BundleTable::Key& key);
 
 struct RecordFile {
@@ -37,9 +37,9 @@ struct RecordFile {
 
 // What a data file has after its chunks.
 struct DataIndex {
-  // With its padding and the footer, which end the file.
+  // The index with its padding and the footer, which end the file.
   std::string Encode(std::uint64_t& checksum) const;
-  // Reads that of a whole file. Errors are as for a RecordFile.
+  // Reads the index of a data file. Errors are as for RecordFile::Decode.
   static absl::StatusOr<DataIndex> Read(const UniqueFd& file, std::string_view path,
                                         std::uint64_t& size, std::uint64_t& checksum);
 

@@ -28,7 +28,7 @@ class AwsSettings {
   std::string EndpointOf(const std::string& service) const;
   std::string ca_file() const { return Setting("AWS_CA_BUNDLE", "ca_bundle"); }
 
-  // Renews those of a web identity before they expire.
+  // The keys to sign with. Those of a web identity are renewed before they expire.
   absl::StatusOr<Keys> CurrentKeys();
 
  private:

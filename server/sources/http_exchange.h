@@ -18,7 +18,7 @@
 namespace gpumemd::server {
 
 struct HttpRequest {
-  // These go no further than the URL's scheme, host and port.
+  // Credentials are sent only to the URL's own scheme, host and port.
   struct Credentials {
     std::vector<std::string> headers;
     // With a region, the request is signed for S3.
@@ -34,7 +34,7 @@ struct HttpRequest {
   std::string form = {};
   // The authorities to trust, if not the usual ones.
   std::string ca_file = {};
-  // It follows a redirect from a public address.
+  // Refuses private addresses, as the request follows a redirect from a public one.
   bool public_only = false;
 };
 
@@ -72,7 +72,7 @@ class HttpExchange {
   int status() const;
   // Empty if there is none.
   std::string Header(const char* name) const;
-  // Of a redirect, as an absolute URL.
+  // The target of a redirect, as an absolute URL.
   std::string Location() const;
   // What Retry-After asks for, or zero.
   std::chrono::seconds RetryAfter() const;

@@ -57,7 +57,8 @@ class HttpSession {
   const std::function<absl::Status()> interrupt_ = [this] { return cancelled_.status(); };
 
   std::mutex mutex_;  // Guards what follows.
-  // Those for public addresses only are apart, as an open socket is used without a check.
+  // Connections for public_only requests are kept apart, as libcurl reuses an open socket without a
+  // check of its address.
   std::array<std::vector<HttpConnection>, 2> idle_;
 };
 

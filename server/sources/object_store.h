@@ -38,7 +38,7 @@ class ObjectStore {
 
   // Asked for each attempt, as credentials expire.
   virtual absl::StatusOr<HttpRequest> RequestFor(const std::string& path) = 0;
-  // As Explain.
+  // The error for a response that is no success. Reason::kUnreachable asks for another attempt.
   virtual absl::Status ExplainRefusal(const HttpExchange& response, const std::string& body) = 0;
   // All that says which file a path is, as an ETag means nothing beyond that. It may be secret.
   virtual std::string PlaceOf(const std::string& path) const = 0;

@@ -37,7 +37,7 @@ class RemoteFile final : public format::File {
   std::unique_ptr<format::Verifier> NewVerifier() const override;
 
   std::string identity() const override;
-  // Each response has been held against the first.
+  // Each response has already been checked against the first.
   Status ExpectUnchanged() const override { return OkStatus(); }
   format::Stamps ExamineStamps() const override;
 

@@ -39,7 +39,8 @@ class RemoteObject {
 
  private:
   absl::StatusOr<std::unique_ptr<HttpExchange>> Send(const std::vector<std::string>& headers);
-  // Takes what a response says of the file as its version, or holds it against that.
+  // Takes what the first response says of the file as its version, and checks later ones against
+  // that.
   absl::Status CheckVersion(std::uint64_t size, const HttpExchange& response);
 
   HttpSession& session_;

@@ -103,7 +103,7 @@ class S3Bucket final : public ObjectStore {
     const std::lock_guard lock(mutex_);
     HttpRequest request{.url = BucketUrl() + '/' + rest, .ca_file = settings_->ca_file()};
     if (keys.id.empty()) return request;
-    // That of an empty body.
+    // The SHA-256 of an empty body.
     std::vector<std::string> headers = {
         "x-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"};
     if (!keys.session_token.empty())

@@ -21,7 +21,7 @@ class Demotion {
 
   // Frees its buffers. It goes to host memory if `make_room` can make room there, else to disk.
   absl::Status LeaveDevice(MakeRoom make_room);
-  // The same, straight to disk.
+  // Frees its buffers, having written it to disk and not to host memory.
   absl::Status LeaveDeviceForDisk();
   // Frees its copy in host memory. Unless it is resident, it goes to disk.
   absl::Status LeaveHost();
@@ -31,7 +31,8 @@ class Demotion {
   // Afterwards `verified_` is its disk copy.
   absl::Status CopyToDisk();
   absl::Status DropBuffers();
-  // Waits for others who have an outdated entry of the table, as that keeps the memory.
+  // Waits a while until `memory` is freed. Other threads may still hold it through an outdated
+  // entry of the table.
   void AwaitRelease(const std::weak_ptr<const void>& memory) const;
 
   const TierContext& context_;

@@ -15,7 +15,7 @@
 namespace gpumemd::server {
 namespace {
 
-// Some wait for the disk while the others pack.
+// Some threads wait for the disk while the others pack.
 int DiskThreads() { return static_cast<int>(std::clamp(AvailableCpus(), 4U, 12U)); }
 
 // Appends to a new data file, within the tenant's share of the folder. Thread-safe.

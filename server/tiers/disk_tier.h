@@ -24,7 +24,7 @@ class DataReader {
   static absl::StatusOr<DataReader> Open(const BundleStore& store, const Bundle& bundle);
 
   const std::vector<Chunk>& chunks() const { return chunks_; }
-  // The packed bytes of one of them, in `buffer`.
+  // Reads one chunk's packed bytes into `buffer`.
   absl::StatusOr<MutableBytes> Read(const Chunk& chunk, DirectBuffer& buffer) const;
   // When it was last changed, in nanoseconds, or zero.
   std::int64_t ChangeTime() const;
@@ -37,7 +37,7 @@ class DataReader {
 
 absl::Status ReadDiskCopy(const BundleStore& store, const Bundle& bundle, const Blocks& blocks,
                           StagingPool* staging, Interrupt interrupt);
-// Reads the file, unless that has been done since it last changed.
+// Checks the file's checksums, unless that has been done since it last changed.
 absl::Status VerifyDiskCopy(const BundleStore& store, const Bundle& bundle, Interrupt interrupt);
 
 }  // namespace gpumemd::server

@@ -20,7 +20,7 @@ absl::Status PauseSince(Activity::Clock::time_point start, Interrupt interrupt) 
 
 }  // namespace
 
-// Keeps those who would use bundles again from doing so, while their workers are asked to let go.
+// Asks workers to let go of bundles, and meanwhile keeps others from opening those again.
 class Evictor::Recalls {
  public:
   void Recall(const Occupant& occupant, SurveyParams& params) {
@@ -85,13 +85,13 @@ class Evictor::Search {
     } else {
       ASSIGN_OR_RETURN(shortfall, pool.ShortfallFor(request_.size, requester_.tenant));
     }
-    // A driver needs a little more than it says.
+    // A driver may refuse although its figures show room, so at least one bundle must go.
     if (shortfall.of_tenant == 0) shortfall.of_pool = std::max<std::uint64_t>(shortfall.of_pool, 1);
     return shortfall;
   }
 
-  // The first that are needed, and whether they suffice. The tenant's own come first if it is past
-  // its quota.
+  // The first occupants whose eviction would cover the shortfall, and whether they do. The tenant's
+  // own come first if it is past its quota.
   std::pair<std::vector<const Occupant*>, bool> Choose(const std::vector<Occupant>& occupants,
                                                        BlockPool::Shortfall left,
                                                        Occupant::Hold hardest) const {
@@ -113,7 +113,7 @@ class Evictor::Search {
     return {chosen, left.of_pool == 0 && left.of_tenant == 0};
   }
 
-  // Evicts only when all are free, as the room might otherwise be in vain.
+  // Evicts only when no victim is held, as evicting some of them might not make enough room.
   absl::StatusOr<Progress> EvictOrRecall(const std::vector<const Occupant*>& victims) {
     if (std::ranges::any_of(victims,
                             [](const Occupant* v) { return v->hold != Occupant::Hold::kNone; })) {
@@ -191,7 +191,8 @@ absl::Status Evictor::MakeHostRoom(const std::string& tenant, const RoomRequest&
     RETURN_IF_ERROR(request.pool->Reclaim(interrupt));
     if (status = request.pool->ExpectRoom(request.size, tenant); status.ok()) return status;
     const auto progress = search.Step(status);
-    // Who has host memory would only make the message about the device longer.
+    // The error leaves out who holds host memory, which would only lengthen the one about the
+    // device.
     if (!progress.ok() && ReasonOf(progress.status()) != Reason::kOutOfMemory)
       return progress.status();
     if (!progress.ok() || *progress == Search::Progress::kWaiting) return status;

@@ -15,7 +15,7 @@ struct Requester {
 
   std::string tenant;
   Activity::Clock::time_point deadline = Activity::Clock::now() + kLeastWait;
-  // What it has in use itself.
+  // The bundles that the requester itself has in use while it waits.
   std::set<HeldName> holding = {};
 };
 

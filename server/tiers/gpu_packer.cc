@@ -109,14 +109,15 @@ class GpuPacker final : public Packer {
 
   BlockAddress verdict() const { return scratch_->address() + (2 * packing::kChunkBytes); }
 
-  // After all that has been queued.
+  // Copies a range to a staging slot after all queued work, and waits for it.
   absl::StatusOr<std::shared_ptr<StagingPool::Slot>> Fetch(BlockAddress from, std::uint64_t size) {
     ASSIGN_OR_RETURN(auto slot, staging_.Take(Uninterrupted));
     RETURN_IF_ERROR(Drain(*stream_, stream_->Copy(slot->address, from, size)));
     return slot;
   }
 
-  // One part is being filled, one waits to be, and one is being unpacked.
+  // The scratch memory has three parts: one being filled, one whose copy is queued, and one being
+  // unpacked.
   std::uint64_t BufferBytes() const {
     return std::max<std::uint64_t>(scratch_->size() / 3 / kMiB * kMiB, packing::kChunkBytes);
   }

@@ -4,7 +4,8 @@
 
 namespace gpumemd::server {
 
-// For a packed chunk and, to check it, the same chunk unpacked again and the verdict.
+// Room for a packed chunk, for the same chunk unpacked again as a check, and for the check's
+// result.
 inline constexpr std::uint64_t kLeastScratchBytes = (2 * packing::kChunkBytes) + kBlockBytes;
 
 // Packs by the kernels of the pool's GPU, so that only packed bytes cross the bus. Null if it has

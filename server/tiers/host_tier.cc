@@ -9,7 +9,8 @@
 namespace gpumemd::server {
 namespace {
 
-// They are bound by the kernel, which clears each page, and by the driver, which pins it.
+// The writers' speed is bound by the kernel, which clears each page, and by the driver, which pins
+// it.
 constexpr int kHostWriters = 14;
 constexpr std::uint64_t kReaderScratchBytes = 96 * kMiB;
 // Each segment takes a descriptor, in the keeper too.

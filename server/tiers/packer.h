@@ -39,7 +39,7 @@ class Packers {
       : blocks_(blocks), staging_(staging), scratch_bytes_(scratch_bytes) {}
 
   absl::StatusOr<Packer*> For(const Chunk& chunk);
-  // As those of Packer.
+  // These two call the methods of the same names of each device's Packer.
   absl::Status Unpack(std::span<const Chunk> chunks, BlockAddress copy);
   absl::Status Finish();
 

@@ -26,7 +26,7 @@ struct Occupant {
   std::uint64_t version = 0;
   std::shared_ptr<Activity> activity;
   Activity::Clock::time_point last_use;
-  // What it takes is its host copy. If it is resident too, that is redundant.
+  // Whether it takes this pool with its host copy, which is redundant if it is also resident.
   bool is_host_copy = false;
   bool resident = false;
   std::uint64_t size = 0;
@@ -42,19 +42,20 @@ using HeldName = std::pair<std::uint64_t, std::string>;
 
 struct SurveyParams {
   std::string tenant;  // That wants the room.
-  // What the one who asks holds while it waits, and what others who wait do.
+  // The names that the requester holds while it waits, and those that other waiting requesters
+  // hold.
   std::set<HeldName> own = {};
   std::set<HeldName> blocked = {};
-  // Those that it has recalled, with the time at which their workers last had an offer.
+  // The bundles that the requester has recalled, and when their workers last had an offer.
   std::map<BundleTable::Key, Activity::Clock::time_point> recalled = {};
-  // Those that it could not demote.
+  // The bundles that could not be demoted, and why.
   std::map<BundleTable::Key, std::string> failed = {};
 };
 
-// In the order in which to evict them.
+// The pool's occupants, in the order in which to evict them.
 std::vector<Occupant> SurveyPool(const TierContext& context, const BlockPool& pool,
                                  const SurveyParams& params);
-// Of one resident bundle's buffers, without their sizes.
+// The occupant for one resident bundle's buffers, without their sizes.
 Occupant SurveyBundle(const TierContext& context, const Bundle& bundle, const SurveyParams& params);
 
 // Who has the pool's memory, for an error: "; held by ...". It names nothing of other tenants.

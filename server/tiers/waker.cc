@@ -82,7 +82,7 @@ absl::StatusOr<std::shared_ptr<void>> Waker::AwaitTurn(const LineKey& line_key,
                                                        const BundleTable::Key& key,
                                                        Activity::Clock::time_point deadline,
                                                        Interrupt interrupt) {
-  std::shared_ptr<void> turn;
+  std::shared_ptr<void> turn;  // Declared before the lock, which its deleter takes.
   std::unique_lock lock(mutex_);
   std::list<char>& line = lines_[line_key];
   const auto place = line.emplace(line.end());

@@ -19,8 +19,8 @@ struct Resident {
 // Keeps a name's current version from going to a lower tier than it is in, which may be any.
 absl::StatusOr<Resident> PinCurrent(const BundleTable& bundles, const BundleTable::Key& key);
 
-// Gives `blocks` those of the footprint that are in `pool`: all or none, so that those who wait for
-// room do not hold a part of it. It evicts nothing.
+// Allocates the footprint's blocks that are in `pool`, into `blocks`. It takes all or none, so that
+// a caller that waits for room holds no part of it. It evicts nothing.
 absl::Status AllocateBlocksIn(const std::shared_ptr<BlockPool>& pool, const Footprint& footprint,
                               const std::string& tenant,
                               std::vector<std::shared_ptr<Allocation>>& blocks,
@@ -45,7 +45,7 @@ class Waker {
                                 Interrupt interrupt, std::uint64_t* version = nullptr);
 
  private:
-  // Those of one tenant who wait for one pool.
+  // Identifies the line in which one tenant's wakes wait for one pool.
   using LineKey = std::pair<std::string, const BlockPool*>;
   // What a bundle's Activity says while a thread promotes it.
   struct Marks {
@@ -59,8 +59,9 @@ class Waker {
                                                   Interrupt interrupt);
   absl::Status Promote(const Requester& requester, const BundleTable::Key& key,
                        std::uint64_t version, Interrupt interrupt);
-  // Sets `marks` only when there is room, so that nobody waits for one who is waiting. Fails with
-  // kAbandoned if another thread is waking the bundle, or has.
+  // Sets `marks` only when there is room, so that other threads never wait for one that is itself
+  // waiting for room. Fails with kAbandoned if another thread is waking the bundle, or has woken
+  // it.
   absl::StatusOr<std::vector<std::shared_ptr<Allocation>>> AllocateBlocks(
       const Requester& requester, const Bundle& bundle, Marks& marks, Interrupt interrupt);
 

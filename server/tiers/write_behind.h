@@ -15,9 +15,9 @@ class WriteBehind {
  public:
   explicit WriteBehind(const TierContext& context) : context_(context) {}
 
-  // Begins with all that the table has. Without a state folder, none of this does anything.
+  // Schedules every bundle that lacks a disk copy. Without a state folder, this class does nothing.
   absl::Status Start();
-  // Gives those that have no source a moment to be written, and logs any that are not.
+  // Waits briefly for the bundles that have no source to be written, and logs those that were not.
   void Stop();
 
   void Add(const BundleTable::Key& key) { Schedule(key, {}); }

@@ -13,7 +13,7 @@ namespace gpumemd::server {
 // Reads a view from front to back, in pieces that the CPU can read. Not thread-safe.
 class Download {
  public:
-  // The bytes stay valid as long as the owner is held, which holds up nothing but the lender's end.
+  // The bytes stay valid while `owner` is held. Holding it delays only the daemon's shutdown.
   struct Piece {
     Bytes bytes;
     std::shared_ptr<const void> owner;

@@ -39,7 +39,7 @@ void Configure(grpc::ServerBuilder& builder) {
   for (const auto& [name, value] : wire::TransportArguments()) {
     builder.AddChannelArgument(name, value);
   }
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);  // The listeners see to that.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);  // TCP keepalive does it.
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
   builder.SetMaxReceiveMessageSize(kLimits.message_bytes);
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> interceptors;

@@ -38,9 +38,9 @@ bool Reserve(const UniqueFd& file, std::uint64_t offset, std::uint64_t size) {
              ::fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(size))) == 0;
 }
 
-// The kernel takes a lock of the file for each page that it adds, so threads gain nothing with
-// small pages. Most hosts give shared memory huge pages only in this way: around a page that
-// exists.
+// The kernel locks the file for each page that it adds, so several threads are faster only with
+// huge pages. Most hosts give shared memory those only by MADV_COLLAPSE, which needs one small page
+// to exist in each.
 bool TryHugePages(const UniqueFd& file, std::byte* data, std::uint64_t offset, std::uint64_t size) {
   for (std::uint64_t page = 0; page < size; page += kHugePageBytes) {
     if (!Reserve(file, offset + page, 1)) return false;
@@ -48,7 +48,7 @@ bool TryHugePages(const UniqueFd& file, std::byte* data, std::uint64_t offset, s
   return ::madvise(data + offset, size, kCollapse) == 0;
 }
 
-// At an address that huge pages can have. Null after a failure.
+// Maps the file at an address that is aligned for huge pages. Null after a failure.
 std::byte* MapAligned(const UniqueFd& file, std::uint64_t size) {
   void* room = ::mmap(nullptr, size + kHugePageBytes, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -10,9 +10,10 @@
 
 namespace gpumemd::server {
 
-// Words of host memory that a GPU writes when it reaches a point in a stream. To look at one costs
-// nothing, while to query an event takes over a microsecond. They only bring good news sooner: a
-// flag is lost if its word is used again, and after an error it is never raised. Thread-safe.
+// Words of host memory that a GPU writes when it reaches a point in a stream. Reading one costs
+// nothing, while querying an event takes over a microsecond. A raised flag proves completion, but a
+// lowered one proves nothing: a flag is lost if its word is used again, and after an error it is
+// never raised. Thread-safe.
 class CompletionFlags {
  public:
   class Flag {

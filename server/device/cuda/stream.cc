@@ -10,7 +10,7 @@ namespace {
 
 using cuda::Driver;
 
-// Callers free memory once they learn of a failure, so the stream must be still by then.
+// Callers free memory once they learn of a failure, so the stream must be idle by then.
 absl::Status DrainIfFailed(CudaContext& context, CUstream stream, absl::Status status) {
   if (!status.ok()) {
     const auto drain = [stream](const Driver& driver) { return driver.StreamSynchronize(stream); };
@@ -28,7 +28,7 @@ class CudaEvent final : public Event {
   ~CudaEvent() override { context_->Return(event_); }
 
   absl::Status Record() {
-    // Longer work loses nothing by the time that a query takes.
+    // For this long only the flag is read. Beside longer work, the time of a query does not matter.
     constexpr std::chrono::microseconds kTimeForFlag(50);
     return context_->Call("recording an event", [&](const Driver& driver) {
       if (CompletionFlags* flags = context_->flags()) flag_ = flags->Queue(stream_);
@@ -80,7 +80,7 @@ class CudaStream final : public Stream {
   }
 
   // The driver gives a small upload to the compute engine, where beside a busy process it waits for
-  // a time slice of over 2 ms. One of two rows goes to a copy engine.
+  // a time slice of over 2 ms. The same upload as a 2D copy of two rows goes to a copy engine.
   absl::Status Copy(BlockAddress to, BlockAddress from, std::uint64_t size) override {
     constexpr std::uint64_t kSmallestForCopyEngine = 32 * kKiB;
     const bool is_upload = from.block->on_host() && !to.block->on_host();

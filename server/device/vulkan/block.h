@@ -50,7 +50,7 @@ class PinnedBlock final : public Block {
 
   // Whether other processes can map it.
   bool is_shared() const;
-  // A refusal is logged, and stands. Thread-safe.
+  // Imports the block on first use. A refusal is logged once, and never retried. Thread-safe.
   absl::StatusOr<std::span<const Segment>> SegmentsIn(const std::shared_ptr<Context>& context);
 
  private:

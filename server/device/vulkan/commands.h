@@ -15,8 +15,8 @@ class Commands {
   static absl::StatusOr<std::unique_ptr<Commands>> Create(
       std::shared_ptr<Context> context, std::shared_ptr<const Pipelines> pipelines);
 
-  // Forgets the earlier commands, which must have finished. `queue` is the index of the one to
-  // come.
+  // Forgets the earlier commands, which must have finished. `queue` is the index of the queue that
+  // the new ones will be submitted to.
   absl::Status Begin(std::size_t queue);
   std::size_t queue() const { return queue_; }
 
@@ -26,7 +26,7 @@ class Commands {
   // `to` and `from` are the windows.
   void Run(const Dispatch& dispatch, const VkDescriptorBufferInfo& to,
            const VkDescriptorBufferInfo& from);
-  // Has the host see all that is written, once the fence is signalled.
+  // Makes all that the commands write visible to the host once the fence is signalled.
   void ShowToHost() { shows_to_host_ = true; }
 
   absl::Status End();

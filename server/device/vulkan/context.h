@@ -49,7 +49,7 @@ class Object {
       : context_(other.context_), handle_(std::exchange(other.handle_, VK_NULL_HANDLE)) {}
   ~Object() { (context_->vk().*kDestroy)(context_->device(), handle_, nullptr); }
 
-  // By one of Vulkan's functions that take an allocator.
+  // Creates the object by one of Vulkan's functions that take an allocator.
   template <typename Function, typename Info>
   absl::Status Create(Function Instance::* create, const Info& info, std::string_view action) {
     Handle made = VK_NULL_HANDLE;

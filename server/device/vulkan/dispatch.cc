@@ -7,7 +7,7 @@
 namespace gpumemd::server::vulkan {
 namespace {
 
-// Of the shaders that have no tiles.
+// For the shaders that have no tiles.
 constexpr std::uint32_t kWordsPerWorkgroup = 1024;
 // With a shorter side, most of a tile would be empty.
 constexpr std::int64_t kLeastTiledExtent = 16;
@@ -38,7 +38,7 @@ bool HasRowsOfWholeWords(const StridedCopy& copy, const Axes& axes, std::int64_t
   return axes[0].to == element_bytes && axes[1].from == element_bytes && bits % 4 == 0;
 }
 
-// Of a shader that writes a run of bytes.
+// The dispatch of a shader that writes one run of bytes.
 Dispatch ForRun(Shader shader, std::uint64_t to, std::uint64_t from, std::uint64_t size) {
   constexpr std::uint32_t kWordBytes = 16;
   return {{shader, kWordBytes},

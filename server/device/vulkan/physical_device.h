@@ -14,7 +14,7 @@ namespace gpumemd::server::vulkan {
 inline constexpr std::array kNeededExtensions = {VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME,
                                                  VK_KHR_PUSH_DESCRIPTOR_EXTENSION_NAME};
 
-// Of every buffer. Importers must give the same, so it never changes.
+// The usage of every buffer. Importers must give the same, so it never changes.
 inline constexpr VkBufferUsageFlags kBufferUsage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
                                                    VK_BUFFER_USAGE_TRANSFER_DST_BIT |
                                                    VK_BUFFER_USAGE_STORAGE_BUFFER_BIT;

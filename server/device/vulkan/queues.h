@@ -51,7 +51,7 @@ class Queues {
 
     std::mutex polling;  // Held by whoever examines and removes the oldest submission.
 
-    std::mutex mutex;  // Guards what follows, and the changes of those two.
+    std::mutex mutex;  // Guards what follows, and changes to the two counters.
     VkQueue handle = nullptr;
     std::deque<Submission> running;
   };
@@ -67,7 +67,7 @@ class Queues {
   const std::shared_ptr<const Pipelines> pipelines_;
   const std::unique_ptr<Receipts> receipts_;  // Null if the driver needs none.
   std::vector<Queue> queues_;
-  Object<VkFence, &Instance::DestroyFence> signalled_;  // Always.
+  Object<VkFence, &Instance::DestroyFence> signalled_;  // Is never reset.
 
   std::mutex mutex_;  // Guards what follows.
   std::vector<std::unique_ptr<Commands>> idle_;

@@ -17,11 +17,11 @@ class Segment {
   // Exportable if the device can export.
   static absl::StatusOr<Segment> Allocate(const std::shared_ptr<Context>& context,
                                           std::uint32_t memory_type, std::uint64_t size);
-  // What such a segment has exported, in any process.
+  // Imports what a segment from Allocate has exported, in any process.
   static absl::StatusOr<Segment> Import(const std::shared_ptr<Context>& context,
                                         std::uint32_t memory_type, std::uint64_t size,
                                         UniqueFd descriptor);
-  // Whole pages, which must outlive the result.
+  // Imports whole pages of host memory, which must outlive the result.
   static absl::StatusOr<Segment> Pin(const std::shared_ptr<Context>& context, MutableBytes host);
 
   VkBuffer buffer() const { return buffer_.get(); }
@@ -36,7 +36,8 @@ class Segment {
                                              VkExternalMemoryHandleTypeFlags handle_types);
   // `origin` says what the memory is to be exported as or imported from.
   absl::Status AllocateMemory(std::uint32_t memory_type, std::uint64_t size, const void* origin);
-  // For the buffer alone. NVIDIA's driver takes 2 ms for a GiB of that, and 15 ms for any other.
+  // Allocates memory that is dedicated to the buffer. NVIDIA's driver takes 2 ms for a GiB of that,
+  // and 15 ms for other memory.
   absl::Status AllocateDedicated(std::uint32_t memory_type, std::uint64_t size, const void* origin);
   absl::Status Bind();
 

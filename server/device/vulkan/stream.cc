@@ -134,7 +134,7 @@ class CommandStream final : public Stream {
     });
   }
 
-  // It ends with a whole word of 16 bytes.
+  // The window ends on a multiple of 16 bytes, as shaders access whole words.
   absl::StatusOr<Window> WindowOver(Block& block, Span span) const {
     std::span<const Segment> segments;
     if (block.on_host()) {
@@ -177,8 +177,9 @@ class CommandStream final : public Stream {
     return Await(event);
   }
 
-  // Callers free memory once they learn of a failure, so the stream must be still by then. The
-  // first is for a refusal, and the second for a failure that may have spoilt what has gathered.
+  // Callers free memory once they learn of a failure, so the stream must be idle by then.
+  // DrainIfRefused is for a copy of which nothing was recorded, and runs the commands that have
+  // gathered. StopIfFailed is for a failure that may have spoilt them, and drops them.
   absl::Status DrainIfRefused(absl::Status refusal) {
     if (!refusal.ok()) dropped_ = Drain(*this);
     return refusal;

@@ -62,7 +62,7 @@ class VulkanDevice final : public Device {
   const std::shared_ptr<Queues> queues_;
 };
 
-// No property tells, so it tries.
+// No property says whether a driver can pin shared memory, so this tries it.
 absl::StatusOr<bool> PinsSharedMemory(const std::shared_ptr<Context>& context) {
   HostMemoryLimiter limiter;
   ASSIGN_OR_RETURN(const auto shared, HostBlock::Create(kBlockBytes, limiter, {}));

@@ -23,8 +23,9 @@ struct Windows {
   Span At(std::uint64_t offset) const;
   // Visits parts of the copy that fit, until one fails.
   absl::Status Cut(const StridedCopy& copy, StridedCopy::Visitor visit) const;
-  // Refuses a source that overlaps itself so intricately, at the edge of a window, that its parts
-  // would take very long.
+  // Refuses a copy that Cut would turn into very many parts, as happens when the source overlaps
+  // itself intricately at the edge of a window. It is a dry run of Cut, so that such a copy is
+  // refused before any of it is written, and without keeping a list of its parts.
   absl::Status ExpectFewParts(const StridedCopy& copy) const;
 
   // A window begins on a multiple of this, which divides the other two.

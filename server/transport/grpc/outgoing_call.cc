@@ -81,7 +81,7 @@ absl::Status OutgoingCall::Outcome(const grpc::Status& status) const {
   if (found == trailers.end()) {
     return Error(Reason::kUnreachable, "cannot reach {}: {}", peer_, status.error_message());
   }
-  // Most reasons would mislead this daemon's client, as they are of the other daemon.
+  // Most reasons describe the other daemon's state, and would mislead this daemon's client.
   const auto as = [&](Reason reason, std::string_view advice = {}) {
     return Error(reason, "{}: {}{}", peer_, status.error_message(), advice);
   };

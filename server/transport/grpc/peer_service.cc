@@ -108,7 +108,7 @@ class PeerCall {
 
   absl::Status Interrupted() const { return context_.IsCancelled() ? Gone() : engine_.status(); }
 
-  // As Interrupted, and sends an empty message if one is due.
+  // Fails if the call is interrupted. Otherwise sends an empty message if one is due.
   absl::Status Heartbeat(std::uint64_t interval_ms, absl::FunctionRef<bool()> send) {
     RETURN_IF_ERROR(Interrupted());
     const std::chrono::milliseconds interval(std::clamp<std::uint64_t>(interval_ms, 20, 60'000));

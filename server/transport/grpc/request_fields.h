@@ -15,7 +15,7 @@ std::optional<std::uint64_t> ExpectedVersion(const auto& request) {
   return request.expected_version();
 }
 
-// Of a long poll.
+// The deadline of a long poll.
 BundleTable::Deadline DeadlineOf(const auto& request) {
   constexpr std::uint64_t kLongestMs = 60'000;
   const std::chrono::milliseconds wait(std::min<std::uint64_t>(request.wait_ms(), kLongestMs));

@@ -12,7 +12,7 @@ namespace {
 
 using ring::Kind;
 
-// What a reply can hold beside the sizes of its fields, and an error beside its reason.
+// The longest text in one message, which leaves room for the fields' sizes and an error's reason.
 constexpr std::size_t kLongestText = ring::kMaxBodyBytes - 256;
 
 absl::Status Malformed() {
@@ -29,7 +29,7 @@ std::string_view ValueIn(std::string_view packet, std::string_view key) {
 }
 
 absl::Status CountRing(Lease& lease, const Limits& limits) {
-  // Each has a thread. The libraries open half as many.
+  // Each ring has a thread. The client libraries open at most half this many.
   constexpr std::uint64_t kPerLease = 64;
   if (!lease.rings().Add(kPerLease)) return LimitReached("lease", kPerLease, "rings");
   if (lease.tenant().rings.Add(limits.calls_in_flight)) return absl::OkStatus();
@@ -56,7 +56,7 @@ class RingConnection::Context final : public CallContext {
     pollfd hangup{.fd = socket_, .events = POLLRDHUP};
     return ::poll(&hangup, 1, 0) == 1;
   }
-  // The call can still send its error.
+  // Shuts down only the reading side, so that the call can still send its error.
   void Cancel() override { ::shutdown(socket_, SHUT_RD); }
 
   std::string_view sequence;
@@ -106,7 +106,8 @@ RingConnection::~RingConnection() {
 }
 
 void RingConnection::Serve() {
-  // A client that is never out of messages must not outlast its socket.
+  // A client that always has a message ready never makes this thread sleep on the socket, so the
+  // socket is checked for a hangup now and then.
   constexpr std::uint64_t kMessagesPerLook = 256;
   ::fcntl(socket_, F_SETFL, O_NONBLOCK);
   Context connection(socket_, {});
@@ -117,7 +118,7 @@ void RingConnection::Serve() {
       ring_.Post(Kind::kError, ReasonName(ReasonOf(status)),
                  MessageOf(status).substr(0, kLongestText));
     }
-    // A client that spins had its reply while the dispatcher was still ending the call.
+    // Waking comes last, as it is a system call. A client that spins has seen its reply already.
     ring_.Wake();
     if (count % kMessagesPerLook == 0 && connection.IsCancelled()) return;
   }
@@ -158,7 +159,7 @@ absl::Status RingConnection::ServeCall(const ring::Message& message) {
       ring_.Post(Kind::kReply, response);
       return absl::OkStatus();
     }
-    // It counts as in flight while the daemon holds its response.
+    // The call counts as in flight until its whole response is sent, but later calls need not wait.
     call.LeaveSequence();
     absl::Status posted;
     call.Exchange([&] { return (posted = PostParts(response)).ok(); });

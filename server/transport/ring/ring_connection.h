@@ -24,7 +24,7 @@ using MethodFinder = const EncodedMethod* (*)(std::string_view name);
 // Not thread-safe.
 class RingConnection {
  public:
-  // Answers the request that opens it, which is the whole packet, unless that fails.
+  // Opens a ring for `request`, which is the whole packet. Sends the reply unless it fails.
   static absl::StatusOr<std::unique_ptr<RingConnection>> Open(const Dispatcher& dispatcher,
                                                               MethodFinder find_method, int socket,
                                                               std::string_view request);
@@ -41,7 +41,7 @@ class RingConnection {
   RingConnection(const Dispatcher& dispatcher, MethodFinder find_method, int socket,
                  std::shared_ptr<Lease> lease, std::unique_ptr<void, ring::Unmapper> memory);
 
-  // False after a hangup.
+  // Returns false if the client has hung up.
   bool SleepUntilMessage();
   // Each of these posts its replies, unless it fails.
   absl::Status ServeMessage(const ring::Message& message);
@@ -50,7 +50,7 @@ class RingConnection {
   absl::Status ServeTransfer(const ring::Message& message);
   absl::Status CopyStripes(Call& call, StripedCopy& copy);
   absl::Status PostParts(std::string_view response);
-  // Returns a descriptor of it, unless `size` is 0.
+  // Returns a descriptor of the new staging memory. A `size` of 0 only frees the old.
   absl::StatusOr<UniqueFd> ReplaceStaging(Call& call, std::uint64_t size);
 
   const Dispatcher& dispatcher_;

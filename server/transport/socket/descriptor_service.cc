@@ -11,7 +11,7 @@ namespace gpumemd::server {
 namespace {
 
 constexpr std::chrono::seconds kTimeToProve(20);
-// Beyond these, a connection is served only while it shows valid tickets.
+// Beyond this many unproven connections, a new one is served only while it shows valid tickets.
 constexpr std::uint64_t kMaxUnproven = 64;
 
 class DescriptorConnection {
