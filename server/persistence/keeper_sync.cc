@@ -40,6 +40,7 @@ std::optional<std::string> TenantOfBundle(const std::string& key) {
 }
 
 DescriptorQuota QuotaOf(KeeperLink& link, const std::vector<KeeperLink::Listed>& records) {
+  // A keeper runs on through upgrades of the daemon, so it may not know this request.
   const absl::StatusOr<std::uint64_t> capacity = link.Capacity();
   DescriptorQuota quota(capacity.ok() ? std::optional(*capacity) : std::nullopt);
   for (const auto& [key, descriptors] : records) quota.Set(key, TenantOfBundle(key), descriptors);

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import socket
 import struct
+import threading
 from pathlib import Path
 
 import pytest
-from keeper_host import make_host
+from keeper_host import make_host, protected
 from programs import MIB, eventually, lock_byte, packet_socket
 
 FORMAT_1 = Path(__file__).with_name("record_format_1.bin")
@@ -75,6 +77,37 @@ def test_a_record_that_cannot_be_read_stays_in_the_keeper(host, change, cause):
     for _ in range(2):
         [stranded] = host.start().GetUsage().stranded_bundles
         assert cause in stranded.cause
+
+
+def relay_as_the_first_keeper(listener, path):
+    """Passes one daemon's requests on to a keeper, which refuses those that the first one lacked."""
+    with listener.accept()[0] as daemon, socket.socket(socket.AF_UNIX, listener.type) as keeper:
+        keeper.connect(str(path))
+        while (request := socket.recv_fds(daemon, 65536, 253))[0]:
+            text, files = request[:2]
+            is_new = text.startswith((b"capacity", b"commit"))
+            socket.send_fds(keeper, [b"unknown" if is_new else text], files)
+            reply, returned = socket.recv_fds(keeper, 65536, 253)[:2]
+            socket.send_fds(daemon, [reply], returned)
+            for file in files + returned:
+                os.close(file)
+
+
+def test_a_keeper_of_the_first_release_serves_a_new_daemon(host):
+    shelve(host, "old", file_with(FORMAT_1.read_bytes()), file_with(bytes(2 * MIB)))
+    keeper, host.path = host.path, host.directory / "relay"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(host.path))
+        listener.listen()
+        threading.Thread(
+            target=relay_as_the_first_keeper, args=(listener, keeper), daemon=True
+        ).start()
+        stub = host.start()
+        tensors = [{"name": "t", "handle": stub.upload(b"x"), "layout": {"dtype": "DTYPE_U8"}}]
+        stub.Publish([{"header": {"name": "new", "tensor_count": 1}, "tensors": tensors}])
+        assert protected(stub)
+        host.path = keeper
+        assert [bundle.name for bundle in host.start().List().bundles] == ["new", "old"]
 
 
 def test_an_unfinished_record_is_dropped(host):
