@@ -5,7 +5,6 @@
 
 #include "common/base/address.h"
 #include "common/base/status.h"
-#include "common/base/stripes.h"
 
 namespace gpumemd::core {
 
@@ -48,7 +47,7 @@ StatusOr<Packet> DescriptorClient::Receive(std::chrono::milliseconds timeout,
                                            const Interruption& interrupted) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   StatusOr<Packet> packet = [&]() -> StatusOr<Packet> {
-    while (!AwaitPacket(socket_->get(), kMonitorInterval)) {
+    while (!AwaitPacket(socket_->get(), kPollInterval)) {
       if (std::chrono::steady_clock::now() >= deadline) {
         return Error(Reason::kTimeout, "the descriptor socket did not answer in time");
       }

@@ -12,6 +12,7 @@
 
 #include "client/core/close_on_fork_fd.h"
 #include "client/core/export.h"
+#include "client/core/wait_limits.h"
 #include "common/base/descriptor_socket.h"
 #include "common/base/status.h"
 

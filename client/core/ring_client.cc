@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "client/core/session.h"
-#include "common/base/stripes.h"
 
 namespace gpumemd::core {
 namespace {
@@ -17,7 +16,7 @@ Status AwaitDaemon(const Session& session, const WaitLimits& limits,
     // Read before the wait, as the answer may have come during go_on, or while this process stood
     // still.
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    if (wait(std::clamp(left, {}, kMonitorInterval))) return OkStatus();
+    if (wait(std::clamp(left, {}, kPollInterval))) return OkStatus();
     if (limits.go_on) RETURN_IF_ERROR(limits.go_on());
     RETURN_IF_ERROR(session.CheckUsable());
     if (left.count() <= 0) {

@@ -1,6 +1,6 @@
 #include "client/core/sequence_numbers.h"
 
-#include "common/base/stripes.h"
+#include <utility>
 
 namespace gpumemd::core {
 
@@ -16,8 +16,8 @@ std::optional<SequenceNumbers::Call> SequenceNumbers::Begin(std::chrono::millise
 }
 
 StatusOr<SequenceNumbers::Call> SequenceNumbers::BeginWithin(const WaitLimits& limits) {
-  for (auto waited = kMonitorInterval;; waited += kMonitorInterval) {
-    if (std::optional<Call> call = Begin(kMonitorInterval)) return *std::move(call);
+  for (auto waited = kPollInterval;; waited += kPollInterval) {
+    if (std::optional<Call> call = Begin(kPollInterval)) return *std::move(call);
     if (limits.go_on) RETURN_IF_ERROR(limits.go_on());
     if (waited >= limits.timeout) {
       return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",

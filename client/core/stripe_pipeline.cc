@@ -77,7 +77,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     const auto all_done = [this] { return working_ == 0; };
     workers_[0].spinner.Spin(all_done);
     auto lock = LockBriefly(mutex_);
-    while (!workers_[0].woken.wait_for(lock, kMonitorInterval, all_done)) {
+    while (!workers_[0].woken.wait_for(lock, kPollInterval, all_done)) {
       lock.unlock();
       Watch();
       lock.lock();
@@ -168,7 +168,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
       } else if (!worker.spinner.Spin(can_go_on)) {
         std::unique_lock lock(mutex_);
         worker.awaited = number;
-        worker.woken.wait_for(lock, kMonitorInterval, can_go_on);
+        worker.woken.wait_for(lock, kPollInterval, can_go_on);
         worker.awaited = 0;
         lock.unlock();
         if (index == 0) Watch();
@@ -208,7 +208,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
 
   // On the calling thread.
   void Watch() {
-    if (!transfer_.monitor || failed_ || Clock::now() - watched_ < kMonitorInterval) return;
+    if (!transfer_.monitor || failed_ || Clock::now() - watched_ < kPollInterval) return;
     watched_ = Clock::now();
     if (const std::uint64_t done = done_; done < size_) {
       Guard([&] { return transfer_.monitor(done); });

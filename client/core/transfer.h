@@ -9,7 +9,7 @@
 #include <variant>
 
 #include "client/core/session.h"
-#include "common/base/stripes.h"
+#include "common/base/bytes.h"
 #include "gpumemd/core.h"
 
 namespace gpumemd::core {
@@ -20,6 +20,10 @@ inline constexpr std::uint64_t kInlineBytes = GPUMEMD_INLINE_BYTES;
 // Produces part of an upload, so that the whole is never in memory. Called from several threads at
 // once, with offsets that are multiples of 256.
 using Reader = std::function<Status(std::uint64_t offset, MutableBytes out)>;
+
+// Receives the number of bytes done so far, every kPollInterval, on the thread that started the
+// transfer. Returning an error ends the transfer with that error.
+using Monitor = std::function<Status(std::uint64_t done_bytes)>;
 
 // A byte in one of the lease's pinned buffers.
 struct PinnedPlace {

@@ -7,6 +7,9 @@
 
 namespace gpumemd::core {
 
+// How often a waiting thread calls its StopCheck, or its transfer's Monitor.
+inline constexpr std::chrono::milliseconds kPollInterval(50);
+
 // What ends a wait for the daemon.
 struct WaitLimits {
   std::chrono::milliseconds timeout;

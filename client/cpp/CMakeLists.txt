@@ -6,7 +6,7 @@ add_library(gpumemd_client STATIC
   objects/batch.cc objects/buffer.cc objects/client.cc objects/copy_plan.cc objects/exporter.cc
   objects/reference.cc objects/requests.cc objects/stream.cc objects/typed_buffer.cc
   transfer/grpc_transfer.cc transfer/multi_call_write.cc transfer/pinned_ranges.cc
-  transfer/transfer.cc
+  transfer/stripes.cc transfer/transfer.cc
   bundles/bundle.cc bundles/bundle_mapping.cc bundles/load.cc bundles/manifest.cc
   bundles/residency.cc bundles/waits.cc
   tensor/copy.cc tensor/sharded.cc tensor/transfer.cc tensor/views.cc)

@@ -43,7 +43,7 @@ class RingTest : public testing::Test {
   }
 
   absl::Status Move(bool is_upload, const std::string& handle, MutableBytes memory,
-                    Monitor monitor = {}) const {
+                    core::Monitor monitor = {}) const {
     const core::Transfer transfer{.is_upload = is_upload,
                                   .local = memory.data(),
                                   .handle = handle,

@@ -6,7 +6,6 @@
 #include "client/cpp/session/connection.h"
 #include "client/cpp/session/transport.h"
 #include "common/base/metadata.h"
-#include "common/base/stripes.h"
 
 namespace gpumemd::internal {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "client/cpp/session/transport.h"
 #include "client/cpp/transfer/multi_call_write.h"
-#include "common/base/stripes.h"
+#include "client/cpp/transfer/stripes.h"
 #include "common/lender.h"
 #include "common/size.h"
 #include "common/wire/transport.h"

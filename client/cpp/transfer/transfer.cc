@@ -8,7 +8,7 @@
 namespace gpumemd::internal {
 namespace {
 
-Monitor MonitorFor(std::uint64_t size, const Progress& progress) {
+core::Monitor MonitorFor(std::uint64_t size, const Progress& progress) {
   if (!progress) return {};
   return [size, &progress](std::uint64_t done) {
     progress(done, size);

@@ -1,4 +1,4 @@
-#include "common/base/stripes.h"
+#include "client/cpp/transfer/stripes.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,14 +6,15 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <utility>
 
-namespace gpumemd {
+namespace gpumemd::internal {
 namespace {
 
 // Shared with the workers, as nobody waits for one that wakes only when all is done.
 class StripedRun : public std::enable_shared_from_this<StripedRun> {
  public:
-  StripedRun(const StripePlan& plan, const Monitor& monitor,
+  StripedRun(const StripePlan& plan, const core::Monitor& monitor,
              const std::function<Status(const Stripe&)>& move)
       : plan_(plan), monitor_(monitor), move_(move) {}
 
@@ -28,7 +29,7 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
     }
 
     std::unique_lock lock(mutex_);
-    while (!finished_.wait_for(lock, kMonitorInterval,
+    while (!finished_.wait_for(lock, core::kPollInterval,
                                [this] { return moving_ == 0 && !MoreToTake(); })) {
       lock.unlock();
       Watch();
@@ -99,7 +100,7 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
   }
 
   const StripePlan& plan_;
-  const Monitor& monitor_;
+  const core::Monitor& monitor_;
   const std::function<Status(const Stripe&)>& move_;
   std::stop_source stop_;
   std::atomic<std::uint64_t> done_ = 0;
@@ -120,9 +121,9 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
 
 }  // namespace
 
-Status RunStripes(Executor& executor, const StripePlan& plan, const Monitor& monitor,
+Status RunStripes(Executor& executor, const StripePlan& plan, const core::Monitor& monitor,
                   const std::function<Status(const Stripe&)>& move) {
   return std::make_shared<StripedRun>(plan, monitor, move)->Execute(executor);
 }
 
-}  // namespace gpumemd
+}  // namespace gpumemd::internal

@@ -5,18 +5,12 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <stop_token>
 
+#include "client/core/transfer.h"
 #include "common/base/executor.h"
 
-namespace gpumemd {
-
-// How often a transfer's monitor is called.
-inline constexpr std::chrono::milliseconds kMonitorInterval(50);
-
-// Gets the bytes done so far, on the thread that started the transfer. An error ends the transfer.
-using Monitor = std::function<Status(std::uint64_t done_bytes)>;
+namespace gpumemd::internal {
 
 // One range of a transfer, as the thread that moves it sees it.
 struct Stripe {
@@ -41,7 +35,7 @@ struct StripePlan {
 
 // Has up to `plan.workers` threads take stripes in turn, while the calling thread watches.
 // `monitor` may be empty. Returns the first failure, when no stripe is moving any more.
-Status RunStripes(Executor& executor, const StripePlan& plan, const Monitor& monitor,
+Status RunStripes(Executor& executor, const StripePlan& plan, const core::Monitor& monitor,
                   const std::function<Status(const Stripe&)>& move);
 
-}  // namespace gpumemd
+}  // namespace gpumemd::internal
