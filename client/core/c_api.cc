@@ -79,16 +79,11 @@ Exporter ExporterOf(gpumemd_exporter exporter) {
   };
 }
 
-Interruption InterruptionOf(gpumemd_exporter exporter) {
-  if (exporter.go_on == nullptr) return {};
-  return [exporter] { return !exporter.go_on(exporter.context); };
-}
-
-WaitLimits LimitsOf(std::chrono::milliseconds timeout, bool (*go_on)(void*), void* context) {
-  if (go_on == nullptr) return {timeout};
-  return {timeout, [go_on, context] {
-            return go_on(context) ? OkStatus() : Error(Reason::kCancelled, "the call was stopped");
-          }};
+StopCheck StopCheckOf(bool (*keep_waiting)(void*), void* context) {
+  if (keep_waiting == nullptr) return {};
+  return [keep_waiting, context] {
+    return keep_waiting(context) ? OkStatus() : Error(Reason::kCancelled, "the call was stopped");
+  };
 }
 
 Transfer TransferOf(const gpumemd_transfer& given) {
@@ -193,12 +188,10 @@ gpumemd_error* gpumemd_session_call(gpumemd_session* session, const gpumemd_call
     const LocalCall local{call->method,
                           {static_cast<const char*>(call->request), call->request_size},
                           call->sequence};
+    const WaitLimits limits{std::chrono::milliseconds(call->timeout_ms),
+                            StopCheckOf(call->keep_waiting, call->context)};
     std::string response;
-    ASSIGN_OR_RETURN(const bool done,
-                     CallLocally(*session->session, local,
-                                 LimitsOf(std::chrono::milliseconds(call->timeout_ms), call->go_on,
-                                          call->context),
-                                 response));
+    ASSIGN_OR_RETURN(const bool done, CallLocally(*session->session, local, limits, response));
     if (done) call->take(call->context, response.data(), response.size());
     return OkStatus();
   });
@@ -213,8 +206,9 @@ gpumemd_error* gpumemd_mapping_new(gpumemd_session* session, const gpumemd_tenso
                                    gpumemd_mapping** mapping) {
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(const auto refs, TensorsOf({tensors, count}));
-    ASSIGN_OR_RETURN(auto made, Mapping::Create(*session->session, refs, writable,
-                                                ExporterOf(exporter), InterruptionOf(exporter)));
+    ASSIGN_OR_RETURN(auto made,
+                     Mapping::Create(*session->session, refs, writable, ExporterOf(exporter),
+                                     StopCheckOf(exporter.keep_waiting, exporter.context)));
     *mapping = new gpumemd_mapping{std::move(made)};
     return OkStatus();
   });
@@ -241,7 +235,7 @@ gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpumemd_session* 
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(const auto refs, TensorsOf({tensors, count}));
     return mapping->mapping->Remap(*session->session, refs, ExporterOf(exporter),
-                                   InterruptionOf(exporter));
+                                   StopCheckOf(exporter.keep_waiting, exporter.context));
   });
 }
 
@@ -251,7 +245,7 @@ gpumemd_error* gpumemd_vulkan_export_new(gpumemd_session* session, const char* h
   return Guarded([&]() -> Status {
     ASSIGN_OR_RETURN(auto memory,
                      VulkanExport::Create(*session->session, handle, writable, ExporterOf(exporter),
-                                          InterruptionOf(exporter)));
+                                          StopCheckOf(exporter.keep_waiting, exporter.context)));
     *made = new gpumemd_vulkan_export{std::move(memory)};
     return OkStatus();
   });
@@ -286,12 +280,13 @@ gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session) {
   });
 }
 
-gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session, bool (*go_on)(void*),
-                                               void* context, bool* released) {
+gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session,
+                                               bool (*keep_waiting)(void*), void* context,
+                                               bool* released) {
   return Guarded([&]() -> Status {
     Session& core = *session->session;
-    ASSIGN_OR_RETURN(*released,
-                     core.rings().ReleaseStaging(LimitsOf(core.timeout(), go_on, context)));
+    ASSIGN_OR_RETURN(*released, core.rings().ReleaseStaging(
+                                    {core.timeout(), StopCheckOf(keep_waiting, context)}));
     return OkStatus();
   });
 }

@@ -36,22 +36,21 @@ bool DescriptorClient::ReopenAfter(const Status& failure) {
   return ReasonOf(failure) == Reason::kUnreachable && mapped_.empty() && Open().ok();
 }
 
-StatusOr<Packet> DescriptorClient::Request(const std::string& text,
-                                           const Interruption& interrupted) {
+StatusOr<Packet> DescriptorClient::Request(const std::string& text, const StopCheck& check_stop) {
   if (broken_) return Error(Reason::kUnreachable, "the descriptor socket stopped answering");
   RETURN_IF_ERROR(SendPacket(socket_->get(), text));
-  return Receive(timeout_, interrupted);
+  return Receive(timeout_, check_stop);
 }
 
 StatusOr<Packet> DescriptorClient::Receive(std::chrono::milliseconds timeout,
-                                           const Interruption& interrupted) {
+                                           const StopCheck& check_stop) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   StatusOr<Packet> packet = [&]() -> StatusOr<Packet> {
     while (!AwaitPacket(socket_->get(), kPollInterval)) {
       if (std::chrono::steady_clock::now() >= deadline) {
         return Error(Reason::kTimeout, "the descriptor socket did not answer in time");
       }
-      if (interrupted && interrupted()) return Error(Reason::kCancelled, "the wait was stopped");
+      if (check_stop) RETURN_IF_ERROR(check_stop());
     }
     return ReceivePacket(socket_->get());
   }();
@@ -60,18 +59,18 @@ StatusOr<Packet> DescriptorClient::Receive(std::chrono::milliseconds timeout,
   return packet;
 }
 
-Status DescriptorClient::Map(const ExportResponse& offer, const Interruption& interrupted,
+Status DescriptorClient::Map(const ExportResponse& offer, const StopCheck& check_stop,
                              const std::function<Status(std::size_t, int)>& use) {
   const std::lock_guard lock(mutex_);
-  StatusOr<Packet> packet = StartMapping(offer, interrupted);
-  if (ReopenAfter(packet.status())) packet = StartMapping(offer, interrupted);
+  StatusOr<Packet> packet = StartMapping(offer, check_stop);
+  if (ReopenAfter(packet.status())) packet = StartMapping(offer, check_stop);
   RETURN_IF_ERROR(packet);
   mapped_.emplace(offer.ticket, offer.lock_offset);
 
   // The reply is read to its end even after `use` has failed.
   const std::size_t count = offer.blocks.size();
   Status status;
-  for (std::size_t index = 0; packet.ok(); packet = Receive(timeout_, interrupted)) {
+  for (std::size_t index = 0; packet.ok(); packet = Receive(timeout_, check_stop)) {
     for (const UniqueFd& descriptor : packet->descriptors) {
       if (status.ok() && index < count) status = use(index, descriptor.get());
       ++index;
@@ -85,18 +84,18 @@ Status DescriptorClient::Map(const ExportResponse& offer, const Interruption& in
 }
 
 StatusOr<Packet> DescriptorClient::StartMapping(const ExportResponse& offer,
-                                                const Interruption& interrupted) {
+                                                const StopCheck& check_stop) {
   if (offer.lock_offset != 0 && !lock_file_) {
-    RETURN_IF_ERROR(FetchLockFile(offer.ticket, interrupted));
+    RETURN_IF_ERROR(FetchLockFile(offer.ticket, check_stop));
   }
   RETURN_IF_ERROR(SetLock(offer.lock_offset, /*locked=*/true));
-  StatusOr<Packet> first = Request("map " + offer.ticket, interrupted);
+  StatusOr<Packet> first = Request("map " + offer.ticket, check_stop);
   if (!first.ok()) SetLock(offer.lock_offset, /*locked=*/false).IgnoreError();
   return first;
 }
 
-Status DescriptorClient::FetchLockFile(const std::string& ticket, const Interruption& interrupted) {
-  ASSIGN_OR_RETURN(Packet reply, Request("locks " + ticket, interrupted));
+Status DescriptorClient::FetchLockFile(const std::string& ticket, const StopCheck& check_stop) {
+  ASSIGN_OR_RETURN(Packet reply, Request("locks " + ticket, check_stop));
   if (reply.descriptors.empty()) return Error(Reason::kUnknown, "the daemon sent no lock file");
   lock_file_.emplace(std::move(reply.descriptors.front()));
   return OkStatus();

@@ -18,9 +18,6 @@
 
 namespace gpumemd::core {
 
-// Asked now and then during a wait, which ends if it returns true. It may be empty.
-using Interruption = std::function<bool()>;
-
 // Connects to the descriptor socket beside a gRPC socket. Fails with Reason::kNotLocal.
 StatusOr<UniqueFd> ConnectToDescriptorSocket(const std::string& grpc_path);
 
@@ -33,7 +30,7 @@ class DescriptorClient {
                                                              std::chrono::milliseconds timeout);
 
   // Redeems a ticket, and passes the descriptor of each block to `use`, with its index.
-  Status Map(const ExportResponse& offer, const Interruption& interrupted,
+  Status Map(const ExportResponse& offer, const StopCheck& check_stop,
              const std::function<Status(std::size_t, int)>& use);
   // The blocks must be unmapped. Also cancels a ticket that was not redeemed. Waits only briefly
   // for the reply.
@@ -51,11 +48,11 @@ class DescriptorClient {
   // The daemon hangs up on a connection that is slow to show its first ticket. If `failure` may be
   // that, connects again and returns true.
   bool ReopenAfter(const Status& failure);
-  StatusOr<Packet> Request(const std::string& text, const Interruption& interrupted);
-  StatusOr<Packet> Receive(std::chrono::milliseconds timeout, const Interruption& interrupted);
+  StatusOr<Packet> Request(const std::string& text, const StopCheck& check_stop);
+  StatusOr<Packet> Receive(std::chrono::milliseconds timeout, const StopCheck& check_stop);
   // Takes the lock, and returns the first packet of the reply to "map".
-  StatusOr<Packet> StartMapping(const ExportResponse& offer, const Interruption& interrupted);
-  Status FetchLockFile(const std::string& ticket, const Interruption& interrupted);
+  StatusOr<Packet> StartMapping(const ExportResponse& offer, const StopCheck& check_stop);
+  Status FetchLockFile(const std::string& ticket, const StopCheck& check_stop);
   Status SetLock(std::uint64_t offset, bool locked) const;
   Status SendRelease(const std::string& ticket);
 

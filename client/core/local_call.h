@@ -20,7 +20,8 @@ struct LocalCall {
 bool MayCallLocally(const Session& session, std::string_view method);
 
 // Makes the call and gives its encoded response. False if it should go over gRPC instead: then it
-// has had no effect, or its lease is over. After TIMEOUT or an error of `go_on` it may yet run.
+// has had no effect, or its lease is over. After TIMEOUT or an error of `check_stop` it may yet
+// run.
 StatusOr<bool> CallLocally(Session& session, const LocalCall& call, const WaitLimits& limits,
                            std::string& response);
 

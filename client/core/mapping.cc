@@ -26,8 +26,8 @@ struct Mapping::Import {
     return made;
   }
 
-  Status Redeem(bool writable, const Interruption& interrupted) const {
-    return ticket->Redeem(interrupted, [&](std::size_t block, int descriptor) {
+  Status Redeem(bool writable, const StopCheck& check_stop) const {
+    return ticket->Redeem(check_stop, [&](std::size_t block, int descriptor) {
       for (Reservation* target : targets[block]) {
         RETURN_IF_ERROR(target->Import(descriptor, writable));
       }
@@ -43,7 +43,7 @@ struct Mapping::Import {
 StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
                                                    std::span<const TensorRef> tensors,
                                                    bool writable, const Exporter& exporter,
-                                                   const Interruption& interrupted) {
+                                                   const StopCheck& check_stop) {
   std::vector<const char*> handles;
   std::unordered_map<std::string_view, std::size_t> index_of;
   for (const TensorRef& tensor : tensors) {
@@ -88,7 +88,7 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
     placed.block = number->second;
     placed.begin = range.offset_bytes + layout.begin_byte();
   }
-  RETURN_IF_ERROR(mapping->Replace(std::move(imports), writable, interrupted));
+  RETURN_IF_ERROR(mapping->Replace(std::move(imports), writable, check_stop));
   return mapping;
 }
 
@@ -113,7 +113,7 @@ Status Mapping::Unmap() {
 }
 
 Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
-                      const Exporter& exporter, const Interruption& interrupted) {
+                      const Exporter& exporter, const StopCheck& check_stop) {
   RETURN_IF_ERROR(ExpectOwnProcess());
   ASSIGN_OR_RETURN(const std::vector<Piece> pieces, CutIntoPieces(tensors, tensors_, blocks_));
   Imports imports;
@@ -145,7 +145,7 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
     }
     rest = rest.subspan(count);
   }
-  return Replace(std::move(imports), /*writable=*/false, interrupted);
+  return Replace(std::move(imports), /*writable=*/false, check_stop);
 }
 
 Status Mapping::ExpectOwnProcess() const {
@@ -153,11 +153,11 @@ Status Mapping::ExpectOwnProcess() const {
   return Error(Reason::kForked, "this mapping belongs to process {}", process_);
 }
 
-Status Mapping::Replace(Imports imports, bool writable, const Interruption& interrupted) {
+Status Mapping::Replace(Imports imports, bool writable, const StopCheck& check_stop) {
   const std::lock_guard lock(mutex_);
   Status status;
   for (const Import& each : imports) {
-    if (status.ok()) status = each.Redeem(writable, interrupted);
+    if (status.ok()) status = each.Redeem(writable, check_stop);
   }
   if (status.ok()) status = WaitUntilUnused();
   if (status.ok()) {

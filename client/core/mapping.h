@@ -32,7 +32,7 @@ class Mapping {
   static StatusOr<std::shared_ptr<Mapping>> Create(Session& session,
                                                    std::span<const TensorRef> tensors,
                                                    bool writable, const Exporter& exporter,
-                                                   const Interruption& interrupted = {});
+                                                   const StopCheck& check_stop = {});
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
@@ -46,7 +46,7 @@ class Mapping {
   // Puts the tensors of the same names at the same addresses, read-only. Nothing has changed after
   // a failure, unless the driver refused to map what it had imported: then nothing is mapped.
   Status Remap(Session& session, std::span<const TensorRef> tensors, const Exporter& exporter,
-               const Interruption& interrupted = {});
+               const StopCheck& check_stop = {});
 
  private:
   struct Import;
@@ -56,7 +56,7 @@ class Mapping {
 
   Status ExpectOwnProcess() const;
   // Imports the tickets' blocks, and then puts them in place of what is there.
-  Status Replace(Imports imports, bool writable, const Interruption& interrupted);
+  Status Replace(Imports imports, bool writable, const StopCheck& check_stop);
   // These two are called with mutex_ held.
   Status WaitUntilUnused() const;
   void Clear();

@@ -13,11 +13,11 @@ Status AwaitDaemon(const Session& session, const WaitLimits& limits,
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::min(limits.timeout, kForever);
   while (true) {
-    // Read before the wait, as the answer may have come during go_on, or while this process stood
-    // still.
+    // Read before the wait, as the answer may have come during check_stop, or while this process
+    // stood still.
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     if (wait(std::clamp(left, {}, kPollInterval))) return OkStatus();
-    if (limits.go_on) RETURN_IF_ERROR(limits.go_on());
+    if (limits.check_stop) RETURN_IF_ERROR(limits.check_stop());
     RETURN_IF_ERROR(session.CheckUsable());
     if (left.count() <= 0) {
       return Error(Reason::kTimeout, "gpumemd at {} did not answer within the client's timeout",

@@ -18,7 +18,7 @@ std::optional<SequenceNumbers::Call> SequenceNumbers::Begin(std::chrono::millise
 StatusOr<SequenceNumbers::Call> SequenceNumbers::BeginWithin(const WaitLimits& limits) {
   for (auto waited = kPollInterval;; waited += kPollInterval) {
     if (std::optional<Call> call = Begin(kPollInterval)) return *std::move(call);
-    if (limits.go_on) RETURN_IF_ERROR(limits.go_on());
+    if (limits.check_stop) RETURN_IF_ERROR(limits.check_stop());
     if (waited >= limits.timeout) {
       return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",
                    kMaxInFlight);

@@ -180,12 +180,12 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   }
 
   Status ReadUntil(int index, std::uint64_t number) {
-    const auto go_on = [this, index] {
+    const auto check_stop = [this, index] {
       if (index == 0) Watch();
       return failed_ ? Stopped() : OkStatus();
     };
     while (arrived_ < number) {
-      RETURN_IF_ERROR(ring_.Receive({session_.timeout(), go_on}));
+      RETURN_IF_ERROR(ring_.Receive({session_.timeout(), check_stop}));
       if (++arrived_ < number) WakeWorkers();
     }
     return OkStatus();
@@ -280,8 +280,8 @@ Status MoveOneStripe(Session& session, RingClient& ring, const Transfer& transfe
                      std::uint64_t pinned_offset) {
   ring.Post(ring::Kind::kStripe, std::uint64_t{0}, transfer.size, pinned_offset);
   ring.Wake();
-  const auto go_on = [&transfer] { return Monitored(transfer); };
-  return ring.Receive({session.timeout(), go_on}).status();
+  const auto check_stop = [&transfer] { return Monitored(transfer); };
+  return ring.Receive({session.timeout(), check_stop}).status();
 }
 
 }  // namespace gpumemd::core

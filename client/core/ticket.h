@@ -23,9 +23,8 @@ class Ticket {
   const ExportResponse& response() const { return response_; }
 
   // Passes the descriptor of each block to `use`, with its index.
-  Status Redeem(const Interruption& interrupted,
-                const std::function<Status(std::size_t, int)>& use) {
-    return descriptors_->Map(response_, interrupted, use);
+  Status Redeem(const StopCheck& check_stop, const std::function<Status(std::size_t, int)>& use) {
+    return descriptors_->Map(response_, check_stop, use);
   }
 
  private:

@@ -44,8 +44,8 @@ StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   if (!is_pinned && session.ObstacleToStaging()) return false;
 
   Status stopped;
-  const auto go_on = [&transfer, &stopped] { return stopped = Monitored(transfer); };
-  const WaitLimits limits{session.timeout(), go_on};
+  const auto check_stop = [&transfer, &stopped] { return stopped = Monitored(transfer); };
+  const WaitLimits limits{session.timeout(), check_stop};
   StatusOr<RingPool::Loan> loan = session.rings().Take(limits);
   Status ready = loan.status();
   if (ready.ok() && !is_pinned) {

@@ -9,9 +9,11 @@
 
 namespace gpumemd::core {
 
-StatusOr<std::shared_ptr<const VulkanExport>> VulkanExport::Create(
-    Session& session, const char* handle, bool writable, const Exporter& exporter,
-    const Interruption& interrupted) {
+StatusOr<std::shared_ptr<const VulkanExport>> VulkanExport::Create(Session& session,
+                                                                   const char* handle,
+                                                                   bool writable,
+                                                                   const Exporter& exporter,
+                                                                   const StopCheck& check_stop) {
   ASSIGN_OR_RETURN(auto ticket, Ticket::Ask(session, {{handle}, writable}, exporter));
   const std::vector<ExportedBlock>& blocks = ticket->response().blocks;
   if (blocks.empty()) return Error(Reason::kInvalidArgument, "an empty buffer has no memory");
@@ -21,7 +23,7 @@ StatusOr<std::shared_ptr<const VulkanExport>> VulkanExport::Create(
   }
   const std::shared_ptr<VulkanExport> made(new VulkanExport(std::move(ticket)));
   RETURN_IF_ERROR(made->ticket_->Redeem(
-      interrupted, [&made](std::size_t, int descriptor) { return made->Take(descriptor); }));
+      check_stop, [&made](std::size_t, int descriptor) { return made->Take(descriptor); }));
   return std::shared_ptr<const VulkanExport>(made);
 }
 

@@ -26,7 +26,7 @@ class VulkanExport {
   static StatusOr<std::shared_ptr<const VulkanExport>> Create(Session& session, const char* handle,
                                                               bool writable,
                                                               const Exporter& exporter,
-                                                              const Interruption& interrupted = {});
+                                                              const StopCheck& check_stop = {});
   VulkanExport(const VulkanExport&) = delete;
   VulkanExport& operator=(const VulkanExport&) = delete;
   ~VulkanExport();

@@ -10,11 +10,14 @@ namespace gpumemd::core {
 // How often a waiting thread calls its StopCheck, or its transfer's Monitor.
 inline constexpr std::chrono::milliseconds kPollInterval(50);
 
+// Lets a caller end a wait early. It is called every kPollInterval and after a signal, and the wait
+// fails with the error that it returns. It may be empty.
+using StopCheck = std::function<Status()>;
+
 // What ends a wait for the daemon.
 struct WaitLimits {
   std::chrono::milliseconds timeout;
-  // Unless it is empty, it is asked about every 50 ms and after a signal. An error ends the wait.
-  std::function<Status()> go_on = {};
+  StopCheck check_stop = {};
 };
 
 // Whether a failure is that of a wait which was given up, and not an answer of the daemon.

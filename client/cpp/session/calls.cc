@@ -10,7 +10,7 @@
 namespace gpumemd::internal {
 namespace {
 
-std::function<Status()> Until(const std::stop_token& stop) {
+core::StopCheck StopCheckFor(const std::stop_token& stop) {
   return [&stop] {
     return stop.stop_requested() ? Error(Reason::kCancelled, "the call was stopped") : OkStatus();
   };
@@ -26,7 +26,8 @@ class AwaitedCall {
 
   // Waits, up to the client's timeout, while too many calls are in flight.
   absl::Status Begin(const std::stop_token& stop) {
-    ASSIGN_OR_RETURN(call_, session_.sequence().BeginWithin({session_.timeout(), Until(stop)}));
+    ASSIGN_OR_RETURN(call_,
+                     session_.sequence().BeginWithin({session_.timeout(), StopCheckFor(stop)}));
     return absl::OkStatus();
   }
   void BeginAtOnce() {
@@ -105,7 +106,7 @@ absl::Status Calls::Unary(const google::protobuf::Message& request,
     const auto timeout = options.extra ? session.timeout() + *options.extra : core::kForever;
     const absl::StatusOr<bool> done =
         CallThroughRing(session, {.method = method, .sequence = call.metadata()}, request, response,
-                        {timeout, Until(options.stop)});
+                        {timeout, StopCheckFor(options.stop)});
     if (core::EndedWait(FromAbseil(done.status()))) {
       Abandon(connection_, lease, call, request);
     }

@@ -46,10 +46,10 @@ class Exporter {
       if (self.call_.CallBack([&] { *response = self.Call(*request); })) return nullptr;
       return gpumemd_error_new("CANCELLED", "an exception was raised");
     };
-    const auto go_on = [](void* context) {
+    const auto keep_waiting = [](void* context) {
       return static_cast<Exporter*>(context)->call_.CallBack(HandleSignals);
     };
-    return {enter, go_on, this};
+    return {enter, keep_waiting, this};
   }
 
  private:

@@ -58,7 +58,7 @@ nb::object Call(const Session& self, const char* method, const nb::bytes& reques
                                 static_cast<Context*>(context)->response.emplace(
                                     static_cast<const char*>(response), size);
                               },
-                          .go_on =
+                          .keep_waiting =
                               [](void* context) {
                                 return static_cast<Context*>(context)->call.CallBack(HandleSignals);
                               },
@@ -70,12 +70,13 @@ nb::object Call(const Session& self, const char* method, const nb::bytes& reques
 
 bool ReleaseStaging(const Session& self) {
   NativeCall call;
-  const auto go_on = [](void* context) {
+  const auto keep_waiting = [](void* context) {
     return static_cast<NativeCall*>(context)->CallBack(HandleSignals);
   };
   bool released = false;
-  call.Run(
-      [&] { return gpumemd_session_release_staging(self.core.get(), go_on, &call, &released); });
+  call.Run([&] {
+    return gpumemd_session_release_staging(self.core.get(), keep_waiting, &call, &released);
+  });
   return released;
 }
 

@@ -112,7 +112,7 @@ typedef struct {
   // Is given the encoded response, which lasts only for the call.
   void (*take)(void* context, const void* response, size_t size);
   // If not null, it is called about every 50 ms, and false ends the wait with CANCELLED.
-  bool (*go_on)(void* context);
+  bool (*keep_waiting)(void* context);
   void* context;
 } gpumemd_call;
 
@@ -181,7 +181,7 @@ typedef struct {
                          gpumemd_export_response* response);
   // If not null, it is called about every 50 ms while descriptors are awaited, and false ends the
   // wait with CANCELLED.
-  bool (*go_on)(void* context);
+  bool (*keep_waiting)(void* context);
   void* context;
 } gpumemd_exporter;
 
@@ -315,9 +315,9 @@ GPUMEMD_API gpumemd_error* gpumemd_session_transfer(gpumemd_session* session,
 // Fails with UNSUPPORTED, and says why, if a large transfer would now be declined.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session);
 // Gives back the staging that is not in use, for when pinned memory has run out, and tells whether
-// there was any. `go_on` is as for a call.
+// there was any. `keep_waiting` is as for a call.
 GPUMEMD_API gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session,
-                                                           bool (*go_on)(void* context),
+                                                           bool (*keep_waiting)(void* context),
                                                            void* context, bool* released);
 
 // ---- GPUs
