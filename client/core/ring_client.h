@@ -22,6 +22,13 @@ class RingClient {
   void Post(ring::Kind kind, const Fields&... fields) {
     ring_.Post(kind, fields...);
   }
+  // Posts the message, unless it is too large for a ring. Returns whether it did.
+  template <typename... Fields>
+  bool PostIfFits(ring::Kind kind, const Fields&... fields) {
+    if (!ring::Endpoint::Fits(fields...)) return false;
+    Post(kind, fields...);
+    return true;
+  }
   // Has the daemon look at what was posted. Thread-safe.
   void Wake() { ring_.Wake(); }
   // The next kPart or kReply, or the error that came instead or that ended the wait.

@@ -15,21 +15,31 @@ std::optional<SequenceNumbers::Call> SequenceNumbers::Begin(std::chrono::millise
   return call;
 }
 
-StatusOr<SequenceNumbers::Call> SequenceNumbers::BeginWithin(const WaitLimits& limits) {
-  for (auto waited = kPollInterval;; waited += kPollInterval) {
-    if (std::optional<Call> call = Begin(kPollInterval)) return *std::move(call);
-    if (limits.check_stop) RETURN_IF_ERROR(limits.check_stop());
-    if (waited >= limits.timeout) {
-      return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",
-                   kMaxInFlight);
-    }
-  }
-}
-
 void SequenceNumbers::End(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
   std::erase(awaited_, number);
   ended_.notify_one();
+}
+
+Status AwaitedCall::Begin(const WaitLimits& limits) {
+  for (auto waited = kPollInterval;; waited += kPollInterval) {
+    call_ = sequence_.Begin(kPollInterval);
+    if (call_) return OkStatus();
+    if (limits.check_stop) RETURN_IF_ERROR(limits.check_stop());
+    if (waited >= limits.timeout) {
+      return Error(Reason::kTimeout, "the client had {} calls in flight for all of its timeout",
+                   SequenceNumbers::kMaxInFlight);
+    }
+  }
+}
+
+void AwaitedCall::BeginUrgent() {
+  End();
+  call_ = sequence_.Begin({}, /*urgent=*/true);
+}
+
+void AwaitedCall::End() {
+  if (call_) sequence_.End(std::exchange(call_, std::nullopt)->number);
 }
 
 }  // namespace gpumemd::core

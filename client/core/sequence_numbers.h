@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "client/core/wait_limits.h"
@@ -27,8 +28,6 @@ class SequenceNumbers {
   // Waits while too many calls are in flight, unless it is `urgent`. Nothing if that outlasts
   // `wait`.
   std::optional<Call> Begin(std::chrono::milliseconds wait, bool urgent = false);
-  // The same, with an error for a wait that ends early.
-  StatusOr<Call> BeginWithin(const WaitLimits& limits);
   // The call counts as given up from now on. Repeating it is harmless.
   void End(std::uint64_t number);
 
@@ -37,6 +36,30 @@ class SequenceNumbers {
   std::condition_variable ended_;
   std::uint64_t last_ = 0;
   std::vector<std::uint64_t> awaited_;
+};
+
+// Holds the sequence number of one call, from Begin until End or destruction. After that, the
+// numbers of later calls tell the daemon that this one was given up. Not thread-safe.
+class AwaitedCall {
+ public:
+  explicit AwaitedCall(SequenceNumbers& sequence) : sequence_(sequence) {}
+  AwaitedCall(const AwaitedCall&) = delete;
+  AwaitedCall& operator=(const AwaitedCall&) = delete;
+  ~AwaitedCall() { End(); }
+
+  // Takes a number. Waits, within `limits`, while too many calls are in flight.
+  Status Begin(const WaitLimits& limits);
+  // Takes a number without waiting, in place of the one that it may have.
+  void BeginUrgent();
+  void End();
+
+  // Zero and empty while it has no number.
+  std::uint64_t number() const { return call_ ? call_->number : 0; }
+  std::string_view metadata() const { return call_ ? call_->metadata : std::string_view(); }
+
+ private:
+  SequenceNumbers& sequence_;
+  std::optional<SequenceNumbers::Call> call_;
 };
 
 }  // namespace gpumemd::core

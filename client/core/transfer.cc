@@ -11,17 +11,13 @@ StatusOr<bool> TransferThrough(RingClient& ring, Session& session, const Transfe
   const auto* pinned = std::get_if<PinnedPlace>(&transfer.local);
   const std::string_view pinned_handle = pinned != nullptr ? pinned->handle : std::string_view();
   const std::string authorization = session.Authorization();
-  ASSIGN_OR_RETURN(const SequenceNumbers::Call call, session.sequence().BeginWithin(limits));
-  const auto end_call = [&call](SequenceNumbers* sequence) { sequence->End(call.number); };
-  const std::unique_ptr<SequenceNumbers, decltype(end_call)> at_end(&session.sequence(), end_call);
-
-  const auto fields = std::tie(call.metadata, authorization, transfer.handle, transfer.offset,
-                               transfer.size, transfer.stream, pinned_handle);
-  if (!std::apply([](const auto&... all) { return ring::Endpoint::Fits(all...); }, fields)) {
+  AwaitedCall call(session.sequence());
+  RETURN_IF_ERROR(call.Begin(limits));
+  if (!ring.PostIfFits(transfer.is_upload ? ring::Kind::kUpload : ring::Kind::kDownload,
+                       call.metadata(), authorization, transfer.handle, transfer.offset,
+                       transfer.size, transfer.stream, pinned_handle)) {
     return false;
   }
-  const ring::Kind kind = transfer.is_upload ? ring::Kind::kUpload : ring::Kind::kDownload;
-  std::apply([&](const auto&... all) { ring.Post(kind, all...); }, fields);
   // The daemon checks the call while the first stripe is being filled.
   ring.Wake();
   // After any failure there may be stripes on their way.

@@ -16,42 +16,10 @@ core::StopCheck StopCheckFor(const std::stop_token& stop) {
   };
 }
 
-// A call's sequence number, if it has one. The call counts as given up once this is gone.
-class AwaitedCall {
- public:
-  explicit AwaitedCall(core::Session& session) : session_(session) {}
-  AwaitedCall(const AwaitedCall&) = delete;
-  AwaitedCall& operator=(const AwaitedCall&) = delete;
-  ~AwaitedCall() { End(); }
-
-  // Waits, up to the client's timeout, while too many calls are in flight.
-  absl::Status Begin(const std::stop_token& stop) {
-    ASSIGN_OR_RETURN(call_,
-                     session_.sequence().BeginWithin({session_.timeout(), StopCheckFor(stop)}));
-    return absl::OkStatus();
-  }
-  void BeginAtOnce() {
-    End();
-    call_ = session_.sequence().Begin({}, /*urgent=*/true);
-  }
-  void End() {
-    if (call_) session_.sequence().End(std::exchange(call_, std::nullopt)->number);
-  }
-
-  std::uint64_t number() const { return call_ ? call_->number : 0; }
-  std::string_view metadata() const { return call_ ? call_->metadata : std::string_view(); }
-  void Identify(Attempt& attempt) const {
-    if (call_) attempt.context.AddMetadata(kSequenceKey, call_->metadata);
-  }
-
- private:
-  core::Session& session_;
-  std::optional<core::SequenceNumbers::Call> call_;
-};
-
-void Identify(Attempt& attempt, const Lease& lease, const AwaitedCall* call) {
+// Adds the lease and, unless it is empty, the call's `gpumemd-sequence` to the metadata.
+void Identify(Attempt& attempt, const Lease& lease, std::string_view sequence = {}) {
   attempt.context.AddMetadata(kLeaseKey, lease.token());
-  if (call != nullptr) call->Identify(attempt);
+  if (!sequence.empty()) attempt.context.AddMetadata(kSequenceKey, std::string(sequence));
 }
 
 // Every request is named for its method.
@@ -82,7 +50,7 @@ absl::StatusOr<bool> CallThroughRing(core::Session& session, core::LocalCall cal
 }
 
 // Gives back what a call may have made, whose reply is lost.
-void Abandon(Connection& connection, const Lease& lease, AwaitedCall& call,
+void Abandon(Connection& connection, const Lease& lease, core::AwaitedCall& call,
              const google::protobuf::Message& request) {
   if (!CreatesObjects(request)) return;
   v1::Operation abandon;
@@ -100,8 +68,8 @@ absl::Status Calls::Unary(const google::protobuf::Message& request,
   // A backlog is rare, and must go first.
   if (core::MayCallLocally(session, method) && !connection_.releases().overdue()) {
     RETURN_IF_ERROR(connection_.CheckUsable());
-    AwaitedCall call(session);
-    RETURN_IF_ERROR(call.Begin(options.stop));
+    core::AwaitedCall call(session.sequence());
+    RETURN_IF_ERROR(call.Begin({session.timeout(), StopCheckFor(options.stop)}));
     const Lease& lease = connection_.lease();
     const auto timeout = options.extra ? session.timeout() + *options.extra : core::kForever;
     const absl::StatusOr<bool> done =
@@ -121,8 +89,8 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
                               absl::FunctionRef<grpc::Status(Attempt&)> body,
                               const CallOptions& options) {
   RETURN_IF_ERROR(connection_.CheckUsable());
-  AwaitedCall call(connection_.session());
-  RETURN_IF_ERROR(call.Begin(options.stop));
+  core::AwaitedCall call(connection_.session().sequence());
+  RETURN_IF_ERROR(call.Begin({connection_.session().timeout(), StopCheckFor(options.stop)}));
   const Lease& first = connection_.lease();  // Another would not know that a try was a repeat.
   Transport::Route route{.retry = true, .stop = options.stop};
   if (options.extra) route.timeout = connection_.session().timeout() + *options.extra;
@@ -130,7 +98,7 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
   absl::Status status = connection_.transport().Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.
     if (connection_.releases().overdue()) connection_.releases().Flush(options.stop);
-    Identify(attempt, first, &call);
+    Identify(attempt, first, call.metadata());
     grpc::Status outcome = body(attempt);
     if (!outcome.ok() && !attempt.refused()) reply_lost = true;
     return outcome;
@@ -155,7 +123,7 @@ absl::Status Calls::Explain(absl::Status status, const std::stop_token& stop) {
   absl::Status next = connection_.transport().Run(
       {.timeout = connection_.session().timeout(), .retry = true, .stop = stop},
       [&](Attempt& attempt) {
-        Identify(attempt, connection_.lease(), nullptr);
+        Identify(attempt, connection_.lease());
         return attempt.Unary(PathFor(request), request, response);
       });
   if (unasked(next)) {
@@ -168,24 +136,23 @@ absl::Status Calls::Explain(absl::Status status, const std::stop_token& stop) {
 
 absl::Status Calls::Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body) {
   RETURN_IF_ERROR(connection_.CheckUsable());
-  AwaitedCall call(connection_.session());
-  RETURN_IF_ERROR(call.Begin({}));
+  core::AwaitedCall call(connection_.session().sequence());
+  RETURN_IF_ERROR(call.Begin({connection_.session().timeout()}));
   bool repeated = false;
-  return connection_.transport().Run({.channel = 1 + connection, .retry = true},
-                                     [&](Attempt& attempt) {
-                                       // A new number makes the daemon stop the previous attempt,
-                                       // which may hang on a dead connection.
-                                       if (std::exchange(repeated, true)) call.BeginAtOnce();
-                                       Identify(attempt, connection_.lease(), &call);
-                                       return body(attempt);
-                                     });
+  const auto attempt_transfer = [&](Attempt& attempt) {
+    // A new number makes the daemon stop the previous attempt, which may hang on a dead connection.
+    if (std::exchange(repeated, true)) call.BeginUrgent();
+    Identify(attempt, connection_.lease(), call.metadata());
+    return body(attempt);
+  };
+  return connection_.transport().Run({.channel = 1 + connection, .retry = true}, attempt_transfer);
 }
 
 absl::Status Calls::Brief(const google::protobuf::Message& request,
                           google::protobuf::Message& response) {
   return connection_.transport().Run({.timeout = connection_.brief_timeout()},
                                      [&](Attempt& attempt) {
-                                       Identify(attempt, connection_.lease(), nullptr);
+                                       Identify(attempt, connection_.lease());
                                        return attempt.Unary(PathFor(request), request, response);
                                      });
 }
@@ -204,10 +171,10 @@ absl::Status Calls::CleanUp(const v1::BatchRequest& request, v1::BatchResponse& 
                             std::optional<std::chrono::milliseconds> timeout,
                             const std::stop_token& stop) {
   // A mere renewal has no reason to stop anything.
-  AwaitedCall call(connection_.session());
-  if (request.operations_size() > 0) call.BeginAtOnce();
+  core::AwaitedCall call(connection_.session().sequence());
+  if (request.operations_size() > 0) call.BeginUrgent();
   return connection_.transport().Run({.timeout = timeout, .stop = stop}, [&](Attempt& attempt) {
-    Identify(attempt, connection_.lease(), &call);
+    Identify(attempt, connection_.lease(), call.metadata());
     return attempt.Unary(PathFor(request), request, response);
   });
 }
