@@ -1,8 +1,8 @@
 # The C++ client and the Python extension link this.
 add_library(gpumemd_core_static STATIC
-  c_api.cc c_api_files.cc close_on_fork_fd.cc credentials.cc descriptor_client.cc local_call.cc
-  mapping.cc placement.cc reservation.cc ring_client.cc ring_pool.cc sequence_numbers.cc session.cc
-  streaming_copy.cc stripe_pipeline.cc ticket.cc transfer.cc vulkan_export.cc)
+  c_api.cc c_api_files.cc close_on_fork_fd.cc credentials.cc descriptor_client.cc export_ticket.cc
+  local_call.cc mapping.cc placement.cc reservation.cc ring_client.cc ring_pool.cc
+  sequence_numbers.cc session.cc streaming_copy.cc stripe_pipeline.cc transfer.cc vulkan_export.cc)
 target_include_directories(gpumemd_core_static PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(gpumemd_core_static PUBLIC gpumemd_base gpumemd_format)

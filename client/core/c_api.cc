@@ -34,11 +34,11 @@ std::optional<std::string> TextOf(const char* text) {
   return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
 }
 
-std::optional<bool> SwitchOf(int value) {
+std::optional<bool> FlagOf(int value) {
   return value >= 0 ? std::optional(value != 0) : std::nullopt;
 }
 
-void GiveMetadata(const std::string& text, char* value) {
+void CopyMetadata(const std::string& text, char* value) {
   value[text.copy(value, GPUMEMD_METADATA_BYTES - 1)] = '\0';
 }
 
@@ -94,7 +94,7 @@ Transfer TransferOf(const gpumemd_transfer& given) {
                     .size = given.size,
                     .stream = given.stream != nullptr ? given.stream : ""};
   if (given.pinned_handle != nullptr) {
-    transfer.local = PinnedPlace{given.pinned_handle, given.pinned_offset};
+    transfer.local = PinnedLocation{given.pinned_handle, given.pinned_offset};
   } else if (given.checkpoint != nullptr) {
     transfer.local = std::bind_front(&format::Checkpoint::Read, &given.checkpoint->checkpoint);
   }
@@ -124,10 +124,9 @@ gpumemd_error* gpumemd_session_new(const gpumemd_session_options* options,
                                    gpumemd_session** session) {
   return Guarded([&]() -> Status {
     const CredentialOptions credentials{
-        TextOf(options->token),       TextOf(options->token_file),
-        SwitchOf(options->tls),       TextOf(options->ca),
-        TextOf(options->cert),        TextOf(options->key),
-        TextOf(options->server_name), SwitchOf(options->plaintext_token)};
+        TextOf(options->token),       TextOf(options->token_file),     FlagOf(options->tls),
+        TextOf(options->ca),          TextOf(options->cert),           TextOf(options->key),
+        TextOf(options->server_name), FlagOf(options->plaintext_token)};
     ASSIGN_OR_RETURN(const auto core,
                      Session::Create(TextOf(options->address).value_or(""),
                                      {credentials, std::chrono::milliseconds(options->timeout_ms),
@@ -150,7 +149,7 @@ const gpumemd_endpoint* gpumemd_session_endpoint(const gpumemd_session* session)
 }
 
 void gpumemd_session_authorization(gpumemd_session* session, char* value) {
-  GiveMetadata(session->session->Authorization(), value);
+  CopyMetadata(session->session->Authorization(), value);
 }
 
 void gpumemd_session_set_lease(gpumemd_session* session, const char* token, bool may_map) {
@@ -163,7 +162,7 @@ uint64_t gpumemd_session_begin_call(gpumemd_session* session, int64_t wait_ms, b
                                     char* value) {
   const auto wait = std::min(std::chrono::milliseconds(wait_ms), kForever);
   const auto call = session->session->sequence().Begin(wait, urgent);
-  GiveMetadata(call ? call->metadata : "", value);
+  CopyMetadata(call ? call->metadata : "", value);
   return call ? call->number : 0;
 }
 
@@ -275,8 +274,8 @@ gpumemd_error* gpumemd_session_transfer(gpumemd_session* session, const gpumemd_
 
 gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session) {
   return Guarded([&] {
-    const std::optional<std::string> obstacle = ObstacleToLocalTransfers(*session->session);
-    return obstacle ? MakeError(Reason::kUnsupported, *obstacle) : OkStatus();
+    const std::optional<std::string> cause = WhyNoLocalTransfers(*session->session);
+    return cause ? MakeError(Reason::kUnsupported, *cause) : OkStatus();
   });
 }
 

@@ -30,7 +30,7 @@ StatusOr<bool> CallLocally(Session& session, const LocalCall& call, const WaitLi
   if (!ring::Endpoint::Fits(call.sequence, authorization, call.method, call.request)) return false;
 
   const StatusOr<RingPool::Loan> loan = session.rings().Take(limits);
-  if (!loan.ok() && !EndedWait(loan.status())) return false;
+  if (!loan.ok() && !IsTimeoutOrCancelled(loan.status())) return false;
   RETURN_IF_ERROR(loan);
   RingClient& ring = loan->ring();
   ring.Post(ring::Kind::kCall, call.sequence, authorization, call.method, call.request);

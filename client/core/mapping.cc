@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "client/core/export_ticket.h"
 #include "client/core/gpu.h"
-#include "client/core/ticket.h"
 
 namespace gpumemd::core {
 namespace {
@@ -18,10 +18,10 @@ constexpr std::size_t kHandlesPerExport = 16384;
 
 // A ticket, and where its blocks go.
 struct Mapping::Import {
-  static StatusOr<Import> Ask(Session& session, const ExportRequest& request,
-                              const Exporter& exporter) {
+  static StatusOr<Import> Request(Session& session, const ExportRequest& request,
+                                  const Exporter& exporter) {
     Import made;
-    ASSIGN_OR_RETURN(made.ticket, Ticket::Ask(session, request, exporter));
+    ASSIGN_OR_RETURN(made.ticket, ExportTicket::Request(session, request, exporter));
     made.targets.resize(made.ticket->response().blocks.size());
     return made;
   }
@@ -35,7 +35,7 @@ struct Mapping::Import {
     });
   }
 
-  std::unique_ptr<Ticket> ticket;
+  std::unique_ptr<ExportTicket> ticket;
   // For each block, the addresses that are to show it.
   std::vector<std::vector<Reservation*>> targets;
 };
@@ -61,7 +61,7 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
     const std::span some = rest.first(std::min(rest.size(), kHandlesPerExport));
     rest = rest.subspan(some.size());
     ASSIGN_OR_RETURN(imports.emplace_back(),
-                     Import::Ask(session, {{some.begin(), some.end()}, writable}, exporter));
+                     Import::Request(session, {{some.begin(), some.end()}, writable}, exporter));
   }
 
   // Only the blocks that hold elements get addresses.
@@ -126,7 +126,7 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
       request.handles.push_back(piece.handle);
       request.wanted_places.push_back(piece.place);
     }
-    ASSIGN_OR_RETURN(imports.emplace_back(), Import::Ask(session, request, exporter));
+    ASSIGN_OR_RETURN(imports.emplace_back(), Import::Request(session, request, exporter));
     auto& [ticket, targets] = imports.back();
     const std::vector<ExportedRange>& ranges = ticket->response().ranges;
     // First, as a tensor on another device also keeps its neighbours from their places.

@@ -27,7 +27,7 @@ Status RingPool::Loan::EnsureStaging(std::uint64_t size, const WaitLimits& limit
   if (size == ring().staging().size()) return OkStatus();
   while (true) {
     Status status = ring().Stage(size, limits);
-    if (status.ok() || EndedWait(status)) return status;
+    if (status.ok() || IsTimeoutOrCancelled(status)) return status;
     lock.lock();
     pool_->no_staging_ = {status, Clock::now() + kPauseAfterRefusal};
     lock.unlock();
@@ -57,7 +57,7 @@ StatusOr<RingPool::Loan> RingPool::Take(const WaitLimits& limits) {
     return loan;
   }
   const std::lock_guard refused(mutex_);
-  if (!EndedWait(opened.status()) && loan.entry_.generation == generation_) {
+  if (!IsTimeoutOrCancelled(opened.status()) && loan.entry_.generation == generation_) {
     no_ring_ = {opened.status(), Clock::now() + kPauseAfterRefusal};
   }
   return opened.status();
@@ -68,7 +68,7 @@ void RingPool::ForgetRefusals() {
   no_ring_ = no_staging_ = {};
 }
 
-bool RingPool::StagingPays() {
+bool RingPool::CountSmallTransfer() {
   constexpr int kEnough = 16;
   constexpr std::chrono::seconds kWithin(2);
   const std::lock_guard lock(mutex_);
@@ -91,7 +91,7 @@ StatusOr<bool> RingPool::ReleaseStaging(const WaitLimits& limits) {
   }
   for (Loan& loan : staged) {
     const Status status = loan.ring().Stage(Reserve(loan.entry_, 0), limits);
-    if (EndedWait(status)) return status;
+    if (IsTimeoutOrCancelled(status)) return status;
   }
   return !staged.empty();
 }

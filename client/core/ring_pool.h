@@ -63,7 +63,7 @@ class RingPool {
 
   // Whether a transfer that would fit inside a call should get staging all the same. Making that
   // costs more than a few such transfers gain, so it waits until they come in numbers.
-  bool StagingPays();
+  bool CountSmallTransfer();
   // Gives back the staging that is not in use. Returns whether there was any.
   StatusOr<bool> ReleaseStaging(const WaitLimits& limits);
 

@@ -108,7 +108,7 @@ StatusOr<std::shared_ptr<DescriptorClient>> Session::Descriptors() {
   return descriptors_;
 }
 
-std::optional<std::string> Session::ObstacleToStaging() const {
+std::optional<std::string> Session::WhyNoStaging() const {
   if (!shared_memory_) return "shared_memory is off";
   if (!address_.is_unix()) return "this client uses TCP";
   if (!may_map_) return "these credentials may not map memory";

@@ -67,7 +67,7 @@ class Session {
   // Fails, saying why, unless descriptors can pass.
   StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
   // Why no transfer can pass through staging, if that is known without asking.
-  std::optional<std::string> ObstacleToStaging() const;
+  std::optional<std::string> WhyNoStaging() const;
   bool may_use_rings() const { return shared_memory_ && address_.is_unix(); }
   // The lines that name the lease in a request on the descriptor socket.
   std::string LeaseMetadata();

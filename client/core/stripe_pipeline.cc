@@ -15,13 +15,13 @@ namespace {
 constexpr int kMaxDepth = 4;
 constexpr std::uint64_t kLongestStripe = 4 * kMiB;
 
-struct Shape {
+struct Geometry {
   int workers;
   int depth;  // Each worker's slots of staging. With two or more, it works while a stripe travels.
   std::uint64_t stripe_bytes;
 };
 
-Shape ShapeOf(std::uint64_t size, std::uint64_t staging_bytes) {
+Geometry GeometryFor(std::uint64_t size, std::uint64_t staging_bytes) {
   // More than ten only queue for the bus, and the daemon needs CPUs too.
   static const std::uint64_t most_workers = std::clamp(AvailableCpus(), 4U, 12U) - 2;
   constexpr std::uint64_t kLeastForWorker = 512 * kKiB;
@@ -64,13 +64,13 @@ void EmptySlot(const Transfer& transfer, std::uint64_t offset, Bytes slot) {
 // all. Shared with the others, as nobody waits for one that starts only when all is done.
 class Pipeline : public std::enable_shared_from_this<Pipeline> {
  public:
-  Pipeline(Session& session, RingClient& ring, const Transfer& transfer, Shape shape)
+  Pipeline(Session& session, RingClient& ring, const Transfer& transfer, Geometry geometry)
       : session_(session),
         ring_(ring),
         transfer_(transfer),
         size_(transfer.size),
-        shape_(shape),
-        workers_(shape.workers) {}
+        geometry_(geometry),
+        workers_(geometry.workers) {}
 
   Status Run() {
     Work(0);
@@ -111,7 +111,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     }
     // As a tree, since waking a thread takes as long as a small stripe does.
     for (const int child : {(2 * index) + 1, (2 * index) + 2}) {
-      if (child >= shape_.workers) break;
+      if (child >= geometry_.workers) break;
       session_.executor()
           .Run([self = shared_from_this(), child] { self->Work(child); })
           .IgnoreError();
@@ -122,24 +122,25 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   }
 
   Status MoveShare(int index) {
-    const MutableBytes slots = ring_.staging().subspan(index * shape_.depth * shape_.stripe_bytes);
+    const MutableBytes slots =
+        ring_.staging().subspan(index * geometry_.depth * geometry_.stripe_bytes);
     std::array<Posted, kMaxDepth> in_flight{};
     // Goes round its slots, until it has found all of them without a stripe to put there.
-    for (int turn = 0, unused = 0; unused < shape_.depth && !failed_; ++turn) {
-      Posted& stripe = in_flight[turn % shape_.depth];
+    for (int step = 0, unused = 0; unused < geometry_.depth && !failed_; ++step) {
+      Posted& stripe = in_flight[step % geometry_.depth];
       if (stripe.number != 0) {
         RETURN_IF_ERROR(Await(index, std::exchange(stripe.number, 0)));
         if (!transfer_.is_upload) EmptySlot(transfer_, stripe.offset, stripe.slot);
         done_ += stripe.slot.size();
         if (index == 0) Watch();
       }
-      stripe.offset = next_.fetch_add(shape_.stripe_bytes);
+      stripe.offset = next_.fetch_add(geometry_.stripe_bytes);
       if (stripe.offset >= size_) {
         ++unused;
         continue;
       }
-      stripe.slot = slots.subspan(turn % shape_.depth * shape_.stripe_bytes,
-                                  std::min(shape_.stripe_bytes, size_ - stripe.offset));
+      stripe.slot = slots.subspan(step % geometry_.depth * geometry_.stripe_bytes,
+                                  std::min(geometry_.stripe_bytes, size_ - stripe.offset));
       if (transfer_.is_upload) RETURN_IF_ERROR(FillSlot(transfer_, stripe.offset, stripe.slot));
       Post(stripe);
     }
@@ -241,7 +242,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   RingClient& ring_;
   const Transfer& transfer_;
   const std::uint64_t size_;
-  const Shape shape_;
+  const Geometry geometry_;
   std::vector<Worker> workers_;
   Clock::time_point watched_ = Clock::now();
   std::atomic<std::uint64_t> next_ = 0;
@@ -260,14 +261,14 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
 }  // namespace
 
 std::uint64_t StagingFor(std::uint64_t size) {
-  const auto [workers, depth, stripe_bytes] = ShapeOf(size, ring::kMaxStagingBytes);
+  const auto [workers, depth, stripe_bytes] = GeometryFor(size, ring::kMaxStagingBytes);
   return std::max(std::bit_ceil(stripe_bytes * workers * depth), RingPool::kSmallestStaging);
 }
 
 Status MoveStripes(Session& session, RingClient& ring, const Transfer& transfer) {
-  const Shape shape = ShapeOf(transfer.size, ring.staging().size());
-  if (transfer.size > shape.stripe_bytes) {
-    return std::make_shared<Pipeline>(session, ring, transfer, shape)->Run();
+  const Geometry geometry = GeometryFor(transfer.size, ring.staging().size());
+  if (transfer.size > geometry.stripe_bytes) {
+    return std::make_shared<Pipeline>(session, ring, transfer, geometry)->Run();
   }
   const MutableBytes slot = ring.staging().first(transfer.size);
   if (transfer.is_upload) RETURN_IF_ERROR(FillSlot(transfer, 0, slot));
@@ -280,7 +281,7 @@ Status MoveOneStripe(Session& session, RingClient& ring, const Transfer& transfe
                      std::uint64_t pinned_offset) {
   ring.Post(ring::Kind::kStripe, std::uint64_t{0}, transfer.size, pinned_offset);
   ring.Wake();
-  const auto check_stop = [&transfer] { return Monitored(transfer); };
+  const auto check_stop = [&transfer] { return PollMonitor(transfer); };
   return ring.Receive({session.timeout(), check_stop}).status();
 }
 

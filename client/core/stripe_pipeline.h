@@ -18,7 +18,7 @@ Status MoveOneStripe(Session& session, RingClient& ring, const Transfer& transfe
                      std::uint64_t pinned_offset);
 
 // Tells the transfer's monitor, if it has one, that nothing is done yet.
-inline Status Monitored(const Transfer& transfer) {
+inline Status PollMonitor(const Transfer& transfer) {
   return transfer.monitor ? transfer.monitor(0) : OkStatus();
 }
 

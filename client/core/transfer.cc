@@ -8,7 +8,7 @@ namespace {
 // False if the ring cannot carry it after all.
 StatusOr<bool> TransferThrough(RingClient& ring, Session& session, const Transfer& transfer,
                                const WaitLimits& limits) {
-  const auto* pinned = std::get_if<PinnedPlace>(&transfer.local);
+  const auto* pinned = std::get_if<PinnedLocation>(&transfer.local);
   const std::string_view pinned_handle = pinned != nullptr ? pinned->handle : std::string_view();
   const std::string authorization = session.Authorization();
   AwaitedCall call(session.sequence());
@@ -35,29 +35,30 @@ StatusOr<bool> TransferThrough(RingClient& ring, Session& session, const Transfe
 
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer) {
   RETURN_IF_ERROR(session.CheckUsable());
-  const bool is_pinned = std::holds_alternative<PinnedPlace>(transfer.local);
+  const bool is_pinned = std::holds_alternative<PinnedLocation>(transfer.local);
   if (transfer.size == 0 || !session.may_use_rings()) return false;
-  if (!is_pinned && session.ObstacleToStaging()) return false;
+  if (!is_pinned && session.WhyNoStaging()) return false;
 
   Status stopped;
-  const auto check_stop = [&transfer, &stopped] { return stopped = Monitored(transfer); };
+  const auto check_stop = [&transfer, &stopped] { return stopped = PollMonitor(transfer); };
   const WaitLimits limits{session.timeout(), check_stop};
   StatusOr<RingPool::Loan> loan = session.rings().Take(limits);
   Status ready = loan.status();
   if (ready.ok() && !is_pinned) {
     const bool small = transfer.size <= kInlineBytes;
-    if (small && loan->ring().staging().empty() && !session.rings().StagingPays()) return false;
+    if (small && loan->ring().staging().empty() && !session.rings().CountSmallTransfer())
+      return false;
     ready = loan->EnsureStaging(StagingFor(transfer.size), limits);
   }
   RETURN_IF_ERROR(stopped);
   if (ready.ok()) return TransferThrough(loan->ring(), session, transfer, limits);
-  if (!EndedWait(ready)) return false;
+  if (!IsTimeoutOrCancelled(ready)) return false;
   return Annotate(ready, "the transfer stood still");
 }
 
-std::optional<std::string> ObstacleToLocalTransfers(Session& session) {
+std::optional<std::string> WhyNoLocalTransfers(Session& session) {
   if (const Status usable = session.CheckUsable(); !usable.ok()) return usable.message();
-  if (auto obstacle = session.ObstacleToStaging()) return obstacle;
+  if (auto cause = session.WhyNoStaging()) return cause;
   session.rings().ForgetRefusals();
   const WaitLimits limits{session.timeout()};
   StatusOr<RingPool::Loan> loan = session.rings().Take(limits);

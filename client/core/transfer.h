@@ -26,7 +26,7 @@ using Reader = std::function<Status(std::uint64_t offset, MutableBytes out)>;
 using Monitor = std::function<Status(std::uint64_t done_bytes)>;
 
 // A byte in one of the lease's pinned buffers.
-struct PinnedPlace {
+struct PinnedLocation {
   std::string handle;
   std::uint64_t offset = 0;
 };
@@ -34,7 +34,7 @@ struct PinnedPlace {
 struct Transfer {
   bool is_upload = false;
   // This process's end. An upload only reads the memory.
-  std::variant<std::byte*, Reader, PinnedPlace> local;
+  std::variant<std::byte*, Reader, PinnedLocation> local;
   // The daemon's end, which must lie within the buffer. An empty stream means the default ones.
   std::string_view handle;
   std::uint64_t offset = 0;
@@ -48,6 +48,6 @@ struct Transfer {
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer);
 
 // Why large transfers cannot take this way now, if so. Finding out takes a little staging.
-std::optional<std::string> ObstacleToLocalTransfers(Session& session);
+std::optional<std::string> WhyNoLocalTransfers(Session& session);
 
 }  // namespace gpumemd::core

@@ -14,7 +14,7 @@ StatusOr<std::shared_ptr<const VulkanExport>> VulkanExport::Create(Session& sess
                                                                    bool writable,
                                                                    const Exporter& exporter,
                                                                    const StopCheck& check_stop) {
-  ASSIGN_OR_RETURN(auto ticket, Ticket::Ask(session, {{handle}, writable}, exporter));
+  ASSIGN_OR_RETURN(auto ticket, ExportTicket::Request(session, {{handle}, writable}, exporter));
   const std::vector<ExportedBlock>& blocks = ticket->response().blocks;
   if (blocks.empty()) return Error(Reason::kInvalidArgument, "an empty buffer has no memory");
   if (!IsVulkanDevice(blocks.front().device)) {
@@ -22,19 +22,20 @@ StatusOr<std::shared_ptr<const VulkanExport>> VulkanExport::Create(Session& sess
                  blocks.front().device);
   }
   const std::shared_ptr<VulkanExport> made(new VulkanExport(std::move(ticket)));
-  RETURN_IF_ERROR(made->ticket_->Redeem(
-      check_stop, [&made](std::size_t, int descriptor) { return made->Take(descriptor); }));
+  RETURN_IF_ERROR(made->ticket_->Redeem(check_stop, [&made](std::size_t, int descriptor) {
+    return made->AddAllocations(descriptor);
+  }));
   return std::shared_ptr<const VulkanExport>(made);
 }
 
-VulkanExport::VulkanExport(std::unique_ptr<Ticket> ticket)
+VulkanExport::VulkanExport(std::unique_ptr<ExportTicket> ticket)
     : process_(::getpid()), ticket_(std::move(ticket)) {}
 
 VulkanExport::~VulkanExport() {
   if (process_ != ::getpid()) std::ignore = ticket_.release();
 }
 
-Status VulkanExport::Take(int block_descriptor) {
+Status VulkanExport::AddAllocations(int block_descriptor) {
   const std::uint64_t block_bytes = ticket_->response().blocks.front().size_bytes;
   const ExportedRange& range = ticket_->response().ranges.front();
   ASSIGN_OR_RETURN(auto descriptors, SplitVulkanDescriptor(block_descriptor, block_bytes));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/core/ticket.h"
+#include "client/core/export_ticket.h"
 
 namespace gpumemd::core {
 
@@ -37,12 +37,12 @@ class VulkanExport {
   const std::vector<Allocation>& allocations() const { return allocations_; }
 
  private:
-  explicit VulkanExport(std::unique_ptr<Ticket> ticket);
+  explicit VulkanExport(std::unique_ptr<ExportTicket> ticket);
 
-  Status Take(int block_descriptor);
+  Status AddAllocations(int block_descriptor);
 
   const pid_t process_;
-  std::unique_ptr<Ticket> ticket_;
+  std::unique_ptr<ExportTicket> ticket_;
   std::vector<Allocation> allocations_;
 };
 

@@ -21,7 +21,7 @@ struct WaitLimits {
 };
 
 // Whether a failure is that of a wait which was given up, and not an answer of the daemon.
-inline bool EndedWait(const Status& failure) {
+inline bool IsTimeoutOrCancelled(const Status& failure) {
   return failure.reason() == Reason::kTimeout || failure.reason() == Reason::kCancelled;
 }
 

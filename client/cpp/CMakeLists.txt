@@ -1,8 +1,9 @@
 find_package(OpenSSL REQUIRED)
 
 add_library(gpumemd_client STATIC
-  session/calls.cc session/connection.cc session/health.cc session/lease.cc session/lease_keeper.cc
-  session/recovery.cc session/release_queue.cc session/tls.cc session/transport.cc
+  session/calls.cc session/connection.cc session/health.cc session/lease.cc
+  session/lease_manager.cc session/recovery.cc session/release_queue.cc session/tls.cc
+  session/transport.cc
   objects/batch.cc objects/buffer.cc objects/client.cc objects/copy_plan.cc objects/exporter.cc
   objects/reference.cc objects/requests.cc objects/stream.cc objects/typed_buffer.cc
   transfer/grpc_transfer.cc transfer/multi_call_write.cc transfer/pinned_ranges.cc

@@ -69,7 +69,7 @@ absl::StatusOr<Bundle> internal::OpenOnce(const std::shared_ptr<Connection>& con
   absl::Status status = connection->calls().Streaming(request, receive);
   if (ReasonOf(status) == Reason::kBusy) {
     request.set_resident_only(false);
-    status = connection->calls().Streaming(request, receive, {.extra = std::nullopt});
+    status = connection->calls().Streaming(request, receive, {.extra_timeout = std::nullopt});
   }
   RETURN_IF_ERROR(status);
 
@@ -114,7 +114,7 @@ absl::StatusOr<BundleInfo> Client::Move(std::string_view name, std::string_view 
   request.set_name(std::string(name));
   request.set_device(std::string(device));
   if (options.expected_version) request.set_expected_version(*options.expected_version);
-  const internal::CallOptions no_deadline{.extra = std::nullopt, .stop = options.stop};
+  const internal::CallOptions no_deadline{.extra_timeout = std::nullopt, .stop = options.stop};
   RETURN_IF_ERROR(RecoverFirst(connection_, no_deadline));
   ASSIGN_OR_RETURN(const auto response, connection_->Call<v1::MoveResponse>(request, no_deadline));
   return wire::FromProto(response.bundle());

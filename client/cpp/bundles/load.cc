@@ -51,8 +51,8 @@ absl::Status Stopped(std::string_view name) {
   return Error(Reason::kCancelled, "the load of {} was stopped", Quote(name));
 }
 
-absl::StatusOr<LoadResult> LoadThere(Connection& connection, std::string_view name,
-                                     std::string_view path, const LoadOptions& options) {
+absl::StatusOr<LoadResult> LoadInDaemon(Connection& connection, std::string_view name,
+                                        std::string_view path, const LoadOptions& options) {
   RETURN_IF_ERROR(ExpectUtf8("the path", path));
   v1::LoadRequest request;
   request.set_name(std::string(name));
@@ -127,9 +127,9 @@ absl::StatusOr<Tensors> UploadSideFiles(const Client& client,
   return files;
 }
 
-absl::StatusOr<LoadResult> LoadHere(const Client& client, Connection& connection,
-                                    std::string_view name, std::string_view path,
-                                    const LoadOptions& options) {
+absl::StatusOr<LoadResult> LoadByUpload(const Client& client, Connection& connection,
+                                        std::string_view name, std::string_view path,
+                                        const LoadOptions& options) {
   if (options.expected_version) {
     RETURN_IF_ERROR(ExpectVersion(client, name, *options.expected_version));
   }
@@ -169,8 +169,8 @@ absl::StatusOr<LoadResult> Client::Load(std::string_view name, std::string_view 
   if (options.stop.stop_requested()) return Stopped(name);
   auto result = [&]() -> absl::StatusOr<LoadResult> {
     RETURN_IF_ERROR(RecoverFirst(connection_, {.stop = options.stop}));
-    return options.upload ? LoadHere(*this, *connection_, name, path, options)
-                          : LoadThere(*connection_, name, path, options);
+    return options.upload ? LoadByUpload(*this, *connection_, name, path, options)
+                          : LoadInDaemon(*connection_, name, path, options);
   }();
   if (!result.ok() && options.stop.stop_requested()) return Stopped(name);
   return result;

@@ -76,7 +76,7 @@ absl::StatusOr<BundleInfo> Manifest::Publish(Connection& connection) const {
   CallOptions options;
   if (connection.info().has_state_dir &&
       messages_.front().header().durability() == v1::DURABILITY_UNSPECIFIED) {
-    options.extra = std::nullopt;
+    options.extra_timeout = std::nullopt;
   }
   const auto send = [&](Attempt& attempt) {
     const auto writer =

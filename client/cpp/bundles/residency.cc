@@ -12,8 +12,9 @@ template <typename Response>
 absl::StatusOr<Response> CallWithoutDeadline(
     const std::shared_ptr<internal::Connection>& connection,
     const google::protobuf::Message& request) {
-  return Recovering(connection,
-                    [&] { return connection->Call<Response>(request, {.extra = std::nullopt}); });
+  return Recovering(connection, [&] {
+    return connection->Call<Response>(request, {.extra_timeout = std::nullopt});
+  });
 }
 
 template <typename Response, typename Request>

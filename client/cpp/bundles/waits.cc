@@ -69,8 +69,8 @@ absl::StatusOr<T> Await(const std::shared_ptr<Connection>& connection, std::stri
 }
 
 template <typename T>
-absl::StatusOr<T> AwaitTurn(const std::shared_ptr<Connection>& connection, std::string_view name,
-                            const WaitOptions& options, Poll<T> poll) {
+absl::StatusOr<T> AwaitClaim(const std::shared_ptr<Connection>& connection, std::string_view name,
+                             const WaitOptions& options, Poll<T> poll) {
   RETURN_IF_ERROR(ExpectUtf8("the name", name));
   return Await<T>(connection, "another client to build " + Quote(name), options, poll);
 }
@@ -113,7 +113,7 @@ absl::StatusOr<BundleInfo> Client::WaitForVersion(std::string_view name,
 }
 
 absl::StatusOr<Claim> Client::Claim(std::string_view name, const WaitOptions& options) const {
-  return AwaitTurn<gpumemd::Claim>(connection_, name, options, [&](milliseconds wait) {
+  return AwaitClaim<gpumemd::Claim>(connection_, name, options, [&](milliseconds wait) {
     return PollClaim(connection_, name, wait, options.stop);
   });
 }
@@ -137,7 +137,7 @@ absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
       if (damaged) return bundle.status();
     }
   };
-  ASSIGN_OR_RETURN(const Outcome outcome, AwaitTurn<Outcome>(connection_, name, wait, poll));
+  ASSIGN_OR_RETURN(const Outcome outcome, AwaitClaim<Outcome>(connection_, name, wait, poll));
   if (const Bundle* bundle = std::get_if<Bundle>(&outcome)) return *bundle;
 
   ASSIGN_OR_RETURN(Tensors tensors, build());

@@ -23,7 +23,7 @@ struct Batch::Contents {
 
   v1::BatchRequest request;
   // Why the request cannot be sent, if so.
-  absl::Status unfit;
+  absl::Status invalid;
   bool synchronizes = false;
   std::set<std::shared_ptr<internal::Reference>> kept;
   // By the index of the operation.
@@ -87,7 +87,7 @@ void Batch::Keep(const Stream* stream) {
 }
 
 Planned<Buffer> Batch::Allocate(std::uint64_t size, const AllocateOptions& options) {
-  contents_->unfit.Update(ExpectUtf8("the device", options.device));
+  contents_->invalid.Update(ExpectUtf8("the device", options.device));
   *contents_->Add().mutable_allocate() = internal::AllocateRequest(size, options);
   return {contents_->last()};
 }
@@ -129,7 +129,7 @@ void Batch::Copy(Operand<Buffer> destination, Operand<Buffer> source, const Copy
 
 Planned<CopyPlan> Batch::CreateCopyPlan(const CopySpec& spec) {
   const auto request = internal::CreateCopyPlanRequest(spec);
-  contents_->unfit.Update(request.status());
+  contents_->invalid.Update(request.status());
   *contents_->Add().mutable_create_copy_plan() = request.value_or(v1::CreateCopyPlanRequest());
   return {contents_->last()};
 }
@@ -161,7 +161,7 @@ Planned<Event> Batch::RecordEvent(const Stream* stream) {
 void Batch::WaitEvent(Operand<Event> event, const Stream* stream) {
   Keep(stream);
   std::string id = Name(event);
-  contents_->unfit.Update(ExpectUtf8("the event", id));
+  contents_->invalid.Update(ExpectUtf8("the event", id));
   *contents_->Add().mutable_wait_event() = internal::WaitEventRequest(std::move(id), stream);
 }
 
@@ -195,7 +195,7 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   result->connection = connection;
   google::protobuf::Arena arena;  // Thousands of small results are cheaper in one.
   v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
-  result->status = contents.unfit;
+  result->status = contents.invalid;
   if (contents.synchronizes) result->status.Update(WaitForKernels(*connection));
   // The client's own staging may be in the way, and a batch cannot be tried again.
   const auto pins = [](const v1::Operation& operation) {

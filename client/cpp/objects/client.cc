@@ -21,8 +21,8 @@ const DaemonInfo& Client::info() const { return connection_->info(); }
 
 TransferPath Client::transfer_path() const {
   using enum TransferPath::Kind;
-  if (auto obstacle = core::ObstacleToLocalTransfers(connection_->session())) {
-    return {kGrpc, *std::move(obstacle)};
+  if (auto cause = core::WhyNoLocalTransfers(connection_->session())) {
+    return {kGrpc, *std::move(cause)};
   }
   return {kSharedMemory, "the daemon is local and lends pinned memory"};
 }

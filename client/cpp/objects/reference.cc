@@ -79,7 +79,7 @@ bool Reference::current() const {
   return lease_ == &connection_->lease();
 }
 
-void Reference::TradeHandles(Reference& other) {
+void Reference::SwapHandles(Reference& other) {
   const std::scoped_lock lock(mutex_, other.mutex_);
   std::swap(lease_, other.lease_);
   const std::string& old = ids_.front();
@@ -89,7 +89,7 @@ void Reference::TradeHandles(Reference& other) {
   loss_ = absl::OkStatus();
 }
 
-void Reference::Lose(absl::Status cause) {
+void Reference::MarkLost(absl::Status cause) {
   const std::lock_guard lock(mutex_);
   loss_ = std::move(cause);
 }

@@ -48,9 +48,9 @@ class Reference {
   // Whether it is of the connection's current lease.
   bool current() const;
   // `other` refers to the same memory, and nobody else uses it.
-  void TradeHandles(Reference& other);
+  void SwapHandles(Reference& other);
   // Makes CheckUsable fail with `cause`, which says more than the daemon could.
-  void Lose(absl::Status cause);
+  void MarkLost(absl::Status cause);
   absl::Status CheckUsable() const;
 
  private:

@@ -71,11 +71,12 @@ absl::Status Calls::Unary(const google::protobuf::Message& request,
     core::AwaitedCall call(session.sequence());
     RETURN_IF_ERROR(call.Begin({session.timeout(), StopCheckFor(options.stop)}));
     const Lease& lease = connection_.lease();
-    const auto timeout = options.extra ? session.timeout() + *options.extra : core::kForever;
+    const auto timeout =
+        options.extra_timeout ? session.timeout() + *options.extra_timeout : core::kForever;
     const absl::StatusOr<bool> done =
         CallThroughRing(session, {.method = method, .sequence = call.metadata()}, request, response,
                         {timeout, StopCheckFor(options.stop)});
-    if (core::EndedWait(FromAbseil(done.status()))) {
+    if (core::IsTimeoutOrCancelled(FromAbseil(done.status()))) {
       Abandon(connection_, lease, call, request);
     }
     if (done.value_or(true)) return done.status();
@@ -91,14 +92,16 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
   RETURN_IF_ERROR(connection_.CheckUsable());
   core::AwaitedCall call(connection_.session().sequence());
   RETURN_IF_ERROR(call.Begin({connection_.session().timeout(), StopCheckFor(options.stop)}));
-  const Lease& first = connection_.lease();  // Another would not know that a try was a repeat.
+  // Every attempt uses this lease, as a new one would not know that an attempt is a repeat.
+  const Lease& lease = connection_.lease();
   Transport::Route route{.retry = true, .stop = options.stop};
-  if (options.extra) route.timeout = connection_.session().timeout() + *options.extra;
+  if (options.extra_timeout)
+    route.timeout = connection_.session().timeout() + *options.extra_timeout;
   bool reply_lost = false;
   absl::Status status = connection_.transport().Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.
     if (connection_.releases().overdue()) connection_.releases().Flush(options.stop);
-    Identify(attempt, first, call.metadata());
+    Identify(attempt, lease, call.metadata());
     grpc::Status outcome = body(attempt);
     if (!outcome.ok() && !attempt.refused()) reply_lost = true;
     return outcome;
@@ -108,12 +111,12 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
     return status;
   }
   if (reply_lost || ReasonOf(status) == Reason::kCancelled) {
-    Abandon(connection_, first, call, request);
+    Abandon(connection_, lease, call, request);
   }
-  return Explain(status, options.stop);
+  return ExplainCancellation(status, options.stop);
 }
 
-absl::Status Calls::Explain(absl::Status status, const std::stop_token& stop) {
+absl::Status Calls::ExplainCancellation(absl::Status status, const std::stop_token& stop) {
   const auto unasked = [&stop](const absl::Status& outcome) {
     return ReasonOf(outcome) == Reason::kCancelled && !stop.stop_requested();
   };
@@ -148,8 +151,8 @@ absl::Status Calls::Transfer(int connection, absl::FunctionRef<grpc::Status(Atte
   return connection_.transport().Run({.channel = 1 + connection, .retry = true}, attempt_transfer);
 }
 
-absl::Status Calls::Brief(const google::protobuf::Message& request,
-                          google::protobuf::Message& response) {
+absl::Status Calls::TryOnce(const google::protobuf::Message& request,
+                            google::protobuf::Message& response) {
   return connection_.transport().Run({.timeout = connection_.brief_timeout()},
                                      [&](Attempt& attempt) {
                                        Identify(attempt, connection_.lease());
@@ -157,19 +160,19 @@ absl::Status Calls::Brief(const google::protobuf::Message& request,
                                      });
 }
 
-absl::Status Calls::Drop(const v1::BatchRequest& request, v1::BatchResponse& response) {
+absl::Status Calls::TryReleases(const v1::BatchRequest& request, v1::BatchResponse& response) {
   if (const std::string_view method = MethodOf(request);
       core::MayCallLocally(connection_.session(), method)) {
     ASSIGN_OR_RETURN(const bool done, CallThroughRing(connection_.session(), {method}, request,
                                                       response, {connection_.brief_timeout()}));
     if (done) return absl::OkStatus();
   }
-  return Brief(request, response);
+  return TryOnce(request, response);
 }
 
-absl::Status Calls::CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,
-                            std::optional<std::chrono::milliseconds> timeout,
-                            const std::stop_token& stop) {
+absl::Status Calls::TryCleanup(const v1::BatchRequest& request, v1::BatchResponse& response,
+                               std::optional<std::chrono::milliseconds> timeout,
+                               const std::stop_token& stop) {
   // A mere renewal has no reason to stop anything.
   core::AwaitedCall call(connection_.session().sequence());
   if (request.operations_size() > 0) call.BeginUrgent();

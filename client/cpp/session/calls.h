@@ -26,7 +26,7 @@ class Connection;
 // For a call that is expected to take long.
 struct CallOptions {
   // Added to the client's timeout. None means no deadline.
-  std::optional<std::chrono::milliseconds> extra = std::chrono::milliseconds::zero();
+  std::optional<std::chrono::milliseconds> extra_timeout = std::chrono::milliseconds::zero();
   // Cancels the call.
   std::stop_token stop = {};
 };
@@ -46,20 +46,21 @@ class Calls {
                          absl::FunctionRef<grpc::Status(Attempt&)> body,
                          const CallOptions& options = {});
   // One try at a unary call, with a short deadline and no sequence number.
-  absl::Status Brief(const google::protobuf::Message& request, google::protobuf::Message& response);
-  // Like Brief, but through a ring if it can.
-  absl::Status Drop(const v1::BatchRequest& request, v1::BatchResponse& response);
+  absl::Status TryOnce(const google::protobuf::Message& request,
+                       google::protobuf::Message& response);
+  // Like TryOnce, but through a ring if it can.
+  absl::Status TryReleases(const v1::BatchRequest& request, v1::BatchResponse& response);
   // One try at a batch that runs after all the calls that were given up have stopped. It neither
   // stops those that are still awaited, nor waits for them.
-  absl::Status CleanUp(const v1::BatchRequest& request, v1::BatchResponse& response,
-                       std::optional<std::chrono::milliseconds> timeout,
-                       const std::stop_token& stop);
+  absl::Status TryCleanup(const v1::BatchRequest& request, v1::BatchResponse& response,
+                          std::optional<std::chrono::milliseconds> timeout,
+                          const std::stop_token& stop);
   // A call for bulk data, without a deadline, on one of the options' connections. It may take
   // effect again when it is retried, but never after a later call.
   absl::Status Transfer(int connection, absl::FunctionRef<grpc::Status(Attempt&)> body);
   // Returns `status`, or its cause if it is a cancellation that `stop` did not ask for. The daemon
   // cannot say why it cancels a call, but the next one tells. Unary and Streaming do this.
-  absl::Status Explain(absl::Status status, const std::stop_token& stop);
+  absl::Status ExplainCancellation(absl::Status status, const std::stop_token& stop);
 
  private:
   Connection& connection_;

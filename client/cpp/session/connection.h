@@ -6,7 +6,7 @@
 
 #include "client/core/session.h"
 #include "client/cpp/session/calls.h"
-#include "client/cpp/session/lease_keeper.h"
+#include "client/cpp/session/lease_manager.h"
 #include "client/cpp/session/recovery.h"
 #include "client/cpp/session/release_queue.h"
 #include "client/cpp/transfer/pinned_ranges.h"
@@ -33,7 +33,7 @@ class Connection {
   core::Session& session() const { return *session_; }
   Transport& transport() const { return *transport_; }
   Calls& calls() { return calls_; }
-  LeaseKeeper& leases() { return leases_; }
+  LeaseManager& leases() { return leases_; }
   ReleaseQueue& releases() { return releases_; }
   OpenedBundles& opened() { return opened_; }
   PinnedRanges& pinned() { return pinned_; }
@@ -77,7 +77,7 @@ class Connection {
   ReleaseQueue releases_{*this};
   PinnedRanges pinned_;
   OpenedBundles opened_;
-  LeaseKeeper leases_{*this};
+  LeaseManager leases_{*this};
 };
 
 // Waits for this process's kernels, unless the connection cannot be used.

@@ -14,8 +14,8 @@ absl::StatusOr<bool> Client::CheckHealth(std::string_view address, const ClientO
   // On the wire these two equal grpc.health.v1's messages, which gRPC for C++ does not ship.
   const google::protobuf::Empty whole_server;
   google::protobuf::Int32Value status;
-  RETURN_IF_ERROR(
-      transport.Run({.timeout = options.timeout, .first = true}, [&](internal::Attempt& attempt) {
+  RETURN_IF_ERROR(transport.Run(
+      {.timeout = options.timeout, .diagnose_tls = true}, [&](internal::Attempt& attempt) {
         return attempt.Unary("/grpc.health.v1.Health/Check", whole_server, status);
       }));
   constexpr int kServing = 1;

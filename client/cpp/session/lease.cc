@@ -25,7 +25,7 @@ Lease::~Lease() { Detach(); }
 absl::StatusOr<std::unique_ptr<Lease>> Lease::Open(Transport& transport,
                                                    const ClientOptions& options) {
   const auto call = [&](const char* path, const auto& request, auto& response) {
-    return transport.Run({.timeout = options.timeout, .first = true},
+    return transport.Run({.timeout = options.timeout, .diagnose_tls = true},
                          [&](Attempt& attempt) { return attempt.Unary(path, request, response); });
   };
   v1::GetInfoResponse info;

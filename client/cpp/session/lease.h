@@ -15,7 +15,7 @@ inline bool MeansLeaseGone(Reason reason) {
   return reason == Reason::kLeaseEnded || reason == Reason::kOtherDaemon;
 }
 
-inline bool MeansAway(Reason reason) {
+inline bool MeansDaemonUnavailable(Reason reason) {
   return reason == Reason::kUnreachable || reason == Reason::kTimeout ||
          reason == Reason::kShuttingDown || reason == Reason::kCancelled ||
          reason == Reason::kDeviceLost;

@@ -31,9 +31,9 @@ struct OpenedBundles::Entry {
       if (!buffer || !buffer->owned()) continue;
       if (same) {
         const Tensor& fresh = (one.is_file ? current->files() : current->tensors()).at(one.name);
-        buffer->TradeHandles(*PrivateAccess::ReferenceOf(fresh.buffer));
+        buffer->SwapHandles(*PrivateAccess::ReferenceOf(fresh.buffer));
       } else {
-        buffer->Lose(loss);
+        buffer->MarkLost(loss);
       }
     }
     lease = &now;

@@ -13,7 +13,7 @@ namespace {
 // What this thread is collecting, if anything. Destructors take no argument that could say.
 struct Collection {
   const ReleaseQueue* owner;
-  std::vector<v1::Operation> drops;
+  std::vector<v1::Operation> releases;
 };
 thread_local Collection* collection = nullptr;
 
@@ -21,7 +21,7 @@ thread_local Collection* collection = nullptr;
 
 void ReleaseQueue::Add(v1::Operation release, const Lease& owner) {
   if (!connection_.CheckUsable().ok() || &owner != &connection_.lease()) return;
-  Group([&] { collection->drops.push_back(std::move(release)); });
+  Group([&] { collection->releases.push_back(std::move(release)); });
 }
 
 void ReleaseQueue::Group(absl::FunctionRef<void()> body) {
@@ -33,12 +33,12 @@ void ReleaseQueue::Group(absl::FunctionRef<void()> body) {
   Collection* const outer = std::exchange(collection, &own);
   body();
   collection = outer;
-  if (own.drops.empty()) return;
+  if (own.releases.empty()) return;
   if (unanswered_) {
     // Destructors do not each wait for a daemon that has just failed to answer.
-    AddToBacklog(std::move(own.drops));
+    AddToBacklog(std::move(own.releases));
   } else {
-    Send(std::move(own.drops));
+    Send(std::move(own.releases));
   }
 }
 
@@ -59,7 +59,7 @@ void ReleaseQueue::Clear() {
 }
 
 void ReleaseQueue::Close() {
-  std::jthread retrier;  // Joined after the lock is released.
+  std::jthread retrier;  // ShardView after the lock is released.
   const std::lock_guard lock(mutex_);
   closed_ = true;
   retrier = std::move(retrier_);
@@ -77,21 +77,21 @@ std::optional<int> ReleaseQueue::Settled(const absl::Status& status,
   return response.results_size() + 1;
 }
 
-void ReleaseQueue::Send(std::vector<v1::Operation> drops) {
-  while (!drops.empty()) {
+void ReleaseQueue::Send(std::vector<v1::Operation> releases) {
+  while (!releases.empty()) {
     const std::size_t count =
-        std::min<std::size_t>(drops.size(), connection_.info().limits.batch_operations);
-    const auto first = drops.end() - static_cast<std::ptrdiff_t>(count);
+        std::min<std::size_t>(releases.size(), connection_.info().limits.batch_operations);
+    const auto first = releases.end() - static_cast<std::ptrdiff_t>(count);
     v1::BatchRequest request;
-    request.mutable_operations()->Add(first, drops.end());
+    request.mutable_operations()->Add(first, releases.end());
     v1::BatchResponse response;
-    const absl::Status status = connection_.calls().Drop(request, response);
+    const absl::Status status = connection_.calls().TryReleases(request, response);
     const std::optional<int> settled = Settled(status, request, response);
     if (!settled) {
-      AddToBacklog(std::move(drops));
+      AddToBacklog(std::move(releases));
       return;
     }
-    drops.erase(first, first + *settled);
+    releases.erase(first, first + *settled);
   }
 }
 
@@ -106,13 +106,14 @@ bool ReleaseQueue::SendBacklog(std::optional<std::chrono::milliseconds> timeout,
   do {
     v1::BatchRequest request;
     std::vector<std::uint64_t> sent;
-    for (auto drop = backlog_.begin(); drop != backlog_.end() && sent.size() < most; ++drop) {
-      sent.push_back(drop->first);
-      *request.add_operations() = drop->second;
+    for (auto release = backlog_.begin(); release != backlog_.end() && sent.size() < most;
+         ++release) {
+      sent.push_back(release->first);
+      *request.add_operations() = release->second;
     }
     lock.unlock();
     v1::BatchResponse response;
-    const absl::Status status = connection_.calls().CleanUp(request, response, timeout, stop);
+    const absl::Status status = connection_.calls().TryCleanup(request, response, timeout, stop);
     const std::optional<int> settled = Settled(status, request, response);
     if (!settled) return false;
     lock.lock();
@@ -122,10 +123,10 @@ bool ReleaseQueue::SendBacklog(std::optional<std::chrono::milliseconds> timeout,
   return true;
 }
 
-void ReleaseQueue::AddToBacklog(std::vector<v1::Operation> drops) {
+void ReleaseQueue::AddToBacklog(std::vector<v1::Operation> releases) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
-  for (v1::Operation& drop : drops) backlog_.emplace(++arrivals_, std::move(drop));
+  for (v1::Operation& release : releases) backlog_.emplace(++arrivals_, std::move(release));
   has_backlog_ = true;
   backlog_grew_.notify_one();
   if (retrier_.joinable()) return;

@@ -29,7 +29,7 @@ class ReleaseQueue {
 
   // What an earlier lease owned needs none.
   void Add(v1::Operation release, const Lease& owner);
-  // Runs `body`, and then sends the drops that it made together.
+  // Runs `body`, and then sends the releases that it made together.
   void Group(absl::FunctionRef<void()> body);
   // Adds to the backlog without waiting for the daemon. It takes effect after every call that was
   // given up before now has stopped.
@@ -50,10 +50,10 @@ class ReleaseQueue {
   // How many of a batch's operations need not be sent again. None if the call must be retried.
   std::optional<int> Settled(const absl::Status& status, const v1::BatchRequest& request,
                              const v1::BatchResponse& response);
-  void Send(std::vector<v1::Operation> drops);
+  void Send(std::vector<v1::Operation> releases);
   // Returns whether all of it arrived. No timeout means for as long as the daemon lives.
   bool SendBacklog(std::optional<std::chrono::milliseconds> timeout, const std::stop_token& stop);
-  void AddToBacklog(std::vector<v1::Operation> drops);
+  void AddToBacklog(std::vector<v1::Operation> releases);
   void RetryUntil(const std::stop_token& stop);
 
   Connection& connection_;
@@ -62,7 +62,7 @@ class ReleaseQueue {
 
   std::mutex mutex_;  // Guards what follows, and changes of has_backlog_.
   std::condition_variable_any backlog_grew_;
-  // By arrival. A drop stays while it is being sent, so that no later call overtakes it.
+  // By arrival. A release stays while it is being sent, so that no later call overtakes it.
   std::map<std::uint64_t, v1::Operation> backlog_;
   std::uint64_t arrivals_ = 0;
   bool closed_ = false;

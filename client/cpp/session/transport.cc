@@ -140,7 +140,7 @@ absl::Status Transport::Run(const Route& route, absl::FunctionRef<grpc::Status(A
     }
     // The certificates may have been renewed since the channel read them.
     if (tls_) Forget(route.channel, channel);
-    if (route.first || (tls_ && route.retry)) RETURN_IF_ERROR(DiagnoseTls(address_, tls_));
+    if (route.diagnose_tls || (tls_ && route.retry)) RETURN_IF_ERROR(DiagnoseTls(address_, tls_));
     Clock::time_point since;
     if (const auto now = Clock::now(); broken_since_.compare_exchange_strong(since, now)) {
       since = now;

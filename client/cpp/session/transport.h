@@ -75,7 +75,7 @@ class Transport {
     std::optional<std::chrono::milliseconds> timeout;
     bool retry = false;
     // Nothing has yet shown that the daemon and the client agree on TLS.
-    bool first = false;
+    bool diagnose_tls = false;
     // Cancels the call.
     std::stop_token stop = {};
   };

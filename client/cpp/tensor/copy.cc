@@ -13,7 +13,7 @@ namespace {
 bool IsEmpty(const Tensor& tensor) { return tensor.layout.size_bytes() == 0; }
 
 // Whether a CopyLayout can describe it: equal blocks with equal strides, the last perhaps short.
-bool IsRegular(const Joined& tensor) {
+bool IsRegular(const ShardView& tensor) {
   const TensorLayout& first = tensor.shards.front().layout;
   if (DtypeBits(first.dtype()) % 8 != 0) return false;
   const auto rest = tensor.shards.subspan(1);
@@ -26,7 +26,7 @@ bool IsRegular(const Joined& tensor) {
          });
 }
 
-CopyLayout LayoutOf(const Joined& tensor) {
+CopyLayout LayoutOf(const ShardView& tensor) {
   const TensorLayout& first = tensor.shards.front().layout;
   CopyLayout layout{.element_bytes = static_cast<std::uint32_t>(DtypeBits(first.dtype()) / 8)};
   for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
@@ -42,7 +42,7 @@ CopyLayout LayoutOf(const Joined& tensor) {
   return layout;
 }
 
-std::vector<ShardOperand> OperandsOf(const Joined& tensor) {
+std::vector<ShardOperand> OperandsOf(const ShardView& tensor) {
   std::vector<ShardOperand> operands;
   for (const Tensor& shard : tensor.shards) {
     operands.push_back({shard.buffer, shard.layout.offset_bytes()});
@@ -51,7 +51,7 @@ std::vector<ShardOperand> OperandsOf(const Joined& tensor) {
 }
 
 // Both are regular.
-absl::Status RunPlan(const Joined& destination, const Joined& source) {
+absl::Status RunPlan(const ShardView& destination, const ShardView& source) {
   for (const Tensor& shard : source.shards) RETURN_IF_ERROR(CheckUsable(shard.buffer));
   const auto run = [&](const CopySpec& spec) {
     Batch batch;
@@ -72,7 +72,7 @@ absl::Status RunPlan(const Joined& destination, const Joined& source) {
 
 absl::Status CopyOne(const Tensor& destination, const Tensor& source) {
   if (!destination.layout.contiguous() || !source.layout.contiguous()) {
-    return RunPlan(Joined::Of(destination), Joined::Of(source));
+    return RunPlan(ShardView::Of(destination), ShardView::Of(source));
   }
   return destination.buffer.CopyFrom(source.buffer, {.offset = destination.layout.offset_bytes(),
                                                      .source_offset = source.layout.offset_bytes(),
@@ -85,7 +85,7 @@ struct Placed {
   std::vector<std::int64_t> origin;
 };
 
-std::vector<Placed> Place(const Joined& tensor) {
+std::vector<Placed> Place(const ShardView& tensor) {
   std::vector<Placed> placed;
   std::vector<std::int64_t> origin(tensor.shape.size());
   for (const Tensor& shard : tensor.shards) {
@@ -108,7 +108,7 @@ absl::StatusOr<Tensor> Overlap(const Placed& part, const Placed& other) {
   return overlap;
 }
 
-absl::Status CopyPairwise(const Joined& destination, const Joined& source) {
+absl::Status CopyPairwise(const ShardView& destination, const ShardView& source) {
   MultiCallWrite write(*ConnectionOf(destination.shards.front()));
   RETURN_IF_ERROR(write.Begin(destination.shards));
   const std::vector<Placed> sources = Place(source);
@@ -125,7 +125,7 @@ absl::Status CopyPairwise(const Joined& destination, const Joined& source) {
 
 }  // namespace
 
-absl::Status Copy(const Joined& destination, const Joined& source) {
+absl::Status Copy(const ShardView& destination, const ShardView& source) {
   if (destination.dtype() != source.dtype() || destination.shape != source.shape) {
     return Error(Reason::kInvalidArgument, "expected a source of {} [{}], found {} [{}]",
                  DtypeName(destination.dtype()), Join(destination.shape), DtypeName(source.dtype()),
@@ -139,20 +139,20 @@ absl::Status Copy(const Joined& destination, const Joined& source) {
                                                      : CopyPairwise(destination, source);
 }
 
-absl::StatusOr<Tensor> Gather(const Joined& source, std::string_view device) {
+absl::StatusOr<Tensor> Gather(const ShardView& source, std::string_view device) {
   const Tensor& first = source.shards.front();
   if (device.empty()) RETURN_IF_ERROR(first.buffer.Describe());  // It may have been moved.
   ASSIGN_OR_RETURN(
       Tensor whole,
       Tensor::Allocate(ClientOf(first.buffer), source.dtype(), source.shape,
                        {device.empty() ? first.buffer.device() : std::string(device)}));
-  RETURN_IF_ERROR(Copy(Joined::Of(whole), source));
+  RETURN_IF_ERROR(Copy(ShardView::Of(whole), source));
   return whole;
 }
 
 }  // namespace internal
 
-using internal::Joined;
+using internal::ShardView;
 
 absl::StatusOr<Tensor> Tensor::Allocate(const Client& client, Dtype dtype,
                                         std::vector<std::int64_t> shape,
@@ -163,7 +163,7 @@ absl::StatusOr<Tensor> Tensor::Allocate(const Client& client, Dtype dtype,
 }
 
 absl::StatusOr<Tensor> Tensor::Clone(std::string_view device) const {
-  return internal::Gather(Joined::Of(*this), device);
+  return internal::Gather(ShardView::Of(*this), device);
 }
 
 absl::StatusOr<Tensor> Tensor::Contiguous() const {
@@ -172,7 +172,7 @@ absl::StatusOr<Tensor> Tensor::Contiguous() const {
 }
 
 absl::Status Tensor::CopyFrom(const Tensor& source) const {
-  return internal::Copy(Joined::Of(*this), Joined::Of(source));
+  return internal::Copy(ShardView::Of(*this), ShardView::Of(source));
 }
 
 }  // namespace gpumemd

@@ -9,9 +9,9 @@
 namespace gpumemd::internal {
 
 // Tensors that are one when joined along `axis`. With only one, the axis means nothing.
-struct Joined {
-  static Joined Of(const Tensor& tensor) { return {{&tensor, 1}, 0, tensor.layout.shape()}; }
-  static Joined Of(const ShardedTensor& tensor) {
+struct ShardView {
+  static ShardView Of(const Tensor& tensor) { return {{&tensor, 1}, 0, tensor.layout.shape()}; }
+  static ShardView Of(const ShardedTensor& tensor) {
     return {tensor.shards(), tensor.axis(), tensor.shape()};
   }
 
@@ -24,9 +24,9 @@ struct Joined {
 
 // Queues the copy on the default streams: as one plan if a CopyLayout can describe both sides, and
 // otherwise as one for each pair of shards that meet.
-absl::Status Copy(const Joined& destination, const Joined& source);
+absl::Status Copy(const ShardView& destination, const ShardView& source);
 
 // A row-major copy. An empty device means the first shard's.
-absl::StatusOr<Tensor> Gather(const Joined& source, std::string_view device);
+absl::StatusOr<Tensor> Gather(const ShardView& source, std::string_view device);
 
 }  // namespace gpumemd::internal

@@ -7,9 +7,9 @@
 namespace gpumemd {
 namespace {
 
-using internal::Joined;
+using internal::ShardView;
 
-absl::StatusOr<ShardedTensor> Scatter(const Joined& source, int axis,
+absl::StatusOr<ShardedTensor> Scatter(const ShardView& source, int axis,
                                       const std::vector<std::string>& devices) {
   ASSIGN_OR_RETURN(axis, internal::ResolveAxis(axis, source.shape.size()));
   if (devices.empty()) return Error(Reason::kInvalidArgument, "sharding needs at least one device");
@@ -26,7 +26,7 @@ absl::StatusOr<ShardedTensor> Scatter(const Joined& source, int axis,
     shards.push_back(std::move(shard));
   }
   ASSIGN_OR_RETURN(ShardedTensor sharded, ShardedTensor::FromShards(std::move(shards), axis));
-  RETURN_IF_ERROR(Copy(Joined::Of(sharded), source));
+  RETURN_IF_ERROR(Copy(ShardView::Of(sharded), source));
   return sharded;
 }
 
@@ -34,7 +34,7 @@ absl::StatusOr<ShardedTensor> Scatter(const Joined& source, int axis,
 
 absl::StatusOr<ShardedTensor> Tensor::Shard(int axis,
                                             const std::vector<std::string>& devices) const {
-  return Scatter(Joined::Of(*this), axis, devices);
+  return Scatter(ShardView::Of(*this), axis, devices);
 }
 
 absl::StatusOr<ShardedTensor> ShardedTensor::FromShards(std::vector<Tensor> shards, int axis) {
@@ -59,16 +59,16 @@ absl::StatusOr<ShardedTensor> ShardedTensor::FromShards(std::vector<Tensor> shar
 }
 
 absl::StatusOr<Tensor> ShardedTensor::Gather(std::string_view device) const {
-  return internal::Gather(Joined::Of(*this), device);
+  return internal::Gather(ShardView::Of(*this), device);
 }
 
 absl::StatusOr<ShardedTensor> ShardedTensor::Reshard(
     int axis, const std::vector<std::string>& devices) const {
-  return Scatter(Joined::Of(*this), axis, devices);
+  return Scatter(ShardView::Of(*this), axis, devices);
 }
 
 absl::Status ShardedTensor::CopyFrom(const ShardedTensor& source) const {
-  return Copy(Joined::Of(*this), Joined::Of(source));
+  return Copy(ShardView::Of(*this), ShardView::Of(source));
 }
 
 }  // namespace gpumemd

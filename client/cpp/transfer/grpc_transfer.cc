@@ -28,7 +28,7 @@ constexpr std::uint64_t kShortestStripe = 512 * kKiB;
 // kernel, so that a download spends much of its time on page faults. glibc stops doing that for
 // sizes up to the largest block that it has seen freed, unless the program has chosen its own
 // settings.
-void TeachMallocToKeepBuffers() {
+void RaiseMallocThresholds() {
   static std::once_flag once;
   std::call_once(once, [] {
     void* volatile block = std::malloc(30 * kMiB);
@@ -36,17 +36,17 @@ void TeachMallocToKeepBuffers() {
   });
 }
 
-absl::Status MoveStripes(Connection& connection, const core::Transfer& transfer,
-                         absl::FunctionRef<absl::Status(const Stripe&)> move) {
+absl::Status RunOverConnections(Connection& connection, const core::Transfer& transfer,
+                                absl::FunctionRef<absl::Status(const Stripe&)> move) {
   const ClientOptions& options = connection.options();
   const std::uint64_t share = RoundUp((transfer.size / options.connections) + 1, kShortestStripe);
   const StripePlan plan{transfer.size, std::min(share, kLongestStripe), options.connections,
                         options.timeout,
                         [&connection] { connection.transport().SeverBulkChannels(); }};
-  return RunStripes(connection.session().executor(), plan, transfer.monitor,
-                    [&](const Stripe& stripe) {
-                      return FromAbseil(connection.calls().Explain(move(stripe), stripe.stop));
-                    });
+  return RunStripes(
+      connection.session().executor(), plan, transfer.monitor, [&](const Stripe& stripe) {
+        return FromAbseil(connection.calls().ExplainCancellation(move(stripe), stripe.stop));
+      });
 }
 
 template <typename Message>
@@ -156,7 +156,7 @@ absl::Status UploadOverGrpc(Connection& connection, const core::Transfer& transf
   const Lender::Loan loan = lender.Lend();
 
   StripedUpload upload(connection, transfer);
-  RETURN_IF_ERROR(MoveStripes(connection, transfer, [&](const Stripe& stripe) {
+  RETURN_IF_ERROR(RunOverConnections(connection, transfer, [&](const Stripe& stripe) {
     return upload.Send(stripe, data.subspan(stripe.offset, stripe.size), loan);
   }));
   return upload.Finish();
@@ -164,8 +164,8 @@ absl::Status UploadOverGrpc(Connection& connection, const core::Transfer& transf
 
 absl::Status DownloadOverGrpc(Connection& connection, const core::Transfer& transfer,
                               MutableBytes out) {
-  TeachMallocToKeepBuffers();
-  return MoveStripes(connection, transfer, [&](const Stripe& stripe) {
+  RaiseMallocThresholds();
+  return RunOverConnections(connection, transfer, [&](const Stripe& stripe) {
     const auto request = RangeOf<v1::DownloadRequest>(transfer, stripe);
     return CallFor(connection, stripe, [&](Attempt& attempt) {
       return ReceiveStripe(attempt, stripe, request, out.subspan(stripe.offset, stripe.size));
@@ -183,7 +183,7 @@ absl::Status FillOverGrpc(Connection& connection, const core::Transfer& transfer
     RETURN_IF_ERROR(read(stripe.offset, data));
     return upload.Send(stripe, data, memory);
   };
-  RETURN_IF_ERROR(MoveStripes(connection, transfer, move));
+  RETURN_IF_ERROR(RunOverConnections(connection, transfer, move));
   return upload.Finish();
 }
 

@@ -10,7 +10,7 @@ void PinnedRanges::Add(const Mapping& mapping, const std::shared_ptr<Reference>&
   pinned_[mapping.data()] = {mapping.size(), PrivateAccess::OwnerOf(mapping), buffer};
 }
 
-std::optional<core::PinnedPlace> PinnedRanges::Find(Bytes bytes) {
+std::optional<core::PinnedLocation> PinnedRanges::Find(Bytes bytes) {
   const std::lock_guard lock(mutex_);
   const auto next = pinned_.upper_bound(bytes.data());
   if (next == pinned_.begin()) return std::nullopt;
@@ -20,7 +20,7 @@ std::optional<core::PinnedPlace> PinnedRanges::Find(Bytes bytes) {
   if (offset + bytes.size() > pinned.size || pinned.mapping.expired()) return std::nullopt;
   const std::shared_ptr<Reference> buffer = pinned.buffer.lock();
   if (!buffer || !buffer->owned() || !buffer->current()) return std::nullopt;
-  return core::PinnedPlace{buffer->id(), offset};
+  return core::PinnedLocation{buffer->id(), offset};
 }
 
 }  // namespace gpumemd::internal

@@ -18,7 +18,7 @@ class PinnedRanges {
   // Notes that `mapping` shows the pinned `buffer`.
   void Add(const Mapping& mapping, const std::shared_ptr<Reference>& buffer);
   // Where `bytes` are, if one such buffer holds them all.
-  std::optional<core::PinnedPlace> Find(Bytes bytes);
+  std::optional<core::PinnedLocation> Find(Bytes bytes);
 
  private:
   struct Pinned {

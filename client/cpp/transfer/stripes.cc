@@ -60,7 +60,7 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
   void Move(int worker, std::uint64_t offset, std::uint64_t size) noexcept {
     std::uint64_t counted = 0;
     const std::function moved = [&](std::uint64_t bytes) {
-      ++signs_of_life_;
+      ++progress_reports_;
       if (bytes > counted) done_ += bytes - std::exchange(counted, bytes);
     };
     const Status status = move_({worker, offset, size, stop_.get_token(), moved});
@@ -78,7 +78,8 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
         stop_.request_stop();
       }
     }
-    if (std::exchange(signs_seen_, signs_of_life_) != signs_of_life_) last_change_ = Clock::now();
+    if (std::exchange(reports_seen_, progress_reports_) != progress_reports_)
+      last_change_ = Clock::now();
     const auto still = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - last_change_);
     if (still > plan_.stall_timeout) {
       Fail(Error(Reason::kTimeout, "the transfer stood still for {} ms, at {} of {} bytes",
@@ -104,11 +105,11 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
   const std::function<Status(const Stripe&)>& move_;
   std::stop_source stop_;
   std::atomic<std::uint64_t> done_ = 0;
-  std::atomic<std::uint64_t> signs_of_life_ = 0;
+  std::atomic<std::uint64_t> progress_reports_ = 0;
 
   // Only the calling thread uses these.
   Clock::time_point last_change_ = Clock::now();
-  std::uint64_t signs_seen_ = 0;
+  std::uint64_t reports_seen_ = 0;
   std::exception_ptr thrown_;
 
   std::mutex mutex_;  // Guards what follows.

@@ -27,7 +27,7 @@ absl::StatusOr<bool> TryLocally(const Buffer& buffer, const TransferOptions& opt
     if (auto pinned = connection.pinned().Find({*memory, transfer.size})) transfer.local = *pinned;
   }
   ASSIGN_OR_RETURN(const bool done, core::TransferLocally(connection.session(), transfer));
-  const auto* pinned = std::get_if<core::PinnedPlace>(&transfer.local);
+  const auto* pinned = std::get_if<core::PinnedLocation>(&transfer.local);
   if (done || pinned == nullptr) return done;
 
   const auto [to_offset, from_offset] = transfer.is_upload

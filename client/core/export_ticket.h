@@ -8,16 +8,17 @@
 namespace gpumemd::core {
 
 // The answer to one Export, which is given back when this is destroyed.
-class Ticket {
+class ExportTicket {
  public:
-  static StatusOr<std::unique_ptr<Ticket>> Ask(Session& session, const ExportRequest& request,
-                                               const Exporter& exporter);
+  static StatusOr<std::unique_ptr<ExportTicket>> Request(Session& session,
+                                                         const ExportRequest& request,
+                                                         const Exporter& exporter);
 
-  Ticket(std::shared_ptr<DescriptorClient> descriptors, ExportResponse response)
+  ExportTicket(std::shared_ptr<DescriptorClient> descriptors, ExportResponse response)
       : descriptors_(std::move(descriptors)), response_(std::move(response)) {}
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket() { descriptors_->Release(response_.ticket); }
+  ExportTicket(const ExportTicket&) = delete;
+  ExportTicket& operator=(const ExportTicket&) = delete;
+  ~ExportTicket() { descriptors_->Release(response_.ticket); }
 
   // It has a range for each handle, in one of its blocks unless it is empty.
   const ExportResponse& response() const { return response_; }

@@ -1,4 +1,4 @@
-#include "client/cpp/session/lease_keeper.h"
+#include "client/cpp/session/lease_manager.h"
 
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 
 namespace gpumemd::internal {
 
-absl::Status LeaseKeeper::Open() {
+absl::Status LeaseManager::Open() {
   ASSIGN_OR_RETURN(std::unique_ptr<Lease> lease,
                    Lease::Open(connection_.transport(), connection_.options()));
   if (!leases_.empty()) leases_.back()->Detach();
@@ -26,31 +26,33 @@ absl::Status LeaseKeeper::Open() {
   return absl::OkStatus();
 }
 
-absl::Status LeaseKeeper::ReplaceIfEnded(std::chrono::milliseconds timeout,
-                                         const std::stop_token& stop) {
+absl::Status LeaseManager::ReplaceIfEnded(std::chrono::milliseconds timeout,
+                                          const std::stop_token& stop) {
   const auto give_up = std::chrono::steady_clock::now() + std::clamp(timeout, {}, core::kForever);
   // The first try may only find that the old connection has broken.
   for (int tries = 1;; ++tries) {
     RETURN_IF_ERROR(connection_.CheckUsable());
     absl::Status status = TryToReplace();
     const bool late = tries > 1 && std::chrono::steady_clock::now() >= give_up;
-    if (!MeansAway(ReasonOf(status)) || late || !SleepUnlessStopped(kReconnectStep / 10, stop)) {
+    if (!MeansDaemonUnavailable(ReasonOf(status)) || late ||
+        !SleepUnlessStopped(kReconnectStep / 10, stop)) {
       return status;
     }
     connection_.transport().AwaitChannel();
   }
 }
 
-absl::Status LeaseKeeper::TryToReplace() {
+absl::Status LeaseManager::TryToReplace() {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(connection_.CheckUsable());
   v1::BatchResponse response;
-  absl::Status status = connection_.calls().Brief(v1::BatchRequest(), response);
-  if (ReasonOf(status) == Reason::kCancelled) status = connection_.calls().Explain(status, {});
+  absl::Status status = connection_.calls().TryOnce(v1::BatchRequest(), response);
+  if (ReasonOf(status) == Reason::kCancelled)
+    status = connection_.calls().ExplainCancellation(status, {});
   return MeansLeaseGone(ReasonOf(status)) ? Open() : status;
 }
 
-void LeaseKeeper::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
+void LeaseManager::RenewUntil(const std::stop_token& stop, std::chrono::milliseconds interval) {
   while (
       SleepUnlessStopped(connection_.releases().unanswered() ? kReconnectStep : interval, stop)) {
     connection_.transport().AwaitChannel();
@@ -58,12 +60,12 @@ void LeaseKeeper::RenewUntil(const std::stop_token& stop, std::chrono::milliseco
   }
 }
 
-absl::Status LeaseKeeper::Close() {
+absl::Status LeaseManager::Close() {
   const std::lock_guard lock(mutex_);
   renewer_ = {};
   connection_.releases().Close();
   v1::CloseLeaseResponse response;
-  return connection_.calls().Brief(v1::CloseLeaseRequest(), response);
+  return connection_.calls().TryOnce(v1::CloseLeaseRequest(), response);
 }
 
 }  // namespace gpumemd::internal

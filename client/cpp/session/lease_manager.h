@@ -14,9 +14,9 @@ namespace gpumemd::internal {
 class Connection;
 
 // Opens a connection's lease, keeps it alive, and replaces it when it has ended. Thread-safe.
-class LeaseKeeper {
+class LeaseManager {
  public:
-  explicit LeaseKeeper(Connection& connection) : connection_(connection) {}
+  explicit LeaseManager(Connection& connection) : connection_(connection) {}
 
   // Null before the first Open. It stays valid for as long as this object, so its address
   // identifies it.
