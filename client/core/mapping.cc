@@ -155,22 +155,23 @@ Status Mapping::ExpectOwnProcess() const {
 
 Status Mapping::Replace(Imports imports, bool writable, const StopCheck& check_stop) {
   const std::lock_guard lock(mutex_);
+  Status status = RedeemAndInstall(imports, writable, check_stop);
+  if (!status.ok()) std::ranges::for_each(reservations_, &Reservation::Discard);
+  return status;
+}
+
+Status Mapping::RedeemAndInstall(Imports& imports, bool writable, const StopCheck& check_stop) {
+  for (const Import& each : imports) RETURN_IF_ERROR(each.Redeem(writable, check_stop));
+  RETURN_IF_ERROR(WaitUntilUnused());
   Status status;
   for (const Import& each : imports) {
-    if (status.ok()) status = each.Redeem(writable, check_stop);
-  }
-  if (status.ok()) status = WaitUntilUnused();
-  if (status.ok()) {
-    for (const Import& each : imports) {
-      for (const std::vector<Reservation*>& targets : each.targets) {
-        for (Reservation* target : targets) status.Update(target->Install());
-      }
+    for (const std::vector<Reservation*>& targets : each.targets) {
+      for (Reservation* target : targets) status.Update(target->Install());
     }
-    imports_.swap(imports);
-    mapped_ = true;
-    if (!status.ok()) Clear();
   }
-  if (!status.ok()) std::ranges::for_each(reservations_, &Reservation::Discard);
+  imports_.swap(imports);  // The caller releases the old tickets, after it has unlocked.
+  mapped_ = true;
+  if (!status.ok()) Clear();
   return status;
 }
 

@@ -57,7 +57,9 @@ class Mapping {
   Status ExpectOwnProcess() const;
   // Imports the tickets' blocks, and then puts them in place of what is there.
   Status Replace(Imports imports, bool writable, const StopCheck& check_stop);
-  // These two are called with mutex_ held.
+
+  // These three are called with mutex_ held.
+  Status RedeemAndInstall(Imports& imports, bool writable, const StopCheck& check_stop);
   Status WaitUntilUnused() const;
   void Clear();
 

@@ -5,24 +5,18 @@
 #include <sys/stat.h>
 
 #include <charconv>
-#include <cstdlib>
 #include <filesystem>
-#include <optional>
 
+#include "common/base/environment.h"
 #include "common/base/status.h"
 
 namespace gpumemd {
 namespace {
 
+constexpr const char* kAddressVariable = "GPUMEMD_ADDRESS";
 constexpr std::string_view kSystemDirectory = "/run/gpumemd";
 
 std::string SocketIn(std::string_view directory) { return Format("{}/gpumemd.sock", directory); }
-
-std::optional<std::string> AddressFromEnvironment() {
-  const char* address = std::getenv("GPUMEMD_ADDRESS");
-  if (address == nullptr || *address == '\0') return std::nullopt;
-  return address;
-}
 
 bool IsLoopbackIp(const in_addr& ip) {
   return ntohl(ip.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
@@ -99,15 +93,15 @@ bool IsOwnDirectory(const std::string& path) {
 }
 
 std::string DefaultListenAddress() {
-  return AddressFromEnvironment().value_or("unix:" + SocketIn(DefaultSocketDirectory()));
+  return OrEnvironment({}, kAddressVariable, "unix:" + SocketIn(DefaultSocketDirectory()));
 }
 
 std::string DefaultConnectAddress() {
-  if (auto address = AddressFromEnvironment()) return *address;
+  if (std::string address = OrEnvironment({}, kAddressVariable); !address.empty()) return address;
   const std::string directory = DefaultSocketDirectory();
   const auto exists = [](const std::string& path) { return ::access(path.c_str(), F_OK) == 0; };
   // Anyone can make a directory in /tmp, so one that is not the user's own is never trusted.
-  const bool use_own = exists(directory) ? IsOwnDirectory(directory) : true;
+  const bool use_own = !exists(directory) || IsOwnDirectory(directory);
   const bool only_system = !exists(SocketIn(directory)) && exists(std::string(kSystemDirectory));
   return "unix:" + SocketIn(use_own && !only_system ? directory : kSystemDirectory);
 }

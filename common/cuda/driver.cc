@@ -84,8 +84,8 @@ bool UsesMps(const Driver& driver, CUdevice device) {
   const auto attribute = static_cast<CUdevice_attribute>(kMpsEnabledAttribute);
   if (driver.DeviceGetAttribute(&enabled, attribute, device) == CUDA_SUCCESS) return enabled != 0;
   // A driver that cannot be asked uses MPS if it finds this socket.
-  const std::string directory = OrEnvironment("", "CUDA_MPS_PIPE_DIRECTORY");
-  const std::string control = (directory.empty() ? "/tmp/nvidia-mps" : directory) + "/control";
+  const std::string control =
+      OrEnvironment({}, "CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps") + "/control";
   return ::access(control.c_str(), F_OK) == 0;
 }
 

@@ -45,8 +45,9 @@ StatusOr<Entry> FindSnapshot(const Entry& model, std::optional<std::string_view>
   if (ReasonOf(ref.status()) == Reason::kUnknownFile) {
     ASSIGN_OR_RETURN(const FileNames commits, snapshots->List());
     if (!revision && commits.size() == 1) return snapshots->Find(commits.front());
-    if (revision && std::ranges::binary_search(commits, *revision))
+    if (revision && std::ranges::binary_search(commits, *revision)) {
       return snapshots->Find(*revision);
+    }
     return Annotate(ref.status(), Format("name one of the snapshots ({})", QuoteNames(commits)));
   }
   RETURN_IF_ERROR(ref);

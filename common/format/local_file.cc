@@ -140,8 +140,9 @@ Stamps LocalFile::ExamineStamps() const {
   const int descriptor = descriptor_.get();
   struct statfs system{};
   struct stat info{};
-  if (::fstatfs(descriptor, &system) != 0 || ::fstat(descriptor, &info) != 0)
+  if (::fstatfs(descriptor, &system) != 0 || ::fstat(descriptor, &info) != 0) {
     return Stamps::kUnreliable;
+  }
   const auto type = static_cast<std::uint32_t>(system.f_type);
   const bool on_disk = std::ranges::count(kDiskFileSystems, type) > 0;
   const bool layered = std::ranges::count(kLayeredFileSystems, type) > 0;

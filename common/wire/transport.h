@@ -5,7 +5,6 @@
 #include <google/protobuf/message_lite.h>
 #include <grpcpp/support/byte_buffer.h>
 
-#include <chrono>
 #include <memory>
 #include <string>
 #include <utility>

@@ -426,8 +426,9 @@ CUresult CheckPtx(std::string_view ptx) {
 CUresult ModuleLoadData(CUmodule* module, const void* image) {
   constexpr std::uint32_t kFatbinMagic = 0xBA55ED50;
   if (std::memcmp(image, &kFatbinMagic, sizeof kFatbinMagic) != 0) {
-    if (const CUresult error = CheckPtx(static_cast<const char*>(image)); error != kOk)
+    if (const CUresult error = CheckPtx(static_cast<const char*>(image)); error != kOk) {
       return error;
+    }
   } else if (DriverVersion() / 1000 < CUDA_VERSION / 1000) {
     return CUDA_ERROR_INVALID_IMAGE;
   }

@@ -3,7 +3,7 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "client/cpp/session/transport.h"
-#include "common/size.h"
+#include "common/base/bytes.h"
 #include "common/wire/messages.h"
 
 namespace gpumemd::internal {

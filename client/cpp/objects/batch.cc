@@ -10,7 +10,7 @@
 #include "client/cpp/objects/batch_runner.h"
 #include "client/cpp/objects/reference.h"
 #include "client/cpp/objects/requests.h"
-#include "common/chunk.h"
+#include "common/base/bytes.h"
 #include "common/wire/messages.h"
 
 namespace gpumemd {

@@ -95,8 +95,9 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
   // Every attempt uses this lease, as a new one would not know that an attempt is a repeat.
   const Lease& lease = connection_.lease();
   Transport::Route route{.retry = true, .stop = options.stop};
-  if (options.extra_timeout)
+  if (options.extra_timeout) {
     route.timeout = connection_.session().timeout() + *options.extra_timeout;
+  }
   bool reply_lost = false;
   absl::Status status = connection_.transport().Run(route, [&](Attempt& attempt) {
     // The call may need what they free, and the daemon may have come back only for this attempt.

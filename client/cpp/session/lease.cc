@@ -6,9 +6,9 @@
 #include <cerrno>
 
 #include "client/cpp/session/transport.h"
+#include "common/base/metadata.h"
 #include "common/status.h"
 #include "common/wire/messages.h"
-#include "common/wire/transport.h"
 
 namespace gpumemd::internal {
 

@@ -59,7 +59,7 @@ void ReleaseQueue::Clear() {
 }
 
 void ReleaseQueue::Close() {
-  std::jthread retrier;  // ShardView after the lock is released.
+  std::jthread retrier;  // Joined after the lock is released.
   const std::lock_guard lock(mutex_);
   closed_ = true;
   retrier = std::move(retrier_);

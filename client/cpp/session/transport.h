@@ -102,8 +102,8 @@ class Transport {
  private:
   struct Link {
     std::shared_ptr<grpc::Channel> channel;
-    std::unique_ptr<core::CloseOnForkFd>
-        socket;  // Null for TCP, where gRPC connects and reconnects.
+    // Null for TCP, where gRPC connects and reconnects.
+    std::unique_ptr<core::CloseOnForkFd> socket;
   };
 
   // Makes the next call on a channel connect afresh.

@@ -3,8 +3,8 @@
 #include "client/cpp/objects/reference.h"
 #include "client/cpp/objects/requests.h"
 #include "client/cpp/transfer/multi_call_write.h"
+#include "common/base/bytes.h"
 #include "common/base/range.h"
-#include "common/size.h"
 
 namespace gpumemd {
 namespace {

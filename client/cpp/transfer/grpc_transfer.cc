@@ -11,8 +11,8 @@
 #include "client/cpp/session/transport.h"
 #include "client/cpp/transfer/multi_call_write.h"
 #include "client/cpp/transfer/stripes.h"
+#include "common/base/bytes.h"
 #include "common/lender.h"
-#include "common/size.h"
 #include "common/wire/transport.h"
 
 namespace gpumemd::internal {

@@ -49,8 +49,9 @@ absl::Status UploadTo(const Buffer& buffer, Bytes data, const TransferOptions& o
                           .monitor = MonitorFor(data.size(), options.progress)};
   ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, options, transfer));
   if (done) return absl::OkStatus();
-  if (data.size() > core::kInlineBytes)
+  if (data.size() > core::kInlineBytes) {
     return UploadOverGrpc(*ConnectionOf(buffer), transfer, data);
+  }
   Batch batch;
   batch.Upload(buffer, data, options);
   return RunAsOneCall(ConnectionOf(buffer), batch).status();
@@ -61,8 +62,9 @@ absl::Status DownloadFrom(const Buffer& buffer, MutableBytes out, const Transfer
       .local = out.data(), .size = out.size(), .monitor = MonitorFor(out.size(), options.progress)};
   ASSIGN_OR_RETURN(const bool done, TryLocally(buffer, options, transfer));
   if (done) return absl::OkStatus();
-  if (out.size() > core::kInlineBytes)
+  if (out.size() > core::kInlineBytes) {
     return DownloadOverGrpc(*ConnectionOf(buffer), transfer, out);
+  }
   Batch batch;
   batch.Download(buffer, out, options);
   return RunAsOneCall(ConnectionOf(buffer), batch).status();

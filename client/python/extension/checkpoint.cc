@@ -34,8 +34,9 @@ nb::dict CollectFiles(const std::function<gpumemd_error*(gpumemd_file_sink)>& re
   };
   RunNative([&] { return read({take, &files}); });
   nb::dict contents;
-  for (const auto& [path, bytes] : files)
+  for (const auto& [path, bytes] : files) {
     contents[path.c_str()] = nb::bytes(bytes.data(), bytes.size());
+  }
   return contents;
 }
 
