@@ -1,4 +1,5 @@
-// Every absl::Status that gpumemd makes carries a Reason.
+// Telling failures apart. The absl::Status of a failed call carries a Reason, which is more precise
+// than its code.
 
 #pragma once
 

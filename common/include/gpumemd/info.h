@@ -1,4 +1,6 @@
-// What a daemon reports about itself. proto/gpumemd/v1 documents each field of the same name.
+// What a daemon reports about itself, as plain values. Each struct names the message of
+// proto/gpumemd/v1 that documents its fields. Maps of bytes are keyed by device id, unless a
+// comment says otherwise.
 
 #pragma once
 
@@ -11,6 +13,7 @@
 
 namespace gpumemd {
 
+// What the daemon refuses with Reason::kLimitExceeded. See Limits in daemon.proto.
 struct Limits {
   std::uint64_t message_bytes = 0;
   std::uint64_t batch_operations = 0;
@@ -31,7 +34,8 @@ struct Limits {
   std::uint64_t bookkeeping_bytes = 0;
 };
 
-// The values are those of the protocol's Role. Each may do all that those before it may.
+// What a client's credentials allow. Each role may do all that those before it may. The values are
+// those of Role in daemon.proto.
 enum class Role : std::uint8_t { kReadOnly = 1, kReadWrite, kAdmin };
 
 // "read-only", "read-write" or "admin".
@@ -40,6 +44,7 @@ constexpr std::string_view RoleName(Role role) {
   return role == Role::kReadWrite ? "read-write" : "read-only";
 }
 
+// The daemon, and what it allows this client. See GetInfoResponse in daemon.proto.
 struct DaemonInfo {
   std::string version;
   std::string instance;
@@ -53,6 +58,8 @@ struct DaemonInfo {
   bool has_state_dir = false;
 };
 
+// One GPU or CPU device. Fields that its backend does not report are zero or empty. See Device in
+// daemon.proto.
 struct DeviceInfo {
   std::string id;
   std::string name;
@@ -84,6 +91,7 @@ struct DeviceInfo {
   bool is_cpu() const { return id.starts_with("cpu"); }
 };
 
+// See MemoryUsage in daemon.proto.
 struct MemoryUsage {
   std::uint64_t used_bytes = 0;
   std::uint64_t reserved_bytes = 0;
@@ -92,13 +100,14 @@ struct MemoryUsage {
   std::uint64_t staging_bytes = 0;
 };
 
+// The memory use and the limits of one device. See DeviceUsage in daemon.proto.
 struct DeviceUsage : MemoryUsage {
   std::uint64_t cached_bytes = 0;
   std::uint64_t limit_bytes = 0;
   std::uint64_t pinned_limit_bytes = 0;
 };
 
-// The values are those of the protocol's KeeperState.
+// Whether a keeper holds the daemon's bundles. The values are those of KeeperState in daemon.proto.
 enum class KeeperState : std::uint8_t { kNone = 1, kAttached, kAway };
 
 // "none", "attached" or "away".
@@ -107,18 +116,21 @@ constexpr std::string_view KeeperStateName(KeeperState state) {
   return state == KeeperState::kAway ? "away" : "none";
 }
 
+// A saved bundle that this daemon could not adopt. See StrandedBundle in daemon.proto.
 struct StrandedBundle {
   std::string tenant;
   std::string name;
   std::string cause;
 };
 
-// In both, the inherited fields are the totals over all devices.
+// One tenant's share. The inherited fields are totals over all devices. See TenantUsage in
+// daemon.proto.
 struct TenantUsage : MemoryUsage {
   std::map<std::string, DeviceUsage> devices;
   std::uint64_t leases = 0;
   std::uint64_t bundles = 0;
   std::uint64_t bundle_bytes = 0;
+  // By operation, such as "upload".
   std::map<std::string, std::uint64_t> transferred_bytes;
   std::uint64_t host_bytes = 0;
   std::uint64_t disk_bytes = 0;
@@ -129,6 +141,8 @@ struct TenantUsage : MemoryUsage {
   std::uint64_t wake_us = 0;
 };
 
+// The result of Client::GetUsage. The inherited fields are totals over all devices. See
+// GetUsageResponse in daemon.proto.
 struct Usage : MemoryUsage {
   std::map<std::string, DeviceUsage> devices;
   std::map<std::string, TenantUsage> tenants;
@@ -140,6 +154,7 @@ struct Usage : MemoryUsage {
   std::vector<StrandedBundle> stranded_bundles;
 };
 
+// One client, and the memory that it holds. See LeaseInfo in daemon.proto.
 struct LeaseInfo {
   std::uint64_t id = 0;
   std::string tenant;
@@ -152,6 +167,7 @@ struct LeaseInfo {
   bool ended = false;
 };
 
+// A handle, and what it refers to. See Buffer in memory.proto.
 struct BufferInfo {
   std::string handle;
   std::string device;
@@ -160,7 +176,7 @@ struct BufferInfo {
   bool pinned = false;
 };
 
-// The values are those of the protocol's Tier.
+// The fastest place that has a bundle's bytes. The values are those of Tier in bundle.proto.
 enum class Tier : std::uint8_t { kDevice = 1, kHost, kDisk, kSource };
 
 // "device", "host", "disk" or "source".
@@ -170,10 +186,12 @@ constexpr std::string_view TierName(Tier tier) {
   return tier == Tier::kDisk ? "disk" : "source";
 }
 
-// When a new version is written to the daemon's state folder, if it has one. The values are those
-// of the protocol's Durability.
+// When a new version is written to the daemon's state folder, if it has one: before Publish
+// returns, soon afterwards, or only if it must leave memory. The values are those of Durability in
+// bundle.proto.
 enum class Durability : std::uint8_t { kNow, kLater, kNone };
 
+// One version of a published name. See BundleInfo in bundle.proto.
 struct BundleInfo {
   std::string name;
   std::uint64_t version = 0;
@@ -200,6 +218,7 @@ struct BundleInfo {
 
 using Metadata = std::map<std::string, std::string>;
 
+// The result of Client::DescribeBundle. See DescribeBundleResponse in bundle.proto.
 struct BundleDescription {
   BundleInfo bundle;
   std::vector<LeaseInfo> holders;

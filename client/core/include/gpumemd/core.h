@@ -1,13 +1,16 @@
-// The C interface of gpumemd's client core: all that a client does on the daemon's host without
-// gRPC, for a client in any language. That client encodes the messages and makes the gRPC calls,
-// and the core carries calls through shared memory, maps memory, moves bytes through pinned
-// staging, reads checkpoints, and keeps a forked child from holding on to the daemon.
-// proto/gpumemd/v1 documents the messages and metadata that are named here.
+// The C interface of gpumemd's client core, libgpumemd_core.so: all that a client in any language
+// does on the daemon's host without gRPC. The client encodes the messages and makes the gRPC calls.
+// The core carries calls through shared memory, maps memory, moves bytes through pinned staging,
+// reads checkpoints, and keeps a forked child from holding on to the daemon. proto/gpumemd/v1
+// documents the messages and metadata that are named here.
 //
-// - A function that can fail returns null, or an error that the caller must free.
-// - Strings end with a zero byte. Pointers that are passed need only last for the call, and those
-//   that are returned last as long as their object.
+// - A function that can fail returns null on success, and otherwise an error that the caller must
+//   free. It sets its output arguments only on success.
+// - Strings end with a zero byte. Pointers that are passed need only stay valid during the call,
+//   and those that are returned stay valid as long as their object.
 // - All functions are thread-safe, and callbacks run on the calling thread.
+// - A `keep_waiting` callback may be null. Otherwise it is called about every 50 ms during a wait,
+//   and returning false ends the wait with CANCELLED.
 // - The CUDA driver is loaded when GPU memory is first needed. The library installs no signal
 //   handler, and its threads block signals. Its fork handler closes only its own descriptors.
 
@@ -28,7 +31,8 @@ extern "C" {
 
 typedef struct gpumemd_error gpumemd_error;
 
-// `reason` is as the protocol spells it, such as "OUT_OF_MEMORY".
+// Makes an error for a callback to return. `reason` is as the protocol spells it, such as
+// "OUT_OF_MEMORY".
 GPUMEMD_API gpumemd_error* gpumemd_error_new(const char* reason, const char* message);
 GPUMEMD_API const char* gpumemd_error_reason(const gpumemd_error* error);
 GPUMEMD_API const char* gpumemd_error_message(const gpumemd_error* error);
@@ -38,8 +42,8 @@ GPUMEMD_API void gpumemd_error_free(gpumemd_error* error);
 
 typedef struct gpumemd_session gpumemd_session;
 
-// docs/cpp.md describes the credentials. A null string or a negative switch comes from the
-// environment.
+// ClientOptions in gpumemd/client.h describes these. A null string, or a negative `tls` or
+// `plaintext_token`, comes from the environment: `token_file` from GPUMEMD_TOKEN_FILE, and so on.
 typedef struct {
   const char* address;
   const char* token;
@@ -69,35 +73,40 @@ typedef struct {
   const char* server_name;
 } gpumemd_endpoint;
 
-// Room for any value of metadata that the core gives.
+// The size of a buffer that holds any metadata value that the core writes.
 #define GPUMEMD_METADATA_BYTES 12288
 
-// Connects to nothing yet.
+// Checks the options and reads the token. Connects to nothing yet.
 GPUMEMD_API gpumemd_error* gpumemd_session_new(const gpumemd_session_options* options,
                                                gpumemd_session** session);
 // Does nothing in a forked child.
 GPUMEMD_API void gpumemd_session_free(gpumemd_session* session);
 GPUMEMD_API const gpumemd_endpoint* gpumemd_session_endpoint(const gpumemd_session* session);
-// The value for `authorization`, or empty. A token's file is read again when it has changed.
+// Writes the value for the metadata `authorization`, which is empty without a token. A token file
+// is read again when it has changed.
 GPUMEMD_API void gpumemd_session_authorization(gpumemd_session* session,
                                                char value[GPUMEMD_METADATA_BYTES]);
-// Call it after each OpenLease. `may_map` is from GetInfo.
+// Gives the session the token of OpenLeaseResponse; call it for each new lease. `may_map` is that
+// of GetInfoResponse.
 GPUMEMD_API void gpumemd_session_set_lease(gpumemd_session* session, const char* token,
                                            bool may_map);
-// Closes the rings, and ends their calls. Mappings stay.
+// Closes the session's rings and ends their calls. Mappings stay valid.
 GPUMEMD_API void gpumemd_session_close(gpumemd_session* session);
 
-// Returns the number of a new call, and gives its `gpumemd-sequence`. Unless it is urgent, it waits
-// while 256 are in flight, and returns 0 if that outlasts `wait_ms`.
+// Numbers a new call: returns its number, and writes its `gpumemd-sequence` to `value`. Unless the
+// call is urgent, this waits while 256 calls are in flight, and returns 0 if that outlasts
+// `wait_ms`.
 GPUMEMD_API uint64_t gpumemd_session_begin_call(gpumemd_session* session, int64_t wait_ms,
                                                 bool urgent, char value[GPUMEMD_METADATA_BYTES]);
-// The call is no longer awaited. Repeating it is harmless.
+// Says that the reply to a call has come, or has been given up. Repeating it is harmless.
 GPUMEMD_API void gpumemd_session_end_call(gpumemd_session* session, uint64_t number);
 
-// Tries the Unix socket, and says what is wrong with it.
+// Connects to the daemon's Unix socket once. The error tells a missing, a stale and a forbidden
+// socket apart, which gRPC's does not.
 GPUMEMD_API gpumemd_error* gpumemd_session_probe(gpumemd_session* session);
-// For a forked child, if a probe has succeeded: drops gRPC's sockets to that daemon, which would
-// keep a dead parent's lease. The core's own sockets are closed by the fork itself.
+// Call this in a forked child. It closes gRPC's connections to the daemon, which would keep the
+// lease alive after the parent's death, and needs an earlier successful probe to recognize them.
+// The core's own sockets are closed by the fork itself.
 GPUMEMD_API void gpumemd_session_drop_inherited_sockets(const gpumemd_session* session);
 
 // ---- Calls through a ring in shared memory
@@ -109,17 +118,17 @@ typedef struct {
   size_t request_size;
   const char* sequence;  // Its `gpumemd-sequence`, or empty.
   int64_t timeout_ms;
-  // Is given the encoded response, which lasts only for the call.
+  // Receives the encoded response, which is valid only during this callback.
   void (*take)(void* context, const void* response, size_t size);
-  // If not null, it is called about every 50 ms, and false ends the wait with CANCELLED.
   bool (*keep_waiting)(void* context);
   void* context;
 } gpumemd_call;
 
-// Whether there is any point in trying calls of that method.
+// Whether a ring can carry this session's calls of `method` at all.
 GPUMEMD_API bool gpumemd_session_may_call(const gpumemd_session* session, const char* method);
-// Has the errors that the call has over gRPC; after TIMEOUT and CANCELLED it may yet run. Or it
-// declines, and does not call `take`: the call should then go over gRPC.
+// Makes a call through a ring, with the errors that it has over gRPC. After TIMEOUT or CANCELLED it
+// may still take effect. If this succeeds without calling `take`, the core has declined: make the
+// call over gRPC.
 GPUMEMD_API gpumemd_error* gpumemd_session_call(gpumemd_session* session, const gpumemd_call* call);
 
 // ---- Mappings
@@ -175,12 +184,11 @@ typedef struct {
   const gpumemd_exported_range* ranges;
 } gpumemd_export_response;
 
-// Makes an Export call. What the response points to must last until the core next calls or returns.
+// The client's way to make an Export call over gRPC. What the response points to must stay valid
+// until the core calls again or returns. The core frees the error.
 typedef struct {
   gpumemd_error* (*call)(void* context, const gpumemd_export_request* request,
                          gpumemd_export_response* response);
-  // If not null, it is called about every 50 ms while descriptors are awaited, and false ends the
-  // wait with CANCELLED.
   bool (*keep_waiting)(void* context);
   void* context;
 } gpumemd_exporter;
@@ -191,22 +199,24 @@ typedef struct {
   int cuda_device;     // This process's ordinal, or -1.
 } gpumemd_location;
 
-// Fails, saying why, unless descriptors can pass between this process and the daemon.
+// Fails with NOT_LOCAL, and says why, unless descriptors can pass between the daemon and this
+// process.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_local(gpumemd_session* session);
-// Maps tensors, at addresses that stay theirs. The mapping outlives its session.
+// Maps tensors, at addresses that do not change until the mapping is freed. It outlives its
+// session.
 GPUMEMD_API gpumemd_error* gpumemd_mapping_new(gpumemd_session* session,
                                                const gpumemd_tensor* tensors, size_t count,
                                                bool writable, gpumemd_exporter exporter,
                                                gpumemd_mapping** mapping);
 // Unmaps, and gives up the addresses. Does nothing in a forked child.
 GPUMEMD_API void gpumemd_mapping_free(gpumemd_mapping* mapping);
-// `index` is one into the tensors that the mapping was made of.
+// Says where a tensor lies. `index` must be an index into the tensors of gpumemd_mapping_new.
 GPUMEMD_API gpumemd_location gpumemd_mapping_locate(const gpumemd_mapping* mapping, size_t index);
 GPUMEMD_API bool gpumemd_mapping_is_mapped(const gpumemd_mapping* mapping);
-// Waits for this process's kernels, and lets go of the memory but not of the addresses.
+// Waits for this process's kernels, and releases the memory but not the addresses.
 GPUMEMD_API gpumemd_error* gpumemd_mapping_unmap(gpumemd_mapping* mapping);
-// Puts the tensors of the same names at the same addresses, read-only, in place of what is there.
-// They may be of any session. After LAYOUT_MISMATCH, nothing has changed.
+// Maps other tensors of the same names at the same addresses, read-only, in place of what is there.
+// They may be of any session. LAYOUT_MISMATCH means that they do not fit, and nothing has changed.
 GPUMEMD_API gpumemd_error* gpumemd_mapping_remap(gpumemd_mapping* mapping, gpumemd_session* session,
                                                  const gpumemd_tensor* tensors, size_t count,
                                                  gpumemd_exporter exporter);
@@ -223,14 +233,16 @@ typedef struct {
   uint64_t length;
 } gpumemd_vulkan_allocation;
 
-// The daemon counts the buffer as mapped until the export is freed. It outlives its session.
+// Exports a buffer, which the daemon counts as mapped until the export is freed. The export
+// outlives its session.
 GPUMEMD_API gpumemd_error* gpumemd_vulkan_export_new(gpumemd_session* session, const char* handle,
                                                      bool writable, gpumemd_exporter exporter,
                                                      gpumemd_vulkan_export** made);
 GPUMEMD_API void gpumemd_vulkan_export_free(gpumemd_vulkan_export* exported);
-// As the daemon names it.
+// The daemon's id for the buffer's device.
 GPUMEMD_API const char* gpumemd_vulkan_export_device(const gpumemd_vulkan_export* exported);
-// They are in the order of the buffer's bytes. False if `index` is past the last.
+// Gets one of the allocations, which are in the order of the buffer's bytes. Returns false if
+// `index` is past the last.
 GPUMEMD_API bool gpumemd_vulkan_export_allocation(const gpumemd_vulkan_export* exported,
                                                   size_t index,
                                                   gpumemd_vulkan_allocation* allocation);
@@ -255,10 +267,12 @@ typedef struct {
   const gpumemd_metadata_entry* metadata;
 } gpumemd_checkpoint_contents;
 
-// Reads only headers, and keeps the files open.
+// Opens a safetensors, GGUF or .npy file, a sharded checkpoint's index, or a model's folder. Reads
+// only headers, and keeps the files open.
 GPUMEMD_API gpumemd_error* gpumemd_checkpoint_open(const char* path,
                                                    gpumemd_checkpoint** checkpoint);
-// The same for all tensors of some safetensors files, with no index.
+// Opens safetensors files that have no index as one checkpoint. Of two tensors with one name, the
+// later counts.
 GPUMEMD_API gpumemd_error* gpumemd_checkpoint_open_shards(const char* const* paths, size_t count,
                                                           gpumemd_checkpoint** checkpoint);
 GPUMEMD_API void gpumemd_checkpoint_free(gpumemd_checkpoint* checkpoint);
@@ -271,7 +285,8 @@ GPUMEMD_API gpumemd_error* gpumemd_checkpoint_read(const gpumemd_checkpoint* che
 GPUMEMD_API gpumemd_error* gpumemd_checkpoint_expect_unchanged(
     const gpumemd_checkpoint* checkpoint);
 
-// Is given each file's path in its model's folder, and its bytes, which last only for the call.
+// Receives each file's path in its model's folder, and its bytes. Both are valid only during
+// `take`.
 typedef struct {
   void (*take)(void* context, const char* path, const void* data, size_t size);
   void* context;
@@ -282,7 +297,8 @@ GPUMEMD_API gpumemd_error* gpumemd_checkpoint_read_side_files(const gpumemd_chec
                                                               gpumemd_file_sink sink);
 // Reads the config, tokenizer and the like of a model's folder, whatever its weights are.
 GPUMEMD_API gpumemd_error* gpumemd_folder_read_side_files(const char* path, gpumemd_file_sink sink);
-// Whether every write to the file after this call will change its times.
+// Sets `stamped` to whether every later write to the file will change its timestamps. A write
+// through a memory mapping may not.
 GPUMEMD_API gpumemd_error* gpumemd_file_is_stamped(const char* path, bool* stamped);
 
 // ---- Transfers
@@ -292,8 +308,8 @@ GPUMEMD_API gpumemd_error* gpumemd_file_is_stamped(const char* path, bool* stamp
 
 typedef struct {
   bool is_upload;
-  // This process's end is the first of these that is not null: a byte of one of the lease's pinned
-  // buffers, a checkpoint's image, and any memory.
+  // This process's end of the transfer is the first of these that is not null: an offset in one of
+  // the lease's pinned buffers, a checkpoint's image, or ordinary memory.
   const char* pinned_handle;
   uint64_t pinned_offset;
   const gpumemd_checkpoint* checkpoint;
@@ -303,31 +319,33 @@ typedef struct {
   uint64_t offset;
   uint64_t size;
   const char* stream;
-  // If not null, it is called about every 50 ms, and false ends the transfer with CANCELLED.
+  // A `keep_waiting` callback that is also told the progress.
   bool (*monitor)(void* context, uint64_t done_bytes);
   void* context;
 } gpumemd_transfer;
 
-// Returns when the bytes have arrived. Or it declines, and leaves `done` false: the transfer
-// should then be made of other calls.
+// Moves the bytes through shared memory, and sets `done` when they have arrived. If it succeeds
+// with `done` false, the core has declined: make the transfer over gRPC.
 GPUMEMD_API gpumemd_error* gpumemd_session_transfer(gpumemd_session* session,
                                                     const gpumemd_transfer* transfer, bool* done);
 // Fails with UNSUPPORTED, and says why, if a large transfer would now be declined.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_staging(gpumemd_session* session);
-// Gives back the staging that is not in use, for when pinned memory has run out, and tells whether
-// there was any. `keep_waiting` is as for a call.
+// Releases the staging that no transfer is using, and sets `released` to whether there was any.
+// Call it when a pinned allocation fails with OUT_OF_MEMORY.
 GPUMEMD_API gpumemd_error* gpumemd_session_release_staging(gpumemd_session* session,
                                                            bool (*keep_waiting)(void* context),
                                                            void* context, bool* released);
 
 // ---- GPUs
 
-// This process's ordinal for a GPU. `device` is the daemon's name for it, for the message.
+// Finds this process's ordinal for the GPU with `uuid`. `device` is the daemon's id for it, which
+// errors name.
 GPUMEMD_API gpumemd_error* gpumemd_gpu_find(const char* device, const char* uuid, int* ordinal);
 // Whether the process has ever mapped GPU memory, and so may have kernels to wait for.
 GPUMEMD_API bool gpumemd_gpu_in_use(void);
-// Waits for the process's kernels in the primary context of each such GPU, and in the current one.
-// Like mapping and unmapping, it does not disturb the capture of a CUDA graph.
+// Waits for the process's kernels in the current context, and in the primary context of each GPU
+// whose memory it has mapped. Like mapping and unmapping, it does not disturb the capture of a CUDA
+// graph.
 GPUMEMD_API gpumemd_error* gpumemd_gpu_wait(void);
 // Copies between any two addresses, after the work of the GPU's legacy default stream.
 GPUMEMD_API gpumemd_error* gpumemd_gpu_copy(int ordinal, void* to, const void* from, size_t size);

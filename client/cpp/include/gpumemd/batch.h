@@ -42,15 +42,16 @@ class Operand {
   std::size_t index_ = 0;
 };
 
-// A Shard whose buffer may be planned.
+// A Shard whose buffer may be one that an earlier operation of the batch makes.
 struct ShardOperand {
   Operand<Buffer> buffer;
   std::uint64_t offset = 0;
 };
 
-// A list of operations for Client::Run, which does each as the method of the same name would.
-// It keeps the objects that it names alive, and may be run many times. Not thread-safe.
-// DaemonInfo::limits bounds its length, its size and its downloads.
+// A list of operations for Client::Run. Each does what the method of the same name does on a
+// Client, Buffer, Stream or CopyPlan, and adding one makes no call. A batch keeps the objects that
+// it names alive, and may be run many times. DaemonInfo::limits bounds its length, its size and its
+// downloads. Not thread-safe.
 class Batch {
  public:
   Batch();
@@ -58,15 +59,16 @@ class Batch {
   Batch& operator=(Batch&&) noexcept;
   ~Batch();
 
+  // The number of operations.
   std::size_t size() const;
 
   Planned<Buffer> Allocate(std::uint64_t size, const AllocateOptions& options = {});
   Planned<Buffer> View(Operand<Buffer> buffer, const ViewOptions& options = {});
   void Release(Operand<Buffer> buffer);
-  // Copies `data` now. Neither of these two reports progress.
+  // Copies `data` into the batch at once. Ignores `options.progress`.
   void Upload(Operand<Buffer> buffer, std::span<const std::byte> data,
               const TransferOptions& options = {});
-  // Fills `out` during Run.
+  // Fills `out` during Client::Run, so `out` must be valid then. Ignores `options.progress`.
   void Download(Operand<Buffer> buffer, std::span<std::byte> out,
                 const TransferOptions& options = {});
   void Memset(Operand<Buffer> buffer, std::uint32_t value, const MemsetOptions& options = {});
@@ -92,8 +94,8 @@ class Batch {
   std::unique_ptr<Contents> contents_;
 };
 
-// What a batch did. It stops at its first failure and undoes nothing. The result owns all that was
-// made; what nobody takes a copy of goes with it.
+// What a batch did. A batch stops at its first failure and undoes nothing. The result owns the
+// objects that the batch made, and releases those that were not copied out with Get. Thread-safe.
 class BatchResult {
  public:
   // The failure that stopped the batch, if any.
@@ -101,7 +103,8 @@ class BatchResult {
   // How many operations are known to have succeeded.
   std::size_t completed() const;
 
-  // An error if the operation did not succeed, or if the batch itself released what it made.
+  // Returns what an operation made. Fails with status() if the operation did not succeed, and with
+  // Reason::kUnknownHandle if the batch itself released the object.
   absl::StatusOr<Buffer> Get(Planned<Buffer> buffer) const;
   absl::StatusOr<Event> Get(Planned<Event> event) const;
   absl::StatusOr<CopyPlan> Get(Planned<CopyPlan> plan) const;

@@ -1,4 +1,5 @@
-// Named tensors that outlive the program that made them.
+// Bundles: named sets of tensors that outlive the program that published them. Client has the
+// methods that take these options.
 
 #pragma once
 
@@ -21,53 +22,59 @@ using Tensors = std::map<std::string, Tensor, std::less<>>;
 
 struct PublishOptions {
   Metadata metadata = {};
-  // Fail with Reason::kVersionMismatch unless this is the current version; may be kAbsent.
+  // Fail with Reason::kVersionMismatch unless this is the name's current version. kAbsent means
+  // that the name must not exist.
   std::optional<std::uint64_t> expected_version = {};
   // Publish a packed copy, and leave the originals writable.
   bool copy = false;
-  // With `copy`: as in AllocateOptions. Otherwise one client's small copies share blocks.
+  // With `copy`: give the copy blocks of its own. Otherwise one client's small copies share blocks.
   bool dedicated = false;
-  // To keep beside the tensors, by their paths in the model's folder. Each is a row of kU8.
+  // Files to keep beside the tensors, such as a model's config, by their paths in the model's
+  // folder. Each must be a contiguous, one-dimensional tensor of Dtype::kU8.
   Tensors files = {};
-  // With kNow, a daemon that has a state folder takes as long as its disk does, without a deadline.
+  // With kNow, Publish waits, without a deadline, until a daemon that has a state folder has
+  // written the bundle there.
   Durability durability = Durability::kNow;
 };
 
 struct MoveOptions {
-  // As in PublishOptions.
+  // Fail with Reason::kVersionMismatch unless this is the current version.
   std::optional<std::uint64_t> expected_version = {};
   // Ends the wait with Reason::kCancelled. The move may still take place.
   std::stop_token stop = {};
 };
 
 struct DemoteOptions {
-  // Leave host memory too.
+  // Demote to disk. Otherwise the bundle goes to host memory, or to disk if that has no room.
   bool to_disk = false;
-  // As in PublishOptions.
+  // Fail with Reason::kVersionMismatch unless this is the current version.
   std::optional<std::uint64_t> expected_version = {};
 };
 
 struct MakeRoomOptions {
+  // Empty means the default device.
   std::string device = {};
-  // If the room cannot be had, evict all that can be, and succeed.
+  // If that much cannot be freed, evict all that can be evicted and succeed. Otherwise the call
+  // fails with Reason::kOutOfMemory.
   bool partial = false;
 };
 
 struct UnpublishOptions {
-  // As in PublishOptions.
+  // Fail with Reason::kVersionMismatch unless this is the current version.
   std::optional<std::uint64_t> expected_version = {};
 };
 
 struct LoadOptions {
   // Empty means the default device.
   std::string device = {};
-  // Added to what the files have, and preferred to it.
+  // Added to the files' own metadata. Where a key is in both, this value wins.
   Metadata metadata = {};
-  // As in PublishOptions.
+  // Fail with Reason::kVersionMismatch unless this is the current version; may be kAbsent.
   std::optional<std::uint64_t> expected_version = {};
-  // Make a new version even if the current one has the bytes of these very files.
+  // Make a new version even if the files have not changed since the current one was loaded.
   bool force = false;
-  // The files are this process's, not the daemon's: read them here, every time, and send them.
+  // Read the files in this process and send them, instead of having the daemon read them. This
+  // always makes a new version, and buffers at most 8 MiB for each thread or connection.
   bool upload = false;
   Progress progress = {};
   // Ends the load with Reason::kCancelled. One that was about to finish may still be published.
@@ -79,40 +86,43 @@ struct LoadOptions {
 
 struct LoadResult {
   BundleInfo bundle;
-  // Nothing was published, as the current version is what was asked for.
+  // No new version was published, because the current one already has these files' bytes.
   bool reused = false;
 };
 
 struct UnpublishResult {
-  // A keeper has confirmed that it let go of the name. One that is away learns of it later.
+  // Whether a keeper has confirmed that it dropped the bundle. One that is away is told later.
   bool keeper_updated = false;
 };
 
 struct WaitOptions {
-  // Ends the wait with Reason::kTimeout. None means never, and zero asks just once. A daemon that
-  // is away is waited for just as long.
+  // Ends the wait with Reason::kTimeout. None means never, and zero asks just once. It also bounds
+  // the wait for a daemon that is restarting.
   std::optional<std::chrono::milliseconds> timeout = {};
-  // Ends it with Reason::kCancelled.
+  // Ends the wait with Reason::kCancelled.
   std::stop_token stop = {};
 };
 
-// One version of a published name, read-only. It stays as it is, whatever happens to the name.
-// Thread-safe, and cheap to copy.
+// One version of a published name. It is read-only, and does not change when the name is replaced
+// or unpublished. Its memory stays resident while it or any of its tensors lives. Thread-safe, and
+// cheap to copy.
 class Bundle {
  public:
-  // A move copies, so that no Bundle is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   Bundle(const Bundle&) = default;
   Bundle& operator=(const Bundle&) = default;
 
-  // As it was when opened.
+  // The bundle's description at the time when it was opened.
   const BundleInfo& info() const;
   const Metadata& metadata() const;
   const Tensors& tensors() const;
   // The bytes of the model's config, tokenizer and the like, by their paths in its folder.
   const Tensors& files() const;
+  // Fails with Reason::kInvalidArgument if there is no such tensor.
   absl::StatusOr<Tensor> Find(std::string_view name) const;
 
-  // Maps all tensors, and each block only once. Needs the daemon's Unix socket.
+  // Maps all tensors, read-only. Fails with Reason::kNotLocal unless the client uses the daemon's
+  // Unix socket.
   absl::StatusOr<BundleMapping> Map() const;
 
  private:
@@ -123,21 +133,22 @@ class Bundle {
   std::shared_ptr<const Contents> contents_;
 };
 
-// The outcome of Client::Claim: the name exists, or it is this client's turn to build it while the
-// others wait. Thread-safe. The turn ends when the name is published, with the last copy, or with
-// the client. If the name is then still absent, the next client's begins.
+// The outcome of Client::Claim: either the name exists, or this client is granted the claim to
+// build it while others wait. A granted claim ends when the name is published, at Release, with its
+// last copy, or with the lease. If the name is then still absent, the next waiting client is
+// granted one. A claim keeps nobody from publishing. Thread-safe.
 class Claim {
  public:
-  // A move copies, so that no Claim is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   Claim(const Claim&) = default;
   Claim& operator=(const Claim&) = default;
 
-  // Whether this client was given the turn.
+  // Whether this client should build the bundle.
   bool granted() const { return !bundle_; }
-  // Otherwise, the version that the name had.
+  // The version that the name had, unless the claim was granted.
   const std::optional<BundleInfo>& bundle() const { return bundle_; }
 
-  // Ends the turn now, for all copies. Harmless if there is none.
+  // Ends a granted claim now, for all copies. Otherwise it does nothing.
   absl::Status Release() const;
 
  private:

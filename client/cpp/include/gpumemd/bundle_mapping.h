@@ -17,6 +17,7 @@ namespace gpumemd {
 
 class Bundle;
 
+// Where a tensor of a BundleMapping lies in this process.
 struct MappedTensor {
   // The element with all indices zero: a device pointer if there is a cuda_device. Null if the
   // tensor is empty.
@@ -31,31 +32,37 @@ struct MappedTensor {
 
 using MappedTensors = std::map<std::string, MappedTensor, std::less<>>;
 
-// A whole bundle in this process's address space, read-only, at addresses that stay its own for as
-// long as it lives: pointers and captured CUDA graphs survive Unmap and Remap. Thread-safe. Copies
-// share the mapping. Like a Mapping, it needs neither its Bundle nor its Client.
+// A whole bundle in this process's address space, read-only. Its addresses never change, so
+// pointers and captured CUDA graphs survive Unmap and Remap. Thread-safe. Copies share the mapping,
+// which the last one unmaps. Like a Mapping, it outlives its Bundle, its Client and the daemon.
 class BundleMapping {
  public:
-  // A move copies, so that no BundleMapping is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   BundleMapping(const BundleMapping&) = default;
   BundleMapping& operator=(const BundleMapping&) = default;
 
-  // These never change.
+  // The tensors and their addresses, which stay the same across Unmap and Remap.
   const MappedTensors& tensors() const;
+  // Fails with Reason::kInvalidArgument if there is no such tensor.
   absl::StatusOr<MappedTensor> Find(std::string_view name) const;
 
   // The version that is mapped, if any.
   std::optional<std::uint64_t> version() const;
 
-  // Waits for this process's kernels, and lets go of the memory. Touching it is then a fault, until
-  // Remap. Repeating it is harmless.
+  // Waits for this process's kernels, and releases the memory but not the addresses. Until Remap,
+  // touching them is a fault. Repeating it is harmless.
   absl::Status Unmap() const;
-  // Puts `bundle`, of any client, at the same addresses, in place of what is there. Nothing may use
-  // them meanwhile. Its tensors must have the same names, dtypes, shapes, strides and devices, and
-  // be divided among buffers alike, as in versions that were loaded from like files or published by
-  // the same code. Otherwise this fails with Reason::kLayoutMismatch and changes nothing. Nor does
-  // any other failure, except that of the driver to map what it has imported, which leaves it
-  // unmapped.
+  // Maps `bundle`, which may be of any client, at the same addresses in place of what is there.
+  // Nothing may use the addresses meanwhile.
+  //
+  // The tensors must have the same names, dtypes, shapes, strides and devices as before, and be
+  // divided among buffers in the same way. Versions that were loaded from similar files, or
+  // published by the same code, are. Otherwise this fails with Reason::kLayoutMismatch, which names
+  // the first difference. Where small buffers lie elsewhere in their block than before, a copy of
+  // them is mapped, which costs 2 MiB of staging for each such block.
+  //
+  // A failure leaves the mapping as it was, with one exception: if the driver imports the memory
+  // and then fails to map it, nothing is mapped.
   absl::Status Remap(const Bundle& bundle) const;
 
  private:

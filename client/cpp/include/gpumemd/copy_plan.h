@@ -36,22 +36,23 @@ struct RunOptions {
   bool wait = false;
 };
 
-// A copy between two layouts, checked once and run any number of times. Thread-safe. Copies refer
-// to one plan, which is released with the last; its queued runs still finish.
+// A copy between two layouts, checked once and run any number of times. Thread-safe. Copies of this
+// object share one plan, which is released with the last of them; its queued runs still finish.
 class CopyPlan {
  public:
-  // A move copies, so that no CopyPlan is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   CopyPlan(const CopyPlan&) = default;
   CopyPlan& operator=(const CopyPlan&) = default;
 
   const CopyPlanInfo& info() const { return info_; }
 
-  // The destination's elements must not overlap each other or the source's. Whatever is refused is
-  // refused before any byte moves.
+  // Queues the copy. Each list has one shard for each entry of its layout's devices. The
+  // destination's elements must not overlap each other or the source's. A run that is refused has
+  // moved no byte.
   absl::Status Run(const std::vector<Shard>& destination, const std::vector<Shard>& source,
                    const RunOptions& options = {}) const;
 
-  // Releases it now, for all copies. Repeating it is harmless.
+  // Releases the plan now, for all copies. Repeating it is harmless.
   absl::Status Release() const;
 
  private:

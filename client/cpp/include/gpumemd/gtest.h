@@ -23,7 +23,7 @@ namespace gpumemd {
 class DaemonTest : public ::testing::Test {
  protected:
   virtual TestDaemonOptions daemon_options() const { return {}; }
-  // The token is the daemon's, whatever they say.
+  // The options of client(). Their token is replaced by TestDaemonOptions::token.
   virtual ClientOptions client_options() const { return {}; }
 
   bool started() const { return client_ != nullptr; }

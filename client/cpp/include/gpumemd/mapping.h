@@ -21,11 +21,16 @@ struct MapOptions {
 // mapping, which keeps the memory alive after its buffer, its client and even the daemon have gone.
 // The last copy waits for this process's kernels, and unmaps.
 //
-// What is done through a mapping is outside stream order. Client::Synchronize orders it both ways:
-// it waits for this process's kernels, and then for the daemon's work.
+// Access through a mapping is outside stream order. Call Client::Synchronize after your kernels and
+// before the daemon uses their results, and again after queueing work whose results they will read.
+//
+// The library loads the CUDA driver when it first maps GPU memory. It finds the GPU by UUID, under
+// any CUDA_VISIBLE_DEVICES, creates no context, and leaves the current one in place. The kernels
+// that it waits for are those in the GPU's primary context, which the CUDA runtime uses, and in the
+// calling thread's current context. Waiting does not disturb the capture of a CUDA graph.
 class Mapping {
  public:
-  // A move copies, so that no Mapping is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   Mapping(const Mapping&) = default;
   Mapping& operator=(const Mapping&) = default;
 

@@ -29,7 +29,8 @@ class PinnedBuffer {
   T* end() const { return data() + size(); }
   T& operator[](std::size_t index) const { return data()[index]; }
 
-  // For copies that are queued and not waited for. Synchronize before touching the array again.
+  // The same memory as a Buffer, for queued copies. Call Client::Synchronize after those, before
+  // touching the array again.
   const Buffer& buffer() const { return buffer_; }
 
  private:

@@ -1,4 +1,6 @@
-// Queues of work, and points in them.
+// Streams and events, which order the daemon's work as CUDA's do. Work that names no stream goes to
+// the client's default streams, where it takes effect in the order of the calls, across devices
+// too.
 
 #pragma once
 
@@ -14,10 +16,11 @@ class Reference;
 struct PrivateAccess;
 }  // namespace internal
 
-// A point in a stream. Thread-safe. Copies refer to one event, which is released with the last.
+// A point in a stream. Thread-safe. Copies share one event, which is released with the last of
+// them.
 class Event {
  public:
-  // A move copies, so that no Event is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   Event(const Event&) = default;
   Event& operator=(const Event&) = default;
 
@@ -26,11 +29,11 @@ class Event {
 
   // Whether the work before the event has finished; an error if that work failed.
   absl::StatusOr<bool> Query() const;
-  // Waits for that work.
+  // Waits for the work before the event, and fails if that work did.
   absl::Status Synchronize() const;
 
-  // Releases it now, for all copies; streams that wait for it still do. Repeating it is harmless,
-  // and it does nothing to a borrowed event.
+  // Releases the event now, for all copies; streams that wait for it still do. Repeating it is
+  // harmless, and it does nothing to a borrowed event.
   absl::Status Release() const;
 
  private:
@@ -46,7 +49,7 @@ class Event {
 // refer to one stream, which is released with the last; its queued work still finishes.
 class Stream {
  public:
-  // A move copies, so that no Stream is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   Stream(const Stream&) = default;
   Stream& operator=(const Stream&) = default;
 
@@ -57,10 +60,11 @@ class Stream {
   absl::StatusOr<Event> RecordEvent() const;
   // Makes later work wait for `event`. Does not block.
   absl::Status WaitEvent(const Event& event) const;
-  // As Client::Synchronize, for this stream alone.
+  // Waits for this process's kernels, and then for this stream's work. Reports the first failure of
+  // that work, once; until then the stream's later transfers and events fail too.
   absl::Status Synchronize() const;
 
-  // Releases it now, for all copies. Repeating it is harmless.
+  // Releases the stream now, for all copies. Repeating it is harmless.
   absl::Status Release() const;
 
  private:

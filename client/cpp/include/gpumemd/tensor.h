@@ -29,34 +29,37 @@ struct SliceOptions {
   std::int64_t step = 1;
 };
 
+// A buffer and a layout. It is a plain value: copies share the buffer's memory.
 struct Tensor {
-  // All of `buffer` as one-dimensional U8.
+  // Views all of `buffer` as a one-dimensional tensor of Dtype::kU8.
   static Tensor Bytes(const Buffer& buffer);
-  // Zeroed and row-major.
+  // Allocates a zeroed, row-major tensor.
   static absl::StatusOr<Tensor> Allocate(const Client& client, Dtype dtype,
                                          std::vector<std::int64_t> shape,
                                          const AllocateOptions& options = {});
 
-  // Views of the same memory. They make no call.
+  // Returns a view of part of `axis`. Slice, Select and Permute make no call to the daemon.
   absl::StatusOr<Tensor> Slice(int axis, const SliceOptions& options) const;
-  // Without `axis`.
+  // Returns the view at `index` along `axis`, which the result lacks.
   absl::StatusOr<Tensor> Select(int axis, std::int64_t index) const;
-  // Axis i of the result is axis `axes[i]` of this.
+  // Returns a view whose axis i is axis `axes[i]` of this tensor.
   absl::StatusOr<Tensor> Permute(const std::vector<int>& axes) const;
 
   // A row-major, writable copy. An empty device means the tensor's own.
   absl::StatusOr<Tensor> Clone(std::string_view device = {}) const;
   // This tensor if it is row-major, and otherwise a Clone.
   absl::StatusOr<Tensor> Contiguous() const;
-  // Between any two devices and layouts. Dtype and shape must be equal, and the two must not
-  // overlap.
+  // Copies `source` into this view, between any two devices and layouts. Dtype and shape must be
+  // equal, and the two must not overlap. A strided copy makes a CopyPlan each time; make your own
+  // to repeat one.
   absl::Status CopyFrom(const Tensor& source) const;
   // Copies one block of `axis` to each device. Blocks have the extent divided by the number of
   // devices, rounded up, so the last ones may be short or empty. Each shard is row-major.
   absl::StatusOr<ShardedTensor> Shard(int axis, const std::vector<std::string>& devices) const;
 
-  // These take exactly layout.size_bytes(), in row-major order, and return when complete. Only the
-  // tensor's own elements travel; if they are scattered, through at most 64 MiB of scratch memory.
+  // Upload and Download take exactly layout.size_bytes(), in row-major order, and return when
+  // complete. Only the view's own elements travel. If it is not contiguous, they pass through at
+  // most 64 MiB of scratch memory in the daemon.
   absl::Status Upload(std::span<const std::byte> data, const Progress& progress = {}) const;
   absl::Status Download(std::span<std::byte> out, const Progress& progress = {}) const;
   absl::StatusOr<std::vector<std::byte>> Download() const;
@@ -68,25 +71,26 @@ struct Tensor {
 // A tensor that is cut along one axis into shards, each on any device.
 class ShardedTensor {
  public:
-  // Copies nothing. The shards, of one client, must agree in dtype and in all other extents.
+  // Joins existing tensors along `axis`, without copying. They must be of one client, and agree in
+  // dtype and in all other extents.
   static absl::StatusOr<ShardedTensor> FromShards(std::vector<Tensor> shards, int axis);
 
-  // A move copies, so that no ShardedTensor is ever empty.
+  // Moving copies, so a moved-from object stays valid.
   ShardedTensor(const ShardedTensor&) = default;
   ShardedTensor& operator=(const ShardedTensor&) = default;
 
-  // Never negative.
+  // The axis that is cut; never negative.
   int axis() const { return axis_; }
   Dtype dtype() const { return shards_.front().layout.dtype(); }
-  // Of the whole.
+  // The shape of the whole tensor.
   const std::vector<std::int64_t>& shape() const { return shape_; }
   const std::vector<Tensor>& shards() const { return shards_; }
 
   // A row-major copy of the whole. An empty device means the first shard's.
   absl::StatusOr<Tensor> Gather(std::string_view device = {}) const;
-  // As Tensor::Shard, from shards to shards: the whole is never in one place.
+  // Copies into new shards, cut as by Tensor::Shard. The whole tensor is never on one device.
   absl::StatusOr<ShardedTensor> Reshard(int axis, const std::vector<std::string>& devices) const;
-  // As Tensor::CopyFrom. The two may be cut differently.
+  // Copies `source`, which may be cut differently. Dtype and shape must be equal.
   absl::Status CopyFrom(const ShardedTensor& source) const;
 
  private:

@@ -23,7 +23,7 @@
 namespace gpumemd {
 
 struct TestDaemonOptions {
-  // For each device; a small one provokes Reason::kOutOfMemory.
+  // The bytes that the daemon may use of each device. A small limit provokes Reason::kOutOfMemory.
   std::optional<std::uint64_t> memory_limit = {};
   // "auto", "cuda", "vulkan" or "cpu". Empty means $GPUMEMD_TEST_BACKEND, or else "auto".
   std::string backend = {};
@@ -35,17 +35,19 @@ struct TestDaemonOptions {
   std::vector<std::string> model_roots = {};
   // The text of a tenants file. Without one, nobody needs credentials.
   std::string tenants = {};
-  // With tenants: the token for CheckNothingInUse and DaemonTest's client. An admin's sees all.
+  // With tenants: the token that CheckNothingInUse and DaemonTest's client use. Only an admin's
+  // finds the leaks of every tenant.
   std::string token = {};
-  // Run gpumemd-keeper too, from beside the program, so that bundles survive Restart. Otherwise
-  // the daemon has no keeper, not even one of its own.
+  // Also run gpumemd-keeper, from the daemon's folder, so that bundles survive Restart. Otherwise
+  // the daemon has no keeper, and leaves no process behind.
   bool keeper = false;
-  // The program, unless $GPUMEMD_BINARY names one.
+  // The daemon's executable. $GPUMEMD_BINARY overrides it.
   std::string binary = GPUMEMD_DAEMON_PATH;
 };
 
-// A gpumemd process on a socket and a loopback port of its own, so that any number can run at
-// once. It is killed when this object is destroyed, or when the thread that started it ends.
+// A gpumemd process on a socket and a loopback port of its own, so that any number can run at once.
+// It is killed when this object is destroyed, or when the thread that started it ends. Not
+// thread-safe.
 class TestDaemon {
  public:
   // Returns once the daemon serves. Otherwise the error holds its log.
@@ -54,23 +56,24 @@ class TestDaemon {
   TestDaemon& operator=(const TestDaemon&) = delete;
   ~TestDaemon();
 
-  // The Unix socket.
+  // The address of its Unix socket, for Client::Connect.
   const std::string& address() const { return address_; }
   const std::string& tcp_address() const { return tcp_address_; }
-  // As in the options.
+  // TestDaemonOptions::token.
   const std::string& token() const { return options_.token; }
   pid_t pid() const { return pid_; }
-  // All that it, those before it and its keeper have written to standard error.
+  // All that the daemon and its keeper have written to standard error, across restarts.
   std::string log() const;
-  // An error that says what is held, unless all memory is given up within a moment.
+  // Waits up to 2 s for all memory to be released. Otherwise the error says what is still held.
   absl::Status CheckNothingInUse() const;
 
-  // Waits for it to end, and kills it after `timeout`. Returns its exit status, or 128 plus the
-  // number of the signal that ended it.
+  // Waits for the daemon to exit, and kills it after `timeout`. Returns its exit status, or 128
+  // plus the number of the signal that ended it.
   int Wait(std::chrono::milliseconds timeout = std::chrono::seconds(10));
-  // Sends `signal`, and waits.
+  // Sends `signal` to the daemon, and returns what Wait does.
   int Stop(int signal = SIGTERM);
-  // Stops it if it still runs, and starts another on the same addresses. The keeper runs on.
+  // Stops the daemon if it still runs, and starts another on the same addresses. The keeper runs
+  // on.
   absl::Status Restart(int signal = SIGKILL);
 
  private:

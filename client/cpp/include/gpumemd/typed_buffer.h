@@ -19,7 +19,8 @@ absl::Status ExpectLength(std::string_view action, std::uint64_t expected, std::
 absl::Status ExpectWholeElements(std::uint64_t bytes, std::size_t width);
 }  // namespace internal
 
-// A Buffer that holds an array of T. Its sizes and offsets count elements.
+// A Buffer that holds an array of T. Its sizes and offsets count elements, and otherwise its
+// methods are those of Buffer. Thread-safe. Copies share the buffer.
 template <Element T>
 class TypedBuffer {
  public:
@@ -40,7 +41,8 @@ class TypedBuffer {
   const Buffer& buffer() const { return buffer_; }
   std::uint64_t size() const { return buffer_.size() / sizeof(T); }
 
-  // These take exactly size() elements; for fewer, use a View.
+  // Upload, Download and CopyFrom take exactly size() elements, and otherwise fail with
+  // Reason::kInvalidArgument. For fewer, use a View.
   absl::Status Upload(std::span<const T> data) const {
     const absl::Status status = internal::ExpectLength("upload", size(), data.size());
     return status.ok() ? buffer_.Upload(std::as_bytes(data)) : status;
@@ -61,6 +63,7 @@ class TypedBuffer {
     return out;
   }
 
+  // Queues setting every element to `value`.
   absl::Status Fill(const T& value) const
     requires(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4)
   {
@@ -69,7 +72,6 @@ class TypedBuffer {
     return buffer_.Memset(bits, {.value_bytes = sizeof(T)});
   }
 
-  // `offset` and `size` count elements.
   absl::StatusOr<TypedBuffer> View(std::uint64_t offset, std::uint64_t size) const {
     const absl::StatusOr<std::uint64_t> offset_bytes = internal::BytesOf(offset, sizeof(T));
     const absl::StatusOr<std::uint64_t> size_bytes = internal::BytesOf(size, sizeof(T));

@@ -8,9 +8,9 @@
 
 namespace gpumemd {
 
-// A buffer's memory, for this process to import into a Vulkan device of its own. That must have the
-// UUID and the driver_uuid of `device`. Keep this, or a copy, until the imports are freed: the
-// daemon counts the buffer as mapped for so long, even after its client has gone.
+// A buffer's memory, for this process to import into a VkDevice of its own, whose deviceUUID and
+// driverUUID must be those of `device`. Keep this object, or a copy, until the imports have been
+// freed: so long the daemon counts the buffer as mapped, even after its client has gone.
 //
 // This process's Vulkan queues are outside stream order. Call Client::Synchronize before they use
 // what the daemon has written, and wait for them before the daemon uses what they have written.
@@ -22,7 +22,7 @@ struct VulkanMemory {
     int descriptor;
     // The allocationSize.
     std::uint64_t size;
-    // The buffer's part of it.
+    // The part of the allocation that the buffer occupies.
     std::uint64_t offset;
     std::uint64_t length;
   };
@@ -30,7 +30,7 @@ struct VulkanMemory {
   DeviceInfo device;
   // In the order of the buffer's bytes. None has more than 1 GiB.
   std::vector<Allocation> allocations;
-  // Of the descriptors.
+  // Keeps the descriptors open.
   std::shared_ptr<const void> owner;
 };
 
