@@ -6,8 +6,8 @@
 
 namespace gpumemd {
 
-// Lends memory to code that lets go of it in its own time and on its own threads, as gRPC does even
-// after the call or the server has ended. Thread-safe.
+// Lends memory to code that releases it at an unknown time and on its own threads, as gRPC does
+// even after the call or the server has ended. Thread-safe.
 class Lender {
  public:
   using Loan = std::shared_ptr<const void>;
@@ -25,7 +25,7 @@ class Lender {
     all_returned_.wait();
   }
 
-  // Never null. It holds `owner`.
+  // Makes a loan, never null, that keeps `owner` alive.
   Loan Lend(std::shared_ptr<const void> owner = nullptr) const {
     struct Held {
       Loan share;

@@ -29,7 +29,7 @@ struct StatusConverter<absl::StatusOr<T>> {
   }
 };
 
-// The inverse of that conversion.
+// Converts Abseil's status to the core's, with its reason.
 Status FromAbseil(const absl::Status& status);
 
 std::string MessageOf(const absl::Status& status);

@@ -17,7 +17,7 @@ class CloseOnForkFd {
   ~CloseOnForkFd();
 
   int get() const { return file_.get(); }
-  // A duplicate for somebody else to own, which a child does not keep either. At most once.
+  // Returns a duplicate for another owner, which a forked child closes too. Call it at most once.
   int Lend();
 
   // A number that is greater in a forked child than it was in its parent. It takes no system call.

@@ -44,7 +44,8 @@ class BearerToken {
   static StatusOr<std::unique_ptr<BearerToken>> For(const Address& address, bool tls,
                                                     const CredentialOptions& options);
 
-  // While its file is missing or unfit, as it may be when it is replaced, the last good one.
+  // Returns the token, read again if its file has changed. While the file is missing or invalid, as
+  // during its replacement, this is the last good token.
   std::string Get();
 
  private:
@@ -55,7 +56,8 @@ class BearerToken {
 
   std::mutex mutex_;  // Guards what follows.
   std::string token_;
-  // When the file that `token_` is from was written, if long enough ago to tell it from the next.
+  // The modification time of the file that `token_` came from. Empty if it was so recent that
+  // another write could have the same time.
   std::optional<std::filesystem::file_time_type> written_;
 };
 

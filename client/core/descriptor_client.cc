@@ -78,7 +78,7 @@ Status DescriptorClient::Map(const ExportResponse& offer, const StopCheck& check
     if (index >= count) return status;
     packet->descriptors.clear();  // Before the next ones arrive.
   }
-  // Now, as the daemon may give the byte to another ticket.
+  // Unlock now and not at Release, as the daemon may give this byte to another ticket.
   SetLock(std::exchange(mapped_.at(offer.ticket), 0), /*locked=*/false).IgnoreError();
   return packet.status();
 }
@@ -119,7 +119,7 @@ void DescriptorClient::Release(const std::string& ticket) {
 }
 
 Status DescriptorClient::SendRelease(const std::string& ticket) {
-  // The daemon takes requests even while replies are out of step, but only if those are read.
+  // A broken connection still carries requests, but only while its stale replies are being read.
   while (broken_ && AwaitPacket(socket_->get(), {}) && ReceivePacket(socket_->get()).ok()) {
   }
   Status sent = SendPacket(socket_->get(), "release " + ticket);

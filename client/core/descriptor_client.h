@@ -32,8 +32,8 @@ class DescriptorClient {
   // Redeems a ticket, and passes the descriptor of each block to `use`, with its index.
   Status Map(const ExportResponse& offer, const StopCheck& check_stop,
              const std::function<Status(std::size_t, int)>& use);
-  // The blocks must be unmapped. Also cancels a ticket that was not redeemed. Waits only briefly
-  // for the reply.
+  // Tells the daemon that a ticket's blocks have been unmapped, or cancels a ticket that was never
+  // redeemed. Waits at most 5 s for the reply.
   void Release(const std::string& ticket);
 
   // Whether a reply went missing, after which replies cannot be matched to requests.

@@ -7,9 +7,10 @@
 
 namespace gpumemd::core {
 
-// The answer to one Export, which is given back when this is destroyed.
+// Owns the ticket of one Export call, and releases it in the daemon on destruction.
 class ExportTicket {
  public:
+  // Makes the Export call, and checks that the response matches the request.
   static StatusOr<std::unique_ptr<ExportTicket>> Request(Session& session,
                                                          const ExportRequest& request,
                                                          const Exporter& exporter);

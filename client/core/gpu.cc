@@ -17,8 +17,8 @@ using cuda::Driver;
 // A bit for each ordinal. Global, as CUDA's contexts are.
 std::atomic<std::uint64_t> mapped_gpus = 0;
 
-// Lets this thread make calls that CUDA otherwise forbids, on pain of ruining it, while any thread
-// captures a graph.
+// While any thread captures a graph, CUDA forbids some calls and invalidates the capture if they
+// are made. This allows them on the current thread.
 class RelaxedCapture {
  public:
   explicit RelaxedCapture(const Driver& driver) : driver_(driver) { exchanged_ = Exchange(); }
@@ -36,8 +36,9 @@ class RelaxedCapture {
   bool exchanged_ = false;
 };
 
-// cuCtxSynchronize ruins any capture in the context, whatever the mode, and no call tells whether
-// there is one. Unregistering host memory waits for the same work, and ruins nothing.
+// Waits for a context's kernels. cuCtxSynchronize would invalidate any graph capture in the
+// context, whatever the mode, and no call tells whether there is one. Unregistering host memory
+// waits for the same work and leaves captures intact.
 CUresult WaitInContext(const Driver& driver, CUcontext context) {
   struct alignas(4096) Page {
     std::array<std::byte, 4096> bytes;

@@ -19,9 +19,9 @@ struct LocalCall {
 // Whether calls of that method may take a ring at all.
 bool MayCallLocally(const Session& session, std::string_view method);
 
-// Makes the call and gives its encoded response. False if it should go over gRPC instead: then it
-// has had no effect, or its lease is over. After TIMEOUT or an error of `check_stop` it may yet
-// run.
+// Makes the call, and stores its encoded response. Returns false if it should go over gRPC instead:
+// then it has had no effect, or its lease has ended. After a timeout or a stop it may still take
+// effect.
 StatusOr<bool> CallLocally(Session& session, const LocalCall& call, const WaitLimits& limits,
                            std::string& response);
 

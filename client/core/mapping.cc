@@ -53,7 +53,8 @@ StatusOr<std::shared_ptr<Mapping>> Mapping::Create(Session& session,
   }
 
   std::shared_ptr<Mapping> mapping(new Mapping, [](Mapping* doomed) {
-    // CUDA does not survive a fork. And rather keep the memory than take it from a running kernel.
+    // If Unmap fails, the mapping is leaked on purpose: either this is a forked child, where CUDA
+    // does not work, or a kernel may still be using the memory.
     if (doomed->Unmap().ok()) delete doomed;
   });
   Imports imports;
@@ -129,7 +130,8 @@ Status Mapping::Remap(Session& session, std::span<const TensorRef> tensors,
     ASSIGN_OR_RETURN(imports.emplace_back(), Import::Request(session, request, exporter));
     auto& [ticket, targets] = imports.back();
     const std::vector<ExportedRange>& ranges = ticket->response().ranges;
-    // First, as a tensor on another device also keeps its neighbours from their places.
+    // Devices are checked first, as a tensor on the wrong device also shifts its neighbours, and
+    // the error should name the cause.
     for (std::size_t i = 0; i < count; ++i) {
       RETURN_IF_ERROR(ExpectOnDevice(rest[i], blocks_[rest[i].place.block],
                                      ticket->response().blocks.at(ranges[i].block)));

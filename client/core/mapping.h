@@ -15,8 +15,8 @@
 
 namespace gpumemd::core {
 
-// Tensors in this process's address space, at addresses that stay theirs while memory comes and
-// goes. It needs no session once it is made. Destroying it unmaps, except in a forked child.
+// Tensors in this process's address space. Their addresses stay the same when the memory is
+// unmapped or replaced. It outlives its session. Destroying it unmaps, except in a forked child.
 // Thread-safe.
 class Mapping {
  public:
@@ -37,7 +37,7 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
-  // Of the tensor that had this index at Create.
+  // Where the tensor lies that had this index at Create.
   Location Locate(std::size_t index) const;
   bool mapped() const { return mapped_; }
 

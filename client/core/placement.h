@@ -29,25 +29,25 @@ struct PlacedTensor {
   std::uint64_t begin = 0;
 };
 
-// The bytes of one buffer that hold tensors which keep their distances from each other.
+// A range of one buffer whose tensors all move by the same distance in a remap.
 struct Piece {
   const char* handle;
   WantedPlace place;
   const PlacedTensor* first_tensor;
 };
 
-// What `tensors` must be cut into to lie as `placed` do, sorted by block. Fails with
+// Groups `tensors` into the pieces that put them where `placed` are, sorted by block. Fails with
 // Reason::kLayoutMismatch unless the two agree in names, dtypes, shapes and strides.
 StatusOr<std::vector<Piece>> CutIntoPieces(std::span<const TensorRef> tensors,
                                            std::span<const PlacedTensor> placed,
                                            std::span<const ExportedBlock> blocks);
 
-// Fails with Reason::kLayoutMismatch unless the block in which a piece was `found` is on the device
-// of the one in which it is `wanted`.
+// Fails with Reason::kLayoutMismatch unless the blocks `wanted` and `found` are on the same device.
 Status ExpectOnDevice(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found);
 
-// Fails with Reason::kLayoutMismatch unless a piece that is wanted in the block `wanted` lies alike
-// at `offset` in `found`. That must be the block of the other such pieces, or else it is `apart`.
+// Fails with Reason::kLayoutMismatch unless the piece, which the daemon has at `offset` in `found`,
+// lies there exactly as it should in `wanted`. `apart` says that the previous piece of `wanted` was
+// found in another block, which is a mismatch too.
 Status ExpectInPlace(const Piece& piece, const ExportedBlock& wanted, const ExportedBlock& found,
                      std::uint64_t offset, bool apart);
 

@@ -8,9 +8,9 @@
 
 namespace gpumemd::core {
 
-// Addresses in this process for one of the daemon's blocks, or for one like it. Memory is first
-// imported, which is what may well fail, and then takes the place of what was there. No kernel may
-// use the addresses while they change. Not thread-safe.
+// An address range in this process for one of the daemon's blocks. Memory is mapped in two steps,
+// so that a failure leaves the old memory in place: Import, which may well fail, and then Install.
+// No kernel may use the addresses while they change. Not thread-safe.
 class Reservation {
  public:
   static StatusOr<std::unique_ptr<Reservation>> For(const ExportedBlock& block);

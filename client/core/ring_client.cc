@@ -13,8 +13,8 @@ Status AwaitDaemon(const Session& session, const WaitLimits& limits,
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::min(limits.timeout, kForever);
   while (true) {
-    // Read before the wait, as the answer may have come during check_stop, or while this process
-    // stood still.
+    // The time is read before the wait, so that one more look follows the deadline: the answer may
+    // have come during check_stop, or while this process was paused.
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     if (wait(std::clamp(left, {}, kPollInterval))) return OkStatus();
     if (limits.check_stop) RETURN_IF_ERROR(limits.check_stop());
@@ -81,7 +81,7 @@ StatusOr<ring::Message> RingClient::Receive(const WaitLimits& limits) {
 
 Status RingClient::Stage(std::uint64_t size, const WaitLimits& limits) {
   staging_ = Mapped(nullptr, {0});
-  // It needs no place among the lease's calls.
+  // The sequence is empty, as staging need not be ordered among the lease's calls.
   Post(ring::Kind::kStage, std::string_view(), session_.Authorization(), size);
   Wake();
   abandoned_ = true;

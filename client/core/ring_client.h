@@ -29,9 +29,9 @@ class RingClient {
     Post(kind, fields...);
     return true;
   }
-  // Has the daemon look at what was posted. Thread-safe.
+  // Wakes the daemon's end if it sleeps, so that it reads what was posted. Thread-safe.
   void Wake() { ring_.Wake(); }
-  // The next kPart or kReply, or the error that came instead or that ended the wait.
+  // Waits for the next kPart or kReply. Fails with the daemon's error, or if the wait ends early.
   StatusOr<ring::Message> Receive(const WaitLimits& limits);
 
   // Replaces the staging. After a failure there is none.

@@ -11,9 +11,8 @@
 
 namespace gpumemd::core {
 
-// A session's rings, one for each call in flight, and their staging. They are made as calls need
-// them and closed when idle, so an idle client has none.
-// Thread-safe.
+// A session's rings, one for each call in flight, and their staging. They are opened on demand and
+// closed when idle, so an idle client has none. Thread-safe.
 class RingPool {
   using Clock = std::chrono::steady_clock;
 
@@ -21,7 +20,7 @@ class RingPool {
     std::unique_ptr<RingClient> ring;
     std::uint64_t generation = 0;
     std::uint64_t staging_bytes = 0;  // As counted in the pool's sum.
-    // Of its staging, if it has any.
+    // When its staging was last used, or if it has none, the ring itself.
     Clock::time_point last_use;
   };
 
@@ -30,7 +29,7 @@ class RingPool {
   static constexpr std::uint64_t kSmallestStaging = 2 * kMiB;
   static constexpr std::uint64_t kMaxStaging = 256 * kMiB;
 
-  // A ring for one call. Not thread-safe.
+  // Exclusive use of one ring, which returns to the pool on destruction. Not thread-safe.
   class Loan {
    public:
     Loan(RingPool& pool, Entry entry) : pool_(&pool), entry_(std::move(entry)) {}
@@ -43,7 +42,8 @@ class RingPool {
     }
 
     RingClient& ring() const { return *entry_.ring; }
-    // Sees that the ring has staging: `size` bytes, a power of two, or less if that cannot be had.
+    // Gives the ring `size` bytes of staging, a power of two, or less if that much is not
+    // available.
     Status EnsureStaging(std::uint64_t size, const WaitLimits& limits);
 
    private:
@@ -56,13 +56,14 @@ class RingPool {
 
   explicit RingPool(Session& session) : session_(session) {}
 
-  // Never waits for a ring that is in use.
+  // Takes an idle ring or opens one. Fails, and does not wait, if all kMaxRings are in use.
   StatusOr<Loan> Take(const WaitLimits& limits);
-  // After the daemon has refused a ring or staging, it is not asked again for a while.
+  // After the daemon has refused a ring or staging, the pool does not ask again for 2 s. This ends
+  // that pause.
   void ForgetRefusals();
 
-  // Whether a transfer that would fit inside a call should get staging all the same. Making that
-  // costs more than a few such transfers gain, so it waits until they come in numbers.
+  // Counts a transfer that would fit inside a call, and returns whether such transfers are frequent
+  // enough to be worth the cost of setting up staging.
   bool CountSmallTransfer();
   // Gives back the staging that is not in use. Returns whether there was any.
   StatusOr<bool> ReleaseStaging(const WaitLimits& limits);
@@ -79,10 +80,10 @@ class RingPool {
   };
 
   void Return(Entry entry, bool used_staging);
-  // Counts up to `size` bytes of staging for `entry`, in place of what it had, and returns how
-  // many.
+  // Charges up to `size` bytes of staging to `entry`, in place of its previous charge, and returns
+  // how many the pool's limit allows.
   std::uint64_t Reserve(Entry& entry, std::uint64_t size);
-  // Called with mutex_ held.
+  // Removes an entry from the pool's counts. Called with mutex_ held.
   void Forget(const Entry& entry);
   // Runs for as long as there are rings.
   void CloseIdleRings();

@@ -17,7 +17,8 @@ namespace gpumemd::core {
 // service.proto. Thread-safe.
 class SequenceNumbers {
  public:
-  // More would not fit gRPC's metadata. There is room for as many urgent calls again.
+  // Each call lists those in flight, and a longer list would not fit gRPC's metadata. Urgent calls
+  // may exceed this by as many again.
   static constexpr std::size_t kMaxInFlight = 256;
 
   struct Call {
@@ -25,10 +26,10 @@ class SequenceNumbers {
     std::string metadata;
   };
 
-  // Waits while too many calls are in flight, unless it is `urgent`. Nothing if that outlasts
-  // `wait`.
+  // Numbers a new call. Unless it is `urgent`, waits while kMaxInFlight calls are in flight, and
+  // returns nothing if that outlasts `wait`.
   std::optional<Call> Begin(std::chrono::milliseconds wait, bool urgent = false);
-  // The call counts as given up from now on. Repeating it is harmless.
+  // Stops listing the call as awaited. Repeating it is harmless.
   void End(std::uint64_t number);
 
  private:

@@ -85,7 +85,7 @@ void Session::DropInheritedSockets() const {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     const auto descriptor =
         static_cast<int>(ParseNumber(entry.path().filename().native()).value_or(0));
-    // gRPC still thinks that it owns the number.
+    // The descriptor is replaced and not closed, as gRPC still owns its number.
     if (PeerNameOf(descriptor) == peer_name_) ::dup3(nothing.get(), descriptor, O_CLOEXEC);
   }
 }
@@ -102,7 +102,8 @@ StatusOr<std::shared_ptr<DescriptorClient>> Session::Descriptors() {
   if (descriptors_ && !descriptors_->broken()) return descriptors_;
   auto connected = DescriptorClient::Connect(address_.path(), timeout_);
   if (connected.ok()) return descriptors_ = *connected;
-  // If the daemon is not there at all, that is the cause to name. Or it has only just come.
+  // If the daemon is absent altogether, report that. If it is there, it may have just started, so
+  // try once more.
   RETURN_IF_ERROR(ConnectUnix(address_.path(), SOCK_STREAM));
   ASSIGN_OR_RETURN(descriptors_, DescriptorClient::Connect(address_.path(), timeout_));
   return descriptors_;

@@ -27,9 +27,9 @@ struct SessionOptions {
   bool shared_memory = true;
 };
 
-// What a client's gRPC calls and its other ways to the daemon share: the address, the credentials,
-// the lease and the numbers of calls. Thread-safe. A forked child must use it only for
-// inherited, CheckUsable and DropInheritedSockets, and never destroys it.
+// The state that a client's gRPC calls, rings and mappings share: the address, the credentials, the
+// lease and the sequence numbers. Thread-safe. A forked child may call only inherited, CheckUsable
+// and DropInheritedSockets, and never destroys it.
 class Session {
  public:
   // Connects to nothing yet. An empty address means the default one.
@@ -47,24 +47,26 @@ class Session {
   std::string Authorization();
   SequenceNumbers& sequence() { return sequence_; }
 
-  // Lets go of all that served the lease before. Mappings stay.
+  // Switches to a new lease, and closes the rings of the previous one. Mappings stay valid.
   void SetLease(std::string token, bool may_map);
-  // As SetLease, for good.
+  // Closes the rings, and makes CheckUsable fail from now on. Mappings stay valid.
   void Close();
   // Whether this is a forked child's copy.
   bool inherited() const { return forks_ != CloseOnForkFd::Forks(); }
   // An error if the session is closed, or belongs to the parent of this process.
   Status CheckUsable() const;
 
-  // For a gRPC library that makes its own sockets. Probe tries the Unix socket, and says what is
-  // wrong with it. After one has succeeded, a forked child can drop all its sockets to that daemon,
-  // which would otherwise keep a dead parent's lease.
+  // Connects to the Unix socket once, to report what is wrong with it and to learn the daemon's
+  // name for it. This is for clients whose gRPC library makes its own sockets.
   Status Probe();
+  // In a forked child, closes every connection to the daemon that Probe has reached. They would
+  // keep the lease alive after the parent's death.
   void DropInheritedSockets() const;
 
   // The rest is for mappings, local calls and transfers.
 
-  // Fails, saying why, unless descriptors can pass.
+  // The connection to the descriptor socket, opened on first use. Fails, saying why, unless
+  // descriptors can be passed.
   StatusOr<std::shared_ptr<DescriptorClient>> Descriptors();
   // Why no transfer can pass through staging, if that is known without asking.
   std::optional<std::string> WhyNoStaging() const;

@@ -4,8 +4,8 @@
 
 namespace gpumemd::core {
 
-// Like memcpy, but writes past the CPU's caches, which spares reading each line before it is
-// overwritten.
+// Like memcpy, but with non-temporal stores. They bypass the CPU's caches, which saves reading each
+// line before it is overwritten.
 void StreamingCopy(std::byte* to, const std::byte* from, std::size_t size);
 
 }  // namespace gpumemd::core

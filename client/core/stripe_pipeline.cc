@@ -28,8 +28,9 @@ Geometry GeometryFor(std::uint64_t size, std::uint64_t staging_bytes) {
   const auto workers =
       static_cast<int>(std::clamp<std::uint64_t>(size / kLeastForWorker, 1, most_workers));
   const int depth = workers == 1 ? kMaxDepth : 2;
-  // Each stripe takes as long to start as about this many bytes take to move, and one stripe
-  // overlaps with nothing. The sum of the two losses is least at the geometric mean.
+  // Short stripes lose time to their fixed cost, which equals moving about this many bytes. Long
+  // ones lose it at the start, where the first stripe overlaps with nothing. The sum of the two
+  // losses is least at the geometric mean of that cost and the transfer's size.
   constexpr double kStripeCostBytes = 64 * kKiB;
   const auto best =
       static_cast<std::uint64_t>(std::sqrt(kStripeCostBytes * static_cast<double>(size)));
@@ -40,8 +41,9 @@ Geometry GeometryFor(std::uint64_t size, std::uint64_t staging_bytes) {
 Status FillSlot(const Transfer& transfer, std::uint64_t offset, MutableBytes slot) {
   if (const auto* read = std::get_if<Reader>(&transfer.local)) return (*read)(offset, slot);
   const std::byte* from = std::get<std::byte*>(transfer.local) + offset;
-  // Measured: short stripes, which stay in a core's own cache, are up to a third faster if they are
-  // written past it. Long ones are a fifth slower for that, as the bus then reads them from memory.
+  // Non-temporal stores make the short stripes of small transfers up to a third faster, as those
+  // would otherwise stay in one core's own cache. They make long stripes a fifth slower, as the bus
+  // then reads them from memory and not from the shared cache.
   if (transfer.size <= 16 * kMiB) {
     StreamingCopy(slot.data(), from, slot.size());
   } else {
@@ -60,8 +62,10 @@ void EmptySlot(const Transfer& transfer, std::uint64_t offset, Bytes slot) {
   }
 }
 
-// The calling thread is worker 0. Of the workers that wait for a stripe, one reads the ring for
-// all. Shared with the others, as nobody waits for one that starts only when all is done.
+// Moves one transfer on several workers, of which the calling thread is number 0. Each has its own
+// slots of staging. Replies come in the order of posting, and one of the waiting workers at a time
+// reads them for all. The workers share ownership of this object, because Run does not wait for one
+// that starts only after the transfer has ended.
 class Pipeline : public std::enable_shared_from_this<Pipeline> {
  public:
   Pipeline(Session& session, RingClient& ring, const Transfer& transfer, Geometry geometry)
@@ -109,7 +113,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
       if (!MoreToTake()) return;
       ++working_;
     }
-    // As a tree, since waking a thread takes as long as a small stripe does.
+    // Workers start each other as a binary tree, since waking a thread takes as long as moving a
+    // small stripe.
     for (const int child : {(2 * index) + 1, (2 * index) + 2}) {
       if (child >= geometry_.workers) break;
       session_.executor()
@@ -125,7 +130,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     const MutableBytes slots =
         ring_.staging().subspan(index * geometry_.depth * geometry_.stripe_bytes);
     std::array<Posted, kMaxDepth> in_flight{};
-    // Goes round its slots, until it has found all of them without a stripe to put there.
+    // Cycles through the worker's slots, until each has been drained and found no stripe left to
+    // take.
     for (int step = 0, unused = 0; unused < geometry_.depth && !failed_; ++step) {
       Posted& stripe = in_flight[step % geometry_.depth];
       if (stripe.number != 0) {
@@ -162,7 +168,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     while (arrived_ < number) {
       if (failed_) return Stopped();
       if (!reading_.exchange(true)) {
-        // After a failure nobody reads on.
+        // After a failure reading_ stays set, so that no other worker reads the ring.
         RETURN_IF_ERROR(ReadUntil(index, number));
         reading_ = false;
         WakeWorkers();
@@ -175,7 +181,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
         if (index == 0) Watch();
       }
     }
-    // It may have been woken to read.
+    // If this worker was woken to be the next reader, another must take that role.
     if (!reading_) WakeWorkers();
     return OkStatus();
   }
@@ -192,7 +198,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     return OkStatus();
   }
 
-  // Those whose stripes have arrived, and the next one to read the ring if nobody does.
+  // Wakes the workers whose stripes have arrived and, if nobody is reading the ring, the next
+  // reader.
   void WakeWorkers() {
     const auto lock = LockBriefly(mutex_);
     Worker* next_reader = nullptr;
@@ -207,7 +214,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     if (next_reader != nullptr && !reading_) next_reader->woken.notify_one();
   }
 
-  // On the calling thread.
+  // Calls the monitor if that is due. Only for worker 0.
   void Watch() {
     if (!transfer_.monitor || failed_ || Clock::now() - watched_ < kPollInterval) return;
     watched_ = Clock::now();
@@ -237,7 +244,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
 
   static Status Stopped() { return {Reason::kCancelled, "stopped"}; }
 
-  // Only workers that count as working use these three.
+  // These three belong to Run's caller, so only workers that are counted in working_ may use them.
   Session& session_;
   RingClient& ring_;
   const Transfer& transfer_;

@@ -13,7 +13,8 @@ std::uint64_t StagingFor(std::uint64_t size);
 // Sends all stripes of a transfer whose call has been posted, and returns when they have arrived.
 // The ring may have any amount of staging.
 Status MoveStripes(Session& session, RingClient& ring, const Transfer& transfer);
-// The same for a transfer that is one stripe, which lies at that offset in pinned memory.
+// Sends a transfer whose call has been posted as a single stripe, which lies at `pinned_offset` in
+// the pinned memory, and returns when it has arrived.
 Status MoveOneStripe(Session& session, RingClient& ring, const Transfer& transfer,
                      std::uint64_t pinned_offset);
 

@@ -25,7 +25,7 @@ using Reader = std::function<Status(std::uint64_t offset, MutableBytes out)>;
 // transfer. Returning an error ends the transfer with that error.
 using Monitor = std::function<Status(std::uint64_t done_bytes)>;
 
-// A byte in one of the lease's pinned buffers.
+// An offset in one of the lease's pinned buffers.
 struct PinnedLocation {
   std::string handle;
   std::uint64_t offset = 0;
@@ -43,11 +43,12 @@ struct Transfer {
   Monitor monitor;
 };
 
-// False if the transfer should be made of other calls instead: then nothing has changed, or the
-// lease is over.
+// Moves the bytes through a ring, and returns true when they have arrived. Returns false if the
+// transfer should go over gRPC instead: then it has had no effect, or its lease has ended.
 StatusOr<bool> TransferLocally(Session& session, const Transfer& transfer);
 
-// Why large transfers cannot take this way now, if so. Finding out takes a little staging.
+// Why TransferLocally would now decline a large transfer, if it would. Finding out allocates a
+// little staging.
 std::optional<std::string> WhyNoLocalTransfers(Session& session);
 
 }  // namespace gpumemd::core

@@ -20,7 +20,7 @@ struct WaitLimits {
   StopCheck check_stop = {};
 };
 
-// Whether a failure is that of a wait which was given up, and not an answer of the daemon.
+// Whether the client gave up a wait, as opposed to the daemon answering with an error.
 inline bool IsTimeoutOrCancelled(const Status& failure) {
   return failure.reason() == Reason::kTimeout || failure.reason() == Reason::kCancelled;
 }

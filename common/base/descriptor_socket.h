@@ -34,15 +34,16 @@ bool AwaitPacket(int socket, std::chrono::milliseconds timeout);
 // `flags` are recvmsg's.
 StatusOr<Packet> ReceivePacket(int socket, int flags = 0);
 
-// "error REASON MESSAGE".
+// Encodes an error as "error REASON MESSAGE".
 std::string ErrorPacket(const Status& status);
-// The inverse of that; any packet that starts with "ok" is none.
+// Decodes the error in a reply. A reply that starts with "ok" has none.
 Status ErrorIn(const Packet& reply);
 
 // The id of the process at a Unix socket's other end; 0 if this one cannot see it.
 pid_t PeerProcess(int socket);
 
-// Fails unless the socket's other end, which is `peer`, has this process's user.
+// Fails unless the process at the socket's other end runs as the same user. `peer` names it in the
+// error.
 Status ExpectOwnUser(int socket, std::string_view peer);
 
 }  // namespace gpumemd

@@ -12,7 +12,7 @@ namespace gpumemd {
 inline constexpr std::string_view kExclusiveModeRemedy =
     "run `nvidia-smi --compute-mode=DEFAULT` as root, or share the GPU through MPS";
 
-// In 36 characters.
+// The usual form of 36 characters, without a prefix.
 std::string FormatUuid(std::span<const std::byte, 16> bytes);
 
 // Whether `name` is `uuid`, in either case and with or without its prefix. "GPU-" and "MIG-" are

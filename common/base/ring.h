@@ -92,7 +92,7 @@ class Endpoint {
     (Put(next, fields), ...);
     slot.header = (std::uint64_t{sent_} << 32) | (static_cast<std::uint64_t>(kind) << 24) | size;
   }
-  // Never blocks.
+  // Wakes the other side if it sleeps. Never blocks.
   void Wake();
 
   bool HasMessage() const { return next_slot().header >> 32 == received_ + 1; }
@@ -100,7 +100,7 @@ class Endpoint {
   bool Spin() {
     return spinner_.Spin([this] { return HasMessage(); });
   }
-  // Waits for a message. A signal ends the wait early, and no timeout means none.
+  // Blocks until a message comes, the peer hangs up, a signal arrives or `timeout`, if any, passes.
   Wakeup Sleep(std::optional<std::chrono::milliseconds> timeout);
   // Call it after HasMessage. The body lasts until the next call.
   Message Receive();

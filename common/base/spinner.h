@@ -13,7 +13,8 @@ inline void Relax() {
 #endif
 }
 
-// Locks a mutex that others hold only briefly. By itself it would sleep at once, for much longer.
+// Locks a mutex that others hold only briefly. It spins first, because a contended std::mutex
+// sleeps at once, for much longer than such a hold.
 inline std::unique_lock<std::mutex> LockBriefly(std::mutex& mutex) {
   constexpr int kTries = 100;
   for (int i = 0; i < kTries; ++i, Relax()) {
@@ -22,11 +23,11 @@ inline std::unique_lock<std::mutex> LockBriefly(std::mutex& mutex) {
   return std::unique_lock(mutex);
 }
 
-// Busy-waits for another thread, in the hope of sparing both a sleep, for as long as that pays.
-// With too few CPUs it does not: the other thread is not running, and the spin keeps it from that.
-// So a spin that fails is charged its time, one that succeeds earns what a sleep costs, and in debt
-// only every 50th wait spins. It never yields, which beside a busy thread would cost a time slice.
-// Not thread-safe.
+// Adaptive busy-waiting, which saves a sleep and a wakeup when another thread is about to answer.
+// With too few CPUs spinning only keeps that thread from running, so the spinner keeps an account:
+// a failed spin costs its time, a successful one earns the cost of a sleep, and while the balance
+// is negative only every 50th wait spins. It never yields, which beside a busy thread would cost a
+// time slice. Not thread-safe.
 class Spinner {
  public:
   // Returns whether `ready` became true.

@@ -17,8 +17,9 @@ Status AboutPath(std::string_view path, const Status& status);
 
 Status ChangedWhileRead();
 
-// What a file's times say about writes to it. The kernel does not stamp a write to a mapped page
-// that is dirty already, and some file systems stamp none to mapped pages. From best to worst.
+// Whether a file's timestamps show every write to it, from best to worst. The kernel does not
+// update them for a write to a mapped page that is dirty already, and some file systems do so for
+// no mapped page. A write that updates them is "stamped".
 enum class Stamps : std::uint8_t {
   kReliable,  // Any write from now on changes them.
   kUnreliable,
@@ -30,12 +31,12 @@ class FileReader {
  public:
   virtual ~FileReader() = default;
 
-  // Fills all of `parts`, none of which is empty, from consecutive bytes. Uses up their values.
-  // `offset` is not before the end of the last read.
+  // Fills all of `parts`, none of which is empty, from consecutive bytes, as preadv does. It may
+  // modify the iovecs. `offset` must not be before the end of the previous read.
   virtual Status Scatter(std::uint64_t offset, std::span<iovec> parts) = 0;
 };
 
-// Holds all of a file's bytes, in order, against the checksum that was published for it.
+// Checks all of a file's bytes, given in order, against the checksum that was published for it.
 class Verifier {
  public:
   virtual ~Verifier() = default;
@@ -65,12 +66,14 @@ class File : public Source {
   // Null if no checksum is known.
   virtual std::unique_ptr<Verifier> NewVerifier() const { return nullptr; }
 
-  // It differs once a stamped write has followed a read of this object.
+  // Identifies the file and its version. A stamped write after a read of this object gives the file
+  // another identity.
   virtual std::string identity() const = 0;
   virtual Status ExpectUnchanged() const = 0;
   // Waits until another write would change the file's times. Reads do so by themselves.
   virtual void Settle() const {}
-  // May wait for the disk. The process may get a SIGURG.
+  // Finds out how reliable the file's timestamps are. May wait for the disk, and the process may
+  // get a SIGURG.
   virtual Stamps ExamineStamps() const = 0;
 
  private:

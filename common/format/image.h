@@ -49,9 +49,10 @@ class Image {
   std::vector<Stripe> PlanStripes(std::span<const ByteRange> wanted,
                                   std::uint64_t stripe_bytes) const;
 
-  // Those that have a part in the image.
+  // The files that have a part in the image.
   std::vector<const File*> files() const;
-  // Checks one of them against its checksum, if it has one. Only its other bytes are read from it.
+  // Checks a file against its checksum, if it has one. `feed` supplies the bytes that are in the
+  // image, so only the others are read from the file again.
   Status Verify(const File& file, const Feed& feed) const;
 
  private:

@@ -107,7 +107,7 @@ absl::Status ExpectVersion(const Client& client, std::string_view name, std::uin
                text(found));
 }
 
-// Into one buffer of host memory.
+// Uploads the checkpoint's side files into one buffer of host memory.
 absl::StatusOr<Tensors> UploadSideFiles(const Client& client,
                                         const format::Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(const format::FileContents contents, checkpoint.ReadSideFiles());

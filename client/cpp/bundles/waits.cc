@@ -1,4 +1,4 @@
-// Waiting for a name: for another version, or for the turn to build it.
+// Waiting for a name: for another version, or for the claim to build it.
 
 #include <algorithm>
 #include <variant>
@@ -75,7 +75,7 @@ absl::StatusOr<T> AwaitClaim(const std::shared_ptr<Connection>& connection, std:
   return Await<T>(connection, "another client to build " + Quote(name), options, poll);
 }
 
-// Nothing if it is still another client's turn after `wait`.
+// Returns nothing if another client still has the claim after `wait`.
 absl::StatusOr<std::optional<Claim>> PollClaim(const std::shared_ptr<Connection>& connection,
                                                std::string_view name, milliseconds wait,
                                                const std::stop_token& stop) {
@@ -145,7 +145,7 @@ absl::StatusOr<Bundle> Client::OpenOrBuild(std::string_view name,
   if_absent.expected_version = kAbsent;
   const absl::Status published = Publish(name, tensors, if_absent).status();
   connection_->releases().Group([&tensors] { tensors.clear(); });
-  // A claim keeps nobody from publishing, and then theirs serves.
+  // A claim keeps nobody from publishing. If another client did so first, its version is opened.
   if (ReasonOf(published) != Reason::kVersionMismatch) RETURN_IF_ERROR(published);
   return Open(name);
 }

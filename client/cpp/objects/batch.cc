@@ -197,7 +197,8 @@ BatchResult RunBatch(const std::shared_ptr<internal::Connection>& connection, co
   v1::BatchResponse& response = *v1::BatchResponse::default_instance().New(&arena);
   result->status = contents.invalid;
   if (contents.synchronizes) result->status.Update(WaitForKernels(*connection));
-  // The client's own staging may be in the way, and a batch cannot be tried again.
+  // The client's own staging may hold the pinned memory that the batch needs. It is released
+  // beforehand, because a batch cannot be retried.
   const auto pins = [](const v1::Operation& operation) {
     return operation.has_allocate() && operation.allocate().pinned();
   };

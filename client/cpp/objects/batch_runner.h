@@ -7,7 +7,7 @@
 
 namespace gpumemd::internal {
 
-// Runs a batch that stands for one call of the library: its error does not count operations.
+// Runs a batch that implements one method of the library, so its error names no operation's index.
 BatchResult RunAsOneCall(const std::shared_ptr<Connection>& connection, const Batch& batch);
 
 // Runs any number of operations that create nothing, in as few batches as the daemon allows. Stops

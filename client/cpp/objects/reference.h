@@ -18,7 +18,7 @@ class Reference {
  public:
   enum class Kind : std::uint8_t { kHandle, kStream, kEvent, kPlan, kClaim };
 
-  // All but a handle fill in only `info.handle`, with their id.
+  // For kinds other than kHandle, only `info.handle` is set: to the object's id.
   Reference(std::shared_ptr<Connection> connection, Kind kind, BufferInfo info)
       : connection_(std::move(connection)),
         kind_(kind),
@@ -47,9 +47,10 @@ class Reference {
 
   // Whether it is of the connection's current lease.
   bool current() const;
-  // `other` refers to the same memory, and nobody else uses it.
+  // Exchanges handles and leases with `other`, which refers to the same memory and has no other
+  // user.
   void SwapHandles(Reference& other);
-  // Makes CheckUsable fail with `cause`, which says more than the daemon could.
+  // Makes CheckUsable fail with `cause`, which is more precise than the daemon's error would be.
   void MarkLost(absl::Status cause);
   absl::Status CheckUsable() const;
 
@@ -68,6 +69,7 @@ class Reference {
   absl::Status loss_;
 };
 
+// The friend through which the library constructs the public classes and reaches their members.
 struct PrivateAccess {
   template <typename T, typename... Args>
   static T Make(Args&&... args) {

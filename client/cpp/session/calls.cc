@@ -65,7 +65,7 @@ absl::Status Calls::Unary(const google::protobuf::Message& request,
                           google::protobuf::Message& response, const CallOptions& options) {
   core::Session& session = connection_.session();
   const std::string_view method = MethodOf(request);
-  // A backlog is rare, and must go first.
+  // Overdue releases are rare and must be sent first, which only Streaming does.
   if (core::MayCallLocally(session, method) && !connection_.releases().overdue()) {
     RETURN_IF_ERROR(connection_.CheckUsable());
     core::AwaitedCall call(session.sequence());
@@ -100,7 +100,8 @@ absl::Status Calls::Streaming(const google::protobuf::Message& request,
   }
   bool reply_lost = false;
   absl::Status status = connection_.transport().Run(route, [&](Attempt& attempt) {
-    // The call may need what they free, and the daemon may have come back only for this attempt.
+    // The call may need the memory that overdue releases free. They are flushed before each
+    // attempt, as the daemon may only just have come back.
     if (connection_.releases().overdue()) connection_.releases().Flush(options.stop);
     Identify(attempt, lease, call.metadata());
     grpc::Status outcome = body(attempt);
@@ -174,7 +175,8 @@ absl::Status Calls::TryReleases(const v1::BatchRequest& request, v1::BatchRespon
 absl::Status Calls::TryCleanup(const v1::BatchRequest& request, v1::BatchResponse& response,
                                std::optional<std::chrono::milliseconds> timeout,
                                const std::stop_token& stop) {
-  // A mere renewal has no reason to stop anything.
+  // A sequence number stops the calls that were given up. An empty batch only renews the lease, and
+  // needs none.
   core::AwaitedCall call(connection_.session().sequence());
   if (request.operations_size() > 0) call.BeginUrgent();
   return connection_.transport().Run({.timeout = timeout, .stop = stop}, [&](Attempt& attempt) {

@@ -40,11 +40,11 @@ class Connection {
   // How many calls are waiting in the daemon for a name.
   std::atomic<std::uint64_t>& long_polls() { return long_polls_; }
 
-  // The deadline of calls that nobody asked for, such as a destructor's.
+  // The deadline of the library's own calls, such as a destructor's release.
   std::chrono::milliseconds brief_timeout() const {
     return std::min<std::chrono::milliseconds>(options_.timeout, std::chrono::seconds(5));
   }
-  // For a v1::Write.
+  // An id for a v1::Write that this connection has not used.
   std::uint64_t NewWriteId() { return ++last_write_id_; }
   // An error if the connection is closed, or belongs to the parent of this process.
   absl::Status CheckUsable() const { return session_->CheckUsable(); }
@@ -53,7 +53,7 @@ class Connection {
     return session_->rings().ReleaseStaging({session_->timeout()});
   }
 
-  // Calls::Unary.
+  // Calls::Unary, returning the response.
   template <typename Response>
   absl::StatusOr<Response> Call(const google::protobuf::Message& request,
                                 const CallOptions& options = {}) {

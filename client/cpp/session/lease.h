@@ -24,7 +24,7 @@ inline bool MeansDaemonUnavailable(Reason reason) {
 // One lease, and what its daemon said when it granted it. Its const methods are thread-safe.
 class Lease {
  public:
-  // Over a Unix socket it then lives until Detach, or until this process ends.
+  // Opens a lease. Over a Unix socket it lives until Detach, or until this process ends.
   static absl::StatusOr<std::unique_ptr<Lease>> Open(Transport& transport,
                                                      const ClientOptions& options);
   Lease(const Lease&) = delete;

@@ -22,9 +22,10 @@ class LeaseManager {
   // identifies it.
   const Lease* current() const { return current_; }
 
-  // For the first lease.
+  // Opens a lease, and makes it the current one.
   absl::Status Open();
-  // Waits up to `timeout` for a daemon, and opens a new lease unless it knows the current one.
+  // Waits up to `timeout` for a daemon to answer, and opens a new lease if the current one has
+  // ended.
   absl::Status ReplaceIfEnded(std::chrono::milliseconds timeout, const std::stop_token& stop);
   // Ends the lease. The connection must be closed to new calls.
   absl::Status Close();

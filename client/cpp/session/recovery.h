@@ -1,4 +1,4 @@
-// Going on after the daemon has restarted.
+// Reconnecting after the daemon has restarted.
 
 #pragma once
 
@@ -39,9 +39,10 @@ class OpenedBundles {
   std::size_t sweep_at_ = 0;
 };
 
-// Client::Open without recovering; the second does not remember the bundle either.
+// Opens a bundle without reconnecting, and registers it with the connection's OpenedBundles.
 absl::StatusOr<Bundle> OpenAndRemember(const std::shared_ptr<Connection>& connection,
                                        std::string_view name);
+// Opens a bundle without reconnecting or registering it.
 absl::StatusOr<Bundle> OpenOnce(const std::shared_ptr<Connection>& connection,
                                 std::string_view name);
 
@@ -52,12 +53,13 @@ absl::Status Recover(const std::shared_ptr<Connection>& connection, const absl::
                      std::optional<std::chrono::milliseconds> timeout = {},
                      const std::stop_token& stop = {});
 
-// For before a call that changes a name, and so must not be repeated after a restart that it may
-// have preceded: reconnects if there has been one already.
+// Reconnects if the daemon has restarted. Calls that change a name do this beforehand, because they
+// cannot be repeated afterwards: the first try may have taken effect before the restart.
 absl::Status RecoverFirst(const std::shared_ptr<Connection>& connection,
                           const CallOptions& options = {});
 
-// Calls `action`, which must be safe to repeat, and once more if a restart came in its way.
+// Calls `action`. If that fails because of a restart, reconnects and calls it once more, so it must
+// be safe to repeat.
 template <typename Action>
 auto Recovering(const std::shared_ptr<Connection>& connection, const Action& action)
     -> decltype(action()) {

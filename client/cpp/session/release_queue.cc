@@ -10,7 +10,8 @@
 namespace gpumemd::internal {
 namespace {
 
-// What this thread is collecting, if anything. Destructors take no argument that could say.
+// The releases that this thread is collecting for a Group. It is thread-local because they come
+// from destructors, which take no arguments.
 struct Collection {
   const ReleaseQueue* owner;
   std::vector<v1::Operation> releases;
@@ -70,10 +71,12 @@ std::optional<int> ReleaseQueue::Settled(const absl::Status& status,
                                          const v1::BatchResponse& response) {
   const Reason reason = ReasonOf(status);
   unanswered_ = reason == Reason::kUnreachable || reason == Reason::kTimeout;
-  // Unless the lease has gone, whatever refused them may pass: a limit, or a stale token.
+  // Retry unless the lease has gone, as any other cause may be temporary: a limit, or a stale
+  // token.
   if (!status.ok() && !MeansLeaseGone(reason)) return std::nullopt;
   if (!response.has_failure()) return request.operations_size();
-  // One that fails was made just as the lease was replaced. Those after it were not tried.
+  // A release fails only if its object was made just as the lease was replaced, so it is settled
+  // too. Those after it were not tried.
   return response.results_size() + 1;
 }
 

@@ -20,14 +20,14 @@ namespace gpumemd::internal {
 class Connection;
 class Lease;
 
-// What a connection gives back without its caller's asking: the releases of destructors, and what
-// failed calls have left. They never fail and never wait long. What cannot be sent now joins a
-// backlog, which a thread sends until the daemon has it. Each is safe to repeat. Thread-safe.
+// Sends the releases that no caller waits for: those of destructors, and the cleanup after failed
+// calls. They never fail and never block for long. What cannot be sent now joins a backlog, which a
+// thread retries until the daemon has it. Each release is safe to repeat. Thread-safe.
 class ReleaseQueue {
  public:
   explicit ReleaseQueue(Connection& connection) : connection_(connection) {}
 
-  // What an earlier lease owned needs none.
+  // Sends a release, at once or with its Group. Does nothing if `owner` is not the current lease.
   void Add(v1::Operation release, const Lease& owner);
   // Runs `body`, and then sends the releases that it made together.
   void Group(absl::FunctionRef<void()> body);
@@ -41,7 +41,7 @@ class ReleaseQueue {
   void Flush(const std::stop_token& stop);
   // Whether the daemon failed to answer the last time.
   bool unanswered() const { return unanswered_; }
-  // For when the lease is about to be replaced.
+  // Drops the backlog, whose lease is about to be replaced.
   void Clear();
   // Ends the thread for good.
   void Close();

@@ -54,7 +54,7 @@ struct Attempt {
         Factory::Create(channel.get(), method, &context, request));
   }
 
-  // After a failure: whether it is the daemon's own, and not gRPC's.
+  // After a failure: whether the daemon sent the error, as opposed to gRPC making it up.
   bool refused() const;
 
   std::shared_ptr<grpc::Channel> channel;
@@ -74,7 +74,7 @@ class Transport {
     // None means no deadline.
     std::optional<std::chrono::milliseconds> timeout;
     bool retry = false;
-    // Nothing has yet shown that the daemon and the client agree on TLS.
+    // If the daemon is unreachable, check whether TLS is the cause. For a connection's first calls.
     bool diagnose_tls = false;
     // Cancels the call.
     std::stop_token stop = {};

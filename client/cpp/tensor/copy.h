@@ -8,7 +8,8 @@
 
 namespace gpumemd::internal {
 
-// Tensors that are one when joined along `axis`. With only one, the axis means nothing.
+// A Tensor or a ShardedTensor, seen as shards that are joined along `axis`. With one shard the axis
+// means nothing. It must not outlive what it views.
 struct ShardView {
   static ShardView Of(const Tensor& tensor) { return {{&tensor, 1}, 0, tensor.layout.shape()}; }
   static ShardView Of(const ShardedTensor& tensor) {

@@ -1,4 +1,5 @@
-// Large transfers over gRPC, striped over several connections. They are what the core declined.
+// Large transfers over gRPC, striped over several connections: the way of those that
+// core::TransferLocally declines.
 
 #pragma once
 

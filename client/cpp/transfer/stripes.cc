@@ -11,7 +11,8 @@
 namespace gpumemd::internal {
 namespace {
 
-// Shared with the workers, as nobody waits for one that wakes only when all is done.
+// One call of RunStripes. The workers share ownership of it, because Execute does not wait for one
+// that starts only after the transfer has ended.
 class StripedRun : public std::enable_shared_from_this<StripedRun> {
  public:
   StripedRun(const StripePlan& plan, const core::Monitor& monitor,
@@ -68,7 +69,7 @@ class StripedRun : public std::enable_shared_from_this<StripedRun> {
     moved(size);
   }
 
-  // On the calling thread.
+  // Calls the monitor, and fails a transfer that has stalled. Runs on the calling thread.
   void Watch() noexcept {
     if (monitor_ && !stop_.stop_requested() && done_ < plan_.total_bytes) {
       try {

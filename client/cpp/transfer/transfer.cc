@@ -16,7 +16,9 @@ core::Monitor MonitorFor(std::uint64_t size, const Progress& progress) {
   };
 }
 
-// The caller's end of `transfer` is set already.
+// Completes `transfer`, whose local end is set, and moves it through shared memory if it can.
+// Pinned memory that no ring carries is moved by a Copy call. Returns false if the bytes must
+// travel over gRPC.
 absl::StatusOr<bool> TryLocally(const Buffer& buffer, const TransferOptions& options,
                                 core::Transfer& transfer) {
   Connection& connection = *ConnectionOf(buffer);

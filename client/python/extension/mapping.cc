@@ -11,7 +11,8 @@ struct Mapping {
   explicit Mapping(gpumemd_mapping* made) : core(made) {}
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
-  // One that is still mapped is left, as it would wait for kernels with the GIL held, even at exit.
+  // A mapping that is still mapped is leaked: freeing it would wait for kernels with the GIL held,
+  // even while the interpreter exits.
   ~Mapping() {
     if (!gpumemd_mapping_is_mapped(core)) gpumemd_mapping_free(core);
   }

@@ -80,7 +80,8 @@ bool ReleaseStaging(const Session& self) {
   return released;
 }
 
-// `transfer` lacks only its monitor.
+// Adds a monitor that handles signals and reports progress, and runs the transfer. Returns false if
+// the core declines it.
 bool RunTransfer(const Session& self, gpumemd_transfer transfer, nb::handle progress) {
   NativeCall call;
   auto monitor = [&](std::uint64_t done) {
@@ -124,7 +125,8 @@ bool Transfer(const Session& self, bool is_upload, const char* handle, std::uint
   return RunTransfer(self, transfer, progress);
 }
 
-// The common case, in which the checks that Python would make take longer than the transfer.
+// The fast path for a contiguous array without a progress callback, where Python's own checks of
+// the arguments would take longer than the transfer. Returns false if the general path is needed.
 bool TransferPlainly(const Session& self, bool is_upload, const char* handle,
                      std::uint64_t capacity, nb::handle offset,
                      const std::optional<std::string>& stream, nb::handle memory) {
