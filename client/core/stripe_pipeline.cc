@@ -54,7 +54,7 @@ Status FillSlot(const Transfer& transfer, std::uint64_t offset, MutableBytes slo
 
 void EmptySlot(const Transfer& transfer, std::uint64_t offset, Bytes slot) {
   std::byte* const to = std::get<std::byte*>(transfer.local) + offset;
-  // More would only displace all else from the caches.
+  // A download this large would only evict everything else from the caches.
   if (transfer.size > 64 * kMiB) {
     StreamingCopy(to, slot.data(), slot.size());
   } else {

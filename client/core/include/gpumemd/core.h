@@ -199,8 +199,7 @@ typedef struct {
   int cuda_device;     // This process's ordinal, or -1.
 } gpumemd_location;
 
-// Fails with NOT_LOCAL, and says why, unless descriptors can pass between the daemon and this
-// process.
+// Fails, and says why, unless descriptors can pass between the daemon and this process.
 GPUMEMD_API gpumemd_error* gpumemd_session_expect_local(gpumemd_session* session);
 // Maps tensors, at addresses that do not change until the mapping is freed. It outlives its
 // session.
