@@ -112,6 +112,8 @@ StatusOr<std::string> LocalFile::Read(std::uint64_t offset, std::size_t size) co
   return bytes;
 }
 
+// Copying from a mapping of the file is no faster than reading it, and registering the page cache
+// with the driver is under half as fast.
 Status LocalFile::Scatter(std::uint64_t offset, std::span<iovec> parts) const {
   Settle();
   while (!parts.empty()) {

@@ -17,7 +17,8 @@ void PrepareProcess() {
 
 std::vector<std::pair<std::string, int>> TransportArguments() {
   // Probing for the window stays on: without it, gRPC 1.51 keeps a connection's window at 64 KiB
-  // whatever the streams' is, and each message waits for a round trip.
+  // whatever the streams' is, and each message waits for a round trip. Larger frames or windows
+  // than these gain nothing.
   return {
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},

@@ -41,10 +41,10 @@ grpc::Status GrpcContext::Conclude(const absl::Status& status) {
 }
 
 void WaitWhileAttached(const CallContext& context, const std::stop_token& stop,
-                       absl::FunctionRef<bool()> go_on) {
+                       absl::FunctionRef<bool()> keep_waiting) {
   // A blocked read would learn of the client's end at once, but its thread would take turns at
   // gRPC's polling and slow all other calls.
-  while (go_on() && !context.IsCancelled() &&
+  while (keep_waiting() && !context.IsCancelled() &&
          SleepUnlessStopped(std::chrono::milliseconds(100), stop)) {
   }
 }

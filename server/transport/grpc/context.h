@@ -28,8 +28,8 @@ class GrpcContext final : public CallContext {
   grpc::ServerContext& context_;
 };
 
-// Returns when the client has gone, `stop` is requested, or `go_on` is false.
+// Returns when the client has gone, `stop` is requested, or `keep_waiting` is false.
 void WaitWhileAttached(const CallContext& context, const std::stop_token& stop,
-                       absl::FunctionRef<bool()> go_on);
+                       absl::FunctionRef<bool()> keep_waiting);
 
 }  // namespace gpumemd::server

@@ -66,7 +66,8 @@ struct ClientOptions {
   // it in the background. Zero asks for the daemon's default. Over a Unix socket the lease has no
   // TTL, and ends when the client's process does.
   std::chrono::milliseconds ttl = {};
-  // The most gRPC connections that one large transfer is spread over: from 1 to 64.
+  // The most gRPC connections that one large transfer is spread over: from 1 to 64. More than the
+  // default gain nothing on one host, where they take CPUs from the daemon.
   int connections = 12;
   // Over a Unix socket, send transfers and the calls about buffers, streams, events and plans
   // through shared memory instead of gRPC. Results, errors and order are the same either way. Each
