@@ -13,7 +13,15 @@ pytest.importorskip("transformers")
 
 from models import TOKENS, run, saved, tiny  # noqa: E402
 
-from gpumemd.torch import attach, from_pretrained, push, state_dict, weights_of  # noqa: E402
+from gpumemd.torch import (  # noqa: E402
+    attach,
+    from_pretrained,
+    publish,
+    push,
+    state_dict,
+    weights_of,
+)
+from gpumemd.torch._storage import same_bytes  # noqa: E402
 
 pytestmark = pytest.mark.gpumemd(allow_leaks=True)
 
@@ -124,3 +132,34 @@ def test_a_name_that_was_unpublished_takes_the_dtypes_of_the_next_push(client):
         push(client, "w", {"w": torch.full((3,), 0.1, dtype=dtype)})
         assert client.open("w")["w"].dtype.bits == 8 * dtype.itemsize
         client.unpublish("w")
+
+
+def test_the_metadata_of_a_failed_push_is_forgotten(client):
+    model = torch.nn.Linear(2, 2)
+    push(client, "m", model, metadata={"run": "a"})
+    with pytest.raises(gpumemd.InvalidArgumentError):
+        push(client, "m", model, metadata={"run": "b", "note": "\ud800"})
+    push(client, "m", model)
+    assert client.open("m").metadata == {"run": "a"}
+
+
+def test_every_bit_arrives_whatever_the_dtype_and_strides(client):
+    def state(seed):
+        bits = (torch.arange(48) * 37 + seed).to(torch.uint8)
+        nans = torch.tensor([0x7F81 + seed, -1], dtype=torch.int16).view(torch.bfloat16)
+        kinds = [torch.int8, torch.int64, torch.float8_e4m3fn, torch.float16, torch.complex64]
+        return {str(kind): bits.clone().view(kind) for kind in kinds} | {
+            "nans": nans,
+            "transposed": bits.clone().view(torch.float32).reshape(3, 4).T,
+            "expanded": torch.tensor([[seed], [2.0]]).expand(2, 3),
+            "scalar": torch.tensor(seed / 2),
+            "empty": torch.empty(0, 3),
+        }
+
+    publish(client, "m", state(0))  # It keeps the strides, and so do the pushes.
+    for seed in (1, 2):
+        push(client, "m", expected := state(seed))
+        pushed = state_dict(client.open("m"))
+        for name, tensor in expected.items():
+            assert same_bytes(pushed[name], tensor), name
+            assert pushed[name].stride() == tensor.stride(), name

@@ -69,13 +69,14 @@ def push(
         tensors = template.fill(name, model)
         for gpu in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(gpu)  # An optimizer may have stepped on another stream.
-        template.metadata |= metadata or {}
+        merged = {**template.metadata, **(metadata or {})}
         with staged(client, template.arrangement, tensors) as copies:
             info = client.publish(
-                name, copies, metadata=template.metadata, files=template.files, durable=durable
+                name, copies, metadata=merged, files=template.files, durable=durable
             )
-        template.version, templates[name] = info.version, template
-        template.maker, template.daemon = _mark_of(model), client.info.instance
+        template.version, template.metadata = info.version, merged
+        template.model_key, template.daemon = _key_of(model), client.info.instance
+        templates[name] = template
         return info
 
     return connection.recovering(attempt)
@@ -83,22 +84,24 @@ def push(
 
 @dataclasses.dataclass
 class _Template:
-    """All of a version but the values that a model gives."""
+    """What a push keeps from the version before: everything but the model's values."""
 
     arrangement: Arrangement
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     version: int = ABSENT
     daemon: str = ""
-    maker: object = None
-    """Stands for the model that it was last filled by."""
+    """The instance that has `version`."""
+    model_key: object = None
+    """Identifies the model that was last pushed, without keeping it alive."""
     unsaved: frozenset[str] = frozenset()
-    """Tensors of the model that checkpoints of its very class and config do without."""
+    """Tensors of the model that checkpoints of the same class and config leave out."""
     trace: _checkpoints.Trace | None = None
     """How transformers loads it, if it is a checkpoint for the model."""
     carried: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """Tensors of the version that the model lacks."""
 
-    def offer(self, model: _Model) -> dict[str, torch.Tensor]:
+    def tensors_of(self, model: _Model) -> dict[str, torch.Tensor]:
         """The model's tensors, by the names that they have in such a version."""
         places = self.arrangement.places
         if self.trace is None or not _checkpoints.is_transformers_model(model):
@@ -115,8 +118,8 @@ class _Template:
         return {stored(name): tensor for name, tensor in saved.items()}
 
     def fill(self, name: str, model: _Model) -> dict[str, torch.Tensor]:
-        """A tensor for each place."""
-        offered, places = self.offer(model), self.arrangement.places
+        """A tensor for each place. Raises unless the model fits."""
+        offered, places = self.tensors_of(model), self.arrangement.places
         tensors = self.carried | offered
         if not offered:
             raise InvalidArgumentError("the model has no tensors")
@@ -148,7 +151,7 @@ def _choose_template(
     client: Client, name: str, model: _Model, device: str | None, last: _Template | None
 ) -> _Template:
     version = _publish.current_version(client._connection, name)
-    if last and version == last.version and last.maker == _mark_of(model):
+    if last and version == last.version and last.model_key == _key_of(model):
         return last
     if last and version == ABSENT and last.daemon != client.info.instance:  # A restart lost it.
         with contextlib.suppress(LayoutMismatchError):
@@ -170,7 +173,7 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
     if _checkpoints.is_transformers_model(model) and _checkpoints.is_checkpoint(current):
         stored = _checkpoints.meta_tensors(current)
         template.trace = _checkpoints.trace_loading(model, stored, casts=False)
-    offered = template.offer(model)
+    offered = template.tensors_of(model)
     if _checkpoints.is_transformers_model(model) and (config := template.files.get("config.json")):
         if setting := _checkpoints.find_other_setting(model, config):
             raise _misfit(current.info.name, f"its config has another {setting!r}")
@@ -182,7 +185,7 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
         span = torch.empty(len(layout.span), dtype=torch.uint8)
         current[name].buffer.download(offset=layout.span.start, out=span.numpy())
         template.carried[name] = tensor_in(span.untyped_storage(), layout, layout.span.start)
-    if current.info.moved and offered:  # Followers have it at home.
+    if current.info.moved and offered:  # Followers map it on its original device.
         home = device or daemons_device(client, next(iter(offered.values())).device).id
         template.arrangement.buffers = [(home, size) for _, size in template.arrangement.buffers]
     return template
@@ -204,7 +207,7 @@ def _first_template(client: Client, model: _Model, device: str | None) -> _Templ
     return template
 
 
-def _mark_of(model: _Model) -> object:
+def _key_of(model: _Model) -> object:
     return weakref.ref(model) if isinstance(model, nn.Module) else tuple(model)
 
 
@@ -213,6 +216,7 @@ def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _wrapped(model: nn.Module) -> nn.Module | None:
+    """The model inside a wrapper of PyTorch's, if this is one."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return model.module
     return model._modules.get("_orig_mod")  # Of torch.compile.
