@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -58,21 +58,25 @@ def publish(
         dedicated=copy and dedicated,
         durability=_DURABILITIES[durable],
     )
-    if not values:  # Otherwise allocating does this, or there are handles to tell of a restart.
+    if not values:  # With values, their allocation or their handles reveal a restart.
         connection.recover_first()
     if not all(map(_is_resident, values.values())):  # They may show what kernels are writing.
         connection.await_own_kernels()
-    with (
-        _as_tensors(connection, values, device, dedicated) as tensors,
-        _as_tensors(connection, files or {}, "cpu", dedicated) as resident_files,
-    ):
-        parts = _manifest(header, tensors, resident_files)
+    parts = [message("PublishRequest", header=header)]
+    with contextlib.ExitStack() as uploads:
+        # The tensors are listed while this process's kernels may still be filling them. Uploading
+        # the files can wait for those kernels, so it comes second.
+        tensors = uploads.enter_context(_as_tensors(connection, values, device, dedicated))
+        _extend_manifest(parts, "tensors", itertools.starmap(_tensor_entry, tensors.items()))
+        uploaded = uploads.enter_context(_as_tensors(connection, files or {}, "cpu", dedicated))
+        _extend_manifest(parts, "files", itertools.starmap(_file_entry, uploaded.items()))
+        encoded = [part.SerializeToString() for part in parts]
         connection.await_own_kernels()
         connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
         waits_for_disk = durable is True and connection.lease.info.has_state_dir
         reply = connection.lease.exchange(
             "Publish",
-            lambda stub, **options: stub(iter(parts), **options),
+            lambda stub, **options: stub(iter(encoded), **options),
             timeout=math.inf if waits_for_disk else None,
         )
     return bundle_info(parse("PublishResponse", reply).bundle)
@@ -119,23 +123,15 @@ def _as_tensors(
         buffer._reference.drop()
 
 
-def _manifest(
-    header: Message, tensors: Mapping[str, Tensor], files: Mapping[str, Tensor]
-) -> list[bytes]:
-    """The encoded messages of a Publish call."""
-    parts = [message("PublishRequest", header=header)]
-    size = header.ByteSize()
-    for field, entries in (
-        ("tensors", itertools.starmap(_tensor_entry, tensors.items())),
-        ("files", itertools.starmap(_file_entry, files.items())),
-    ):
-        for entry in entries:
-            if size >= _MESSAGE_BYTES:
-                parts.append(message("PublishRequest"))
-                size = 0
-            getattr(parts[-1], field).append(entry)
-            size += entry.ByteSize()
-    return [part.SerializeToString() for part in parts]
+def _extend_manifest(parts: list[Message], field: str, entries: Iterable[Message]) -> None:
+    """Adds entries to that field of the last PublishRequest, and starts another when it is full."""
+    size = parts[-1].ByteSize()
+    for entry in entries:
+        if size >= _MESSAGE_BYTES:
+            parts.append(message("PublishRequest"))
+            size = 0
+        getattr(parts[-1], field).append(entry)
+        size += entry.ByteSize()
 
 
 def _tensor_entry(name: str, tensor: Tensor) -> Message:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +18,7 @@ from .._data import identity
 from .._layout import ALIGNMENT, Layout
 from .._memory import round_up
 from .._tensor import Tensor
-from ._storage import PLAIN_FLOATS, layout_of, tensor_in
+from ._storage import PLAIN_FLOATS, Geometry, layout_of, torch_dtype
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -42,6 +43,14 @@ class Arrangement:
         names = {(number, layout): name for name, number, layout in self.distinct}
         pairs = ((name, names[at]) for name, at in self.places.items() if at[1].nbytes)
         return [(name, other) for name, other in pairs if name != other]
+
+    @functools.cached_property
+    def groups(self) -> dict[tuple[int, torch.dtype], list[tuple[str, Geometry]]]:
+        """The tensors of `distinct`, by their buffer and dtype."""
+        groups = collections.defaultdict(list)
+        for name, number, layout in self.distinct:
+            groups[number, torch_dtype(layout.dtype)].append((name, Geometry.of(layout)))
+        return groups
 
     @classmethod
     def of(cls, bundle: Bundle) -> Arrangement:
@@ -79,8 +88,7 @@ def staged(
     try:
         for device, size in arrangement.buffers:
             buffers.append(allocate(client._connection, size, device, for_bundle=True))
-        mapped = (torch.from_dlpack(buffer.map(writable=True)) for buffer in buffers)
-        _copy(list(mapped), arrangement, tensors)  # Publishing waits for it, and for the unmapping.
+        _copy(buffers, arrangement, tensors)  # Publishing waits for it, and for the unmapping.
         places = arrangement.places
         yield {name: Tensor._trusted(buffers[n], layout) for name, (n, layout) in places.items()}
     finally:
@@ -90,24 +98,46 @@ def staged(
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def _copy(
-    buffers: list[torch.Tensor], arrangement: Arrangement, tensors: Mapping[str, torch.Tensor]
+    buffers: list[Buffer], arrangement: Arrangement, tensors: Mapping[str, torch.Tensor]
 ) -> None:
-    """Tensors that are alike in dtypes and devices go in a few kernels."""
-    groups = collections.defaultdict(list)
-    for name, number, layout in arrangement.distinct:
-        target, source = tensor_in(buffers[number].untyped_storage(), layout), tensors[name]
-        if 0 in layout.strides:  # PyTorch does not write to an element twice.
-            once = tuple(slice(None) if step else slice(1) for step in layout.strides)
-            target, source = target[once], source[once]
-        if target.dtype == source.dtype and target.dtype in PLAIN_FLOATS:
-            # As floats, a GPU would give every NaN the same bits.
-            target, source = (
-                t.view(_INTEGERS[t.element_size()]) for t in (target, source.resolve_neg())
-            )
-        groups[number, target.dtype, source.dtype, source.device].append((target, source))
-    for (_, to, of, _), pairs in groups.items():
-        if {to, of} <= PLAIN_FLOATS or (to == of and to in _INTEGERS.values()):
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+    batches = list(_batches(arrangement, tensors))  # Meanwhile the daemon zeroes the buffers.
+    storages = [torch.from_dlpack(each.map(writable=True)).untyped_storage() for each in buffers]
+    for number, dtype, places, sources in batches:
+        storage = storages[number]
+        elements = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+        targets = [elements.as_strided(*place) for place in places]
+        dtypes = {dtype, sources[0].dtype}
+        if dtypes <= PLAIN_FLOATS or (len(dtypes) == 1 and dtype in _INTEGERS.values()):
+            torch._foreach_copy_(targets, sources)
         else:
-            for target, source in pairs:
+            for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
+
+
+class _Batch(NamedTuple):
+    """Tensors of one dtype and device that go to one buffer as `dtype`, in a few kernels."""
+
+    buffer: int
+    dtype: torch.dtype
+    places: list[Geometry]
+    sources: list[torch.Tensor]
+
+
+def _batches(arrangement: Arrangement, tensors: Mapping[str, torch.Tensor]) -> Iterator[_Batch]:
+    for (number, dtype), group in arrangement.groups.items():
+        alike: dict[Hashable, _Batch] = {}
+        for name, place in group:
+            source, stored = tensors[name], dtype
+            if 0 in place.strides:  # PyTorch does not write to an element twice.
+                source = source[tuple(slice(None if step else 1) for step in place.strides)]
+                place = place._replace(shape=source.shape)
+            if source.dtype == dtype and dtype in PLAIN_FLOATS:
+                # As floats, a GPU would give every NaN the same bits.
+                stored = _INTEGERS[dtype.itemsize]
+                source = source.resolve_neg().view(stored)
+            key = stored, source.dtype, source.device
+            if (batch := alike.get(key)) is None:
+                batch = alike[key] = _Batch(number, stored, [], [])
+            batch.places.append(place)
+            batch.sources.append(source)
+        yield from alike.values()

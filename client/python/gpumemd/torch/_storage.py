@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ _TO_TORCH: dict[Dtype, torch.dtype] = {
     dtype: getattr(torch, name) for dtype, name in _NAMES.items() if hasattr(torch, name)
 }
 PLAIN_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-"""Those that stand in for each other."""
+"""The floating-point dtypes that a tensor may be cast between."""
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 
 
@@ -49,14 +49,28 @@ class Run(Generic[_Memory]):
         return {name: tensor_in(storage, at, self.begin) for name, at in self.layouts.items()}
 
 
+class Geometry(NamedTuple):
+    """A layout as PyTorch gives it: all in elements, and in the order that `as_strided` takes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage_offset: int
+
+    @classmethod
+    def of(cls, layout: Layout, begin: int = 0) -> "Geometry":
+        """In a storage that holds the layout's memory from byte `begin` on."""
+        shape, strides = layout.shape, layout.strides
+        if layout.dtype is Dtype.F4:
+            shape = (*shape[:-1], shape[-1] // 2)
+            strides = Layout.make(Dtype.U8, shape).strides
+        return cls(shape, strides, (layout.offset - begin) // max(layout.dtype.bits // 8, 1))
+
+
 def tensor_in(storage: torch.UntypedStorage, layout: Layout, begin: int = 0) -> torch.Tensor:
     """A view of `storage`, which holds the layout's memory from byte `begin` on."""
-    dtype, shape, strides = _TO_TORCH[layout.dtype], layout.shape, layout.strides
-    if layout.dtype is Dtype.F4:
-        shape = (*shape[:-1], shape[-1] // 2)
-        strides = Layout.make(Dtype.U8, shape).strides
-    first = (layout.offset - begin) // dtype.itemsize
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, first, shape, strides)
+    shape, strides, offset = Geometry.of(layout, begin)
+    empty = torch.empty(0, dtype=_TO_TORCH[layout.dtype], device=storage.device)
+    return empty.set_(storage, offset, shape, strides)
 
 
 def find_runs(places: Iterable[tuple[str, _Memory, Layout]]) -> list[Run[_Memory]]:
