@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch._slots import MODULE_INTERNALS
+from ..torch._slots import MODULE_INTERNALS, SCALARS
 
 TENSOR = {"object": "a tensor"}
 ABSENT = {"object": "nothing"}
 CONTAINER = {"object": "a container"}
 
 _HELPERS = ("quant_method", "scheme")  # Where engines keep a layer's choice of kernel.
-_SCALARS = (type(None), bool, int, float, str)
 
 
 def holders(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -35,7 +34,7 @@ def members(holder: Any) -> dict[str, Any]:
 
 def encode(value: Any) -> Any:
     """Of what is not plain data, only the kind is kept."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, torch.Tensor):
         return TENSOR

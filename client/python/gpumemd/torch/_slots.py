@@ -3,7 +3,7 @@
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -13,8 +13,11 @@ from .._errors import InvalidArgumentError
 TRANSIENT = "non-persistent:"
 """Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
 
-_DEEPEST = 4  # Containers within containers. Further in lie other programs' objects.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+SCALARS = frozenset({type(None), bool, int, float, str})
+
+_Steps: TypeAlias = tuple[Hashable, ...]
+_MAX_DEPTH = 4  # Of nested containers. What lies deeper is taken not to be the model's.
 _OPAQUE = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType)
 
 
@@ -27,7 +30,7 @@ class Slot:
     module: nn.Module
     key: str
     persistent: bool
-    steps: tuple[Hashable, ...] = ()
+    steps: _Steps = ()
 
     @property
     def published_name(self) -> str:
@@ -54,11 +57,13 @@ def state_slots(model: nn.Module) -> Iterator[Slot]:
 
 def slots_of(model: nn.Module) -> Iterator[Slot]:
     """As `state_slots`, and the tensors in attributes, also within containers and objects."""
-    barren: set[int] = set()
+    tensorless: set[int] = set()
     for path, module in model.named_modules(remove_duplicate=False):
         yield from _registered(path, module)
         for key, value in vars(module).items():
-            for steps in _find(value, (), barren) if key not in MODULE_INTERNALS else ():
+            if key in MODULE_INTERNALS or type(value) in SCALARS:
+                continue
+            for steps in _find(value, (), tensorless):
                 name = _join(path, key) + "".join(f"[{step}]" for step in steps)
                 yield Slot(name, module, key, False, steps)
 
@@ -89,21 +94,27 @@ def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
-def _find(value: Any, steps: tuple[Hashable, ...], barren: set[int]) -> list[tuple[Hashable, ...]]:
-    """The ways to the tensors in `value`. `barren` saves searching a shared config many times."""
+def _find(value: Any, steps: _Steps, tensorless: set[int]) -> list[_Steps]:
+    """The paths to the tensors in `value`, each beginning with `steps`.
+
+    `tensorless` has the ids of objects that were searched in vain, such as a config that all layers
+    share.
+    """
     if isinstance(value, torch.Tensor):
         return [steps]
-    if len(steps) == _DEEPEST or id(value) in barren or not (contents := _contents(value)):
+    if len(steps) == _MAX_DEPTH or id(value) in tensorless or not (contents := _contents(value)):
         return []
-    items = contents.items() if isinstance(contents, dict) else enumerate(contents)
-    found = [way for step, item in items for way in _find(item, (*steps, step), barren)]
+    found: list[_Steps] = []
+    for step, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
+        if type(item) not in SCALARS:
+            found += _find(item, (*steps, step), tensorless)
     if not found and not steps:
-        barren.add(id(value))
+        tensorless.add(id(value))
     return found
 
 
 def _contents(value: Any) -> Any:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         return value
     has_attributes = type(value).__dictoffset__ and not isinstance(value, _OPAQUE)
     return vars(value) if has_attributes else None
