@@ -71,9 +71,6 @@ def download(lease: Lease, span: Span, out: Bytes, progress: Progress | None) ->
         if received != stripe.size:
             raise Error(f"the daemon sent {received} bytes in place of {stripe.size}")
 
-    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
-    # doing that for sizes up to the largest block that it has seen freed.
-    np.empty(30 * MIB, np.uint8)
     _move(lease, "Download", receive, out.size, progress)
 
 
@@ -97,6 +94,9 @@ def _move(
 
         lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
 
+    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
+    # doing that for sizes up to the largest block that it has seen freed.
+    np.empty(30 * MIB, np.uint8)
     connections = lease.options.connections
     share = round_up(total // connections + 1, _SHORTEST_STRIPE)
     move_stripes(

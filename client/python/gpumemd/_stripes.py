@@ -49,18 +49,24 @@ def move_stripes(
     offsets = range(0, total, stripe_size)
     pending = iter(offsets)
     taking = threading.Lock()
-    begun: list[Stripe] = []
+    latest: dict[int, Stripe] = {}  # By worker. Guarded by `taking`, as is `retired_bytes`.
+    retired_bytes = 0  # Of the stripes before those.
     failures: list[BaseException] = []
     # Held while at work. A thread whose start or join was ended by Ctrl-C cannot be joined.
     busy = [threading.Lock() for _ in range(min(workers, len(offsets)))]
 
     def take(worker: int) -> Stripe | None:
+        nonlocal retired_bytes
         stop.check()
         with taking:
             if (offset := next(pending, None)) is None:
                 return None
-            begun.append(Stripe(worker, offset, min(stripe_size, total - offset), stop))
-            return begun[-1]
+            stripe = Stripe(worker, offset, min(stripe_size, total - offset), stop)
+            if previous := latest.get(worker):
+                retired_bytes += previous.size
+                stripe.last_moved = previous.last_moved
+            latest[worker] = stripe
+            return stripe
 
     def work(worker: int) -> None:
         try:
@@ -73,8 +79,9 @@ def move_stripes(
             stop.request()
 
     def watch() -> None:
-        done = sum(stripe.done for stripe in begun)
-        last_moved = max([start, *(stripe.last_moved for stripe in begun)])
+        with taking:
+            done = retired_bytes + sum(stripe.done for stripe in latest.values())
+            last_moved = max([start, *(stripe.last_moved for stripe in latest.values())])
         if time.monotonic() - last_moved > stall_timeout:
             raise TimeoutError(
                 f"the transfer stood still for {stall_timeout:g} s, at {done} of {total} bytes"
