@@ -74,6 +74,12 @@ def test_nothing_is_written_outside_the_folder(name, kind, client, tmp_path, cap
     assert {path.name for path in folder.iterdir()} == {"first", "link"}
 
 
+def test_caches_are_restored_by_a_python_without_tar_filters(client, tmp_path, monkeypatch):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)  # As in 3.11.2, of Debian 12.
+    start(client, tmp_path, "first")
+    assert start(client, tmp_path) == {"first"}
+
+
 def test_caches_past_the_limit_are_not_kept(client, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(caches, "LARGEST_BYTES", 3)
     start(client, tmp_path, "four")

@@ -110,15 +110,17 @@ def _extract(packed: bytes, folder: Path) -> set[Path]:
             paths.add(path := folder / entry.name.lstrip("/"))
             if path.exists():
                 continue
-            member = tarfile.data_filter(entry, str(folder))  # Raises if it leads outside.
-            if not member.isfile() or (content := archive.extractfile(member)) is None:
-                raise tarfile.TarError(f"{member.name!r} is not a regular file")
+            # Not by tarfile.data_filter, which Debian 12's Python lacks.
+            if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+                raise tarfile.TarError(f"{entry.name!r} leads out of {folder}")
+            if not entry.isfile() or (content := archive.extractfile(entry)) is None:
+                raise tarfile.TarError(f"{entry.name!r} is not a regular file")
             path.parent.mkdir(parents=True, exist_ok=True)
             descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content.read())
-                os.fchmod(descriptor, member.mode)
-            os.utime(draft, (member.mtime, member.mtime))  # Build tools compare them.
+                os.fchmod(descriptor, entry.mode & 0o755 | 0o600)
+            os.utime(draft, (entry.mtime, entry.mtime))  # Build tools compare them.
             Path(draft).replace(path)
     return paths
 
