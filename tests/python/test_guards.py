@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 shared = pytest.importorskip("gpumemd.torch")
 nn = torch.nn
 
-from gpumemd.torch._guard import _cure, run_of  # noqa: E402
+from gpumemd.torch._guard import _allow_access, run_of  # noqa: E402
 
 pytestmark = [pytest.mark.gpumemd(allow_leaks=True), pytest.mark.usefixtures("device")]
 
@@ -201,7 +201,7 @@ def test_sending_a_tensor_to_another_process_leaves_it_shared(client, device, pa
 
 
 def test_backward_raises_while_asleep(pair):
-    if _cure is None:
+    if _allow_access is None:
         pytest.skip("this PyTorch cannot make a storage raise for a while")
     model, _ = pair
     loss = model.requires_grad_()().sum()

@@ -50,7 +50,7 @@ def test_everyday_calls_need_no_grpc(client):
                 assert view.describe().size_bytes == 11
                 assert view.download(out=bytearray(11)) == b".abcd.dcba."
         assert client.allocate(1).size == 1  # Given back by its finalizer.
-        client._lease.tidy()
+        client._lease.flush_releases()
     assert client.usage().used_bytes == 0
 
 

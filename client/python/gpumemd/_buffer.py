@@ -28,7 +28,7 @@ from ._stripes import Progress
 from ._vulkan import VulkanMemory
 from ._write import one_write
 
-_SMALLEST_COPY_ON_GPU = 4 * MIB  # Less passes through the host sooner than it can be mapped.
+_SMALLEST_COPY_ON_GPU = 4 * MIB  # Below this, going through the host is faster than mapping.
 _PLAIN_TYPES = (np.ndarray, bytes, bytearray, memoryview)
 _Out = TypeVar("_Out")
 
@@ -47,7 +47,7 @@ class Buffer(Resource):
         self._connection = connection
         self._lease = connection.lease
         self._reference = connection.reference("handle", described.handle)
-        self._learn(described)
+        self._update_info(described)
 
     def __repr__(self) -> str:
         state = "" if self._reference.owned else ", released"
@@ -79,7 +79,8 @@ class Buffer(Resource):
 
     def describe(self) -> BufferInfo:
         """Asks the daemon, as any client can publish or move the memory at any time."""
-        return self._learn(self._lease.call(message("DescribeRequest", handle=self.handle)).buffer)
+        reply = self._lease.call(message("DescribeRequest", handle=self.handle))
+        return self._update_info(reply.buffer)
 
     def upload(
         self,
@@ -234,7 +235,7 @@ class Buffer(Resource):
         """As last heard, with no call."""
         return self._info.device
 
-    def _learn(self, described: Message) -> BufferInfo:
+    def _update_info(self, described: Message) -> BufferInfo:
         self._info = from_message(BufferInfo, described)
         self._moves_seen = self._connection.moves
         return self._info
@@ -251,7 +252,7 @@ class Buffer(Resource):
     def _transfer_plainly(
         self, is_upload: bool, memory: Data, offset: int, stream: Stream | None
     ) -> bool:
-        """Takes the shortest way. False if there is more to it, and nothing was done."""
+        """The fast path, for contiguous host memory. False if it does not apply."""
         if type(memory) not in _PLAIN_TYPES or self._connection.transfers.pins:
             return False
         stream_id = None if stream is None else stream.id
@@ -260,7 +261,7 @@ class Buffer(Resource):
                 is_upload, self.handle, self._info.size_bytes, offset, stream_id, memory
             )
         except errors.ForkedError:
-            return False  # The longer way has advice for Python.
+            return False  # The slow path's message has advice for Python.
 
     def _span(self, action: str, offset: int, size: int | None, stream: Stream | None) -> Span:
         size = check_range(action, self.size, offset, size)
@@ -296,7 +297,7 @@ class Buffer(Resource):
 
 @contextlib.contextmanager
 def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
-    """Otherwise the exception's traceback would keep a half-made buffer's memory in use."""
+    """Releases `buffer` if the block raises, as the traceback would keep its memory in use."""
     try:
         yield
     except BaseException:
@@ -306,7 +307,7 @@ def releasing_on_failure(buffer: Buffer) -> Iterator[None]:
 
 def allocate(connection: Connection, size: int, device: str | None, **flags: bool) -> Buffer:
     """`flags` are fields of AllocateRequest."""
-    connection.lease.tidy()  # What the program has let go of may be what makes room.
+    connection.lease.flush_releases()  # What the program has let go of may be what makes room.
     return connection.make(_requests.allocate(size, device, **flags), _adopter(connection))
 
 
@@ -328,7 +329,7 @@ def allocate_filled(
     progress: Progress | None,
     **flags: bool,
 ) -> Buffer:
-    """In one round trip, if `data` is small and no staging can be in the way."""
+    """Allocates and uploads, in one round trip if `data` is small and the buffer is not pinned."""
     if data.nbytes > _core.INLINE_BYTES or flags.get("pinned"):
         buffer = allocate(connection, data.nbytes, device, **flags)
         with releasing_on_failure(buffer):
@@ -341,7 +342,7 @@ def allocate_filled(
             progress(data.nbytes, data.nbytes)
         return Buffer(connection, reply.results[0].allocate.buffer)
 
-    connection.lease.tidy()
+    connection.lease.flush_releases()
     request = _requests.batch(
         {"allocate": _requests.allocate(data.nbytes, device, **flags)},
         {"upload": _requests.upload("$0", data.packed().tobytes(), 0, None)},
@@ -356,7 +357,7 @@ def refresh_devices(lease: Lease, buffers: Sequence[Buffer]) -> None:
     reply = lease.call(_requests.batch(*operations))
     raise_failure(reply)
     for buffer, result in zip(distinct, reply.results, strict=True):
-        buffer._learn(result.describe.buffer)
+        buffer._update_info(result.describe.buffer)
 
 
 def check_range(action: str, capacity: int, offset: int, size: int | None) -> int:

@@ -45,7 +45,7 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
 
     @classmethod
     def _unnamed(cls, connection: Connection, tensors: dict[str, Tensor]) -> Bundle:
-        """For mapping tensors that may yet be published."""
+        """A bundle of tensors that are not published yet, so that they can be mapped."""
         return cls(connection, bundle_info(message("BundleInfo")), {}, tensors, {})
 
     def __repr__(self) -> str:
@@ -89,7 +89,7 @@ class Bundle(Resource, collections.abc.Mapping[str, Tensor]):
         """Releases the tensors' buffers now. Mappings stay valid. Repeating it is harmless."""
         for buffer in self._buffers:
             buffer._reference.drop()
-        self._connection.lease.tidy()
+        self._connection.lease.flush_releases()
 
     def _described(self) -> Tensors[Buffer]:
         return [(name, tensor.buffer, tensor._layout) for name, tensor in self._tensors.items()]
@@ -105,7 +105,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
     def __init__(self, bundle: Bundle) -> None:
         self._lock = threading.RLock()
         self._offer = Offer(self, open_bundle)
-        self._describe(bundle)
+        self._set_bundle(bundle)
         tensors = bundle._described()
         reservation, regions = map_tensors(bundle._connection, tensors, writable=False)
         self._places = {name: (regions[buffer], layout) for name, buffer, layout in tensors}
@@ -165,7 +165,7 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
         self._await_kernels()
         if reservation := self._reservation:
             reservation.native.unmap()
-        self._connection.lease.tidy()  # A Bundle that was let go of would still hold the memory.
+        self._connection.lease.flush_releases()  # A dropped Bundle may still hold the memory.
 
     @defers_ctrl_c
     def remap(self, bundle: Bundle | None = None) -> None:
@@ -191,30 +191,30 @@ class BundleMapping(Resource, collections.abc.Mapping[str, Mapping]):
             except LayoutMismatchError as error:
                 version = f"version {bundle.info.version} of {bundle.info.name!r}"
                 raise LayoutMismatchError(f"{version} does not fit the mapping: {error}") from None
-            self._describe(bundle)
+            self._set_bundle(bundle)
 
     def release(self) -> None:
         """Lets go of memory and addresses, as `Mapping.release` does."""
         with self._lock:
             self._places, self._reservation = {}, None
-        self._connection.lease.tidy()
+        self._connection.lease.flush_releases()
 
     def _offered(self) -> list[BundleMapping]:
         return [self] if self._reservation else []
 
-    def _let_go(self) -> None:
+    def _unmap_for_recall(self) -> None:
         self.unmap()
 
-    def _take_back(self) -> None:
+    def _remap_for_use(self) -> None:
         self.remap()
 
     def _await_kernels(self) -> None:
-        """The core waits for them too, but is deaf to Ctrl-C."""
+        """The core waits for them too, but Ctrl-C cannot interrupt that."""
         self._connection.lease.transport.check_not_inherited()
         if self.mapped and self._on_gpu:
             self._connection.await_own_kernels()
 
-    def _describe(self, bundle: Bundle) -> None:
+    def _set_bundle(self, bundle: Bundle) -> None:
         self._connection = bundle._connection
         self._generation = self._connection.lease.generation
         self._info, self._metadata = bundle.info, bundle.metadata

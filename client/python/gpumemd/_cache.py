@@ -1,4 +1,4 @@
-"""Bundles that are named by all that shaped them, so that one is either right or absent.
+"""A cache of bundles, each named by a hash of all its inputs, so that none is ever stale.
 
 A name is "pretrained/LABEL:TAG:KEY". Only the key counts: containers may call a folder differently.
 """
@@ -51,7 +51,7 @@ class Entry:
         return family_of(self.source.label)
 
 
-class Turn:
+class BuildClaim:
     """The right to build an entry, while others who want it wait."""
 
     def __init__(self, cache: Cache, entry: Entry, name: str) -> None:
@@ -60,7 +60,7 @@ class Turn:
     def publish(
         self, tensors: dict[str, Tensor], files: Mapping[str, bytes] | None = None, **metadata: str
     ) -> Bundle:
-        """Returns a bundle over the very `tensors`."""
+        """Publishes the entry, and returns a bundle of these same `tensors`."""
         client, source = self._cache.client, self._entry.source
         digest = "" if source.is_conclusive else source.digest()
         source.check()
@@ -79,7 +79,7 @@ class Turn:
 
 
 class Cache:
-    """For one load of a model."""
+    """Finds and builds entries for one load of a model, and remembers what that published."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -92,8 +92,8 @@ class Cache:
     @contextlib.contextmanager
     def open_or_claim(
         self, entry: Entry, timeout: float | None = None
-    ) -> Iterator[Bundle | Turn | None]:
-        """The bundle, for the caller to release. Or else a turn, unless the client is read-only."""
+    ) -> Iterator[Bundle | BuildClaim | None]:
+        """The bundle, for the caller to release. If absent, a claim; None if read-only."""
         while isinstance(found := self._search(entry), str):
             if self.client.info.role is Role.READ_ONLY:
                 yield None
@@ -101,7 +101,7 @@ class Cache:
             with _waiting.claim(self.client._connection, found, timeout) as claim:
                 if claim.granted:
                     self._drop_superseded(entry)
-                    yield Turn(self, entry, found)
+                    yield BuildClaim(self, entry, found)
                     return
         yield found
 
@@ -131,7 +131,7 @@ class Cache:
                 if metadata.get(_KEY) == entry.key and _is_of(metadata, entry.source):
                     bundle = self.client.open(name)
                     if bundle.metadata.get(CONTENT) == metadata.get(CONTENT):
-                        return self._settled(bundle, entry.source)
+                        return self._drop_needless_digest(bundle, entry.source)
                     bundle.release()
                 taken.append(name)
         free = entry.family + entry.tag + ending
@@ -139,8 +139,8 @@ class Cache:
             free += "+"
         return free
 
-    def _settled(self, bundle: Bundle, source: Identity) -> Bundle:
-        """Once the files' stamps have become conclusive, spares later workers the digest."""
+    def _drop_needless_digest(self, bundle: Bundle, source: Identity) -> Bundle:
+        """Once the files' timestamps can be trusted, later workers need not hash their bytes."""
         if _DIGEST in bundle.metadata and source.is_conclusive:
             with contextlib.suppress(Error):  # The bundle is right as it is.
                 self.client.publish(

@@ -33,23 +33,23 @@ class CleanupThread:
     def __init__(self) -> None:
         # A task stays here while it runs, so empty means idle.
         self._tasks: collections.deque[_Entry] = collections.deque()
-        self._bell: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._thread = threading.Thread(
-            target=_serve, args=(self._tasks, self._bell), name="gpumemd-cleanup", daemon=True
+            target=_serve, args=(self._tasks, self._wakeups), name="gpumemd-cleanup", daemon=True
         )
         self._thread.start()
-        weakref.finalize(self, self._bell.put, False).atexit = False
+        weakref.finalize(self, self._wakeups.put, False).atexit = False
 
     def defer(self, task: Task) -> None:
         self._tasks.append(task)
-        self._bell.put(True)
+        self._wakeups.put(True)
 
     def watch(self, owner: object, task: Task) -> Task:
         """Defers `task` when `owner` is collected. Returns a canceller."""
         # These callbacks are C. Ctrl-C could strike in one that is Python, and lose the task.
-        ringer = weakref.ref(owner, self._bell.put)
+        waker = weakref.ref(owner, self._wakeups.put)
         entry = weakref.ref(owner, self._tasks.append)  # The later callback is called first.
-        _watches[id(entry)] = task, (self, ringer, entry)
+        _watches[id(entry)] = task, (self, waker, entry)
         return functools.partial(_watches.pop, id(entry), None)
 
     @defers_ctrl_c
@@ -79,10 +79,10 @@ def _task_of(entry: _Entry) -> Task:
     return _watches.pop(id(entry))[0] if isinstance(entry, weakref.ref) else entry
 
 
-def _serve(tasks: collections.deque[_Entry], bell: queue.SimpleQueue[object]) -> None:
-    go_on = True
-    while go_on:
-        go_on = bell.get() is not False
+def _serve(tasks: collections.deque[_Entry], wakeups: queue.SimpleQueue[object]) -> None:
+    is_running = True
+    while is_running:
+        is_running = wakeups.get() is not False
         while tasks:
             try:
                 _task_of(tasks[0])()

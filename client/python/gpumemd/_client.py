@@ -88,7 +88,7 @@ class Client:
 
     def usage(self) -> Usage:
         """Of this client's whole tenant, or for an admin of the whole daemon."""
-        self._lease.tidy()
+        self._lease.flush_releases()
         return _info.usage(self._connection.call(message("GetUsageRequest")))
 
     def transfer_path(self) -> TransferPath:
@@ -97,7 +97,7 @@ class Client:
 
     def list_leases(self) -> builtins.list[LeaseInfo]:
         """The tenant's clients and what they hold, or for an admin everyone's, oldest first."""
-        self._lease.tidy()
+        self._lease.flush_releases()
         pages = self._pages("ListLeasesRequest")
         return [_info.lease_info(lease) for page in pages for lease in page.leases]
 
@@ -180,7 +180,7 @@ class Client:
         That failure is raised. Without `check` it is the result's `error`, and what the earlier
         operations made can be had.
         """
-        self._lease.tidy()
+        self._lease.flush_releases()
         if batch._synchronizes:
             self._connection.await_own_kernels()
         if batch._pins:  # The client's own staging may be in the way, and there is no second try.
@@ -205,7 +205,7 @@ class Client:
         Each mode has a label, a number or a letter of a string such as "nchw", and modes with equal
         labels pair up. By default they are numbered from zero.
         """
-        self._lease.tidy()
+        self._lease.flush_releases()
         request = _plan.create_request(destination, source, destination_labels, source_labels)
         return self._connection.make(request, partial(CopyPlan, self._connection))
 
@@ -321,7 +321,7 @@ class Client:
             raise InvalidArgumentError(
                 "only files here can be uploaded; the daemon reads and follows URLs"
             )
-        self._lease.tidy()
+        self._lease.flush_releases()
         request = message(
             "LoadRequest",
             name=name,
@@ -332,7 +332,7 @@ class Client:
             force=force,
             follow=follow,
         )
-        self._connection.recover_first()
+        self._connection.reconnect_if_restarted()
         if upload:
             return _load.upload(self._connection, request, path, progress)
         return _load.load(self._lease, request, progress)
@@ -414,11 +414,11 @@ class Client:
         The version stays, and open bundles follow. It takes as long as it takes, whatever the
         client's timeout, and raises `BusyError` while any process has the bundle mapped.
         """
-        self._lease.tidy()
+        self._lease.flush_releases()
         request = message(
             "MoveRequest", name=name, device=device, expected_version=expected_version
         )
-        self._connection.recover_first(math.inf)
+        self._connection.reconnect_if_restarted(math.inf)
         try:
             return _info.bundle_info(self._lease.call(request, timeout=math.inf).bundle)
         finally:
@@ -426,7 +426,7 @@ class Client:
 
     def lock(self, name: str) -> BundleInfo:
         """Wakes a bundle, and keeps it and its later versions resident until `unlock`."""
-        reply = self._connection.call_slowly(message("LockRequest", name=name))
+        reply = self._connection.call_without_deadline(message("LockRequest", name=name))
         return _info.bundle_info(reply.bundle)
 
     def unlock(self, name: str) -> BundleInfo:
@@ -444,7 +444,7 @@ class Client:
         request = message(
             "DemoteRequest", name=name, to_disk=to_disk, expected_version=expected_version
         )
-        return _info.bundle_info(self._connection.call_slowly(request).bundle)
+        return _info.bundle_info(self._connection.call_without_deadline(request).bundle)
 
     def make_room(self, size: int, *, device: str | None = None, partial: bool = False) -> int:
         """Evicts bundles until a device has `size` bytes free, and returns how many it has.
@@ -456,18 +456,19 @@ class Client:
                 and raises `OutOfMemoryError`.
         """
         request = message("MakeRoomRequest", device=device, size_bytes=size, partial=partial)
-        return int(self._connection.call_slowly(request).free_bytes)
+        return int(self._connection.call_without_deadline(request).free_bytes)
 
     def digest(self, name: str) -> str:
         """64 hexadecimal digits, the same on every daemon that has the same content.
 
         That is its tensors, files, metadata and layout. It wakes nothing.
         """
-        return str(self._connection.call_slowly(message("GetDigestRequest", name=name)).digest)
+        reply = self._connection.call_without_deadline(message("GetDigestRequest", name=name))
+        return str(reply.digest)
 
     def describe_bundle(self, name: str) -> BundleDescription:
         """The current version of a name, and who holds it. It wakes nothing."""
-        self._lease.tidy()
+        self._lease.flush_releases()
         reply = self._connection.call(message("DescribeBundleRequest", name=name))
         return _info.bundle_description(reply)
 
@@ -479,7 +480,7 @@ class Client:
     def unpublish(self, name: str, *, expected_version: int | None = None) -> UnpublishResult:
         """Removes a name. Those who have the bundle open or mapped keep it."""
         request = message("UnpublishRequest", name=name, expected_version=expected_version)
-        self._connection.recover_first()
+        self._connection.reconnect_if_restarted()
         return _info.from_message(UnpublishResult, self._lease.call(request))
 
     def reconnect(self, *, timeout: float | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The way in."""
+"""Connecting to a daemon."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All that a client and the objects made through it share, and going on after a restart."""
+"""The state that a client and its objects share, and recovery after the daemon restarts."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Connection:
         return Reference(self, self.lease, kind, name, owned=owned)
 
     def call(self, request: Message) -> Message:
-        """For a call that holds nothing from before a restart, and is safe to repeat after one."""
+        """Makes a call, and repeats it after a restart. It must name no object of the lease."""
         return self.recovering(lambda: self.lease.call(request))
 
     def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
@@ -58,17 +58,17 @@ class Connection:
             # This client's own staging may be what has taken the room.
             if not getattr(request, "pinned", False):
                 raise
-            self.lease.tidy()  # Clean-up may be using the ring that has it.
+            self.lease.flush_releases()  # Clean-up may be using the ring that has it.
             if not self.lease.session.release_staging():
                 raise
         return self.recovering(make)
 
-    def recover_first(self, timeout: float | None = None) -> None:
-        """For before a call that changes a name, and so is never repeated after a restart."""
+    def reconnect_if_restarted(self, timeout: float | None = None) -> None:
+        """Precedes a call that changes a name, as such a call is not repeated after a restart."""
         self.recovering(lambda: self.lease.call(message("BatchRequest"), timeout=timeout))
 
     def expect_local(self) -> None:
-        """Raises unless memory can be mapped. For before work that would be wasted if not."""
+        """Raises unless this client can map memory, so that callers fail before doing any work."""
         self.lease.transport.check_usable()
         self.recovering(self.lease.session.expect_local)
 
@@ -77,7 +77,7 @@ class Connection:
         return [from_message(DeviceInfo, device) for device in reply.devices]
 
     def find_device(self, name: str) -> DeviceInfo:
-        """By the daemon's rules, which Device in daemon.proto gives."""
+        """Resolves a device's name as the daemon does; see Device in daemon.proto."""
         devices, as_uuid = self.list_devices(), name.lower().replace("mig-", "gpu-")
         for device in devices:
             uuid = device.uuid.lower().replace("mig-", "gpu-")
@@ -92,10 +92,10 @@ class Connection:
         if _core.has_mapped_gpus():
             self.lease.cleanup.run(_core.wait_for_kernels)
 
-    def call_slowly(self, request: Message) -> Message:
+    def call_without_deadline(self, request: Message) -> Message:
         """As `call`, for one that may wake or evict bundles, and so has no deadline."""
-        self.lease.tidy()
-        self.recover_first()
+        self.lease.flush_releases()
+        self.reconnect_if_restarted()
         return self.recovering(lambda: self.lease.call(request, timeout=math.inf))
 
     def open(self, name: str, adopt: Callable[[list[Message]], _T], **waiting: object) -> _T:
@@ -116,7 +116,7 @@ class Connection:
         if not waiting:
             with contextlib.suppress(errors.BusyError):
                 return send(None, resident_only=True)
-        self.lease.tidy()  # What was let go of may be what has to make room.
+        self.lease.flush_releases()  # What was let go of may be what has to make room.
         return send(math.inf, **(waiting or {"holding": held_names()}))
 
     def remember(self, name: str, version: int, buffers: list[Reference]) -> None:
@@ -162,7 +162,7 @@ class Connection:
                 else:
                     self.reconnect(lease.options.reconnect_timeout)
                 if repeated and lease.generation == generation:
-                    raise  # There was no further restart, so a new lease is no cure.
+                    raise  # There was no further restart, so reconnecting will not help.
             repeated = True
 
     def _reopen(self, opening: _Opening, buffers: dict[int, Reference]) -> None:
@@ -189,7 +189,7 @@ class Connection:
 
 
 class _Opening:
-    """One Open call. Those of one version are not equal, as each has handles of its own."""
+    """One Open call. It compares by identity, as each call has handles of its own."""
 
     def __init__(self, name: str, version: int) -> None:
         self.name, self.version = name, version

@@ -168,7 +168,7 @@ def in_place_of(caught: Exception, error: Error) -> Error:
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few, for a message."""
+    """Lists the first few names, for an error message."""
     every = list(names)
     rest = [f"{len(every)} in all"] if len(every) > 8 else []
     return ", ".join([*map(repr, every[:8]), *rest])

@@ -1,4 +1,4 @@
-"""What tells a checkpoint from every other, and from itself after a change."""
+"""Cache keys for checkpoints, which change whenever the bytes do."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ class Identity:
     container: str = ""
     """Tells apart places that are called alike in different containers."""
     is_conclusive: bool = True
-    digest: Callable[[], str] = str
-    """Of all the bytes, for where a key is or was not conclusive."""
-    check: Callable[[], object] = str
+    digest: Callable[[], str] = lambda: ""
+    """Hashes all the bytes. It is needed only where a key is or was not conclusive."""
+    check: Callable[[], object] = lambda: None
     """Raises if the bytes have changed since this was made."""
 
 
 def fingerprint(*parts: object) -> str:
-    """Of plain data."""
+    """The SHA-256 of data that JSON can encode."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -40,10 +40,10 @@ _ENDED_BY = {
     "write": ("EndWriteRequest", "end_write"),
     "call": ("AbandonRequest", "abandon"),
 }
-# These are ended under a sequence number, so that no call that was given up can come after that.
+# Ending these takes a sequence number, so that the daemon refuses a late, abandoned call.
 _SEQUENCED_KINDS = frozenset({"write", "call"})
 _LEASE_GONE = (errors.LeaseEndedError, errors.OtherDaemonError, errors.ShuttingDownError)
-_PASSING_FAILURES = (
+_TRANSIENT_ERRORS = (
     errors.UnreachableError,
     errors.TimeoutError,
     errors.LimitExceededError,
@@ -66,7 +66,7 @@ class Lease:
         self.options = transport.options
         self.session = transport.session
         self._finished = 0  # How many calls have returned.
-        self._settled_at = 0
+        self._awaited_at = 0
         self._drops: collections.deque[tuple[Kind, str | int, int]] = collections.deque()
         self._overdue = False  # Whether drops may be waiting for a daemon that failed to answer.
         self._sending_drops = threading.RLock()
@@ -123,9 +123,9 @@ class Lease:
             return self._send(method, send, entry, deadline, stop)
 
     def make(self, request: Message, adopt: Callable[[Message], _T]) -> _T:
-        """Like `call`, for one that makes things. `adopt` gives those in the reply their owners.
+        """Like `call`, for a request that creates objects. `adopt` wraps those in the reply.
 
-        Unless `adopt` returns, all that the call made is given back, even if no reply came.
+        Unless `adopt` returns, all that the call created is released, even if no reply came.
         """
         method, encoded = method_of(request), request.SerializeToString()
         return self.make_by(
@@ -185,18 +185,18 @@ class Lease:
             time.sleep(_RETRY_PAUSE)
             self.transport.await_connection()
 
-    def settle(self) -> None:
+    def await_queued_work(self) -> None:
         """Waits for the lease's queued work, if it has made any call since the last time."""
         finished = self._finished
-        if finished == self._settled_at or self._closing.is_set() or self.transport.inherited:
+        if finished == self._awaited_at or self._closing.is_set() or self.transport.inherited:
             return
         # A mapping is good without its lease, and without its daemon.
         with contextlib.suppress(*_LEASE_GONE, errors.UnreachableError):
             self.call(message("SynchronizeRequest"))
-        self._settled_at = finished + 1
+        self._awaited_at = finished + 1
 
     def end(self, kind: Kind, name: str | int) -> None:
-        """Ends something that the lease has. Harmless if the lease has ended."""
+        """Ends one of the lease's objects now. Harmless if the lease has ended."""
         # A lease on a Unix socket ends with the connection.
         away = (errors.UnreachableError,) if self.transport.is_unix else ()
         if self.transport.usable:
@@ -204,17 +204,17 @@ class Lease:
                 self.call(message(_ENDED_BY[kind][0], **{kind: name}))
 
     def drop(self, kind: Kind, name: str | int, generation: int) -> None:
-        """Soon ends something that that generation's lease has. Safe in a finalizer."""
+        """Ends an object in the background, unless its lease was replaced. Safe in a finalizer."""
         self._drops.append((kind, name, generation))
         self.cleanup.defer(self._send_new_drops)
 
     @defers_ctrl_c
-    def tidy(self) -> None:
-        """Waits until what the program has let go of has been given back."""
+    def flush_releases(self) -> None:
+        """Waits until the objects that the program has dropped have been released in the daemon."""
         if self.transport.inherited:
             return
         self.cleanup.flush()
-        self.cleanup.flush()  # What was collected has only now been dropped.
+        self.cleanup.flush()  # The finalizers that just ran have queued their drops.
         if not self.transport.broken:
             self._send_overdue_drops()
 
@@ -247,7 +247,7 @@ class Lease:
 
     @contextlib.contextmanager
     def _numbered(self, deadline: float | None) -> Iterator[tuple[int, _Entry]]:
-        """A call's number and its entry of metadata. The call is awaited during the block.
+        """A call's sequence number and its metadata entry. The call is in flight during the block.
 
         Without a deadline it is urgent, and does not wait for room among the calls in flight.
         """
@@ -361,7 +361,7 @@ class Lease:
                         self.transport.attempt(lambda: self._attach(self._token))
 
     def _send_new_drops(self) -> None:
-        """They do not each wait for a daemon that has just failed to answer."""
+        """Sends the queued drops, unless the daemon has just failed to answer."""
         if self.transport.broken:
             self._overdue = True
         while self._drops and not self._overdue:
@@ -375,7 +375,7 @@ class Lease:
                 if not self._send_drops():
                     return
             self._overdue = False
-        if self._drops:  # One came just as the flag still held it back.
+        if self._drops:  # One was queued while `_overdue` still held it back.
             self.cleanup.defer(self._send_new_drops)
 
     def _send_drops(self) -> bool:
@@ -386,7 +386,7 @@ class Lease:
             drops = [drop for drop in taken if drop[2] == self.generation]
             try:
                 reply = self._end_all([(kind, name) for kind, name, _ in drops])
-            except (*_PASSING_FAILURES, KeyboardInterrupt) as failure:
+            except (*_TRANSIENT_ERRORS, KeyboardInterrupt) as failure:
                 self._drops.extend(drops)
                 self._overdue = True
                 self._schedule_retry()

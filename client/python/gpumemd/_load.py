@@ -29,7 +29,7 @@ def load(lease: Lease, request: Message, progress: Progress | None) -> LoadResul
         call = stub(request.SerializeToString(), **options)
         done = 0
         with cancelling(call):
-            for reply in _while_moving(call, lease.options.timeout):
+            for reply in _replies_until_stalled(call, lease.options.timeout):
                 finished = reply.HasField("bundle")
                 done = max(done, reply.done_bytes)  # The daemon may pass over the files again.
                 if progress and (finished or done < reply.total_bytes):
@@ -89,7 +89,7 @@ def layouts_in(checkpoint: _core.Checkpoint) -> dict[str, Layout]:
     }
 
 
-def _while_moving(call: Iterator[bytes], timeout: float) -> Iterator[Message]:
+def _replies_until_stalled(call: Iterator[bytes], timeout: float) -> Iterator[Message]:
     """The call's signs of life, unless one is overdue. gRPC has only a deadline for the whole."""
     arrivals: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
 

@@ -62,7 +62,7 @@ class Mapping(LaidOut, Resource):
             raise UnsupportedError(
                 f"NumPy cannot reach memory on {self.device}; use DLPack, or download"
             )
-        self._lease.settle()
+        self._lease.await_queued_work()
         return array_at(
             self._address_in(region),
             self.shape,
@@ -79,7 +79,7 @@ class Mapping(LaidOut, Resource):
         Otherwise that happens when the last of them goes.
         """
         self._region = None
-        self._lease.tidy()
+        self._lease.flush_releases()
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return convert(self.numpy(), dtype, copy)
@@ -102,7 +102,7 @@ class Mapping(LaidOut, Resource):
             raise BufferError("a mapping is exported in place; copy the result, or download")
         if stream != _NO_SYNCHRONIZATION:
             # No stream here can wait for one of the daemon's, so the host does.
-            self._lease.settle()
+            self._lease.await_queued_work()
         dtype, address = self.dtype, self._address_in(region)
         if dtype.bits % 8:
             raise BufferError(f"packed {dtype.name} cannot be exported; map the tensor's buffer")
@@ -119,7 +119,7 @@ class Mapping(LaidOut, Resource):
             dtype = self.dtype.numpy()
         except UnsupportedError as error:
             raise AttributeError(str(error)) from None
-        self._lease.settle()
+        self._lease.await_queued_work()
         return {
             "version": 3,
             # PyTorch refuses what is marked read-only, and CuPy and Numba ignore the mark.

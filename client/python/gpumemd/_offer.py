@@ -41,18 +41,18 @@ class Mapped(Protocol):
 
 
 class Owner(Protocol):
-    """What sleeps and wakes as one."""
+    """Mappings that are unmapped and remapped together: a `BundleMapping` or `Weights`."""
 
     def _offered(self) -> Sequence[Mapped]: ...
 
-    def _let_go(self) -> None: ...
+    def _unmap_for_recall(self) -> None: ...
 
-    def _take_back(self) -> None:
-        """Opens its bundles by `Offer.open`."""
+    def _remap_for_use(self) -> None:
+        """Maps the bundles again, opening them with `Offer.open`."""
 
 
 class Offer(Generic[_Bundle]):
-    """One owner's dealings with the daemon. Thread-safe.
+    """Counts an owner's users, and unmaps it when the daemon recalls its memory. Thread-safe.
 
     A recall is answered when the last user has left. Until then no new one enters, or a busy model
     would starve the others; except for a thread that is inside another block, which must not wait.
@@ -63,11 +63,11 @@ class Offer(Generic[_Bundle]):
         self._changed = threading.Condition()  # Guards the next three.
         self._users = 0
         self._is_recalled = False
-        self._is_changing = False  # A thread has the rest to itself.
-        self._standing: _Standing | None = None
+        self._is_changing = False  # One thread has exclusive use of the fields below.
+        self._registration: _Registration | None = None
         self._names: set[str] = set()
-        self._is_announced = False  # As being in use.
-        self._waits = threading.local()
+        self._is_announced = False  # Whether the daemon has been told that it is in use.
+        self._thread = threading.local()
 
     @contextlib.contextmanager
     def use(self, timeout: float | None) -> Iterator[None]:
@@ -90,7 +90,7 @@ class Offer(Generic[_Bundle]):
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Puts off recalls, for a change that the program makes itself."""
-        if self._standing is None or self._is_mine:
+        if self._registration is None or self._is_changing_here:
             yield
             return
         with self._changed:
@@ -103,7 +103,7 @@ class Offer(Generic[_Bundle]):
 
     def open(self, name: str) -> _Bundle:
         """Within `use`, it waits for room."""
-        if (wait := getattr(self._waits, "taking_back", None)) is None:
+        if (wait := getattr(self._thread, "remapping", None)) is None:
             connection = self._connection
             return connection.recovering(lambda: self._open_bundle(connection, name))
         deadline, holding = wait
@@ -126,7 +126,7 @@ class Offer(Generic[_Bundle]):
             if self._users or self._is_changing:
                 return
             self._is_changing = True
-        self._settle()
+        self._become_idle()
 
     @property
     def _mappings(self) -> Sequence[Mapped]:
@@ -143,9 +143,9 @@ class Offer(Generic[_Bundle]):
         return all(mapping.mapped for mapping in self._mappings)
 
     @property
-    def _is_mine(self) -> bool:
+    def _is_changing_here(self) -> bool:
         """Whether this thread is the one that is changing it."""
-        return bool(getattr(self._waits, "is_changing", False))
+        return bool(getattr(self._thread, "is_changing", False))
 
     @defers_ctrl_c
     def _enter(self, block: contextlib.ExitStack, deadline: float, holding: list[str]) -> None:
@@ -163,29 +163,29 @@ class Offer(Generic[_Bundle]):
                 return
             self._is_changing = True
         try:
-            self._waits.is_changing = True
+            self._thread.is_changing = True
             self._announce(in_use=True)
             if not self._is_mapped:
-                self._take_back(deadline, holding)
+                self._remap_for_use(deadline, holding)
         finally:
-            self._waits.is_changing = False
+            self._thread.is_changing = False
             with self._changed:
                 self._is_changing = False
                 self._changed.notify_all()
 
-    def _take_back(self, deadline: float, holding: list[str]) -> None:
+    def _remap_for_use(self, deadline: float, holding: list[str]) -> None:
         while owner := self._owner():
-            self._waits.taking_back = deadline, list(holding)
+            self._thread.remapping = deadline, list(holding)
             try:
-                owner._take_back()
+                owner._remap_for_use()
                 self._announce(in_use=True)  # Its bundles may have other names now.
                 return
             except errors.BusyError:
-                # Two that each had a part waited for each other. This one has let go of its own.
+                # A deadlock: two workers each held some of their bundles. Back off and retry.
                 if holding or time.monotonic() >= deadline:
                     raise
             finally:
-                self._waits.taking_back = None
+                self._thread.remapping = None
             time.sleep(random.uniform(0.01, 0.1))
 
     def _open_waiting(
@@ -207,24 +207,24 @@ class Offer(Generic[_Bundle]):
             if self._users:
                 return
             self._is_changing = True
-        self._settle()
+        self._become_idle()
 
-    def _settle(self) -> None:
+    def _become_idle(self) -> None:
         """With no user left: tells the daemon so, or answers its recall."""
-        self._waits.is_changing = True
+        self._thread.is_changing = True
         try:
             if not self._is_recalled and self._is_mapped and not self._is_stale:
                 self._announce(in_use=False)
                 with self._changed:
                     if not self._is_recalled:
-                        self._is_changing = self._waits.is_changing = False
+                        self._is_changing = self._thread.is_changing = False
                         self._changed.notify_all()
                         return
-            if (owner := self._owner()) is not None and self._can_come_back():
-                owner._let_go()
+            if (owner := self._owner()) is not None and self._can_remap():
+                owner._unmap_for_recall()
         finally:
-            if self._is_mine:
-                self._waits.is_changing = False
+            if self._is_changing_here:
+                self._thread.is_changing = False
                 try:
                     self._withdraw()
                 finally:
@@ -240,8 +240,8 @@ class Offer(Generic[_Bundle]):
             for mapping in self._mappings
         )
 
-    def _can_come_back(self) -> bool:
-        """A mapping may be all that is left of its version."""
+    def _can_remap(self) -> bool:
+        """Whether its versions are still published. If not, the mapping is the only copy."""
         try:
             return all(
                 current_version(mapping._connection, mapping.info.name) == mapping.info.version
@@ -252,25 +252,25 @@ class Offer(Generic[_Bundle]):
 
     def _announce(self, *, in_use: bool, also: str | None = None) -> None:
         connection = self._connection
-        if self._standing and self._standing.recalls is not connection.recalls:
+        if self._registration and self._registration.recalls is not connection.recalls:
             self._withdraw()
-        self._standing = standing = self._standing or _Standing(self, connection)
+        self._registration = registration = self._registration or _Registration(self, connection)
         names = {*self.names} | ({also} if also else set())
         names |= self._names if also else set()
         told = names, in_use, connection.lease.generation
-        if standing.told != told:
-            standing.told, self._is_announced = None, False  # In case Ctrl-C ends the call.
-            standing.recalls.tell(standing.id, sorted(names), in_use=in_use)
-        standing.told, self._names, self._is_announced = told, names, in_use
+        if registration.told != told:
+            registration.told, self._is_announced = None, False  # In case Ctrl-C ends the call.
+            registration.recalls.tell(registration.id, sorted(names), in_use=in_use)
+        registration.told, self._names, self._is_announced = told, names, in_use
 
     def _withdraw(self) -> None:
-        standing, self._standing, self._is_announced = self._standing, None, False
-        if standing is not None:
-            standing.forget()
-            standing.recalls.withdraw(standing.id)
+        registration, self._registration, self._is_announced = self._registration, None, False
+        if registration is not None:
+            registration.forget()
+            registration.recalls.withdraw(registration.id)
 
 
-class _Standing:
+class _Registration:
     """An offer as one client's daemon knows it. It is withdrawn when the offer is collected."""
 
     def __init__(self, offer: Recallable, connection: Connection) -> None:

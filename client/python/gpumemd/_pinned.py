@@ -47,11 +47,11 @@ class PinnedBuffer(Buffer):
         """Releases the handle now. Arrays that are left stay valid, as ordinary memory."""
         self._array = None
         super().release()
-        self._lease.tidy()
+        self._lease.flush_releases()
 
 
 def allocate_pinned(connection: Connection, layout: Layout) -> PinnedBuffer:
     connection.expect_local()
-    connection.lease.tidy()
+    connection.lease.flush_releases()
     request = _requests.allocate(layout.nbytes, None, pinned=True)
     return connection.make(request, lambda reply: PinnedBuffer(connection, reply.buffer, layout))

@@ -59,7 +59,7 @@ def publish(
         durability=_DURABILITIES[durable],
     )
     if not values:  # With values, their allocation or their handles reveal a restart.
-        connection.recover_first()
+        connection.reconnect_if_restarted()
     if not all(map(_is_resident, values.values())):  # They may show what kernels are writing.
         connection.await_own_kernels()
     parts = [message("PublishRequest", header=header)]
@@ -72,7 +72,7 @@ def publish(
         _extend_manifest(parts, "files", itertools.starmap(_file_entry, uploaded.items()))
         encoded = [part.SerializeToString() for part in parts]
         connection.await_own_kernels()
-        connection.lease.tidy()  # A writable mapping that was let go of must not stand in the way.
+        connection.lease.flush_releases()  # A dropped writable mapping would cause BusyError.
         waits_for_disk = durable is True and connection.lease.info.has_state_dir
         reply = connection.lease.exchange(
             "Publish",

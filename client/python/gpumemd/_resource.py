@@ -1,4 +1,4 @@
-"""What all objects share that hold something of the daemon's."""
+"""Ownership of objects in the daemon."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Resource(abc.ABC):
     """Released by `release`, at the end of a `with` block, or when collected."""
 
-    # For those that are mappings too, which would compare their values and have no hash.
+    # Subclasses that are also a collections.abc.Mapping would compare by value and have no hash.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -30,7 +30,7 @@ class Resource(abc.ABC):
 
 
 class Reference:
-    """The name of something that a lease has. If owned, that ends when this is collected."""
+    """The id of one of a lease's objects. An owned object is ended when this is collected."""
 
     def __init__(self, owner: object, lease: Lease, kind: Kind, name: str, *, owned: bool = True):
         self._owner = owner  # Keeps the lease from ending.

@@ -17,7 +17,7 @@ from ._write import one_write
 
 
 @dataclass(frozen=True)
-class Spread:
+class Shards:
     """A tensor as consecutive parts along `axis`, which means nothing if there is one part."""
 
     parts: Sequence[tuple[Buffer, Layout]]
@@ -77,7 +77,7 @@ class Spread:
 
 
 def copy(
-    destination: Spread, source: Spread, *, streams: Sequence[Stream] = (), wait: bool = False
+    destination: Shards, source: Shards, *, streams: Sequence[Stream] = (), wait: bool = False
 ) -> None:
     """Both have the same dtype and shape."""
     lease = destination.parts[0][0]._lease
@@ -119,15 +119,15 @@ def _by_device(streams: Sequence[Stream], buffers: Sequence[Buffer]) -> dict[str
     return {stream.device: stream for stream in streams}
 
 
-def _pairs(destination: Spread, source: Spread) -> Iterator[tuple[Spread, Spread]]:
+def _pairs(destination: Shards, source: Shards) -> Iterator[tuple[Shards, Shards]]:
     """What each part of the one has in common with each part of the other."""
 
-    def cut(buffer: Buffer, layout: Layout, box: list[range], wanted: list[range]) -> Spread:
+    def cut(buffer: Buffer, layout: Layout, box: list[range], wanted: list[range]) -> Shards:
         key = tuple(
             slice(part.start - held.start, part.stop - held.start)
             for part, held in zip(wanted, box, strict=True)
         )
-        return Spread([(buffer, _views.index(layout, key))])
+        return Shards([(buffer, _views.index(layout, key))])
 
     for to, origin in itertools.product(destination.boxes(), source.boxes()):
         common = [

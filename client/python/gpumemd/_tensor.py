@@ -18,7 +18,7 @@ from ._layout import Dtype, LaidOut, Layout
 from ._mapping import Mapping
 from ._memory import MIB, Array, address_of, array_at
 from ._stream import Stream
-from ._strided import Spread
+from ._strided import Shards
 from ._stripes import Progress
 
 SCRATCH_BYTES = 64 * MIB
@@ -144,8 +144,8 @@ class Tensor(LaidOut):
         tensor._buffer, tensor._layout = buffer, layout
         return tensor
 
-    def _spread(self) -> Spread:
-        return Spread([(self._buffer, self._layout)])
+    def _as_shards(self) -> Shards:
+        return Shards([(self._buffer, self._layout)])
 
     def _download_span(self, progress: Progress | None) -> Array:
         dtype, span = self.dtype.numpy(), self._layout.span
@@ -166,7 +166,7 @@ class Tensor(LaidOut):
             self._buffer.upload(array, offset=self.offset)
             return
         calls = -(-self.nbytes // SCRATCH_BYTES)
-        with self._pieces() as pieces, self._spread().as_one_write(calls):
+        with self._pieces() as pieces, self._as_shards().as_one_write(calls):
             for key, scratch in pieces:
                 scratch.buffer.upload(array[key])
                 self[key].copy_from(scratch, wait=True)
@@ -264,17 +264,17 @@ class ShardedTensor:
             out[key] = shard.numpy()
         return out
 
-    def _spread(self) -> Spread:
-        return Spread([(shard.buffer, shard._layout) for shard in self.shards], self.axis)
+    def _as_shards(self) -> Shards:
+        return Shards([(shard.buffer, shard._layout) for shard in self.shards], self.axis)
 
     def _upload(self, array: Array) -> None:
-        with self._spread().as_one_write(len(self.shards)):
+        with self._as_shards().as_one_write(len(self.shards)):
             for shard, key in self._keyed():
                 shard._upload(array[key])
 
     def _keyed(self) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
         """Each shard, with its index in the whole."""
-        for shard, (_, _, box) in zip(self.shards, self._spread().boxes(), strict=True):
+        for shard, (_, _, box) in zip(self.shards, self._as_shards().boxes(), strict=True):
             yield shard, tuple(slice(held.start, held.stop) for held in box)
 
 
@@ -292,7 +292,7 @@ def _copy(
 ) -> None:
     if isinstance(source, Tensor | ShardedTensor):
         _check_alike(to, source.dtype, source.shape)
-        _strided.copy(to._spread(), source._spread(), streams=streams, wait=wait)
+        _strided.copy(to._as_shards(), source._as_shards(), streams=streams, wait=wait)
         return
     if streams:
         raise InvalidArgumentError("an array is copied on the default streams; give no others")

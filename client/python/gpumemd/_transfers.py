@@ -1,4 +1,4 @@
-"""Uploads and downloads, by the fastest way that is open: the core's, one call, or stripes."""
+"""Uploads and downloads, by the fastest path available: shared memory, one call, or stripes."""
 
 import weakref
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Transfers:
     def path(self) -> TransferPath:
         self._lease.transport.check_usable()
         try:
-            self._lease.cleanup.run(self._lease.session.expect_staging)  # For Ctrl-C.
+            self._lease.cleanup.run(self._lease.session.expect_staging)  # Interruptibly.
         except UnsupportedError as obstacle:
             return TransferPath(kind="grpc", cause=str(obstacle))
         return TransferPath(

@@ -54,7 +54,7 @@ def claim(connection: Connection, name: str, timeout: float | None) -> Claim:
         return Claim(connection, reply) if reply.WhichOneof("outcome") else None
 
     lease = connection.lease
-    lease.tidy()  # A claim that was let go of must not be waited for.
+    lease.flush_releases()  # A claim that was let go of must not be waited for.
     request = message("ClaimRequest", name=name)
     if (outcome := _poll(connection, request, timeout, lambda: lease.make(request, adopt))) is None:
         raise TimeoutError(f"another client was still building {name!r} after {timeout:g} s")

@@ -8,11 +8,11 @@ import time
 import torch
 
 from .._bundle import Bundle
-from .._cache import Cache, Entry, Turn
+from .._cache import BuildClaim, Cache, Entry
 from .._client import Client
 from .._errors import BadFileError, PermissionDeniedError, UnknownBundleError, some
 from .._identity import fingerprint
-from ..torch._devices import daemons_device
+from ..torch._devices import daemon_device
 from ..torch._publish import move_in
 from .adapter import Adapter
 from .caches import VERSIONS
@@ -31,7 +31,7 @@ class Builder:
     """Tells apart models whose recipes are equal, but whose skeletons are not."""
 
     def __post_init__(self) -> None:
-        self.device = daemons_device(self.client, self.adapter.device)
+        self.device = daemon_device(self.client, self.adapter.device)
 
     def find(self, checkpoint: Checkpoint) -> Bundle | None:
         return Cache(self.client).find(self._entry(checkpoint))
@@ -41,8 +41,8 @@ class Builder:
         entry, ranks = self._entry(checkpoint), self.adapter.ranks
         while True:
             with contextlib.ExitStack() as claims:
-                claim = Cache(self.client).open_or_claim(entry, timeout)
-                found = ranks.in_turn(lambda: claims.enter_context(claim))  # noqa: B023
+                lookup = Cache(self.client).open_or_claim(entry, timeout)
+                found = ranks.in_turn(lambda: claims.enter_context(lookup))  # noqa: B023
                 if all(ranks.gather(isinstance(found, Bundle))):
                     assert isinstance(found, Bundle)
                     return found
@@ -55,7 +55,7 @@ class Builder:
         return Entry.of(checkpoint.identity, tag, recipe)
 
     def _build_if_needed(
-        self, entry: Entry, checkpoint: Checkpoint, found: Bundle | Turn | None
+        self, entry: Entry, checkpoint: Checkpoint, found: Bundle | BuildClaim | None
     ) -> None:
         if found is None:
             raise PermissionDeniedError(
@@ -63,16 +63,16 @@ class Builder:
                 "publish it; first start one such engine with credentials that can"
             )
         try:
-            if isinstance(found, Turn):
+            if isinstance(found, BuildClaim):
                 self._build(entry, checkpoint, found)
             elif self.adapter.loads_collectively:
                 self.adapter.load(checkpoint, lambda construct: construct())
         finally:
             gc.collect()
             torch.cuda.empty_cache()
-            self.client._lease.tidy()
+            self.client._lease.flush_releases()
 
-    def _build(self, entry: Entry, checkpoint: Checkpoint, turn: Turn) -> None:
+    def _build(self, entry: Entry, checkpoint: Checkpoint, claim: BuildClaim) -> None:
         start = time.perf_counter()
         source = checkpoint.identity
         metadata = {
@@ -91,7 +91,7 @@ class Builder:
             )
         record, tensors = recorder.finish(model)
         files = {RECORD: record.encode()}
-        mapped = move_in(self.client, tensors, None, lambda t: turn.publish(t, files, **metadata))
+        mapped = move_in(self.client, tensors, None, lambda t: claim.publish(t, files, **metadata))
         # Something in the engine may hold on to the model, and so would to the memory.
         mapped.mapping.unmap()
         name, seconds = mapped.mapping.info.name, time.perf_counter() - start
@@ -101,6 +101,6 @@ class Builder:
         for info in self.client.list(entry.family):
             with contextlib.suppress(UnknownBundleError):
                 theirs = self.client.describe_bundle(info.name).metadata
-                is_kin = theirs.get(_LINEAGE) == metadata[_LINEAGE]
-                if is_kin and theirs[VERSIONS] != metadata[VERSIONS]:
+                is_same_lineage = theirs.get(_LINEAGE) == metadata[_LINEAGE]
+                if is_same_lineage and theirs[VERSIONS] != metadata[VERSIONS]:
                     Cache(self.client).drop_if_unheld(info)

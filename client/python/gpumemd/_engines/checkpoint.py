@@ -18,7 +18,7 @@ from .._errors import LayoutMismatchError, LimitExceededError, OutOfMemoryError
 from .._identity import Identity, of_bundle, of_files
 from .._info import ABSENT
 from .._load import staged
-from ..torch._devices import daemons_device
+from ..torch._devices import daemon_device
 from ..torch._recipe import settings_in
 from ..torch._weights import state_dict
 from .refusals import refuse_model
@@ -91,7 +91,7 @@ class Checkpoint:
 
 def read_shards(client: Client, device: torch.device, files: Iterable[str]) -> NamedTensors:
     """Safetensors files by way of the daemon's memory on `device`, one file at a time."""
-    target = daemons_device(client, device).id
+    target = daemon_device(client, device).id
     for file in sorted(files):
         with contextlib.ExitStack() as held:
             shard = held.enter_context(contextlib.closing(_core.Checkpoint(os.fsencode(file))))
@@ -103,4 +103,4 @@ def read_shards(client: Client, device: torch.device, files: Iterable[str]) -> N
             else:
                 unnamed = Bundle._unnamed(client._connection, resident)
                 yield from held.enter_context(state_dict(unnamed)).items()
-        client._lease.tidy()
+        client._lease.flush_releases()

@@ -14,7 +14,7 @@ from torch import nn
 
 from .._identity import fingerprint
 from .._memory import KIB, MIB
-from ..torch._slots import TRANSIENT, Slot, slots_of, state_slots
+from ..torch._slots import NON_PERSISTENT, Slot, slots_of, state_slots
 from ..torch._storage import PLAIN_FLOATS, same_bytes
 from .attributes import ABSENT, CONTAINER, TENSOR, encode, holders, is_plain, members
 
@@ -79,7 +79,7 @@ class Recorder:
             if tensor.is_meta or (copy and copy.equals(tensor)):
                 continue
             if id(tensor) not in names:
-                name = names[id(tensor)] = ("" if _is_shared(slot) else TRANSIENT) + slot.name
+                name = names[id(tensor)] = ("" if _is_shared(slot) else NON_PERSISTENT) + slot.name
                 # Publishing repoints a tensor. Only weights are certainly this model's alone.
                 tensors[name] = tensor if _storage(tensor) in loaded else tensor.detach()
                 encoded = {key: encode(value) for key, value in vars(tensor).items()}

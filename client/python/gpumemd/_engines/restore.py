@@ -1,4 +1,4 @@
-"""Making a freshly constructed model what the recorded one was."""
+"""Replaying a `Record` on a freshly constructed model."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +24,7 @@ def restore(
     finish: Callable[[nn.Module, Mapping[str, object]], None],
     originals: Iterable[tuple[torch.Tensor, torch.Tensor]],
 ) -> None:
-    """Raises rather than leave anything as it was constructed that loading had changed.
+    """Gives the model the recorded tensors and attributes. Raises if any cannot be restored.
 
     Args:
         finish: As `Adapter.finish`.

@@ -10,9 +10,9 @@ from .._bundle import Bundle
 from .._errors import LayoutMismatchError, some
 from . import _checkpoints
 from ._buffers import own_values
-from ._guard import plain_type, run_of, standing_for
+from ._guard import plain_type, replacement_for, run_of
 from ._mapped import MappedBundle
-from ._slots import TRANSIENT, Slot, slots_of
+from ._slots import NON_PERSISTENT, Slot, slots_of
 from ._storage import PLAIN_FLOATS
 from ._weights import Weights, choose
 
@@ -135,13 +135,13 @@ def _added_attributes(
     modules = dict(model.named_modules(remove_duplicate=False))
     added = {}
     for name in bundle:
-        attribute, in_container, _ = name.removeprefix(TRANSIENT).partition("[")
+        attribute, in_container, _ = name.removeprefix(NON_PERSISTENT).partition("[")
         path, _, key = attribute.rpartition(".")
-        if name.startswith(TRANSIENT) and name not in used and path in modules:
+        if name.startswith(NON_PERSISTENT) and name not in used and path in modules:
             if in_container:
                 raise LayoutMismatchError(
-                    f"the publisher's model had {name.removeprefix(TRANSIENT)!r}, and this one "
-                    "does not; give it a tensor there, with any values"
+                    f"the publisher's model had {name.removeprefix(NON_PERSISTENT)!r}, and this "
+                    "one does not; give it a tensor there, with any values"
                 )
             added[name] = modules[path], key
     return added
@@ -157,6 +157,6 @@ def _shared_values(found: dict[Slot, torch.Tensor]) -> dict[Slot, torch.Tensor]:
         key = (plain_type(old), storage, new.storage_offset(), new.dtype, new.shape, new.stride())
         if key not in made:
             trainable = old.requires_grad and run_of(new) is None and new.numel() > 0
-            made[key] = standing_for(old, new, requires_grad=trainable)
+            made[key] = replacement_for(old, new, requires_grad=trainable)
         values[slot] = made[key]
     return values

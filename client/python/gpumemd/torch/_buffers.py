@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._errors import LayoutMismatchError, some
-from ._guard import standing_for
+from ._guard import replacement_for
 from ._slots import Slot, slots_of
 
 
@@ -29,7 +29,7 @@ def own_values(
         old = slot.tensor
         if id(old) not in made:
             data = computed.get(slot, old).detach().to(device_for(slot.name))
-            made[id(old)] = standing_for(old, data, requires_grad=old.requires_grad)
+            made[id(old)] = replacement_for(old, data, requires_grad=old.requires_grad)
     return {slot: made[id(slot.tensor)] for slot in slots}
 
 
@@ -50,7 +50,7 @@ def _compute(model: nn.Module, slots: list[Slot]) -> dict[Slot, torch.Tensor]:
     try:
         for slot, tensor in originals.items():  # Or real weights would be initialized too.
             if not tensor.is_meta:
-                slot.put(standing_for(tensor, tensor.detach().to("meta"), requires_grad=False))
+                slot.put(replacement_for(tensor, tensor.detach().to("meta"), requires_grad=False))
         for slot in slots:
             slot.put(torch.zeros_like(slot.tensor, device="cpu"))
         blanks = {slot: (slot.tensor, slot.tensor._version) for slot in slots}

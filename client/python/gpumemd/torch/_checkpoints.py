@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from .._bundle import Bundle
-from ._guard import standing_for
+from ._guard import replacement_for
 from ._slots import state_slots
 from ._storage import torch_dtype
 
 # Settings that trainers change, and that leave a model's weights meaning the same.
-_TRAINERS_OWN = re.compile(
+_TRAINING_SETTINGS = re.compile(
     "^_|^output_|architectures|_version|use_cache|return_dict|token_id|drop|dtype|label|_loss|"
     "problem_type|quantization|transformers_weights|gradient_checkpointing"
 )
@@ -75,7 +75,7 @@ def trace_loading(model: nn.Module, stored: Mapping[str, torch.Tensor], *, casts
         old = slot.tensor
         follows = old.dtype == built_in if casts else old.is_floating_point()
         data = torch.empty(old.shape, dtype=dtype if follows else old.dtype, device="meta")
-        slot.put(standing_for(old, data, requires_grad=False))
+        slot.put(replacement_for(old, data, requires_grad=False))
     blanks = {slot: slot.tensor for slot in state_slots(stand_in)}
     settings = LoadStateDictConfig(
         dtype=dtype,
@@ -124,9 +124,9 @@ def find_other_setting(model: nn.Module, stored: bytes) -> str | None:
 
     def settings(config: Mapping[str, object], path: str = "") -> Iterator[tuple[str, str]]:
         for key, value in config.items():
-            if isinstance(value, Mapping) and not _TRAINERS_OWN.search(str(key)):
+            if isinstance(value, Mapping) and not _TRAINING_SETTINGS.search(str(key)):
                 yield from settings(value, f"{path}{key}.")
-            elif value is not None and not _TRAINERS_OWN.search(str(key)):
+            elif value is not None and not _TRAINING_SETTINGS.search(str(key)):
                 yield f"{path}{key}", json.dumps(value, default=str)
 
     theirs = type(model.config).from_dict(json.loads(stored))

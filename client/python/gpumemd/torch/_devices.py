@@ -10,7 +10,7 @@ from .._errors import UnknownDeviceError
 from .._info import DeviceInfo
 
 
-def daemons_device(client: Client, device: torch.device) -> DeviceInfo:
+def daemon_device(client: Client, device: torch.device) -> DeviceInfo:
     devices = client.list_devices()
     if device.type == "cpu":
         return next(known for known in devices if known.is_cpu)
@@ -24,7 +24,7 @@ def daemons_device(client: Client, device: torch.device) -> DeviceInfo:
     raise UnknownDeviceError(f"the daemon lacks this process's {device}; it has {names}")
 
 
-def pytorchs_device(device: DeviceInfo) -> torch.device:
+def torch_device(device: DeviceInfo) -> torch.device:
     if device.is_cpu:
         return torch.device("cpu")
     return torch.device("cuda", _core.find_gpu(device.id, device.uuid))

@@ -24,11 +24,10 @@ from .._errors import UnknownHandleError
 from ._storage import repoint
 
 _DATA = torch.Tensor.data
-_poison = torch._C._set_storage_data_ptr_access_error_msg
-_cure = getattr(
-    torch._C, "_clear_storage_data_ptr_access_error_msg", None
-)  # Not in older releases.
-_RUN = "_gpumemd_run"  # An attribute of storages: libraries copy those of tensors.
+_forbid_access = torch._C._set_storage_data_ptr_access_error_msg
+# None in older releases of PyTorch.
+_allow_access = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+_RUN = "_gpumemd_run"  # Set on storages, since libraries copy a tensor's attributes.
 
 
 class SharedRun:
@@ -57,7 +56,7 @@ class SharedRun:
         if self._is_asleep:
             raise UnknownHandleError(self._asleep_message())
         if tensors := self._members():
-            _put_behind(tensors, tensors[0].untyped_storage().clone())
+            _repoint_all(tensors, tensors[0].untyped_storage().clone())
             for tensor in tensors:
                 unguard(tensor)
             self.copied = True
@@ -66,28 +65,28 @@ class SharedRun:
         """Makes the tensors' storage raise when its address is asked for."""
         if self._is_asleep or (storage := self._storage()) is None:
             return
-        if not _cure:
+        if not _allow_access:
             storage = self._swap_in_stand_in(storage)
-        _poison(storage._cdata, self._asleep_message())
+        _forbid_access(storage._cdata, self._asleep_message())
         self._is_asleep = True
 
     def wake(self) -> None:
         if not self._is_asleep or (storage := self._storage()) is None:
             return
-        if _cure:
-            _cure(storage._cdata)
+        if _allow_access:
+            _allow_access(storage._cdata)
         else:
             self._swap_out_stand_in(storage)
         self._is_asleep = False
 
     def _swap_in_stand_in(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        """Where PyTorch cannot undo that, the tensors show another storage meanwhile."""
+        """Moves the tensors to a throwaway storage, where PyTorch cannot allow access again."""
         tensors = self._members()
         delattr(storage, _RUN)  # The two would keep each other alive.
         stand_in = storage[0 : storage.nbytes()]
         setattr(stand_in, _RUN, self)
         self._awake = storage, {id(tensor): _DATA.__get__(tensor) for tensor in tensors}
-        _put_behind(tensors, stand_in)
+        _repoint_all(tensors, stand_in)
         return stand_in
 
     def _swap_out_stand_in(self, storage: torch.UntypedStorage) -> None:
@@ -158,13 +157,13 @@ def plain_type(tensor: torch.Tensor) -> type:
     return type(tensor).__bases__[1] if isinstance(tensor, _Guarded) else type(tensor)
 
 
-def standing_for(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
+def replacement_for(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
     """`data` with the class and attributes of `old`: a parameter if that is one."""
     return guard(_plain_stand_in(old, data, requires_grad))
 
 
 class _Guarded:
-    """Comes before a class of tensors. Most of its methods are added below."""
+    """A mixin for tensor classes. `_add_methods` adds most of its methods."""
 
     __slots__ = ()
 
@@ -249,7 +248,7 @@ def _geometry(tensor: torch.Tensor) -> object:
     )
 
 
-def _put_behind(tensors: list[torch.Tensor], storage: torch.UntypedStorage) -> None:
+def _repoint_all(tensors: list[torch.Tensor], storage: torch.UntypedStorage) -> None:
     for tensor in tensors:
         repoint(tensor, tensor, storage)
 

@@ -10,21 +10,21 @@ from .._layout import Dtype, Layout
 from .._mapping import Mapping
 from .._regions import Region
 from ._guard import SharedRun, guard
-from ._slots import TRANSIENT
+from ._slots import NON_PERSISTENT
 from ._storage import as_bytes, check_viewable, find_runs
 
 
 class MappedBundle:
     """Every tensor of a bundle, guarded, except for writable copies of some.
 
-    Transient tensors are copied too, as models write to such buffers. Unlike the `private` ones,
-    they take the values of each new version.
+    Non-persistent tensors are copied too, as models write to them. Unlike the `private` ones, they
+    take the values of each new version.
     """
 
     def __init__(self, bundle: Bundle, private: Collection[str] = ()) -> None:
         self.mapping = bundle.map()
         self.runs: list[SharedRun] = []
-        self._transients: list[tuple[torch.Tensor, torch.Tensor]] = []  # Copies, with originals.
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each with its original.
         places = self.mapping._live_places()
         for name, (region, layout) in places.items():
             check_viewable(name, layout, region.address)
@@ -61,9 +61,9 @@ class MappedBundle:
             self.refresh()
 
     def refresh(self) -> None:
-        """Gives the transient tensors the values that are mapped."""
+        """Gives the non-persistent tensors the values that are mapped."""
         with torch.inference_mode():  # They may have been made in it.
-            for copy, original in self._transients:
+            for copy, original in self._copies:
                 copy.copy_(original)
 
     def _share_or_copy(
@@ -71,11 +71,11 @@ class MappedBundle:
     ) -> torch.UntypedStorage:
         if any(name in private for name in names):
             return storage.clone()
-        if state := [name for name in names if not name.startswith(TRANSIENT)]:
+        if state := [name for name in names if not name.startswith(NON_PERSISTENT)]:
             self.runs.append(SharedRun(state[0], storage))
             return storage
         copy = storage.clone()
-        self._transients.append((as_bytes(copy), as_bytes(storage)))
+        self._copies.append((as_bytes(copy), as_bytes(storage)))
         return copy
 
     def _storage_of(self, region: Region) -> torch.UntypedStorage:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._guard import standing_for
+from ._guard import replacement_for
 
 
 class _ThreadState(threading.local):
@@ -44,7 +44,7 @@ def _to_meta(_: nn.Module, __: str, parameter: torch.Tensor) -> torch.Tensor | N
     if replacements is None or parameter.is_meta:
         return None
     if parameter not in replacements:
-        replacements[parameter] = standing_for(
+        replacements[parameter] = replacement_for(
             parameter, parameter.detach().to("meta"), requires_grad=parameter.requires_grad
         )
     replacement: torch.Tensor = replacements[parameter]

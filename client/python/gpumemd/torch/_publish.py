@@ -16,7 +16,7 @@ from .._client import Client
 from .._layout import ALIGNMENT, Layout
 from .._memory import MIB, round_up
 from .._tensor import Tensor
-from ._devices import daemons_device
+from ._devices import daemon_device
 from ._guard import run_of, share
 from ._mapped import MappedBundle
 from ._slots import tensors_of
@@ -55,19 +55,19 @@ def publish(
         private: As for `state_dict`. They are published too.
         metadata, expected_version, durable: As for `Client.publish`.
     """
-    tensors = tensors_of(source, transients=True)
+    tensors = tensors_of(source, non_persistent=True)
     chosen = choose(private, tensors)
     client._connection.expect_local()
     _publish.expect_version(client._connection, name, expected_version)
 
-    def name_them(resident: dict[str, Tensor]) -> Bundle:
+    def publish_moved(resident: dict[str, Tensor]) -> Bundle:
         info = client.publish(
             name, resident, metadata=metadata, expected_version=expected_version, durable=durable
         )
         # Not by opening the name, which may by now be another's version.
         return Bundle(client._connection, info, metadata or {}, resident, {})
 
-    mapped = move_in(client, tensors, device, name_them, chosen)
+    mapped = move_in(client, tensors, device, publish_moved, chosen)
     shared = [tensor for tensor in tensors.values() if run_of(tensor) is not None]
     for tensor in shared:
         if tensor.is_leaf:
@@ -82,13 +82,13 @@ def move_in(
     client: Client,
     tensors: dict[str, torch.Tensor],
     device: str | None,
-    name_them: Callable[[dict[str, Tensor]], Bundle],
+    publish_moved: Callable[[dict[str, Tensor]], Bundle],
     private: Collection[str] = (),
 ) -> MappedBundle:
-    """Moves the tensors to the daemon, where `name_them` publishes them, and guards them."""
+    """Moves the tensors to the daemon, where `publish_moved` publishes them, and guards them."""
     with torch.no_grad(), contextlib.closing(_Mover(client, tensors, device)) as mover:
         try:
-            mapped = MappedBundle(name_them(mover.move()), private)
+            mapped = MappedBundle(publish_moved(mover.move()), private)
         except BaseException:
             mover.restore()
             raise
@@ -108,7 +108,7 @@ class _Piece:
 
 @dataclass(eq=False)
 class _MovingRun:
-    """A run on its way."""
+    """A run, and where it is during the move."""
 
     run: Run[int]
     home: torch.device
@@ -127,39 +127,39 @@ class _Mover:
         self._runs = list(_find_moving_runs(tensors))
         homes = {moving.home for moving in self._runs}
         self._gpus = [home for home in homes if home.type == "cuda"]
-        self._targets = {home: device or daemons_device(client, home).id for home in homes}
+        self._targets = {home: device or daemon_device(client, home).id for home in homes}
 
     def move(self) -> dict[str, Tensor]:
         """Puts all into buffers that are ready to be published."""
         resident: dict[str, Tensor] = {}
         total = sum(moving.run.size for moving in self._runs)
-        self._settle()
+        self._free_unused()
         due = self._reserved()  # What PyTorch should hold, if it gave back all that has moved.
         for piece in self._pieces():
             due -= sum(c.run.size for _, c in piece.runs if _is_pytorchs_gpu_memory(c.bytes))
             resident |= self._fill(piece)
-            self._settle()
+            self._free_unused()
             if self._reserved() - due > max(2 * PIECE_BYTES, total // 20):
                 self._evacuate()
                 due = self._reserved()
         return {name: resident[name] for name in self._tensors}
 
     def restore(self) -> None:
-        """Takes all home. What finds no room there stays where it is, and works there too."""
+        """Copies the tensors back to their own devices. Any that do not fit stay usable."""
         self._drop_buffers()  # Each piece's memory then goes as soon as it is empty.
         for moving in self._runs:
             if moving.moved:
-                self._client._lease.tidy()
+                self._client._lease.flush_releases()
                 with contextlib.suppress(RuntimeError):
                     self._point(moving, moving.bytes.to(moving.home, copy=True))
 
     def close(self) -> None:
         self._runs.clear()
         self._drop_buffers()
-        self._client._lease.tidy()
+        self._client._lease.flush_releases()
 
     def _pieces(self) -> Iterator[_Piece]:
-        """They depend only on the tensors' order and layouts, so that versions fit each other."""
+        """The pieces depend only on the tensors' order and layouts, so versions can be remapped."""
         for device in dict.fromkeys(self._targets[moving.home] for moving in self._runs):
             piece = _Piece(device)
             for moving in self._runs:
@@ -196,14 +196,14 @@ class _Mover:
         for moving in self._runs:
             if not moving.moved and _is_pytorchs_gpu_memory(moving.bytes):
                 self._point(moving, moving.bytes.cpu())
-        self._settle()
+        self._free_unused()
 
     def _point(self, moving: _MovingRun, data: torch.Tensor) -> None:
         moving.bytes, moving.moved = data, True
         for name, tensor in moving.run.tensors(data.untyped_storage()).items():
             repoint(self._tensors[name], tensor)
 
-    def _settle(self) -> None:
+    def _free_unused(self) -> None:
         """Waits for kernels on any stream, and gives the driver what PyTorch has freed."""
         for gpu in self._gpus:
             torch.cuda.synchronize(gpu)

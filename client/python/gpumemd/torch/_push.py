@@ -20,8 +20,8 @@ from .._errors import InvalidArgumentError, LayoutMismatchError, UnknownBundleEr
 from .._info import ABSENT, BundleInfo
 from .._publish import Durable
 from . import _checkpoints
-from ._devices import daemons_device
-from ._slots import TRANSIENT, tensors_of
+from ._devices import daemon_device
+from ._slots import NON_PERSISTENT, tensors_of
 from ._staging import Arrangement, staged
 from ._storage import PLAIN_FLOATS, check_viewable, layout_of, tensor_in, torch_dtype
 
@@ -105,7 +105,8 @@ class _Template:
         """The model's tensors, by the names that they have in such a version."""
         places = self.arrangement.places
         if self.trace is None or not _checkpoints.is_transformers_model(model):
-            return tensors_of(model, transients=any(name.startswith(TRANSIENT) for name in places))
+            has_extras = any(name.startswith(NON_PERSISTENT) for name in places)
+            return tensors_of(model, non_persistent=has_extras)
         assert isinstance(model, nn.Module)
         if not self.trace.converted:
             return {self.trace.sources.get(name, name): t for name, t in tensors_of(model).items()}
@@ -125,11 +126,11 @@ class _Template:
             raise InvalidArgumentError("the model has no tensors")
         if unplaced := [key for key in offered if key not in places and key not in self.unsaved]:
             tied = {identity(tensor) for key, tensor in offered.items() if key in places}
-            needed = (key for key in unplaced if not key.startswith(TRANSIENT))
+            needed = (key for key in unplaced if not key.startswith(NON_PERSISTENT))
             if faults := [key for key in needed if identity(offered[key]) not in tied]:
-                raise _misfit(name, f"it has no {some(faults)}")
+                raise _mismatch(name, f"it has no {some(faults)}")
         if lacking := [key for key in places if key not in tensors]:
-            raise _misfit(name, f"the model has no {some(lacking)}")
+            raise _mismatch(name, f"the model has no {some(lacking)}")
         for key, (_, wanted) in places.items():
             tensor, dtype = tensors[key], torch_dtype(wanted.dtype)
             if type(tensor) in _ORDINARY and (tensor.dtype, tensor.shape) == (dtype, wanted.shape):
@@ -138,12 +139,12 @@ class _Template:
             if own.shape != wanted.shape or not (
                 tensor.dtype == dtype or {tensor.dtype, dtype} <= PLAIN_FLOATS
             ):
-                raise _misfit(name, f"its {key!r} is {wanted}, and the model's is {own}")
+                raise _mismatch(name, f"its {key!r} is {wanted}, and the model's is {own}")
         for key, other in self.arrangement.aliases:
             if key in offered and other not in offered:
                 tensors[other] = offered[key]
             elif key in offered and not _are_equal(offered[key], offered[other]):
-                raise _misfit(name, f"it ties {key!r} to {other!r}, and the model does not")
+                raise _mismatch(name, f"it ties {key!r} to {other!r}, and the model does not")
         return tensors
 
 
@@ -176,7 +177,7 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
     offered = template.tensors_of(model)
     if _checkpoints.is_transformers_model(model) and (config := template.files.get("config.json")):
         if setting := _checkpoints.find_other_setting(model, config):
-            raise _misfit(current.info.name, f"its config has another {setting!r}")
+            raise _mismatch(current.info.name, f"its config has another {setting!r}")
         is_same_class = json.loads(config).get("architectures") == [type(model).__name__]
         if is_same_class and (lacking := frozenset(offered.keys() - current.keys())):
             template.unsaved = lacking & _checkpoints.own_names(model)
@@ -186,7 +187,7 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
         current[name].buffer.download(offset=layout.span.start, out=span.numpy())
         template.carried[name] = tensor_in(span.untyped_storage(), layout, layout.span.start)
     if current.info.moved and offered:  # Followers map it on its original device.
-        home = device or daemons_device(client, next(iter(offered.values())).device).id
+        home = device or daemon_device(client, next(iter(offered.values())).device).id
         template.arrangement.buffers = [(home, size) for _, size in template.arrangement.buffers]
     return template
 
@@ -194,11 +195,11 @@ def _template_like(client: Client, current: Bundle, model: _Model, device: str |
 def _first_template(client: Client, model: _Model, device: str | None) -> _Template:
     """A transformers model becomes what loading its saved folder would give."""
     is_whole = _checkpoints.is_transformers_model(model)
-    tensors = _checkpoints.as_saved(model) if is_whole else tensors_of(model, transients=True)
+    tensors = _checkpoints.as_saved(model) if is_whole else tensors_of(model, non_persistent=True)
     for name, tensor in tensors.items():
         layout_of(name, tensor)
     homes = {tensor.device for tensor in tensors.values()}
-    devices = {home: device or daemons_device(client, home).id for home in homes}
+    devices = {home: device or daemon_device(client, home).id for home in homes}
     template = _Template(Arrangement.packing(tensors, devices))
     if is_whole:
         stored = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
@@ -222,7 +223,7 @@ def _wrapped(model: nn.Module) -> nn.Module | None:
     return model._modules.get("_orig_mod")  # Of torch.compile.
 
 
-def _misfit(name: str, fault: str) -> LayoutMismatchError:
+def _mismatch(name: str, fault: str) -> LayoutMismatchError:
     return LayoutMismatchError(
         f"the model does not fit the current version of {name!r}: {fault}. For a model of another "
         "structure, unpublish the name first, or push to another"

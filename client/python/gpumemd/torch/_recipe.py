@@ -51,8 +51,8 @@ def plain(value: Any, depth: int = 0) -> object:
 def settings_in(config: bytes) -> dict[str, object]:
     """Those in a JSON file that can change a model."""
 
-    def telling(items: list[tuple[str, object]]) -> dict[str, object]:
+    def significant(items: list[tuple[str, object]]) -> dict[str, object]:
         return {k: v for k, v in items if k not in HARMLESS_SETTINGS and v is not None}
 
-    settings = json.loads(config, object_pairs_hook=telling)
+    settings = json.loads(config, object_pairs_hook=significant)
     return settings if isinstance(settings, dict) else {"list": settings}

@@ -10,7 +10,7 @@ from torch import nn
 
 from .._errors import InvalidArgumentError
 
-TRANSIENT = "non-persistent:"
+NON_PERSISTENT = "non-persistent:"
 """Begins a bundle's name for a tensor that is part of a model but not of its state dict."""
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -34,7 +34,7 @@ class Slot:
 
     @property
     def published_name(self) -> str:
-        return self.name if self.persistent else TRANSIENT + self.name
+        return self.name if self.persistent else NON_PERSISTENT + self.name
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -69,12 +69,12 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
 
 
 def tensors_of(
-    source: nn.Module | Mapping[str, torch.Tensor], *, transients: bool = False
+    source: nn.Module | Mapping[str, torch.Tensor], *, non_persistent: bool = False
 ) -> dict[str, torch.Tensor]:
     """A model's or a state dict's, by the names that a bundle has for them."""
     if isinstance(source, nn.Module):
-        slots = slots_of(source) if transients else state_slots(source)
-        return {s.published_name: s.tensor for s in slots if s.persistent or transients}
+        slots = slots_of(source) if non_persistent else state_slots(source)
+        return {s.published_name: s.tensor for s in slots if s.persistent or non_persistent}
     tensors = dict(source)
     for key, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):

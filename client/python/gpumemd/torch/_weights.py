@@ -20,7 +20,7 @@ from .._offer import DEFAULT_TIMEOUT, Offer
 from .._resource import Resource
 from ._guard import guard_module, run_of
 from ._mapped import MappedBundle
-from ._slots import TRANSIENT, Slot, state_slots
+from ._slots import NON_PERSISTENT, Slot, state_slots
 
 _by_model = WeakIdKeyDictionary()
 
@@ -39,9 +39,9 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         self._parts = list(parts)
         self._mappings = [part.mapping for part in parts]
         self._tensors = {
-            name: tensor for name, tensor in tensors.items() if not name.startswith(TRANSIENT)
+            name: tensor for name, tensor in tensors.items() if not name.startswith(NON_PERSISTENT)
         }
-        self._watched: list[Watch] = []
+        self._watched: list[SlotWatch] = []
         self._offer = Offer(self, open_bundle)
 
     def __repr__(self) -> str:
@@ -135,18 +135,18 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
     def _offered(self) -> list[BundleMapping]:
         return self._mappings if self._parts else []
 
-    def _let_go(self) -> None:
+    def _unmap_for_recall(self) -> None:
         self.sleep()
 
-    def _take_back(self) -> None:
+    def _remap_for_use(self) -> None:
         self.wake()
 
     def _bind(self, model: nn.Module) -> None:
         """For a model that has just been given these tensors."""
-        self._bind_modules(model, [model], [Watch(model, shared_slots(model))])
+        self._bind_modules(model, [model], [SlotWatch(model, shared_slots(model))])
 
     def _bind_modules(
-        self, owner: object, roots: Iterable[nn.Module], watches: list[Watch]
+        self, owner: object, roots: Iterable[nn.Module], watches: list[SlotWatch]
     ) -> None:
         """`owner` is one of `roots`, or a pipeline of them."""
         self._watched = watches
@@ -163,7 +163,7 @@ class Weights(Resource, collections.abc.Mapping[str, torch.Tensor]):
         return list(dict.fromkeys(replaced or copied))
 
 
-class Watch:
+class SlotWatch:
     """Knows which of a model's slots had shared tensors, without keeping the model alive."""
 
     def __init__(self, model: nn.Module, slots: list[Slot]) -> None:

@@ -40,7 +40,7 @@ class Options:
 
 
 def create_config(arguments: Any, create: Callable[[], Any]) -> Any:
-    """Stands around `EngineArgs.create_engine_config`."""
+    """Wraps `EngineArgs.create_engine_config`."""
     options = Options.of(arguments.model_loader_extra_config)
     if options.standby and current_platform.is_cuda():
         arguments.enable_sleep_mode = True  # Or a standby could not give back its KV cache.

@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.2
 
 
 def initialize_kv_caches(core: Any, run: Job) -> object:
-    """Stands around the method that compiles and tunes all kernels."""
+    """Wraps the method that compiles and tunes all kernels."""
     core.collective_rpc(worker.restore_caches)
     result = run()
     core.collective_rpc(worker.save_caches)
@@ -33,7 +33,7 @@ def initialize_kv_caches(core: Any, run: Job) -> object:
 
 
 def run_busy_loop(core: Any, run: Job) -> object:
-    """Stands around the loop that serves."""
+    """Wraps the loop that serves."""
     options = Options.of(core.vllm_config.load_config.model_loader_extra_config)
     handle = core._handle_client_request
     core._handle_client_request = lambda kind, job: job() if kind is _JOB else handle(kind, job)
@@ -70,7 +70,7 @@ class _Follower:
     def __init__(self, core: Any, name: str) -> None:
         self._core, self._name, self._client = core, name, connect_engine()
         self._pause, self._resume = core.pause_scheduler, core.resume_scheduler
-        self._is_pausing = False  # On our own account.
+        self._is_pausing = False  # For an update, and not at the user's request.
         self._is_wanted_paused = False
         _precede(core, "pause_scheduler", self._before_pause)
         _precede(core, "resume_scheduler", self._before_resume)

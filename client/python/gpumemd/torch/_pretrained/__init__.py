@@ -11,7 +11,7 @@ from ..._client import Client
 from ..._connect import connect
 from ..._errors import InvalidArgumentError, UnsupportedError
 from ..._info import DeviceInfo
-from .._devices import daemons_device
+from .._devices import daemon_device
 from .._guard import run_of
 from .._slots import state_slots
 from .._weights import choose
@@ -75,7 +75,7 @@ def _choose_device(client: Client, device: Any, device_map: Any) -> DeviceInfo |
         ]
     except RuntimeError as error:
         raise InvalidArgumentError(f"the device is not one of PyTorch's: {error}") from None
-    found = {known.id: known for known in (daemons_device(client, each) for each in set(devices))}
+    found = {known.id: known for known in (daemon_device(client, each) for each in set(devices))}
     if len(found) > 1:
         raise UnsupportedError(
             f"from_pretrained puts a model on one device, not on {' and '.join(sorted(found))}; "

@@ -11,7 +11,7 @@ import torch
 from ..._bundle import Bundle
 from ..._errors import BadFileError, UnsupportedError
 from .._mapped import MappedBundle
-from .._slots import TRANSIENT
+from .._slots import NON_PERSISTENT
 from .._storage import torch_dtype
 
 _DEFAULT_WEIGHTS = "model.safetensors"
@@ -79,7 +79,7 @@ class BundleFolder:
         names: dict[str, dict[str, str]] = {prefix: {} for prefix in longest_first}
         for name in self._bundle:
             prefix = next(filter(name.startswith, longest_first), longest_first[-1])
-            if not name.startswith(TRANSIENT):
+            if not name.startswith(NON_PERSISTENT):
                 names[prefix][name.removeprefix(prefix)] = name
         return names
 

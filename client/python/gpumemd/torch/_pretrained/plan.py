@@ -18,10 +18,10 @@ _FILE = "gpumemd_plan.json"
 
 @dataclasses.dataclass
 class Plan:
-    """It is one of its bundle's files."""
+    """Which tensor of a bundle fills each slot of a model. It is kept as a file of the bundle."""
 
     key: str
-    """Of the job. It holds for no other."""
+    """The key of the only job that it is valid for."""
     report: Report
     sources: dict[str, str] | None = None
     """For each loaded slot, its tensor in the bundle. None if a quantizer must deserialize them."""

@@ -24,7 +24,7 @@ from .sources import Origin
 
 @dataclasses.dataclass
 class Loaded:
-    """Its bundles have been released."""
+    """The outcome of a request. Its bundles have been released, and serve only for their info."""
 
     result: Any
     modules: dict[str, nn.Module]
@@ -95,7 +95,7 @@ class Request:
         modules = {k: m for k, m in modules_in(_model_in(result)).items() if m not in foreign}
         if origin is not None:
             if origin.is_mapped and origin.mapped not in active.parts:
-                origin.leave(self.device)
+                origin.move_off_gpu(self.device)
             _rename(modules.values(), str(origin.folder.path), origin.bundle.info.name)
         return result, modules, active
 

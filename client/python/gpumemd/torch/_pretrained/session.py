@@ -17,20 +17,20 @@ import torch
 from torch import nn
 
 from ..._bundle import Bundle
-from ..._cache import Cache, Entry, Turn
+from ..._cache import BuildClaim, Cache, Entry
 from ..._client import Client
 from ..._data import identity
 from ..._errors import UnsupportedError, some
 from ..._identity import Identity, fingerprint
 from ..._info import DeviceInfo
-from .._devices import pytorchs_device
+from .._devices import torch_device
 from .._guard import guard, make_private, run_of, share
 from .._mapped import MappedBundle
 from .._publish import move_in
 from .._slots import Slot, state_slots
 from .._staging import Arrangement, staged
 from .._storage import packed_bytes, same_bytes
-from .._weights import Watch, shared_slots
+from .._weights import SlotWatch, shared_slots
 from .job import Job, Report, Snapshot, Tensors
 from .plan import Plan
 from .sources import FileSource, Origin, Source, guess_converted_bytes
@@ -47,9 +47,9 @@ class Session:
     ) -> None:
         """`foreign` are modules that the user gave the library, and which stay as they are."""
         self.cache = Cache(client)
-        self.device = pytorchs_device(device)
+        self.device = torch_device(device)
         self.parts: list[MappedBundle] = []
-        self.watches: list[Watch] = []
+        self.watches: list[SlotWatch] = []
         self.ties: list[tuple[str, str]] = []
         """Tensors of a bundle that the library has tied, since they were equal."""
         self._target, self._origin = device, origin
@@ -74,7 +74,7 @@ class Session:
                         report = self._build(job, source, found, entry.key)
         self._filled.append(job.model)
         slots = shared_slots(job.model)
-        self.watches.append(Watch(job.model, slots))
+        self.watches.append(SlotWatch(job.model, slots))
         self._shared += [(slot, torch.Tensor.detach(slot.tensor)) for slot in slots]
         return report
 
@@ -89,7 +89,7 @@ class Session:
                 share(tensors.pop(name), equal)
         if tensors:
             self._share_by_value(tensors, label, place)
-        self.watches.append(Watch(model, shared_slots(model)))
+        self.watches.append(SlotWatch(model, shared_slots(model)))
 
     def finish(self) -> None:
         """Shares again what the library has merely copied since, as it does a tied bias."""
@@ -109,7 +109,7 @@ class Session:
         plan.apply(job, self._use(mapped).tensors)
         return plan.report
 
-    def _build(self, job: Job, source: Source, turn: Turn | None, key: str) -> Report:
+    def _build(self, job: Job, source: Source, claim: BuildClaim | None, key: str) -> Report:
         before = Snapshot(job.model)
         tensors = source.provide(job)
         stored = {identity(tensor): name for name, tensor in (tensors or {}).items()}
@@ -127,16 +127,18 @@ class Session:
             self._use(source.keep(Plan.placing(key, report, loaded, sources) if is_known else None))
             return report
         source.discard()
-        if turn is None or not before.has_same_slots():
-            cause = "the client is read-only" if turn is None else "its loader rebuilds its modules"
+        if claim is None or not before.has_same_slots():
+            cause = (
+                "the client is read-only" if claim is None else "its loader rebuilds its modules"
+            )
             warnings.warn(f"{source.identity.label!r} is not shared: {cause}", stacklevel=2)
             for tensor in loaded.values():
                 make_private(tensor)
         elif is_plain:
-            self._move_in(loaded, turn, Plan.placing(key, report, loaded, {n: n for n in loaded}))
+            self._move_in(loaded, claim, Plan.placing(key, report, loaded, {n: n for n in loaded}))
         else:
             del loaded
-            self._publish_serialized(job, turn, Plan(key, report))
+            self._publish_serialized(job, claim, Plan(key, report))
         return report
 
     def _make_room_for(self, job: Job, tensors: Tensors | None) -> None:
@@ -145,12 +147,12 @@ class Session:
         if not self._target.is_cpu and (size := guess_converted_bytes(job, kinds)):
             self.cache.client.make_room(size * 5 // 4, device=self._target.id, partial=True)
 
-    def _move_in(self, tensors: Tensors, turn: Turn, plan: Plan | None = None) -> None:
+    def _move_in(self, tensors: Tensors, claim: BuildClaim, plan: Plan | None = None) -> None:
         files = plan.as_files() if plan else None
         client, device = self.cache.client, self._target.id
-        self._use(move_in(client, tensors, device, lambda moved: turn.publish(moved, files)))
+        self._use(move_in(client, tensors, device, lambda moved: claim.publish(moved, files)))
 
-    def _publish_serialized(self, job: Job, turn: Turn, plan: Plan) -> None:
+    def _publish_serialized(self, job: Job, claim: BuildClaim, plan: Plan) -> None:
         """For a quantizer's own classes of tensors, which only it can take apart and put together.
 
         This worker does as later ones will, and publishes only if that gives the same model.
@@ -170,7 +172,7 @@ class Session:
                     f"{job.tag} weights cannot be shared: the quantizer does not restore "
                     f"{some(faults)} from what it saves"
                 )
-            mapped.mapping._describe(turn.publish(copies, plan.as_files()))
+            mapped.mapping._set_bundle(claim.publish(copies, plan.as_files()))
         self._use(mapped)
         del state, again
         torch.cuda.empty_cache()
@@ -183,7 +185,7 @@ class Session:
         values = Identity(label, digest.hexdigest(), place and f"{place}:{shapes[:16]}")
         tag = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
         with self.cache.open_or_claim(Entry.of(values, tag, self._hardware[:2])) as found:
-            if isinstance(found, Turn):
+            if isinstance(found, BuildClaim):
                 self._move_in(tensors, found)
             elif found is None:
                 warnings.warn(f"{label!r} is not shared: the client is read-only", stacklevel=2)

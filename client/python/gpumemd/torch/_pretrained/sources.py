@@ -14,7 +14,7 @@ import torch
 
 from ... import _core, _identity, _load
 from ..._bundle import Bundle
-from ..._cache import Cache, Entry, Turn
+from ..._cache import BuildClaim, Cache, Entry
 from ..._client import Client
 from ..._errors import (
     BusyError,
@@ -74,7 +74,7 @@ class FileSource:
         )
         self._held = contextlib.ExitStack()
         self._mapped: MappedBundle | None = None
-        self._unpublished: tuple[Turn, dict[str, Tensor]] | None = None
+        self._unpublished: tuple[BuildClaim, dict[str, Tensor]] | None = None
         self._discarded: BundleInfo | None = None
 
     def find_plan(self, key: str) -> tuple[MappedBundle, Plan] | None:
@@ -98,9 +98,9 @@ class FileSource:
     def keep(self, plan: Plan | None) -> MappedBundle:
         assert self._mapped is not None
         if self._unpublished:
-            turn, tensors = self._unpublished
+            claim, tensors = self._unpublished
             files = plan.as_files() if plan else None
-            self._mapped.mapping._describe(turn.publish(tensors, files, format="pt"))
+            self._mapped.mapping._set_bundle(claim.publish(tensors, files, format="pt"))
         return self._mapped
 
     def discard(self) -> None:
@@ -116,7 +116,7 @@ class FileSource:
             with contextlib.suppress(PermissionDeniedError):
                 self._cache.drop_if_unheld(self._discarded)
 
-    def _stage(self, job: Job, turn: Turn) -> None:
+    def _stage(self, job: Job, claim: BuildClaim) -> None:
         connection, device = self._cache.client._connection, self._device
         with contextlib.closing(_core.Checkpoint([*map(os.fsencode, self._files)])) as checkpoint:
             layouts = _load.layouts_in(checkpoint).values()
@@ -131,7 +131,7 @@ class FileSource:
             with contextlib.suppress(*([OutOfMemoryError] if converted else [])):
                 tensors = self._held.enter_context(_load.staged(connection, checkpoint, device.id))
                 self._mapped = MappedBundle(Bundle._unnamed(connection, tensors))
-                self._unpublished = turn, tensors
+                self._unpublished = claim, tensors
 
 
 class Origin:
@@ -173,8 +173,8 @@ class Origin:
                 equals[name] = found[0]  # Of several, the next version may change the wrong one.
         return equals
 
-    def leave(self, device: DeviceInfo) -> None:
-        """For when all was converted: moves the bundle off the GPU, unless it is mapped."""
+    def move_off_gpu(self, device: DeviceInfo) -> None:
+        """For a model that runs on a conversion of the bundle. Does nothing while it is mapped."""
         del self.mapped
         info = self.bundle.info
         if not device.is_cpu and any(t.device == device.id for t in self.bundle.values()):
@@ -208,7 +208,7 @@ class _Part:
 
 
 def guess_converted_bytes(job: Job, kinds: Collection[tuple[torch.dtype, tuple[int, ...]]]) -> int:
-    """The size of the parameters whose like the checkpoint lacks, if they are a good part."""
+    """The size of the parameters whose dtype and shape the checkpoint lacks, if over half."""
     parameters = list(job.model.parameters())
     unlike = sum(p.nbytes for p in parameters if (p.dtype, tuple(p.shape)) not in kinds)
     # Fewer may be a new head, or be tied to others.

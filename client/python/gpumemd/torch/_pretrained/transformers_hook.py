@@ -29,9 +29,8 @@ def install() -> None:
     ) -> Any:
         active = session.current.get()
         if active is None or not checkpoint_files or more.get("expected_keys") is not None:
-            return original(
-                model, state_dict, checkpoint_files, load_config, **more
-            )  # Adapters too.
+            # The last is an adapter, which stays the worker's own.
+            return original(model, state_dict, checkpoint_files, load_config, **more)
         if load_config.device_mesh is not None:
             raise UnsupportedError("a model that is split over processes needs attach_or_build")
         # It is frozen, and the steps after this one must see the device too.

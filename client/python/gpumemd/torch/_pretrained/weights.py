@@ -108,16 +108,16 @@ class PretrainedWeights(Weights):
         for path in sorted(configs.keys() | self._configs.keys()) if configs else ():
             old, new = self._configs.get(path, {}), configs.get(path, {})
             if keys := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
-                raise _misfit(origin, f"has another {min(keys)!r} in {path}")
+                raise _mismatch(origin, f"has another {min(keys)!r} in {path}")
 
     def _check_ties(self, origin: Bundle) -> None:
         tensors = MappedBundle(origin).tensors if self._ties else {}
         for first, second in self._ties:
             if {first, second} <= tensors.keys() and not tensors[first].equal(tensors[second]):
-                raise _misfit(origin, f"does not tie {first!r} to {second!r}")
+                raise _mismatch(origin, f"does not tie {first!r} to {second!r}")
 
 
-def _misfit(origin: Bundle, fault: str) -> LayoutMismatchError:
+def _mismatch(origin: Bundle, fault: str) -> LayoutMismatchError:
     return LayoutMismatchError(
         f"version {origin.info.version} of {origin.info.name!r} {fault}, which the model would not "
         "follow; load the model again"
