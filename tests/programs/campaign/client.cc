@@ -338,8 +338,11 @@ class Actor {
     if (!bundle || !local()) return absl::OkStatus();
     const Buffer& buffer = bundle->tensors().at("a").buffer;
     if (!buffer.device().starts_with("cpu")) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const Mapping mapping, buffer.Map());
-    mapped_ = Mapped{mapping, SeedOf(*bundle) + 1};
+    const absl::StatusOr<Mapping> mapping = buffer.Map();
+    // Since it was opened, the bundle may have moved back to a device that cannot be mapped.
+    if (MessageOf(mapping.status()).starts_with("the memory of vulkan:")) return absl::OkStatus();
+    RETURN_IF_ERROR(mapping);
+    mapped_ = Mapped{*mapping, SeedOf(*bundle) + 1};
     return absl::OkStatus();
   }
 
