@@ -110,11 +110,12 @@ def pinned_transfers(client: gpumemd.Client, data: Bytes, expected: torch.Tensor
 def remote_upload(
     address: str, buffer: gpumemd.Buffer, data: Bytes, expected: torch.Tensor
 ) -> None:
+    # The baseline comes first, as our upload tunes malloc for the whole process.
+    theirs = plain_upload_rate(address, buffer.handle, data)
+    verify_and_clear(buffer, expected, "the plain upload")
     with gpumemd.connect(address) as remote, remote.retain(buffer.handle) as same:
         ours = rate(SIZE, lambda: same.upload(data))
     verify_and_clear(buffer, expected, "upload over TCP")
-    theirs = plain_upload_rate(address, buffer.handle, data)
-    verify_and_clear(buffer, expected, "the plain upload")
     report("Upload 4 GiB over TCP", ours, "GB/s", Baseline("one grpcio stream", theirs, target=2))
 
 
