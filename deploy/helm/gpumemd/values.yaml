@@ -1,4 +1,5 @@
-# docs/deployment.md explains the chart. Changes to `models` and `tenants` restart nothing.
+# docs/guides/cluster.md installs the chart, and docs/deployment.md has its rules.
+# Changes to `models` and `tenants` restart nothing.
 
 image:
   repository: gpumemd
@@ -15,7 +16,7 @@ gpu:
   access: runtimeClass
   runtimeClass: nvidia
 
-# What every daemon loads by itself, with the keys of a [[model]] table (docs/tiers.md). `tenant` may
+# What every daemon loads by itself, with the keys of a [[model]] table (docs/loading.md). `tenant` may
 # be left out if `tenants` has only one. These go in a ConfigMap, so put no secret in a URL.
 models: []
 # - {name: qwen, source: hf://Qwen/Qwen3-8B, load: start}
