@@ -32,6 +32,13 @@ def test_it_loads(gpumemd_daemon):
         assert client.upload(b"wheels").download() == b"wheels"
 """
 
+WORKER = """
+import gpumemd
+
+with gpumemd.connect() as client:
+    print(len(client.open("llama").map()), "mapped")
+"""
+
 FETCHING = """
 cmake_minimum_required(VERSION 3.25)
 project(user CXX)
@@ -91,15 +98,21 @@ def test_the_two_wheels_need_nothing_else(stack, folder):
     (container.root / "tmp/test_user.py").write_text(FIXTURE)
     tested = container.run("sh", "-c", "cd /tmp && /opt/venv/bin/pytest -q test_user.py")
     assert "1 passed" in tested
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    (container.root / "tmp/readme.py").write_text(example + "print(len(weights), 'mapped')")
+    guide = (ROOT / "docs/guides/testing.md").read_text()
+    (container.root / "tmp/test_cache.py").write_text(
+        re.search(r"```python\n(.*?)```", guide, re.S)[1]
+    )
+    assert "3 passed" in container.run(
+        "sh", "-c", "cd /tmp && /opt/venv/bin/pytest -q test_cache.py"
+    )
+    (container.root / "tmp/worker.py").write_text(WORKER)
     script = """
         . /opt/venv/bin/activate
         gpumemd --model-root /models >/dev/null &
         trap 'kill $! && wait' EXIT
         gpumemctl health --wait
         gpumemctl load llama llama
-        python /tmp/readme.py"""
+        python /tmp/worker.py"""
     assert re.search(r"^[1-9]\d* mapped$", container.run("sh", "-ec", script), re.MULTILINE)
 
 

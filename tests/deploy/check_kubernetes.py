@@ -32,6 +32,7 @@ POD_IP = "127.0.0.1"
 SERVING = b"\x08\x01"
 # The last release that was installed with Kustomize.
 KUSTOMIZE_RELEASE = "069f2d1"
+INSTALL = example_of("With Kubernetes", ROOT / "docs/guides/cluster.md")
 ON_THE_CPU = {"gpu": {"access": "none"}, "worker": {"replicas": 2}}
 
 
@@ -116,10 +117,10 @@ def run_script(cluster, folder, script):
     assert "warning" not in printed.lower()
 
 
-def follow_the_manual(cluster, folder, heading, values):
+def follow_the_manual(cluster, folder, script, values):
     (folder / "deploy").symlink_to(ROOT / "deploy")
     (folder / "values.yaml").write_text(json.dumps(values))
-    run_script(cluster, folder, example_of(heading))
+    run_script(cluster, folder, script)
 
 
 def upgrade(cluster, values, *flags, **options):
@@ -156,7 +157,7 @@ def has_seen_its_change(controller):
 
 
 def test_the_manual_puts_a_daemon_on_each_gpu_node(cluster, folder):
-    follow_the_manual(cluster, folder, "Kubernetes", {"worker": {"replicas": 2}})
+    follow_the_manual(cluster, folder, INSTALL, {"worker": {"replicas": 2}})
 
     # A daemon on that node alone, which leaves the GPUs to the workers.
     (pod,) = pods(cluster, "gpumemd", 1)
@@ -211,7 +212,7 @@ def test_the_manual_puts_a_daemon_on_each_gpu_node(cluster, folder):
 
 
 def test_secrets_change_only_when_they_must(cluster, folder):
-    follow_the_manual(cluster, folder, "Kubernetes", {})
+    follow_the_manual(cluster, folder, INSTALL, {})
     first, unchanged = secrets(cluster), generations(cluster)
     upgrade(cluster, {})
     assert secrets(cluster) == first
@@ -251,7 +252,7 @@ def test_secrets_change_only_when_they_must(cluster, folder):
 
 
 def test_the_pods_work_through_new_models_and_a_new_image(stack, cluster, folder):
-    follow_the_manual(cluster, folder, "Kubernetes", ON_THE_CPU)
+    follow_the_manual(cluster, folder, INSTALL, ON_THE_CPU)
     pod = pods(cluster, "gpumemd", 2)[0]
     kubelet = Kubelet(stack, cluster, folder / "node")
     make_model(kubelet.volume(pod, "models"))
@@ -318,7 +319,7 @@ def test_the_chart_takes_over_from_kustomize_and_the_model_stays(stack, cluster,
     paths = ["deploy/kubernetes", "docs/deployment.md"]
     output("git", "archive", f"--output={old}/files.tar", KUSTOMIZE_RELEASE, *paths, cwd=ROOT)
     output("tar", "-xf", "files.tar", cwd=old)
-    script = example_of("Kubernetes", old).replace(
+    script = example_of("Kubernetes", old / "docs/deployment.md").replace(
         "-k deploy/kubernetes", "-k deploy/kubernetes/base"
     )
     run_script(cluster, old, script)
@@ -332,7 +333,7 @@ def test_the_chart_takes_over_from_kustomize_and_the_model_stays(stack, cluster,
     workers = pods(cluster, "worker", 2)
 
     values = {"gpu": {"access": "none"}, "image": {"tag": "next"}}
-    follow_the_manual(cluster, folder, "From Kustomize to Helm", values)
+    follow_the_manual(cluster, folder, example_of("From Kustomize to Helm"), values)
     new = eventually(lambda: with_tag("next", cluster.get("pods")["items"]))[0]
     eventually(lambda: scheduled_counts(cluster) == [2, 2])
     assert new["metadata"]["ownerReferences"][0]["name"] == "gpumemd"

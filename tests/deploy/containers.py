@@ -38,9 +38,9 @@ def fetch(url):
         return reply.read().decode()
 
 
-def example_of(heading, root=ROOT):
-    """The first shell example under a heading of docs/deployment.md."""
-    section = (root / "docs/deployment.md").read_text().split(f"## {heading}\n")[1]
+def example_of(heading, page=ROOT / "docs/deployment.md"):
+    """The first shell example under a heading of the manual."""
+    section = page.read_text().split(f"## {heading}\n")[1]
     return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 

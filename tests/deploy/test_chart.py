@@ -62,7 +62,8 @@ def test_the_chart_has_the_projects_version():
 
 
 def test_the_manuals_values_are_accepted():
-    (values,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    guide = (ROOT / "docs/guides/cluster.md").read_text()
+    (values,) = re.findall(r"```yaml\n(.*?)```", guide, re.S)
     assert "[[model]]" in str(render(**yaml.safe_load(values))["ConfigMap", "gpumemd-models"])
 
 

@@ -134,10 +134,7 @@ def test_no_cpu_device_is_left_without_memory():
 
 def test_the_manual_and_the_man_page_have_every_flag():
     manual = (ROOT / "docs/daemon.md").read_text()
-    assert set(re.findall(r"^\| `--([\w-]+)", manual, re.MULTILINE)) == flags() - {
-        "help",
-        "version",
-    }
+    assert set(re.findall(r"(?:^-|`,) `--([\w-]+)", manual, re.MULTILINE)) == flags()
     page = run("gpumemd", "--generate=man", text=True).stdout
     assert all(f"--{name}" in page for name in flags() - ACTIONS)
     if not shutil.which("mandoc"):

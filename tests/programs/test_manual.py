@@ -1,6 +1,7 @@
 """What the manual tells users to do, run from its own text."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -8,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,35 +20,46 @@ from safetensors.numpy import load_file, save_file
 PAGES = [
     "README.md",
     "CHANGELOG.md",
-    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+    "CONTRIBUTING.md",
+    *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")),
 ]
 PAGES_RUN_WHOLE = {
-    "docs/architecture.md": "by hand; needs a GPU",
     "docs/cpp.md": "tests/conformance",
-    "docs/engines.md": "tests/engines, with tiny models; not the containers",
     "docs/performance.md": "by hand; needs a GPU",
-    "docs/plans.md": "tests/python",
     "docs/protocol.md": "test_the_grpcurl_walk_through",
     "docs/python.md": "tests/python",
-    "docs/pytorch.md": "tests/python",
 }
 
 # An example goes by its page and some words of its own. `runs` adds to this.
 RUN_HERE = []
+ENGINES = "tests/engines, with the same flags and tiny models"
+DOCKER = "nothing, as it needs Docker; scripts/check-deployment uses buildah"
 RUN_ELSEWHERE = {
     ("README.md", "scripts/test"): "CI; scripts/demo is run below, short of building",
+    ("README.md", "vllm serve"): ENGINES,
+    ("CONTRIBUTING.md", "--gtest_filter"): "CI, which runs those tests among the others",
     ("docs/deployment.md", "scripts/package"): "scripts/check-deployment packages; needs root",
     ("docs/deployment.md", "sudo apt install"): "scripts/check-deployment systemd; needs root",
     ("docs/deployment.md", "systemctl --user"): "scripts/check-deployment systemd; needs root",
-    ("docs/deployment.md", "helm upgrade --install"): "scripts/check-deployment kubernetes",
     ("docs/deployment.md", "--cascade=orphan"): "scripts/check-deployment kubernetes",
-    ("docs/deployment.md", "docker build"): "nothing, as it needs Docker; see the stage `images`",
-    (
-        "docs/deployment.md",
-        "docker compose",
-    ): "nothing, as it needs Docker; see the stage `compose`",
-    ("docs/keeper.md", "--campaign-backend gpu"): "by hand; needs a GPU",
+    ("docs/deployment.md", "docker build"): DOCKER,
+    ("docs/deployment.md", "docker compose"): DOCKER,
+    ("docs/guides/cluster.md", "helm upgrade"): "scripts/check-deployment kubernetes",
+    ("docs/guides/engines.md", "sglang.launch_server"): ENGINES,
+    ("docs/guides/engines.md", "standby"): ENGINES,
+    ("docs/guides/engines.md", "docker compose"): "nothing, as it needs the engines' images",
+    ("docs/guides/share-a-model.md", "ddpm"): "tests/python",
+    ("docs/guides/share-a-model.md", "AutoTokenizer"): "tests/python",
+    ("docs/guides/share-a-model.md", "LoraConfig"): "tests/python",
+    ("docs/guides/share-a-model.md", "meta_parameters"): "tests/python",
+    ("docs/guides/testing.md", "libgtest-dev"): "built below, against an install; apt needs root",
+    ("docs/guides/trainer.md", "vllm serve"): ENGINES,
 }
+
+# The tests' Python has the packages already, so these stand in for pip and `python3 -m venv DIR`.
+NO_INSTALLS = 'pip() { :; }; python3() { mkdir -p "$3/bin" && touch "$3/bin/activate"; }'
+# Not beneath a terminal's own home, so that each model is downloaded once.
+HF_HOME = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
 
 
 def blocks(page, language="sh|bash|python"):
@@ -80,17 +94,19 @@ class Terminal:
 
     def __init__(self, home):
         self.home = home
+        path = f"{BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.process = subprocess.Popen(
             ["bash", "-euo", "pipefail"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=home,
-            env=os.environ | {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}"},
+            env=os.environ | {"HOME": str(home), "HF_HOME": HF_HOME, "PATH": path},
             start_new_session=True,
         )
         # Background jobs keep the output open, so a failure must be reported in it.
         self.run(f"trap 'echo @failed' EXIT; export GPUMEMD_ADDRESS=unix:{home}/gpumemd.sock")
+        self.run(NO_INSTALLS)
 
     def run(self, script):
         """Returns what has been printed by its end."""
@@ -101,9 +117,15 @@ class Terminal:
             assert "@failed" not in printed, printed
         return printed.removesuffix("@done\n")
 
-    def python(self, code, then=""):
+    def python(self, code):
         (self.home / "example.py").write_text(code)
-        return self.run(f"'{sys.executable}' example.py {then}")
+        return self.run("python example.py")
+
+    def start_python(self, code):
+        """Runs it in the background, as `worker.py`. Returns a function that gives its output."""
+        (self.home / "worker.py").write_text(code)
+        self.run("touch worker.log; python worker.py >worker.log &")
+        return (self.home / "worker.log").read_text
 
     def sees_a_kept_bundle(self):
         return " yes " in self.run("gpumemctl ls")
@@ -122,11 +144,47 @@ def terminal(short_path):
             os.killpg(terminal.process.pid, signal.SIGKILL)
 
 
+@pytest.fixture(scope="session")
+def hub():
+    try:
+        url = "https://huggingface.co/distilbert/distilgpt2/resolve/main/config.json"
+        urllib.request.urlopen(url, timeout=60).close()
+    except OSError as error:
+        pytest.skip(f"Hugging Face is out of reach: {error}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return str(unused.getsockname()[1])
+
+
+def on_loopback(port, scripts):
+    """The tests listen on no other address; test_tls.py shows that the flags suffice for any."""
+    return [script.replace("0.0.0.0", "127.0.0.1").replace("7447", port) for script in scripts]
+
+
 def write_model(folder, layers):
     folder.mkdir(parents=True)
     tensors = {f"layer{i}": np.full((4, 4), i, np.float32) for i in range(layers)}
     save_file(tensors, folder / "model.safetensors")
     return folder / "model.safetensors"
+
+
+def write_tiny_llama(folder):
+    """Without transformers, which takes seconds to import."""
+    folder.mkdir(parents=True)
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float16"}
+    config |= dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 8)
+    config |= dict.fromkeys(["num_attention_heads", "num_hidden_layers"], 1)
+    (folder / "config.json").write_text(json.dumps(config))
+    layer = "model.layers.0"
+    matrices = ["lm_head", "model.embed_tokens", *(f"{layer}.self_attn.{x}_proj" for x in "qkvo")]
+    matrices += [f"{layer}.mlp.{x}_proj" for x in ("gate", "up", "down")]
+    norms = ["model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    shapes = dict.fromkeys(matrices, (8, 8)) | dict.fromkeys(norms, 8)
+    random = np.random.default_rng(0).standard_normal
+    tensors = {f"{name}.weight": random(shape).astype(np.float16) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in PAGES_RUN_WHOLE])
@@ -148,13 +206,120 @@ def test_links_lead_to_files_and_headings():
             assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
-@runs("README.md", "gpumemctl load", "import gpumemd")
-def test_the_first_steps(terminal, examples):
-    start, attach = examples
-    write_model(terminal.home / "models/Llama-3.1-8B", layers=2)
-    terminal.run("pip() { :; }")  # The tests' Python has the package already.
-    terminal.run(start)
-    assert terminal.python(attach + "print(weights['layer1'].numpy().sum())") == "16.0\n"
+@runs("README.md", "from_pretrained")
+def test_the_first_steps_give_an_answer(hub, terminal, examples):
+    assert re.search(r"Paris.*\npretrained/HuggingFaceTB/", terminal.run(*examples), re.DOTALL)
+
+
+@runs("docs/guides/engines.md", "pip install")
+def test_a_daemon_starts_for_an_engine(terminal, examples):
+    assert terminal.run(*examples).endswith("SERVING\n")
+
+
+@runs("docs/guides/share-a-model.md", "pip install")
+def test_a_daemon_starts_for_workers(terminal, examples):
+    assert terminal.run(*examples).endswith("SERVING\n")
+
+
+@runs("docs/guides/many-models.md", "pip install", ".use()", "gpumemctl ls", "gateway.py")
+def test_three_models_take_turns_and_outlive_a_reboot(hub, terminal, examples):
+    start, take_turns, start_again, serve = examples
+
+    def listed(field):
+        bundles = json.loads(terminal.run("gpumemctl ls --json"))
+        return [bundle.get(field) for bundle in bundles]
+
+    terminal.run(start + "daemon=$!")
+    assert terminal.python(take_turns).count(" tensor(") == 3
+    assert any(int(count or 0) for count in listed("evictions"))
+    assert eventually(lambda: all(listed("durable")), 60)
+    versions = listed("version")
+    terminal.run("kill $daemon; wait $daemon")
+
+    terminal.run(start_again)
+    (terminal.home / "examples").symlink_to(ROOT / "examples")
+    assert "Paris" in terminal.run(serve.replace("8000", free_port()))
+    assert listed("version") == versions
+
+
+@runs("docs/guides/trainer.md", "pip install", "optimizer", "weights.wake()", "server.sock")
+def test_a_worker_follows_a_trainer_on_another_daemon(terminal, examples):
+    write_tiny_llama(terminal.home / "HuggingFaceTB/SmolLM2-135M-Instruct")  # Training is slow.
+    start, train, follow, copy = on_loopback(free_port(), examples)
+    start = start.replace("hf://", "$HOME/")
+    terminal.run(start + "origin=$GPUMEMD_ADDRESS")
+    digest = terminal.run(copy).split()[-1]
+    assert terminal.run("gpumemctl -a $origin digest policy") == f"{digest}\n"
+
+    printed = terminal.start_python(follow)
+    terminal.run("GPUMEMD_ADDRESS=$origin")
+    terminal.python(train)
+    assert eventually(lambda: printed().endswith("serving step 2\n"), 60)
+    assert terminal.run("gpumemctl digest policy") != f"{digest}\n"
+
+
+@runs("docs/guides/trainer.md", "--peer-token-file")
+def test_a_daemon_follows_a_secured_one(terminal, examples):
+    secure = example("docs/guides/remote.md", "openssl req")
+    secure, follow = on_loopback(port := free_port(), [secure, *examples])
+    terminal.run("HOST=localhost\n" + secure)
+    origin = f"gpumemctl -a localhost:{port} --ca server.crt --token-file client.token"
+    terminal.run(f"{origin} health --wait; echo one | {origin} put policy -")
+    terminal.run(follow)
+    terminal.run(f"echo two | {origin} put policy -")
+    assert eventually(lambda: terminal.run("gpumemctl get policy -") == "two\n")
+
+
+@runs("docs/guides/cluster.md", "openssl req", "wait_for_version")
+def test_peers_share_a_download_and_a_worker_follows_a_rollout(hub, terminal, examples):
+    certify, follow = examples
+    terminal.run("NODES=localhost\n" + certify)
+    first_port, metrics = free_port(), f"127.0.0.1:{free_port()}"
+
+    def start(node, port, flags=""):
+        (config,) = on_loopback(port, blocks("docs/guides/cluster.md", "toml"))
+        config = config.replace(f"gpus.example.org:{port}", f"localhost:{first_port}")
+        config = re.sub(
+            r"/run/gpumemd(-keeper)?|/var/lib/gpumemd", f"{terminal.home}/{node}", config
+        )
+        (terminal.home / f"{node}.toml").write_text(config.replace("/etc/gpumemd/", ""))
+        terminal.run(f"GPUMEMD_ADDRESS=unix:$HOME/{node}/gpumemd.sock")
+        terminal.run(f"gpumemd --config {node}.toml {flags} & daemon=$!; gpumemctl health --wait")
+        terminal.run("gpumemctl wait chat --timeout 300")
+
+    for node in ("first", "second"):
+        terminal.run(f"gpumemd-keeper --listen $HOME/{node}/keeper.sock &")
+    start("first", first_port)
+    start("second", free_port(), f"--metrics-listen {metrics}")
+    assert re.search(r'"from_peer".*} [1-9]', terminal.run(f"curl -s {metrics}/metrics"))
+    assert eventually(terminal.sees_a_kept_bundle)
+
+    printed = terminal.start_python(follow)
+    assert eventually(lambda: printed().startswith("serving 272 tensors from hf://"))
+    terminal.run("kill $daemon; wait $daemon")
+    start("second", free_port())
+    tuned, config = write_model(terminal.home / "tuned", layers=3), terminal.home / "second.toml"
+    config.write_text(re.sub(r'hf://[^"]*', str(tuned), config.read_text()))
+    assert eventually(lambda: printed().splitlines()[1:] == [f"serving 3 tensors from {tuned}"])
+    assert "worker.py" in terminal.run("gpumemctl show chat")
+
+
+@runs("docs/guides/remote.md", "openssl req", "GPUMEMD_CA", "retain")
+def test_from_nothing_to_a_secured_remote_client(terminal, examples):
+    serve, use, hand_over = on_loopback(free_port(), examples)
+    terminal.run("HOST=localhost\n" + serve)
+    assert terminal.run(use).endswith("\nhello\n")
+    terminal.python(hand_over)
+
+    terminal.run("echo another > client.token")
+    assert terminal.run("gpumemctl ls || echo $?") == "7\n"
+
+
+@runs("docs/guides/testing.md", "import pytest", "pip install")
+def test_a_new_project_is_tested_with_pytest(terminal, examples):
+    tests, run = examples
+    (terminal.home / "test_cache.py").write_text(tests)
+    assert "3 passed" in terminal.run(run)
 
 
 @runs("docs/cli.md", "gpumemctl load")
@@ -165,30 +330,10 @@ def test_a_checkpoint_goes_in_and_out(terminal, examples):
     np.testing.assert_equal(load_file(terminal.home / "out.safetensors"), load_file(file))
 
 
-@runs("docs/tiers.md", "gpumemctl demote", "weights.use()")
-def test_a_model_is_demoted_and_used(terminal, examples):
-    start, use = examples
-    folder = terminal.home / "models/Llama-3.1-8B"
-    config = "transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, eos_token_id=None)"
-    terminal.python(
-        f"import transformers\ntransformers.GPT2LMHeadModel({config}).save_pretrained('{folder}')"
-    )
-    assert re.search(r'" is in the (disk|host) tier\n.*\nlocked', terminal.run(start), re.DOTALL)
-    assert terminal.python(use + "print(tokens.shape[1])") == "9\n"
-
-
-@runs("docs/sources.md", "hf://distilbert")
-def test_a_model_comes_from_the_hub(terminal, examples):
-    assert "82 tensor(s)" in terminal.run(*examples)
-
-
-@runs("docs/fleet.md", "--follow")
-def test_a_daemon_copies_from_another(terminal, examples):
+@runs("docs/loading.md", "hf://distilbert")
+def test_models_come_from_a_folder_and_the_hub(hub, terminal, examples):
     write_model(terminal.home / "models/Llama-3.1-8B", layers=2)
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = str(unused.getsockname()[1])
-    digest = terminal.run(examples[0].replace("7447", port)).split()[-1]
-    assert terminal.run(f"gpumemctl -a 127.0.0.1:{port} digest llama") == f"{digest}\n"
+    assert re.search(r" 2 tensor\(s\).* 82 tensor\(s\)", terminal.run(*examples), re.DOTALL)
 
 
 @runs("docs/daemon.md", "--memory-limit")
@@ -196,67 +341,30 @@ def test_a_daemon_starts_in_the_background(terminal, examples):
     assert re.search(r"SERVING\n.*\ncpu:0 ", terminal.run(*examples), re.DOTALL)
 
 
-@runs("docs/keeper.md", "kill -KILL")
+@runs("docs/restarts.md", "kill -KILL")
 def test_a_bundle_outlives_a_crash(terminal, examples):
     assert terminal.run(*examples).endswith("\nhello\n")
 
 
-@runs("docs/keeper.md", "gpumemd-keeper &")
+@runs("docs/restarts.md", "gpumemd-keeper &")
 def test_a_bundle_outlives_a_stop(terminal, examples):
     assert terminal.run(*examples).endswith("\nhello\n")
 
 
-@runs("docs/vulkan.md", "--backend vulkan", "export_to_vulkan")
+@runs("docs/gpus.md", "--backend vulkan", "export_to_vulkan")
 def test_a_buffer_of_a_vulkan_device_is_exported(terminal, examples):
     assert "vulkan:0" in terminal.run(examples[0])
     assert terminal.python(examples[1]).endswith("7 bytes at 0 of an allocation of 2097152\n")
 
 
-@runs("docs/models.md", "distilgpt2", "openai-community", "wait_for_version", "move gpt cpu")
-def test_a_worker_follows_a_rollout_and_a_new_daemon(terminal, examples):
-    start, roll_out, follow, sleep = examples
-    cache = terminal.home / ".cache/huggingface/hub"
-    write_model(cache / "models--distilbert--distilgpt2/snapshots/1", layers=2)
-    write_model(cache / "models--openai-community--gpt2/snapshots/2", layers=3)
-    terminal.run("export GPUMEMD_KEEPER=~/keeper.sock; gpumemd-keeper &")
-    assert "layer1" in terminal.run(start + "daemon=$!")
-    assert terminal.run(sleep).count('"gpt" now has') == 2
-    assert eventually(terminal.sees_a_kept_bundle)
-
-    log = terminal.home / "worker.log"
-    log.touch()
-    terminal.python(follow, f">{log} &")
-    first = "serving distilbert/distilgpt2 with 2 tensors\n"
-    assert eventually(lambda: log.read_text() == first)
-    terminal.run("kill $daemon; wait $daemon")
-    terminal.run(start)
-    terminal.run(roll_out)
-    second = "serving openai-community/gpt2 with 3 tensors\n"
-    assert eventually(lambda: log.read_text() == first + second)
-    assert "example.py" in terminal.run("gpumemctl show gpt")
-
-
-@runs("docs/remote.md", "openssl req", "--tls-cert", "GPUMEMD_CA", "retain", "reconnect")
-def test_from_nothing_to_a_secured_remote_client(terminal, examples):
-    prepare, serve, use, hand_over, persist = examples
-    terminal.run("HOST=localhost PORT=0\n" + prepare)
-    # On loopback; test_tls.py shows that these flags suffice for any address.
-    serve = serve.replace("0.0.0.0", "127.0.0.1").strip()
-    printed = terminal.run(f'exec 3< <({serve}); read -r _ address <&3; echo "$address"')
-    assert terminal.run(f"PORT={printed.split(':')[1]}" + use).endswith("\nhello\n")
-
-    # The next upload finds that its lease has ended.
+@runs("docs/restarts.md", "reconnect")
+def test_an_upload_is_repeated_after_its_lease_has_ended(terminal, examples):
+    terminal.run(f"GPUMEMD_ADDRESS=127.0.0.1:{free_port()}; gpumemd & gpumemctl health --wait")
     again = """
-import subprocess
+import subprocess, numpy
 subprocess.run(["gpumemctl", "end-lease", str(client.list_leases()[0].id)], check=True)
-print(upload(array).numpy().sum())"""
-    tenants = terminal.home / "tenants.json"
-    tenants.write_text(tenants.read_text().replace('"quota"', '"role": "admin", "quota"'))
-    assert eventually(lambda: "(admin)" in terminal.run("gpumemctl status"))
-    assert terminal.python(hand_over + persist + again).endswith("66.0\n")
-
-    terminal.run("echo another > research.token")
-    assert terminal.run("gpumemctl ls || echo $?") == "7\n"
+print(upload(numpy.arange(12.0)).numpy().sum())"""
+    assert terminal.python(examples[0] + again).endswith("66.0\n")
 
 
 def test_the_grpcurl_walk_through(cpu_daemon):
@@ -288,6 +396,14 @@ def test_the_examples_build_against_an_install_outside_the_tree(cpu_daemon, tmp_
     assert "[  PASSED  ] 2 tests" in shell(tests)
     leaky = shell(f"! {tests} --gtest_also_run_disabled_tests --gtest_filter=*Leak*")
     assert 'leaked 1024 bytes: 0 handle(s) and 1 bundle(s) "forgotten"' in leaky
+
+    (guide := tmp_path / "guide").mkdir()
+    (guide / "cache_test.cc").write_text(*blocks("docs/guides/testing.md", "cpp"))
+    (guide / "CMakeLists.txt").write_text(*blocks("docs/guides/testing.md", "cmake"))
+    _, build_and_run = example("docs/guides/testing.md", "libgtest-dev").splitlines()
+    settings = {"CMAKE_PREFIX_PATH": str(tmp_path / "prefix"), "CMAKE_GENERATOR": "Ninja"}
+    script = f"cd {guide}; unset GPUMEMD_BINARY; {build_and_run}"
+    assert "[  PASSED  ] 1 test" in shell(script, **settings)
 
 
 def test_the_example_files_are_accepted(short_path):

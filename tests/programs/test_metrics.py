@@ -73,7 +73,7 @@ def test_the_figures_follow_what_clients_do(busy):
 
 def test_the_manual_lists_every_metric(busy):
     served = re.findall(r"^# TYPE gpumemd_(\w+)", fetch(busy.metrics), re.MULTILINE)
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^- (`.*?):", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`gpumemd_(\w+)`", " ".join(rows))) == set(served)
 
 

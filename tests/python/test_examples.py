@@ -25,24 +25,24 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.gpumemd(memory_limit="64MiB")
-def test_the_examples_of_the_manual_run(client, capsys):
-    names = run_examples("python.md")
+@pytest.mark.gpumemd(memory_limit="256MiB")
+def test_the_examples_of_the_manual_run(capsys):
+    assert run_examples("python.md")["plan"].info.devices
     assert "OUT_OF_MEMORY" in capsys.readouterr().out
-    names["test_a_full_device_is_reported"](client)
 
 
-def test_the_examples_of_the_plans_page_run():
-    assert run_examples("plans.md")["plan"].info.devices
-
-
-@pytest.mark.gpumemd(allow_leaks=True)
-def test_the_examples_of_the_pytorch_page_run(daemon, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(daemon.model_root / "gpt2")
-    monkeypatch.chdir(daemon.model_root)
-    assert run_examples("pytorch.md")["logits"].isfinite().all()
+@pytest.mark.gpumemd(allow_leaks=True, arguments=["--model-root=hf://HuggingFaceTB"])
+def test_the_guide_to_sharing_a_model_runs(download, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("diffusers")
+    pytest.importorskip("peft")
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("guides/share-a-model.md")
+    assert "Paris" in capsys.readouterr().out
+    assert names["image"].size == (32, 32)
+    assert names["tuned"](**names["prompt"]).logits.isfinite().all()
+    assert not names["layer"].weight.is_meta
+    assert len(names["client"].list("pretrained/HuggingFaceTB/")) == 1
 
 
 def test_features_are_shared_between_two_runs():
