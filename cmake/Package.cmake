@@ -1,8 +1,9 @@
 # `cpack` makes a .deb and a tarball of the programs, and a .deb of the C++ library. The first two add
 # a component that a plain install leaves out: systemd services, and the shared libraries.
 
-install(DIRECTORY docs/ TYPE DOC)
-install(FILES CHANGELOG.md TYPE DOC)
+# As they lie in the source tree, so that the manual's links to each other and to examples work.
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
+install(FILES README.md CHANGELOG.md TYPE DOC)
 
 install(FILES deploy/systemd/gpumemd.service deploy/systemd/gpumemd-keeper.service
               deploy/systemd/gpumemd-devices.service

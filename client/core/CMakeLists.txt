@@ -1,4 +1,5 @@
-# The C++ client and the Python extension link this.
+# The C++ client and the Python extension link this. It links neither gRPC, protobuf nor Abseil: an
+# engine's process may have other releases of those, and `pip install` should need only a compiler.
 add_library(gpumemd_core_static STATIC
   c_api.cc c_api_files.cc close_on_fork_fd.cc credentials.cc descriptor_client.cc export_ticket.cc
   local_call.cc mapping.cc placement.cc reservation.cc ring_client.cc ring_pool.cc

@@ -20,7 +20,7 @@ import gpumemd.torch
 
 class Model:
     def __init__(self, name: str) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._tokenizer = gpumemd.torch.from_pretrained(name, AutoTokenizer)
         self._model = gpumemd.torch.from_pretrained(name)
         self._weights = gpumemd.torch.weights_of(self._model)
         self._weights.sleep()  # So the next model can take its room.
@@ -34,7 +34,7 @@ class Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Completes prompts over HTTP.")
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, or org/name")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a bundle, a folder or org/name")
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
     models = {name: Model(name) for name in options.models}

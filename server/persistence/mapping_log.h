@@ -1,5 +1,5 @@
-// What a tenant's clients have mapped, in a form that outlives the daemon. docs/keeper.md has the
-// format, which every later release must go on reading.
+// What a tenant's clients have mapped, in a form that outlives the daemon. docs/formats.md has
+// the format, which every later release must go on reading.
 
 #pragma once
 

@@ -99,6 +99,7 @@ def test_the_deb_installs_services_that_keep_the_model_through_an_upgrade(stack,
         "man/man8/gpumemd-keeper.8",
         "man/man1/gpumemctl.1",
         "bash-completion/completions/gpumemd",
+        "doc/gpumemd/examples/python/gateway.py",
     ):
         assert (container.root / "usr/share" / path).stat().st_size > 0
 

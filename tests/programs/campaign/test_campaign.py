@@ -1,4 +1,11 @@
-"""The fault campaign. `--campaign-rounds` makes it long, and `--soak-seconds` runs the soak."""
+"""The fault campaign. `--campaign-rounds` makes it long, and `--soak-seconds` runs the soak.
+
+Clients run seeded random operations and check each byte against a model, while they, the daemon and
+the keeper are killed and paused and a proxy cuts connections. On a GPU:
+
+    pytest tests/programs/campaign -s --campaign-rounds 11 --campaign-backend gpu
+    pytest tests/programs/campaign -s -k soak --soak-seconds 300 --campaign-backend gpu
+"""
 
 import os
 import time

@@ -1,4 +1,8 @@
-"""A model by its name: the library builds it, and the daemon holds its weights."""
+"""A model by its name: the library builds it, and the daemon holds its weights.
+
+This never imitates a library's loader. It calls the library, and for the length of that call
+replaces the one step that reads weights, so the result is exactly the library's own.
+"""
 
 import os
 import weakref
