@@ -6,6 +6,8 @@ option(GPUMEMD_CUDA "Build the CUDA backend if the toolkit's headers are found" 
 option(GPUMEMD_VULKAN "Build the Vulkan backend if its headers and glslang are found" ON)
 option(GPUMEMD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GPUMEMD_WERROR "Treat warnings as errors" OFF)
+set(GPUMEMD_CUDA_ARCHITECTURES "" CACHE STRING
+    "A value of nvcc's -arch, such as sm_90 or all-major, for which to embed machine code too")
 set(GPUMEMD_SANITIZE "" CACHE STRING "The value of -fsanitize, if any")
 
 include(GNUInstallDirs)

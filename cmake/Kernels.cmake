@@ -1,8 +1,6 @@
 # Kernels are compiled for one virtual architecture, to PTX that the driver compiles for its GPU when
 # the daemon starts. So nothing links the CUDA runtime, and the driver may be older than the toolkit.
 
-set(GPUMEMD_CUDA_ARCHITECTURES "" CACHE STRING
-    "A value of nvcc's -arch, such as sm_90 or all-major, for which to embed machine code too.")
 if(NVCC)
   message(STATUS "CUDA compiler: ${NVCC}")
 else()

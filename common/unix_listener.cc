@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "common/base/address.h"
+#include "common/base/descriptor_socket.h"
 #include "common/status.h"
 
 namespace gpumemd {
@@ -38,7 +39,10 @@ absl::StatusOr<UniqueFd> LockSocketPath(const std::string& path, std::string_vie
   if (!lock) return SystemError("cannot create " + name);
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno != EWOULDBLOCK) return SystemError("cannot lock " + name);
-  return Error(Reason::kBusy, "another {} is serving there", server);
+  const auto socket = ConnectUnix(path, SOCK_STREAM);
+  const pid_t process = socket.ok() ? PeerProcess(socket->get()) : 0;
+  return Error(Reason::kBusy, "another {} is serving there{}", server,
+               process > 0 ? fmt::format(", as process {}", process) : "");
 }
 
 absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type, mode_t mode,

@@ -32,6 +32,10 @@ absl::Status Doctor(const Target& target);
 // For completion: those of the daemon that the environment names, or none if it does not answer.
 std::vector<std::string> BundleNames();
 
+// If `status` says that there is no bundle `name`, adds the names that contain it.
+absl::Status SuggestNames(const Context& context, const absl::Status& status,
+                          const std::string& name);
+
 absl::Status Devices(const Context& context);
 absl::Status List(const Context& context, const std::string& prefix, bool only_names);
 absl::Status Show(const Context& context, const std::string& name, bool all);

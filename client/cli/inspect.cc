@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/json.h"
 #include "client/cli/tables.h"
@@ -69,7 +70,9 @@ void PrintContents(const Bundle& bundle, bool all) {
   constexpr std::size_t kShortList = 20;
   Rows files = {{}, {"FILE", "SIZE"}};
   for (const auto& [path, file] : bundle.files()) {
-    files.push_back({path, FormatSize(file.layout.size_bytes())});
+    // An empty entry keeps the name of the file that the tensors came from.
+    const bool is_weights = path.ends_with(".safetensors") && file.layout.size_bytes() == 0;
+    files.push_back({path, is_weights ? "the tensors" : FormatSize(file.layout.size_bytes())});
   }
   if (!bundle.files().empty()) PrintTable(files);
 
@@ -96,6 +99,19 @@ std::vector<std::string> BundleNames() {
     names.push_back(Printable(info.name));
   }
   return names;
+}
+
+absl::Status SuggestNames(const Context& context, const absl::Status& status,
+                          const std::string& name) {
+  if (ReasonOf(status) != Reason::kUnknownBundle) return status;
+  std::vector<std::string> similar;
+  for (const BundleInfo& info : context.client.List().value_or(std::vector<BundleInfo>())) {
+    const bool matches = info.name != name && info.name.find(name) != std::string::npos;
+    if (matches && similar.size() < 3) similar.push_back(Quote(info.name));
+  }
+  if (similar.empty()) return status;
+  return Error(Reason::kUnknownBundle, "{}; did you mean {}?", MessageOf(status),
+               absl::StrJoin(similar, " or "));
 }
 
 absl::Status Devices(const Context& context) {

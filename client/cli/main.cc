@@ -82,6 +82,9 @@ constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string
 });
 
 std::string UnknownCommand(const CLI::App& app, const std::string& word) {
+  if (word == "stop" || word == "shutdown") {
+    return "gpumemctl does not stop the daemon; send it SIGTERM, or use systemctl";
+  }
   std::vector<std::string> commands;
   for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
   std::string meant = LikelyMeant(word, commands);
@@ -165,7 +168,9 @@ class CommandLine {
   // Adds a command whose first argument is a bundle's name.
   CLI::App& AddNamed(const std::string& name, const std::string& help,
                      const std::function<absl::Status(const Context&)>& command) {
-    CLI::App& added = Add(name, help, command);
+    CLI::App& added = Add(name, help, [this, command](const Context& context) {
+      return SuggestNames(context, command(context), change_.name);
+    });
     added.add_option("NAME", change_.name, "The bundle's name")->required();
     return added;
   }

@@ -153,7 +153,8 @@ absl::Status Remove(const Context& context, const std::vector<std::string>& name
   for (const std::string& name : names) {
     const auto result = context.client.Unpublish(name, {expected_version});
     if (!result.ok()) {
-      Report(std::exchange(failure, result.status()), "rm", context.json);
+      Report(std::exchange(failure, SuggestNames(context, result.status(), name)), "rm",
+             context.json);
       continue;
     }
     PrintChange(context, result->keeper_updated,

@@ -50,7 +50,7 @@ std::string DescribeKeeper(const Usage& usage) {
 
 Rows BundleTable(const std::vector<BundleInfo>& bundles) {
   Rows rows = {{"NAME", "VERSION", "AGE", "SIZE", "DEVICE", "HOLDERS", "TENSORS", "KEPT", "TIER",
-                "USED", "HITS", "EVICTIONS", "WAKE"}};
+                "IDLE", "HITS", "EVICTIONS", "WAKE"}};
   for (const BundleInfo& info : bundles) {
     std::vector<std::string> devices;
     devices.reserve(info.device_bytes.size());

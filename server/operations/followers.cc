@@ -66,6 +66,8 @@ void Followers::Follow(const BundleTable::Key& key, Follower& self, const std::s
       if (std::exchange(self.renewed, false)) continue;
       engine_.background_loads().SetFailing(key, false);
       self.ended = true;
+      Log(Level::kInfo, "{} of tenant {} no longer follows: it was removed or replaced here",
+          Quote(key.name), Quote(key.tenant));
       return;
     }
     const absl::Status status = Step(key, seen, interrupt);

@@ -84,8 +84,9 @@ class Loader {
     ASSIGN_OR_RETURN(BundleInfo info, Commit(std::move(bundle), *source));
     source->NoteCommitted();
     engine_.write_behind().Add(job_.key);
-    Log(Level::kInfo, "loaded {} of tenant {} from {}: {}", Quote(params_.name),
-        Quote(job_.key.tenant), Quote(info.source_path), FormatSize(total));
+    Log(Level::kInfo, "loaded {} of tenant {} from {}: {} of tensors, as version {}",
+        Quote(params_.name), Quote(job_.key.tenant), Quote(info.source_path), FormatSize(total),
+        info.version);
     return Loaded{std::move(info), total};
   }
 

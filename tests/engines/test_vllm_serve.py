@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import os
+import re
 import shutil
 import signal
+import time
 
 import pytest
 from servers import Vllm, wait_until
@@ -25,6 +27,7 @@ def has_version(server, info):
 def test_a_pair_builds_once_follows_a_trainer_and_fails_over(daemon, client, tmp_path):
     model = save(tmp_path / "tiny", tie_word_embeddings=True)
     options = {"model_loader_extra_config": {"follow": "policy", "standby": "pair"}}
+    began = time.monotonic()
     with Vllm(model, **options) as first, Vllm(model, **options) as second:
         pair = first.await_health(), second.await_health()
         standby, active = sorted(pair, key=Vllm.is_ready)
@@ -36,6 +39,8 @@ def test_a_pair_builds_once_follows_a_trainer_and_fails_over(daemon, client, tmp
         standby.call("/wake_up", {})
         assert not standby.is_ready()
 
+        wait_until(lambda: count("The daemon has no policy", *pair) == 2)
+
         # The prompt is in the prefix cache by now, which would give other tokens.
         for seed in (1, 2):
             trained = make(seed=seed, tie_word_embeddings=True)
@@ -43,6 +48,8 @@ def test_a_pair_builds_once_follows_a_trainer_and_fails_over(daemon, client, tmp
             wait_until(lambda pushed=pushed: all(has_version(each, pushed) for each in pair))
             assert active.tokens() == greedy_tokens(trained)
         assert count("Published", *pair) == 3
+        took = re.findall(r"Loading weights took ([\d.]+)", first.log() + second.log())
+        assert 0 <= max(map(float, took)) <= time.monotonic() - began
 
         assert len(weights_in(client)) == 1
         assert active.call("/weight_checker", {"action": "reset"})[0] == 500

@@ -78,7 +78,8 @@ def test_it_answers_while_a_large_lease_is_freed(daemon, stub):
 
 
 def test_a_second_daemon_leaves_a_live_address_alone(cpu_daemon):
-    assert "another gpumemd" in refusal("--listen", cpu_daemon.unix)
+    taken = f"another gpumemd is serving there, as process {cpu_daemon.process.pid}"
+    assert taken in refusal("--listen", cpu_daemon.unix)
     assert "port is in use" in refusal("--listen", cpu_daemon.tcp)
     assert "port is in use" in refusal("--listen", cpu_daemon.tcp.replace("127.0.0.1", "localhost"))
     for address in cpu_daemon.addresses:

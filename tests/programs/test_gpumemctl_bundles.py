@@ -142,6 +142,12 @@ def test_rm_tries_every_name(ctl):
     assert ('"a"' in first, '"b"' in second, ctl.json("ls")) == (True, True, [])
 
 
+@pytest.mark.parametrize("command", ["show", "rm"])
+def test_part_of_a_name_suggests_the_whole(ctl, command):
+    ctl("put", "pretrained/org/model:cpu0", "-", input=b"")
+    assert 'did you mean "pretrained/org/model:cpu0"?' in ctl(command, "org/model", status=4)
+
+
 @pytest.mark.parametrize(("typed", "meant"), [("list", "ls"), ("delete", "rm"), ("lod", "load")])
 def test_an_unknown_command_suggests_the_right_one(ctl, typed, meant):
     assert f'unknown command "{typed}"; did you mean "{meant}"?' in ctl(typed, "m", status=2)

@@ -80,7 +80,7 @@ def test_a_record_that_cannot_be_read_stays_in_the_keeper(host, change, cause):
 
 
 def relay_as_the_first_keeper(listener, path):
-    """Passes one daemon's requests on to a keeper, which refuses those that the first one lacked."""
+    """Passes a daemon's requests on to a keeper, and spoils those that the first one lacked."""
     with listener.accept()[0] as daemon, socket.socket(socket.AF_UNIX, listener.type) as keeper:
         keeper.connect(str(path))
         while (request := socket.recv_fds(daemon, 65536, 253))[0]:

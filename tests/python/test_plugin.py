@@ -32,7 +32,7 @@ def test_is_private(gpumemd_client, run):
 def test_uses_a_fixture(buffer):
     buffer.memset(1)
 
-@pytest.mark.gpumemd(memory_limit="4MiB")
+@pytest.mark.gpumemd(memory_limit="4MiB", model_roots="/usr/share")
 def test_has_a_limit(gpumemd_client):
     with pytest.raises(gpumemd.OutOfMemoryError):
         gpumemd_client.allocate(5 << 20)

@@ -12,6 +12,7 @@ from support import Program
 import gpumemd
 
 torch = pytest.importorskip("torch")
+huggingface_hub = pytest.importorskip("huggingface_hub")
 safetensors = pytest.importorskip("safetensors.torch")
 transformers = pytest.importorskip("transformers")
 
@@ -19,6 +20,7 @@ from models import assert_same, is_shared, run, saved, tiny  # noqa: E402
 
 from gpumemd import _identity  # noqa: E402
 from gpumemd.torch import from_pretrained, push, weights_of  # noqa: E402
+from gpumemd.torch._configs import find_difference  # noqa: E402
 
 pytestmark = pytest.mark.gpumemd(backend="cpu", allow_leaks=True)
 
@@ -51,10 +53,26 @@ def test_a_hub_id_is_downloaded_and_shared_also_offline_and_across_caches(
     later = from_pretrained(name, cache_dir=tmp_path, revision=snapshot.name, local_files_only=True)
     assert run(later).equal(run(first))
     assert names(client) == [f"pretrained/{name}:cpu0"]
-    with pytest.raises(
-        gpumemd.UnknownFileError, match="no bundle has that name, and it may not be cached"
-    ):
+    with pytest.raises(gpumemd.UnknownFileError, match="is not in the Hugging Face cache"):
         from_pretrained(name, revision="other", local_files_only=True)
+
+
+def test_the_hub_is_not_asked_for_files_that_a_cached_commit_lacks(client, tmp_path, monkeypatch):
+    model, commit = tmp_path / "models--org--name", "a" * 40
+    saved(model / "snapshots" / commit)
+    for note in (
+        "refs/main",
+        f".no_exist/{commit}/modules.json",
+        f".no_exist/{commit}/model_index.json",
+    ):
+        (model / note).parent.mkdir(parents=True, exist_ok=True)
+        (model / note).write_text(commit)
+    asked, fetch = [], huggingface_hub.hf_hub_download
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *a, **k: asked.append(a[1]) or fetch(*a, **k)
+    )
+    check("org/name", cache_dir=tmp_path, local_files_only=True)
+    assert set(asked) == {"config.json"}
 
 
 def test_revisions_in_a_cache_get_their_own_weights(client, tmp_path):
@@ -203,6 +221,32 @@ def test_a_loaded_name_needs_no_folder_and_no_network(daemon, client, download, 
     assert [info.name for info in client.list()] == ["org/speech"]
 
 
+def test_a_config_that_another_release_saved_is_the_same_config(daemon, client):
+    folder = saved(daemon.model_root)
+    current = json.loads((folder / "config.json").read_text())
+    older = {key: current[key] for key in current.keys() - {"head_dim", "rope_parameters"}}
+    older["rope_theta"] = current["rope_parameters"]["rope_theta"]
+
+    def load_with(config):
+        (folder / "config.json").write_text(json.dumps(config))
+        return client.load("m", folder).bundle.version
+
+    load_with(older)
+    weights = weights_of(model := from_pretrained("m"))
+    version = load_with(current)
+    weights.wake()
+    assert weights.info.version == version
+    load_with(older | {"rope_theta": 5.0})
+    with pytest.raises(gpumemd.LayoutMismatchError, match=r"rope_theta' \(5\.0, not 10000\.0\)"):
+        weights_of(model).wake()
+
+
+def test_a_null_setting_differs_from_its_default():
+    mistral = {"model_type": "mistral"}
+    old, new = (json.dumps(each).encode() for each in (mistral, mistral | {"sliding_window": None}))
+    assert find_difference(old, new) == "another 'sliding_window' (None, not 4096)"
+
+
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_a_named_model_follows_rollouts_but_not_another_config(daemon, client, architecture):
     def roll_out(version, **settings):
@@ -218,7 +262,7 @@ def test_a_named_model_follows_rollouts_but_not_another_config(daemon, client, a
     assert run(model).equal(expected)
     roll_out("30", rms_norm_eps=0.5)
     with pytest.raises(
-        gpumemd.LayoutMismatchError, match=r"another 'rms_norm_eps' in config\.json"
+        gpumemd.LayoutMismatchError, match=r"another 'rms_norm_eps' \(.*\) in config\.json"
     ):
         weights_of(model).wake()
     assert run(model).equal(expected)

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 import gpumemd
+from gpumemd.testing import Daemon
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -118,6 +119,16 @@ def test_another_config_is_refused_but_not_what_trainers_change(daemon, client):
     (extended := tiny()).value_head = torch.nn.Linear(1, 1)
     with pytest.raises(gpumemd.LayoutMismatchError, match="no 'value_head"):
         push(client, "m", extended)
+
+
+def test_a_name_that_follows_another_daemon_takes_no_push(daemon, client):
+    push(client, "w", {"w": torch.ones(3)})
+    root = f"gpumemd://{daemon.tcp_address}"
+    with Daemon(arguments=[f"--model-root={root}"]) as other, other.connect() as follower:
+        follower.load("w", f"{root}/w", follow=True)
+        with pytest.raises(gpumemd.InvalidArgumentError, match=f"follows {root}/w"):
+            push(follower, "w", {"w": torch.zeros(3)})
+        assert follower.list()[0].follows
 
 
 def test_what_a_checkpoint_does_without_is_not_pushed(daemon, client):

@@ -67,7 +67,7 @@ class Daemon:
         *,
         memory_limit: int | str | None = None,
         backend: str | None = None,
-        model_roots: Sequence[str | os.PathLike[str]] = (),
+        model_roots: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
         tenants: Sequence[Mapping[str, Any]] | None = None,
         keeper: bool = False,
         state: bool = False,
@@ -90,6 +90,8 @@ class Daemon:
         self.token = "" if tenants is None else secrets.token_urlsafe()
         try:
             self.model_root.mkdir()
+            if isinstance(model_roots, str | os.PathLike):
+                model_roots = [model_roots]
             roots = [self.model_root, *(Path(root).absolute() for root in model_roots)]
             self._program = program
             self._flags = [
@@ -137,11 +139,14 @@ class Daemon:
             deadline = time.monotonic() + _SETTLE_SECONDS
             while (usage := client.usage()).used_bytes:
                 if time.monotonic() > deadline:
-                    raise AssertionError(
-                        f"the test leaked {usage.used_bytes} bytes; left are {usage.handles} "
-                        f"handle(s), {usage.exported_bytes} bytes exported for mapping, and the "
-                        f"bundles {[bundle.name for bundle in client.list()]}"
-                    )
+                    names = [bundle.name for bundle in client.list()]
+                    left = {
+                        f"{usage.handles} handle(s)": usage.handles,
+                        f"{usage.exported_bytes} mapped bytes": usage.exported_bytes,
+                        f"the bundles {names}": len(names),
+                    }
+                    found = ", ".join(text for text, count in left.items() if count)
+                    raise AssertionError(f"the test leaked {usage.used_bytes} bytes: {found}")
                 time.sleep(0.01)
 
     def stop(self, signal_number: int = signal.SIGTERM) -> int:

@@ -44,7 +44,11 @@ absl::StatusOr<std::shared_ptr<const Instance>> Instance::Create() {
                                   .pApplicationInfo = &application};
   const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
   VkInstance handle = nullptr;
-  RETURN_IF_ERROR(Check(create(&info, nullptr, &handle), "Vulkan's loader finds no driver"));
+  const VkResult result = create(&info, nullptr, &handle);
+  if (result == VK_ERROR_INCOMPATIBLE_DRIVER) {
+    return Error(Reason::kUnsupported, "Vulkan's loader finds no driver");
+  }
+  RETURN_IF_ERROR(Check(result, "vkCreateInstance"));
   return std::shared_ptr<const Instance>(new Instance(handle, find));
 }
 

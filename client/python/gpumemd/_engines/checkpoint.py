@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -18,8 +18,8 @@ from .._errors import LayoutMismatchError, LimitExceededError, OutOfMemoryError
 from .._identity import Identity, of_bundle, of_files
 from .._info import ABSENT
 from .._load import staged
+from ..torch._configs import find_difference
 from ..torch._devices import daemon_device
-from ..torch._recipe import settings_in
 from ..torch._weights import state_dict
 from .refusals import refuse_model
 
@@ -29,8 +29,8 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     identity: Identity
-    config: Mapping[str, object]
-    """The settings in its config.json, if it has one."""
+    config: bytes
+    """Its config.json, or nothing."""
     model: str = ""
     """What the engine calls the files, or the bundle's name."""
     revision: str | None = None
@@ -50,13 +50,12 @@ class Checkpoint:
             place = f"hub:{identity.label}@{revision or 'main'}"
             identity = dataclasses.replace(identity, place=place, container=identity.key)
         config = Path(folder, "config.json")
-        settings = settings_in(config.read_bytes()) if config.exists() else {}
+        settings = config.read_bytes() if config.exists() else b""
         return cls(identity, settings, model, revision, paths)
 
     @classmethod
     def of_bundle(cls, bundle: Bundle) -> Checkpoint:
-        has_config = "config.json" in bundle.files
-        settings = settings_in(bundle.read_file("config.json")) if has_config else {}
+        settings = bundle.read_file("config.json") if "config.json" in bundle.files else b""
         return cls(
             of_bundle(info := bundle.info), settings, info.name, version=info.version, bundle=bundle
         )
@@ -67,14 +66,13 @@ class Checkpoint:
             return sum(self.bundle.info.device_bytes.values())
         return sum(path.stat().st_size for path in self.files)
 
-    def expect_config(self, config: Mapping[str, object]) -> None:
+    def expect_config(self, config: bytes) -> None:
         """Raises if these weights are meant for a model with other settings."""
-        keys = (config.keys() | self.config.keys()) - {"dtype", "torch_dtype"}
-        others = [key for key in keys if config.get(key) != self.config.get(key)]
-        if config and self.config and others:
+        ignored = "dtype", "torch_dtype"
+        if config and self.config and (other := find_difference(config, self.config, ignored)):
             raise LayoutMismatchError(
-                f"{self.identity.label!r} has another {min(others)!r} in its config.json than the "
-                "engine's model; start an engine with that config"
+                f"{self.identity.label!r} has {other} in its config.json than the engine's model; "
+                "start an engine with that config"
             )
 
     def expect_files(self, files: Iterable[str]) -> None:

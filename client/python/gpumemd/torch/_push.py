@@ -55,6 +55,7 @@ def push(
     Raises:
         LayoutMismatchError: The current version has another config, or no place for one of the
             model's tensors.
+        InvalidArgumentError: The name follows another daemon's.
     """
     while isinstance(model, nn.Module) and (inner := _wrapped(model)) is not None:
         model = inner
@@ -164,6 +165,11 @@ def _choose_template(
 
 
 def _template_like(client: Client, current: Bundle, model: _Model, device: str | None) -> _Template:
+    if current.info.follows:
+        raise InvalidArgumentError(
+            f"{current.info.name!r} follows {current.info.source_path}, and a push would end that; "
+            "push to that daemon, or unpublish the name first"
+        )
     for name, tensor in current.items():
         check_viewable(name, tensor._layout, 0)
     template = _Template(

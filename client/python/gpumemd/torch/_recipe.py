@@ -1,7 +1,6 @@
 """Settings as plain data, which can be compared and hashed."""
 
 import enum
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,13 +45,3 @@ def plain(value: Any, depth: int = 0) -> object:
         members = {key: item for key, item in vars(value).items() if "quantizer" not in key}
         return [plain(type(value)), plain(members, depth + 1)]
     return repr(value)
-
-
-def settings_in(config: bytes) -> dict[str, object]:
-    """Those in a JSON file that can change a model."""
-
-    def significant(items: list[tuple[str, object]]) -> dict[str, object]:
-        return {k: v for k, v in items if k not in HARMLESS_SETTINGS and v is not None}
-
-    settings = json.loads(config, object_pairs_hook=significant)
-    return settings if isinstance(settings, dict) else {"list": settings}

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,6 +109,8 @@ class _ScratchLoader(DefaultModelLoader):  # type: ignore[misc]
         return model
 
     def _get_weights_iterator(self, source: Any) -> NamedTensors:
+        # For vLLM's "Loading weights took" line, as the method that this replaces does.
+        self.counter_before_loading_weights = time.perf_counter()
         if self._checkpoint.bundle is not None and not source.prefix:
             return self._checkpoint.tensors()
         _, files, are_safetensors, _ = self._prepare_weights(

@@ -12,8 +12,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from ..._errors import BusyError, Error
+from ..._errors import BusyError, Error, TimeoutError
 from ..._info import ABSENT
+from ..._publish import current_version
 from ..daemon import connect_engine
 from ..election import Election
 from . import worker
@@ -22,6 +23,7 @@ from .config import Options, logger
 Job = Callable[[], object]
 _JOB = object()  # A kind of request in the core's queue.
 _RETRY_SECONDS = 0.2
+_CHECK_SECONDS = 5.0
 
 
 def initialize_kv_caches(core: Any, run: Job) -> object:
@@ -81,11 +83,23 @@ class _Follower:
         seen = ABSENT
         while True:
             try:
-                seen = self._client.wait_for_version(self._name, after_version=seen).version
+                seen = self._await_version(seen)
                 _post(self._core, self._update)
             except Error as error:
                 logger.warning("Cannot watch %s: %s", self._name, error)
                 time.sleep(5)
+
+    def _await_version(self, after: int) -> int:
+        """Warns once if the name is absent meanwhile, as it is after its daemon has lost it."""
+        has_warned = False
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return self._client.wait_for_version(
+                    self._name, after_version=after, timeout=_CHECK_SECONDS
+                ).version
+            if not has_warned and current_version(self._client._connection, self._name) == ABSENT:
+                logger.warning("The daemon has no %s, so the weights stay as they are", self._name)
+                has_warned = True
 
     def _retry(self) -> None:
         """Not while the daemon is away, as the engine would stand still to wait for it."""

@@ -10,6 +10,8 @@ from ..._errors import BadFileError, UnknownFileError
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
+_DESCRIPTIONS = ("config.json", "model_index.json", "modules.json", "adapter_config.json")
+
 _PEFT_CLASSES = {
     "CAUSAL_LM": "AutoPeftModelForCausalLM",
     "FEATURE_EXTRACTION": "AutoPeftModelForFeatureExtraction",
@@ -31,6 +33,7 @@ class Location:
 
     def __post_init__(self) -> None:
         self.is_folder = Path(self.source).is_dir()
+        self._has_asked_hub = self._is_offline = False
         if not self.is_folder:
             from huggingface_hub.utils import validate_repo_id
 
@@ -49,13 +52,27 @@ class Location:
             return path if path.is_file() else None
         import huggingface_hub
 
+        # Once the cache knows the revision's commit, it also knows which files that lacks. For
+        # those, a hub that is down would be asked again and again.
+        if self._has_asked_hub and self._in_cache(name) is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        self._has_asked_hub = True
         hub = {key: self.options[key] for key in HUB_OPTIONS if key in self.options}
         try:
             return Path(
                 huggingface_hub.hf_hub_download(self.source, name, subfolder=subfolder, **hub)
             )
-        except huggingface_hub.errors.EntryNotFoundError:
+        except huggingface_hub.errors.EntryNotFoundError as error:
+            self._is_offline |= isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError)
             return None
+
+    def _in_cache(self, name: str) -> object:
+        """Its path, the cache's note that there is no such file, or None."""
+        import huggingface_hub
+
+        path = Path(self.options.get("subfolder") or "", name).as_posix()
+        where = {key: self.options.get(key) for key in ("cache_dir", "revision")}
+        return huggingface_hub.try_to_load_from_cache(self.source, path, **where)
 
     def read(self, name: str) -> Any:
         """A JSON file's contents, or None."""
@@ -68,6 +85,10 @@ class Location:
 
     def named_class(self) -> Any:
         """For timm, its function `create_model`."""
+        for name in () if self.is_folder else _DESCRIPTIONS:
+            if isinstance(self._in_cache(name), str):  # This one needs no hub, so it goes first.
+                self.fetch(name)
+                break
         if self.fetch("modules.json"):
             kind = (self.read("config_sentence_transformers.json") or {}).get("model_type")
             return self._find("sentence_transformers", kind or "SentenceTransformer")
@@ -77,8 +98,12 @@ class Location:
             return self._class_in(config)
         if adapter := self.read("adapter_config.json"):
             return self._find("peft", _PEFT_CLASSES.get(adapter.get("task_type"), "AutoPeftModel"))
-        where = "" if self.is_folder else "; no bundle has that name, and it may not be cached"
-        raise UnknownFileError(f"{self.label!r} has no config.json that names a class{where}")
+        if self._is_offline:
+            raise UnknownFileError(
+                f"{self.label!r} is not in the Hugging Face cache, the hub is offline or "
+                "unreachable, and no bundle has that name"
+            )
+        raise UnknownFileError(f"{self.label!r} has no config.json that names a class")
 
     def _class_in(self, config: dict[str, Any]) -> Any:
         if "_class_name" in config:

@@ -8,8 +8,8 @@ from ..._bundle import Bundle
 from ..._errors import BadFileError, InvalidArgumentError, LayoutMismatchError, UnknownBundleError
 from ..._info import ABSENT, BundleInfo
 from ..._publish import current_version
+from .._configs import find_difference
 from .._mapped import MappedBundle
-from .._recipe import settings_in
 from .._weights import Weights, shared_slots
 from .request import Loaded, Request
 
@@ -34,9 +34,7 @@ class PretrainedWeights(Weights):
         )
         if loaded.origin is not None:
             root = loaded.folders[-1].path
-            self._configs = {
-                p: settings_in((root / p).read_bytes()) for p in _configs(loaded.origin)
-            }
+            self._configs = {p: (root / p).read_bytes() for p in _configs(loaded.origin)}
         self._bind_modules(loaded.model, modules.values(), loaded.session.watches)
 
     @property
@@ -104,11 +102,10 @@ class PretrainedWeights(Weights):
         return bundles
 
     def _check_configs(self, origin: Bundle) -> None:
-        configs = {path: settings_in(origin.read_file(path)) for path in _configs(origin)}
+        configs = {path: origin.read_file(path) for path in _configs(origin)}
         for path in sorted(configs.keys() | self._configs.keys()) if configs else ():
-            old, new = self._configs.get(path, {}), configs.get(path, {})
-            if keys := [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]:
-                raise _mismatch(origin, f"has another {min(keys)!r} in {path}")
+            if other := find_difference(self._configs.get(path, b"{}"), configs.get(path, b"{}")):
+                raise _mismatch(origin, f"has {other} in {path}")
 
     def _check_ties(self, origin: Bundle) -> None:
         tensors = MappedBundle(origin).tensors if self._ties else {}
