@@ -332,6 +332,7 @@ def test_an_upload_over_the_network_takes_bounded_memory(daemon, tmp_path):
     remote = gpumemd.connect(daemon.tcp_address, connections=1)
     data = np.frombuffer(random_bytes(40 * MIB + 8), ">u8")
     np.save(tmp_path / "a.npy", data)
+    remote.load("m", tmp_path, upload=True)  # A process's first transfer also tunes malloc.
     tracemalloc.start()
     try:
         remote.load("m", tmp_path, upload=True)

@@ -1,5 +1,6 @@
 """Large transfers over gRPC, striped across connections."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,6 +86,15 @@ def _upload_message(header: dict[str, object], data: Bytes) -> bytes:
     return encoded
 
 
+@functools.cache
+def _keep_freed_messages() -> None:
+    """glibc would give the messages' memory back after each stripe, and fault it in again.
+
+    It stops doing that for sizes up to the largest block that it has seen freed.
+    """
+    np.empty(30 * MIB, np.uint8)
+
+
 def _move(
     lease: Lease, method: str, send: Callable[..., None], total: int, progress: Progress | None
 ) -> None:
@@ -94,9 +104,7 @@ def _move(
 
         lease.transfer(method, 1 + stripe.worker, attempt, stripe.stop)
 
-    # glibc would give the messages' memory back after each stripe, and fault it in again. It stops
-    # doing that for sizes up to the largest block that it has seen freed.
-    np.empty(30 * MIB, np.uint8)
+    _keep_freed_messages()
     connections = lease.options.connections
     share = round_up(total // connections + 1, _SHORTEST_STRIPE)
     move_stripes(
