@@ -10,7 +10,7 @@ endif()
 # They are installed, and embedded for documents.h.
 function(gpumemd_add_documents PROGRAM section summary page)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  set(out ${PROJECT_BINARY_DIR}/documents/${PROGRAM})
+  set(out ${CMAKE_CURRENT_BINARY_DIR}/documents)
   set(shells bash zsh fish)
   set(folders bash-completion/completions zsh/vendor-completions fish/vendor_completions.d)
   set(names ${PROGRAM} _${PROGRAM} ${PROGRAM}.fish)
