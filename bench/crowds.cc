@@ -54,7 +54,8 @@ absl::StatusOr<std::size_t> InABatch(const Client& client) {
 }
 
 absl::StatusOr<std::size_t> OneByOne(const Client& client) {
-  constexpr std::size_t kBuffers = 200;
+  // Long enough for the scheduler to give the client and the daemon a CPU each.
+  constexpr std::size_t kBuffers = 10'000;
   for (std::size_t i = 0; i < kBuffers; ++i) {
     ASSIGN_OR_RETURN(const Buffer buffer, client.Allocate(256));
     RETURN_IF_ERROR(buffer.Memset(7));
