@@ -20,7 +20,8 @@ def comparison(figure: Figure, baseline: Baseline) -> str:
     ratio = figure.value / baseline.value
     name = f"*{baseline.name}*" if baseline.ceiling else baseline.name
     target = verdict(figure, ratio, baseline.target, "×")
-    return f"{name}: {number(baseline.value)}, {ratio:.2f}×{target}"
+    digits = 3 if round(ratio, 2) == baseline.target else 2  # Or a near miss would look met.
+    return f"{name}: {number(baseline.value)}, {ratio:.{digits}f}×{target}"
 
 
 def row(figure: Figure) -> str:

@@ -35,6 +35,7 @@ class SavedInput {
   SavedInput& operator=(const SavedInput&) = delete;
   ~SavedInput();
 
+  const std::string& folder() const { return folder_; }
   // A GGUF model keeps its file's name, so that is a plain one.
   std::string path() const { return folder_ + "/model"; }
 

@@ -103,7 +103,7 @@ std::vector<std::string> BundleNames() {
 
 absl::Status SuggestNames(const Context& context, const absl::Status& status,
                           const std::string& name) {
-  if (ReasonOf(status) != Reason::kUnknownBundle) return status;
+  if (ReasonOf(status) != Reason::kUnknownBundle || name.empty()) return status;
   std::vector<std::string> similar;
   for (const BundleInfo& info : context.client.List().value_or(std::vector<BundleInfo>())) {
     const bool matches = info.name != name && info.name.find(name) != std::string::npos;

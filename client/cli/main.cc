@@ -1,5 +1,6 @@
 // gpumemctl: reads the command line, and runs one command.
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -303,10 +304,25 @@ class CommandLine {
         ->excludes(
             wait.add_flag("--next", wait_.next, "Wait for any other version than the current"));
 
-    CLI::App& remove = Add("rm", "Unpublish bundles", [this](const Context& context) {
-      return Remove(context, names_, change_.expected_version);
-    });
-    remove.add_option("NAME", names_, "The bundles' names")->required();
+    AddRemove();
+  }
+
+  // CLI11 would take the name "[a,b]" for two in an argument that is a list. So the names after the
+  // first are the words that it leaves over.
+  void AddRemove() {
+    CLI::App& remove =
+        Add("rm", "Unpublish bundles", [this](const Context& context) -> absl::Status {
+          std::vector<std::string> names = {change_.name};
+          for (const std::string& word : app_.remaining()) {
+            if (word.starts_with('-')) {
+              return Error(Reason::kInvalidArgument, "unknown option {}; see --help", Quote(word));
+            }
+            names.push_back(word);
+          }
+          return Remove(context, names, change_.expected_version);
+        });
+    remove.add_option("NAME", change_.name, "A bundle's name; more may follow")->required();
+    remove.allow_extras()->preparse_callback([this](std::size_t) { app_.allow_extras(); });
     AddExpectedVersion(remove);
   }
 
@@ -365,7 +381,6 @@ class CommandLine {
   std::optional<milliseconds> timeout_;
   Change change_;  // Commands that change nothing take their name from here too.
   std::string path_;
-  std::vector<std::string> names_;
   bool only_names_ = false;
   bool show_all_ = false;
   bool await_health_ = false;
@@ -384,6 +399,8 @@ class CommandLine {
 }  // namespace gpumemd::cli
 
 int main(int argc, char** argv) try {
+  // Otherwise a connection could get the number of a closed standard input.
+  if (::fcntl(STDIN_FILENO, F_GETFD) < 0) ::open("/dev/null", O_WRONLY);
   std::setlocale(LC_CTYPE, "C.UTF-8");  // Names are UTF-8, whatever the user's locale.
   return gpumemd::cli::CommandLine().Run(argc, argv);
 } catch (const std::exception& error) {

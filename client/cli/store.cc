@@ -37,7 +37,8 @@ absl::StatusOr<LoadResult> LoadStandardInput(const Client& client, const std::st
   if (loaded.ok()) return loaded;
   const std::string message = MessageOf(loaded.status());
   return Error(ReasonOf(loaded.status()), "{}",
-               absl::StrReplaceAll(message, {{Quote(copy->path()), "standard input"}}));
+               absl::StrReplaceAll(
+                   message, {{Quote(copy->path()), "standard input"}, {copy->folder() + '/', ""}}));
 }
 
 // A daemon without a keeper needs no warning.

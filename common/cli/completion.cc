@@ -43,7 +43,7 @@ Position Locate(const CLI::App& app, std::span<char*> words) {
 const CLI::Option* NextArgument(const Position& at) {
   const auto arguments = at.command->get_options(&CLI::Option::get_positional);
   if (at.arguments < arguments.size()) return arguments[at.arguments];
-  const bool repeats = !arguments.empty() && arguments.back()->get_items_expected_max() > 1;
+  const bool repeats = !arguments.empty() && at.command->get_allow_extras();
   return repeats ? arguments.back() : nullptr;
 }
 

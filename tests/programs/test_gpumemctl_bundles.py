@@ -142,6 +142,14 @@ def test_rm_tries_every_name(ctl):
     assert ('"a"' in first, '"b"' in second, ctl.json("ls")) == (True, True, [])
 
 
+def test_rm_takes_each_name_as_it_is(ctl):
+    for name in ("a", "b", "ls", "[a]", "[a,b]"):
+        ctl("put", name, "-", input=b"")
+    assert '"--jsn"' in ctl("rm", "a", "--jsn", status=2)
+    assert ctl("rm", "[a]", "--timeout=9", "[a,b]", "ls").count(b"removed") == 3
+    assert ctl.json("ls", "--names") == ["a", "b"]
+
+
 @pytest.mark.parametrize("command", ["show", "rm"])
 def test_part_of_a_name_suggests_the_whole(ctl, command):
     ctl("put", "pretrained/org/model:cpu0", "-", input=b"")
@@ -165,6 +173,8 @@ def test_load_reads_a_pipe(ctl, root, spool):
     data = (root / "model.safetensors").read_bytes()
     assert b"2 tensor(s)" in ctl("load", "m", "-", input=data, **spool)
     assert "standard input: " in ctl("load", "m", "-", input=data[:-1], status=1, **spool)
+    closed = {"preexec_fn": lambda: os.close(0)}
+    assert "cannot read standard input" in ctl("load", "m", "-", status=1, **closed, **spool)
     ctl("get", "m", root / "out.safetensors")
     np.testing.assert_equal(load_file(root / "out.safetensors"), WEIGHTS)
 

@@ -24,6 +24,7 @@ COMPLETIONS = [
     ("--ca ll", "llama.safetensors"),
     ("rm llama we", AWKWARD),
     ("show org/m:", "org/m:v1"),
+    ("show w@x", "w@x1"),
     ("get x y --format=gg", "--format=gguf"),
 ]
 
@@ -41,7 +42,7 @@ def generated(*arguments):
 
 @pytest.fixture
 def shell_options(cpu_daemon, tmp_path):
-    for name in ("llama", "org/m:v1", AWKWARD):
+    for name in ("llama", "org/m:v1", "w@x1", AWKWARD):
         Control(cpu_daemon.unix)("put", name, "-", input=b"")
     (tmp_path / "llama.safetensors").touch()
     path = f"{BIN}:{os.environ['PATH']}"

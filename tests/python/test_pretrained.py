@@ -247,6 +247,11 @@ def test_a_null_setting_differs_from_its_default():
     assert find_difference(old, new) == "another 'sliding_window' (None, not 4096)"
 
 
+def test_a_config_that_transformers_refuses_is_a_difference():
+    old, new = ({"model_type": "llama", "hidden_size": size} for size in (64, "large"))
+    assert find_difference(json.dumps(old).encode(), json.dumps(new).encode())
+
+
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_a_named_model_follows_rollouts_but_not_another_config(daemon, client, architecture):
     def roll_out(version, **settings):

@@ -1,5 +1,6 @@
 """Whether two config files describe the same model."""
 
+import copy
 import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -18,8 +19,9 @@ def find_difference(old: bytes, new: bytes, ignored: Collection[str] = ()) -> st
         dict(_flatten(_with_defaults(json.loads(config)), ignored)) for config in (old, new)
     )
     for key in sorted(before.keys() | after.keys()):
-        if before.get(key) != after.get(key):
-            return f"another {key!r} ({after.get(key)!r}, not {before.get(key)!r})"
+        old_value, new_value = before.get(key), after.get(key)
+        if old_value != new_value and repr(old_value) != repr(new_value):  # NaN equals nothing.
+            return f"another {key!r} ({new_value!r}, not {old_value!r})"
     return None
 
 
@@ -31,9 +33,10 @@ def _with_defaults(settings: Any) -> Mapping[str, Any]:
         return settings
     from transformers import CONFIG_MAPPING
 
-    if settings["model_type"] not in CONFIG_MAPPING:
+    try:
+        config = CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
+    except Exception:  # An unknown type, or settings that transformers refuses.
         return settings
-    config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     return dict(json.loads(config.to_json_string(use_diff=False)))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from ..._errors import BusyError, Error, TimeoutError
+from ..._errors import BusyError, Error, TimeoutError, UnreachableError
 from ..._info import ABSENT
 from ..._publish import current_version
 from ..daemon import connect_engine
@@ -90,16 +90,16 @@ class _Follower:
                 time.sleep(5)
 
     def _await_version(self, after: int) -> int:
-        """Warns once if the name is absent meanwhile, as it is after its daemon has lost it."""
-        has_warned = False
+        """Warns if the name is absent meanwhile, as it is after its daemon has lost it."""
+        wait = functools.partial(self._client.wait_for_version, self._name, after_version=after)
         while True:
-            with contextlib.suppress(TimeoutError):
-                return self._client.wait_for_version(
-                    self._name, after_version=after, timeout=_CHECK_SECONDS
-                ).version
-            if not has_warned and current_version(self._client._connection, self._name) == ABSENT:
-                logger.warning("The daemon has no %s, so the weights stay as they are", self._name)
-                has_warned = True
+            with contextlib.suppress(TimeoutError, UnreachableError):
+                return wait(timeout=_CHECK_SECONDS).version
+            with contextlib.suppress(TimeoutError, UnreachableError):
+                if current_version(self._client._connection, self._name) == ABSENT:
+                    break
+        logger.warning("The daemon has no %s, so the weights stay as they are", self._name)
+        return wait().version
 
     def _retry(self) -> None:
         """Not while the daemon is away, as the engine would stand still to wait for it."""
