@@ -27,6 +27,12 @@ absl::Status WriteAll(int file, Bytes bytes, const std::string& name) {
   return absl::OkStatus();
 }
 
+// If it was closed at the start, gRPC has taken its number, for a file that is not inherited.
+absl::Status ExpectStandardInput() {
+  if (::fcntl(STDIN_FILENO, F_GETFD) == 0) return absl::OkStatus();
+  return SystemError("cannot read standard input", EBADF);
+}
+
 std::string TemporaryPattern() { return OrEnvironment({}, "TMPDIR", "/tmp") + "/gpumemctl-XXXXXX"; }
 
 absl::Status CopyToEnd(int input, const std::string& input_name, int output,
@@ -63,6 +69,7 @@ std::shared_ptr<void> MapWhole(int file, std::size_t& size) {
 }  // namespace
 
 absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
+  if (path == "-") RETURN_IF_ERROR(ExpectStandardInput());
   UniqueFd file(path == "-" ? ::dup(STDIN_FILENO) : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return SystemError("cannot open " + path);
   InputFile input;
@@ -78,6 +85,7 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
 }
 
 absl::StatusOr<std::unique_ptr<SavedInput>> SavedInput::Create(const std::stop_token& stop) {
+  RETURN_IF_ERROR(ExpectStandardInput());
   std::string folder = TemporaryPattern();
   if (::mkdtemp(folder.data()) == nullptr) return SystemError("cannot create " + folder);
   std::unique_ptr<SavedInput> saved(new SavedInput(folder));

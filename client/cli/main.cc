@@ -1,6 +1,5 @@
 // gpumemctl: reads the command line, and runs one command.
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -399,8 +398,6 @@ class CommandLine {
 }  // namespace gpumemd::cli
 
 int main(int argc, char** argv) try {
-  // Otherwise a connection could get the number of a closed standard input.
-  if (::fcntl(STDIN_FILENO, F_GETFD) < 0) ::open("/dev/null", O_WRONLY);
   std::setlocale(LC_CTYPE, "C.UTF-8");  // Names are UTF-8, whatever the user's locale.
   return gpumemd::cli::CommandLine().Run(argc, argv);
 } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 import gc
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -60,6 +61,14 @@ def test_fixtures_are_private_under_xdist_and_catch_leaks(tmp_path):
     assert re.search("1 failed, 9 passed, .*2 errors", output), output
     for expected in ("leaked 123 bytes", "['forgotten']", "gpumemd's log", "allow_leaks=True"):
         assert expected in output
+
+
+def test_a_stopped_daemons_port_is_kept_for_it():
+    with Daemon() as daemon, socket.socket() as other:
+        daemon.stop()
+        with pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", int(daemon.tcp_address.rpartition(":")[2])))
+        daemon.start()
 
 
 SHARING_TESTS = """

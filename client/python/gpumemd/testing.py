@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import sysconfig
 import tempfile
 import time
@@ -84,7 +85,11 @@ class Daemon:
         self._environment = inherited | {"GPUMEMD_KEEPER": "none"} | dict(environment or {})
         self._servers: list[Server] = []
         self.address = f"unix:{self._directory}/gpumemd.sock"
-        self.tcp_address = "127.0.0.1:0"
+        # Bound but never listening, this keeps other programs off the port during a restart.
+        self._port = socket.socket()
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("127.0.0.1", 0))
+        self.tcp_address = f"127.0.0.1:{self._port.getsockname()[1]}"
         self.model_root = self._directory / "models"
         self.state_dir = self._directory / "state"
         self.token = "" if tenants is None else secrets.token_urlsafe()
@@ -103,9 +108,9 @@ class Daemon:
                 *arguments,
             ]
             if keeper:
-                socket = self._directory / "keeper.sock"
-                self._run(_find(Path(program).with_name("gpumemd-keeper")), f"--listen={socket}")
-                self._flags.append(f"--keeper={socket}")
+                path = self._directory / "keeper.sock"
+                self._run(_find(Path(program).with_name("gpumemd-keeper")), f"--listen={path}")
+                self._flags.append(f"--keeper={path}")
             self.start()
         except BaseException:
             self.close()
@@ -159,7 +164,7 @@ class Daemon:
     def start(self) -> None:
         """Starts it again after `stop`, on the same addresses."""
         listen = (f"--listen={address}" for address in (self.address, self.tcp_address))
-        self.tcp_address = self._run(self._program, *listen, *self._flags).addresses[1]
+        self._run(self._program, *listen, *self._flags)
 
     def restart(self, signal_number: int = signal.SIGKILL) -> None:
         self.stop(signal_number)
@@ -169,6 +174,7 @@ class Daemon:
         """Kills it and its keeper, and removes its files. Repeating it is harmless."""
         for server in reversed(self._servers):
             server.stop(signal.SIGKILL)
+        self._port.close()
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def _run(self, *command: str) -> Server:
