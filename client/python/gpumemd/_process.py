@@ -32,7 +32,7 @@ class Server:
             )
         self.pid = self._process.pid
         try:
-            ready, *_ = self._first_line().split() or [""]
+            ready, *self.addresses = self._first_line().split() or [""]
             if ready != "ready":
                 status, said = self._wait(), log.read_text(errors="replace")
                 raise UnreachableError(f"{command[0]} exited with status {status}: {said}")
